@@ -1,0 +1,153 @@
+"""What the reference gives, and whether that is anything to judge a candidate by."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.sides import Side
+from onnxchain.comparators.tolerance import Tolerance
+from onnxchain.comparators.values import compare_values
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.errors import BackendError, listed
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.runners.base import BaseRunner
+from onnxchain.runners.feeds import Feed
+from onnxchain.runners.generation import Attempt, FeedGenerator
+from onnxchain.runners.inputs import Inputs, given_feeds
+from onnxchain.runners.seeding import noise_sources
+
+_log = logging.getLogger(__name__)
+_EXACT = Tolerance(rel_l2=0)
+_REPEATS = Tolerance(rel_l2=2e-5)  # leaves room for a backend that adds in no fixed order
+Outputs = dict[str, Any]
+
+
+@dataclass
+class Baseline:
+    """Feeds, with the reference's outputs for each."""
+
+    feeds: list[Feed]
+    outputs: list[Outputs]
+    noisy: set[str] = field(default_factory=set)
+    """The outputs that differ from run to run."""
+    unrepeatable: set[str] = field(default_factory=set)
+    """Those of them that differ even under one seed."""
+    unresponsive: set[str] = field(default_factory=set)
+    """The outputs that stay the same whatever values are generated."""
+    warnings: list[str] = field(default_factory=list)
+
+
+def record(reference: Side, inputs: Inputs, candidate: Graph | None = None) -> Baseline:
+    """Run the reference. Generated feeds keep to sizes that the candidate takes too."""
+    with ExitStack() as stack:
+        return _Recorder(reference, inputs, stack).record(candidate)
+
+
+def is_blank(value: Any) -> bool:
+    """Whether a value has nothing in it but NaN."""
+    if value is None or isinstance(value, Mapping | list | tuple):
+        return all(map(is_blank, value.values() if isinstance(value, Mapping) else value or ()))
+    array = np.asarray(value)
+    return not array.size or (dtypes.is_float(array.dtype) and bool(np.isnan(array).all()))
+
+
+class _Recorder:
+    def __init__(self, reference: Side, inputs: Inputs, stack: ExitStack) -> None:
+        self._side = reference
+        self._inputs = inputs
+        self._stack = stack
+        self._has_noise = bool(noise_sources(reference.graph))
+        self._runner: BaseRunner | None = None
+
+    def record(self, candidate: Graph | None) -> Baseline:
+        if feeds := given_feeds(self._inputs, self._side.graph):
+            baseline = Baseline(feeds, self._run_all(feeds))
+            self._test_repeats(baseline)
+            return baseline
+        generator = FeedGenerator(self._side.graph, self._inputs)
+        narrowed = generator.suit(candidate) if candidate else []
+        attempt, baseline = self._first_that_runs(generator)
+        if narrowed:
+            baseline.warnings.append(
+                f"the candidate fixes sizes of {listed(narrowed, 4)} that the reference leaves free"
+            )
+        self._test_repeats(baseline)
+        if baseline.feeds[0]:  # a model without inputs has nothing to respond to
+            self._test_response(baseline, lambda number, variant: generator.feed(attempt, number, variant))
+        return baseline
+
+    def _start(self, feeds: list[Feed]) -> BaseRunner:
+        """A runner whose random ops have drawn nothing yet."""
+        if self._runner is None or self._has_noise:
+            self._stack.close()
+            _log.info("Loading %s", self._side.name)
+            self._runner = self._side.start(feeds, self._inputs.seed)
+            self._stack.callback(self._runner.deactivate)
+        return self._runner
+
+    def _run_all(self, feeds: list[Feed]) -> list[Outputs]:
+        runner = self._start(feeds)
+        _log.info("Running %s", self._side.name)
+        try:
+            return [runner.infer(feed, check_inputs=False) for feed in feeds]
+        except BackendError as error:
+            raise _RunError(f"{self._side.name}: {error}") from error
+
+    def _first_that_runs(self, generator: FeedGenerator) -> tuple[Attempt, Baseline]:
+        first_error = None
+        for attempt in generator.attempts():
+            feeds = generator.feeds(attempt)
+            try:
+                baseline = Baseline(feeds, self._run_all(feeds))
+            except _RunError as error:
+                first_error = first_error or error
+                continue
+            if first_error:
+                baseline.warnings.append(f"the reference failed on the usual generated inputs, and ran with {attempt}")
+            return attempt, baseline
+        raise BackendError(f"{first_error} No generated inputs work: give dims, shapes, ranges or real feeds.")
+
+    def _test_repeats(self, baseline: Baseline) -> None:
+        assert self._runner is not None
+        feeds = baseline.feeds if self._has_noise else baseline.feeds[:1]
+        again = [self._runner.infer(feed, check_inputs=False) for feed in feeds]
+        baseline.noisy = baseline.unrepeatable = set(_differing(baseline.outputs, again, _REPEATS))
+        if baseline.noisy and self._has_noise and self._side.backend.seeds_random_ops:
+            baseline.unrepeatable = set(_differing(baseline.outputs, self._run_all(feeds), _REPEATS))
+
+    def _test_response(self, baseline: Baseline, redraw: Callable[[int, int], Feed]) -> None:
+        still = set(baseline.outputs[0])
+        for earlier, later in zip(baseline.outputs, baseline.outputs[1:], strict=False):
+            comparable = {
+                n: v for n, v in later.items() if isinstance(v, np.ndarray) and v.shape == np.shape(earlier[n])
+            }
+            still.difference_update(set(_differing([earlier], [comparable], _EXACT)) - baseline.noisy)
+        # An output with few values, such as a class, may take several draws to change.
+        for variant in range(1, 9):
+            if not still or (variant > 2 and len(still) < len(baseline.outputs[0])):
+                break
+            number = 0 if baseline.noisy else (variant - 1) % len(baseline.feeds)
+            try:
+                redrawn = self._run_all([redraw(number, variant)])
+            except _RunError:
+                continue
+            still.difference_update(_differing([baseline.outputs[number]], redrawn, _EXACT))
+        baseline.unresponsive = still
+
+
+class _RunError(BackendError):
+    """The model loaded, and failed on a feed."""
+
+
+def _differing(first: list[Outputs], second: list[Outputs], tolerance: Tolerance) -> Iterator[str]:
+    for one, other in zip(first, second, strict=False):
+        for name, value in other.items():
+            if compare_values(one[name], value, tolerance).verdict is not Verdict.PASS:
+                yield name

@@ -1,0 +1,168 @@
+"""One check: a candidate against a reference."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from onnxchain.comparators import precision
+from onnxchain.comparators.baseline import Baseline, is_blank, record
+from onnxchain.comparators.masking import masks_for, require_mask_input
+from onnxchain.comparators.results import CheckResult, OutputResult, Verdict, worst
+from onnxchain.comparators.sides import Pairing, Side, adapt_feed, label, pair
+from onnxchain.comparators.tolerance import PRESETS, Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
+from onnxchain.comparators.values import compare_values, merge
+from onnxchain.loaders.base import ModelSource
+from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph.errors import BackendError, InputError, listed
+from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.runners.base import Backend
+from onnxchain.runners.feeds import Feed, check_feed, model_inputs
+from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs
+from onnxchain.runners.registry import as_backend
+from onnxchain.runners.seeding import noise_sources
+
+_log = logging.getLogger(__name__)
+_SUPPLY = "Supply real feeds (`--inputs`, or `files` under `inputs`)"
+
+
+@dataclass(frozen=True)
+class Criteria:
+    """What a check feeds, and how it judges."""
+
+    inputs: Inputs = field(default_factory=Inputs)
+    tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
+    mask: str | None = None
+
+
+def compare(
+    reference: ModelSource,
+    candidate: ModelSource,
+    *,
+    inputs: InputsLike = None,
+    tolerance: ToleranceLike = None,
+    mask: str | None = None,
+    reference_runner: str | Backend | None = None,
+    candidate_runner: str | Backend | None = None,
+) -> CheckResult:
+    """Whether two models, each on a runner (by default ONNX Runtime), compute the same thing.
+
+    The default tolerance follows the lowest precision on either side. `mask` names an input whose zeros mark
+    positions to ignore. Bad input, or a model that does not run, raises.
+    """
+    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
+    backends = as_backend(reference_runner), as_backend(candidate_runner)
+    evaluation = Evaluation([reference, candidate])
+    return check(
+        Side(label(reference, "reference"), evaluation.graph(reference), backends[0]),
+        Side(label(candidate, "candidate"), evaluation.graph(candidate), backends[1]),
+        criteria,
+    )
+
+
+def check(reference: Side, candidate: Side, criteria: Criteria) -> CheckResult:
+    require_sound(reference.graph)
+    require_sound(candidate.graph)
+    pairing = pair(reference, candidate)
+    require_known_outputs(criteria.tolerances, reference.outputs + candidate.outputs)
+    require_mask_input(criteria.mask, model_inputs(reference.graph))
+    baseline = record(reference.exposing(pairing.outputs + pairing.inner_inputs), criteria.inputs, candidate.graph)
+
+    sides = (reference, candidate)
+    preset = precision.lowest(p for side in sides for p in (precision.preset_of(side.graph), side.backend.preset()))
+    same_noise = type(reference.backend) is type(candidate.backend)
+    same_noise = same_noise and noise_sources(reference.graph) == noise_sources(candidate.graph)
+    if not same_noise:
+        baseline = replace(baseline, unrepeatable=baseline.noisy)
+    criteria = replace(criteria, tolerances={"": PRESETS[preset], **criteria.tolerances})
+    return judge(reference.name, baseline, candidate, pairing, criteria)
+
+
+def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing, criteria: Criteria) -> CheckResult:
+    """Run the candidate against a baseline. The tolerances include a default."""
+    warnings = pairing.warnings + baseline.warnings
+    result = CheckResult(
+        reference=reference,
+        candidate=candidate.name,
+        verdict=Verdict.MISMATCH,
+        seed=criteria.inputs.seed,
+        feeds=tuple({n: v.shape for n, v in feed.items() if isinstance(v, np.ndarray)} for feed in baseline.feeds),
+        warnings=tuple(warnings),
+    )
+    try:
+        feeds = _candidate_feeds(baseline, candidate, pairing)
+    except InputError as error:
+        return replace(result, reason=f"the candidate does not take the reference's inputs: {error}")
+    outputs = _compare_outputs(baseline, candidate, feeds, pairing.outputs, criteria)
+    verdict, reason, outputs = _conclude(baseline, outputs, criteria.mask)
+    return replace(result, verdict=verdict, reason=reason, outputs=outputs)
+
+
+def _candidate_feeds(baseline: Baseline, candidate: Side, pairing: Pairing) -> list[Feed]:
+    feeds = []
+    for feed, outputs in zip(baseline.feeds, baseline.outputs, strict=True):
+        feeds.append(adapt_feed({name: outputs[name] for name in pairing.inner_inputs} | feed, candidate.graph))
+        check_feed(feeds[-1], model_inputs(candidate.graph), model_inputs(candidate.graph, with_default=True))
+    return feeds
+
+
+def _compare_outputs(
+    baseline: Baseline, candidate: Side, feeds: list[Feed], names: list[str], criteria: Criteria
+) -> dict[str, OutputResult]:
+    masks = {name: masks_for(baseline, name, criteria.mask) for name in names}
+    results: dict[str, list[OutputResult]] = {name: [] for name in names}
+    _log.info("Loading %s", candidate.name)
+    with candidate.start(feeds, criteria.inputs.seed) as runner:
+        _log.info("Running %s", candidate.name)
+        for number, (feed, wanted) in enumerate(zip(feeds, baseline.outputs, strict=True)):
+            try:
+                got = runner.infer(feed, check_inputs=False)
+            except BackendError as error:
+                shapes = ", ".join(f"{n} {list(v.shape)}" for n, v in feed.items() if isinstance(v, np.ndarray))
+                raise BackendError(f"{candidate.name} fails on feed {number} ({shapes}): {error}") from error
+            for name in names:
+                if name not in got:
+                    reason = f"the candidate has no such output, only {listed(got, 4)}"
+                    results[name].append(OutputResult(verdict=Verdict.MISMATCH, reason=reason))
+                    continue
+                tolerance = criteria.tolerances.get(name, criteria.tolerances[""])
+                one = compare_values(wanted[name], got[name], tolerance, masks[name][number])
+                if name in baseline.unrepeatable:
+                    one = replace(one, verdict=Verdict.INCONCLUSIVE, reason="the reference does not repeat itself")
+                results[name].append(one if one.verdict is Verdict.PASS else replace(one, feed=number))
+    return {name: merge(each) for name, each in results.items()}
+
+
+def _conclude(
+    baseline: Baseline, outputs: dict[str, OutputResult], mask: str | None
+) -> tuple[Verdict, str | None, dict[str, OutputResult]]:
+    verdict = worst(result.verdict for result in outputs.values())
+    for name, result in outputs.items():
+        if result.verdict is verdict is Verdict.MISMATCH:
+            return verdict, f"output {name!r}: {result.reason}", outputs
+        if result.verdict is verdict is Verdict.INCONCLUSIVE:
+            advice = "that turn its noise off, or compare a part of the model that draws none."
+            return verdict, f"output {name!r}: {result.reason}. {_SUPPLY} {advice}", outputs
+    if not outputs:
+        return Verdict.INCONCLUSIVE, "the candidate has no output that the reference computes.", outputs
+
+    doubts = {name: doubt for name in outputs if (doubt := _doubt(baseline, name, mask))}
+    if len(doubts) < len(outputs):
+        noted = {n: replace(outputs[n], warnings=(*outputs[n].warnings, doubt)) for n, doubt in doubts.items()}
+        return Verdict.PASS, None, outputs | noted
+    name, doubt = next(iter(doubts.items()))
+    reason = f"output {name!r}: {doubt}, so the check shows nothing. {_SUPPLY}, or ranges for generated ones."
+    marked = {n: replace(outputs[n], verdict=Verdict.INCONCLUSIVE, reason=doubt) for n, doubt in doubts.items()}
+    return Verdict.INCONCLUSIVE, reason, marked
+
+
+def _doubt(baseline: Baseline, name: str, mask: str | None) -> str | None:
+    """Why it means little that an output agrees."""
+    keeps = masks_for(baseline, name, mask)
+    values = (out[name] if keep is None else out[name][keep] for out, keep in zip(baseline.outputs, keeps, strict=True))
+    if all(map(is_blank, values)):
+        return "the reference is empty or NaN on every feed"
+    return "the reference does not respond to the generated inputs" if name in baseline.unresponsive else None

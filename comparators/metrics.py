@@ -1,0 +1,88 @@
+"""How far apart two arrays of finite floats are."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxchain.loaders.graph.dtypes import Array
+
+_CHUNK = 1 << 20
+_SHORT_ROW = 16
+_LEAST_FILL, _FILL_GAP = 1e4, 1e3
+
+
+@dataclass(frozen=True)
+class Distance:
+    rel_l2: float
+    worst_row: float
+    row: int
+    """The place of the worst row."""
+    max_abs: float
+    cosine: float
+
+
+def distance(reference: Array, candidate: Array) -> Distance:
+    """The distance between two matrices with at least one element."""
+    fill = _fill_value(reference)
+    if fill is None:
+        return _distance(reference, candidate)
+    # Beside a fill value such as -1e9, which masks logits, every other error would vanish.
+    filled = reference == fill
+    rest = _distance(np.where(filled, 0, reference), np.where(filled, 0, candidate))
+    apart = _distance(reference[filled][:, None], candidate[filled][:, None])
+    return Distance(
+        max(rest.rel_l2, apart.rel_l2),
+        max(rest.worst_row, apart.worst_row),
+        rest.row,
+        max(rest.max_abs, apart.max_abs),
+        min(rest.cosine, apart.cosine),
+    )
+
+
+def _fill_value(reference: Array) -> float | None:
+    """A value that dwarfs all others."""
+    peak = max(float(reference.min()), float(reference.max()), key=abs)
+    if abs(peak) < _LEAST_FILL:
+        return None
+    others = float(np.abs(reference, where=reference != peak, out=np.zeros_like(reference)).max())
+    return peak if 0 < others < abs(peak) / _FILL_GAP else None
+
+
+def _distance(reference: Array, candidate: Array) -> Distance:
+    # Scaled, so that the squares of doubles neither overflow nor vanish.
+    scale = max(abs(float(bound)) for array in (reference, candidate) for bound in (array.min(), array.max())) or 1.0
+    sums = np.zeros((4, len(reference)))
+    max_abs = 0.0
+    for rows, columns in _blocks(*reference.shape):
+        a, b = (array[rows, columns].astype(np.float64) / scale for array in (reference, candidate))
+        gap = a - b
+        sums[:, rows] += [np.einsum("ij,ij->i", x, y) for x, y in ((gap, gap), (a, a), (b, b), (a, b))]
+        max_abs = max(max_abs, float(np.abs(gap).max()) * scale)
+    error, size, other_size, dot = map(float, sums.sum(axis=1))
+    if not error:
+        return Distance(0.0, 0.0, 0, max_abs, 1.0)
+    if not size:
+        return Distance(np.inf, np.inf, int(sums[0].argmax()), max_abs, 0.0)
+    by_row = np.sqrt(sums[0]) / np.maximum(np.sqrt(sums[1]), _row_floor(sums[1], reference.shape[1]))
+    cosine = min(dot / size**0.5 / other_size**0.5, 1.0) if other_size else 0.0
+    return Distance((error / size) ** 0.5, float(by_row.max()), int(by_row.argmax()), max_abs, cosine)
+
+
+def _row_floor(squares: Array, width: int) -> float:
+    """The least norm that a row's error is measured against.
+
+    Rounding errors follow the size of the output as a whole, so a row that is near zero by chance would fail for
+    no fault. The shorter the rows, the more often that happens.
+    """
+    typical = float(np.sqrt(np.median(squares[squares > 0])))
+    return typical if width < _SHORT_ROW else typical / 10
+
+
+def _blocks(height: int, width: int) -> Iterator[tuple[slice, slice]]:
+    rows = max(_CHUNK // width, 1)
+    for top in range(0, height, rows):
+        for left in range(0, width, _CHUNK):
+            yield slice(top, top + rows), slice(left, left + _CHUNK)

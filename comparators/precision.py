@@ -1,0 +1,31 @@
+"""The lowest precision that a model computes in."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnx import TensorProto
+
+from onnxchain.comparators.tolerance import PRESETS
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.schemas import QUANTIZING_OPS
+
+_QUANTIZED_HINTS = ("QLinear", "Integer", "Quantize", "QAttention", "QGemm", "QMoE", "NBits", "Bnb4")
+_PRESET_OF = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
+
+
+def lowest(presets: Iterable[str]) -> str:
+    return max(presets, key=list(PRESETS).index)
+
+
+def preset_of(graph: Graph) -> str:
+    model = graph.snapshot()
+    types = {info.type.tensor_type.elem_type for info in (*model.graph.input, *model.graph.output)}
+    types |= {tensor.data_type for tensor, _ in protos.all_tensors(model)}
+    for node in protos.all_nodes(model):
+        if node.op_type in QUANTIZING_OPS or any(hint in node.op_type for hint in _QUANTIZED_HINTS):
+            return "int8"
+        if node.op_type == "Cast":
+            types |= {attribute.i for attribute in node.attribute if attribute.name == "to"}
+    return lowest(["fp32", *(name for dtype, name in _PRESET_OF.items() if dtype in types)])

@@ -1,0 +1,64 @@
+"""What a check found."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from onnxchain.comparators.tolerance import Tolerance
+
+
+class Verdict(enum.StrEnum):
+    """From the best to the worst."""
+
+    PASS = "pass"
+    INCONCLUSIVE = "inconclusive"
+    MISMATCH = "mismatch"
+    ERROR = "error"
+
+    @property
+    def exit_code(self) -> int:
+        return {"pass": 0, "mismatch": 1, "error": 3, "inconclusive": 4}[self]
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    return max(verdicts, key=list(Verdict).index, default=Verdict.PASS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputResult:
+    """One output over all feeds. Each figure is the worst that any feed gave, and None where there is none."""
+
+    verdict: Verdict
+    rel_l2: float | None = None
+    worst_row: float | None = None
+    """The relative L2 error of the worst row."""
+    max_abs: float | None = None
+    cosine: float | None = None
+    tolerance: Tolerance | None = None
+    """None for an output that has to be exact."""
+    reason: str | None = None
+    """Why it did not pass."""
+    feed: int | None = None
+    """The number of the first feed on which it did not, from 0."""
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckResult:
+    """One candidate against one reference. It is true only if it passed."""
+
+    reference: str
+    candidate: str
+    verdict: Verdict
+    outputs: Mapping[str, OutputResult] = field(default_factory=dict)
+    reason: str | None = None
+    """Why it did not pass."""
+    seed: int | None = None
+    feeds: tuple[Mapping[str, tuple[int, ...]], ...] = ()
+    """The shapes of each feed."""
+    warnings: tuple[str, ...] = ()
+
+    def __bool__(self) -> bool:
+        return self.verdict is Verdict.PASS

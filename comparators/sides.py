@@ -1,0 +1,105 @@
+"""The two sides of a check, and how their inputs and outputs pair up."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxchain.loaders.graph import dtypes, editing
+from onnxchain.loaders.graph.analysis.declaring import output_ports
+from onnxchain.loaders.graph.errors import BackendError, InputError, listed
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.feeds import Feed, model_inputs
+from onnxchain.runners.seeding import seeded
+
+
+@dataclass(frozen=True)
+class Side:
+    """A model on a backend."""
+
+    name: str
+    graph: Graph
+    backend: Backend
+
+    @property
+    def outputs(self) -> list[str]:
+        return [tensor.name for tensor in self.graph.index.main.outputs]
+
+    def computes(self, name: str) -> bool:
+        tensor = self.graph.index.main.tensors.get(name)
+        return tensor is not None and tensor.is_defined
+
+    def start(self, feeds: list[Feed], seed: int) -> BaseRunner:
+        """An active runner."""
+        runner = self.backend.runner(seeded(self.graph, seed), feeds)
+        try:
+            runner.activate()
+        except BackendError as error:
+            error.step = self.name
+            raise
+        return runner
+
+    def exposing(self, names: list[str]) -> Side:
+        """The side with these tensors as further outputs."""
+        if not set(names).difference(self.outputs):
+            return self
+        graph = self.graph.copy()
+        tensors = [graph.tensor(name) for name in dict.fromkeys(self.outputs + names)]
+        editing.set_outputs(graph.index.main, output_ports(graph, tensors))
+        return replace(self, graph=graph)
+
+
+def label(model: object, default: str) -> str:
+    """What to call a model in a report."""
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else default
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Which tensors of the reference the candidate is fed and judged by."""
+
+    outputs: list[str]
+    """Those that the candidate has to match."""
+    inner_inputs: list[str]
+    """The candidate's inputs that the reference computes, as after a cut."""
+    warnings: list[str]
+
+
+def pair(reference: Side, candidate: Side) -> Pairing:
+    dropped = [name for name in reference.outputs if name in candidate.graph.origin.dropped_outputs]
+    outputs = [name for name in dict.fromkeys(reference.outputs) if name not in dropped]
+    extra = [name for name in candidate.outputs if name not in reference.outputs]
+    # New outputs that take the place of dropped ones are all that is left to judge that part of the model by.
+    replacements = [name for name in extra if dropped and reference.computes(name)]
+    warnings = []
+    if unjudged := [name for name in extra if name not in replacements]:
+        warnings.append(f"not compared, since only the candidate has them as outputs: {listed(unjudged, 4)}")
+    defaults = model_inputs(reference.graph, with_default=True)
+    taken = {**model_inputs(candidate.graph), **model_inputs(candidate.graph, with_default=True)}
+    if lost := [name for name in defaults if name not in taken]:
+        warnings.append(f"the candidate no longer takes these inputs, which have a default: {listed(lost, 4)}")
+    fed = model_inputs(reference.graph)
+    inner = [name for name in model_inputs(candidate.graph) if name not in fed and reference.computes(name)]
+    return Pairing(outputs + replacements, inner, warnings)
+
+
+def adapt_feed(feed: Feed, graph: Graph) -> Feed:
+    """The part of a feed that a model takes, in the widths that it takes."""
+    adapted = {}
+    for name, (dtype, _) in {**model_inputs(graph), **model_inputs(graph, with_default=True)}.items():
+        if name in feed:
+            value = adapted[name] = feed[name]
+            if isinstance(value, np.ndarray) and dtype is not None and value.dtype != dtype:
+                adapted[name] = _converted(name, value, dtype)
+    return adapted
+
+
+def _converted(name: str, value: dtypes.Array, dtype: np.dtype[np.generic]) -> dtypes.Array:
+    if dtypes.is_float(value.dtype) and dtypes.is_float(dtype):
+        return value.astype(dtype)
+    if dtypes.is_integer(value.dtype) and dtypes.is_integer(dtype) and np.array_equal(value.astype(dtype), value):
+        return value.astype(dtype)
+    raise InputError(f"input {name!r} is {dtype.name}, which does not hold the reference's {value.dtype.name}.")

@@ -1,0 +1,127 @@
+"""What is known inside and behind If, Loop and Scan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from onnx import TensorProto
+
+from onnxchain.loaders.graph.analysis.dims import Dim, Symbols
+from onnxchain.loaders.graph.analysis.facts import UNKNOWN, Call, Fact, normal_axis
+from onnxchain.loaders.graph.ir import Scope
+from onnxchain.loaders.graph.protos import without_shapes
+
+Walk = Callable[[Scope, Sequence[Fact]], list[Fact]]
+"""Analyses a subgraph, given what is known of its inputs, and returns what is known of its outputs."""
+
+_DEEPEST_RETRY = 3  # each level of nested loops multiplies the work
+
+
+def infer_control_flow(call: Call, walk: Walk) -> list[Fact]:
+    op = call.node.op
+    if op == "If":
+        return _if(call, walk)
+    if op == "Loop":
+        return _loop(call, walk)
+    if op == "Scan" and call.opset >= 9:
+        return _scan(call, walk)
+    for scope in call.node.subgraphs:
+        walk(scope, [UNKNOWN] * len(scope.input_ports))
+    return [UNKNOWN] * len(call.node.outputs)
+
+
+def taken_branch(condition: Fact) -> str | None:
+    """The attribute that holds the branch which an If is sure to take."""
+    if not condition.constant or condition.value is None or condition.value.size != 1:
+        return None
+    return "then_branch" if condition.value.item() else "else_branch"
+
+
+def _if(call: Call, walk: Walk) -> list[Fact]:
+    if branch := taken_branch(call.inputs[0]):
+        return [f.without_value() if f.value is None else f for f in walk(call.node.subgraph(branch), [])]
+    first, second = (walk(scope, []) for scope in call.node.subgraphs)
+    return [_either(call.symbols, a, b) for a, b in zip(first, second, strict=True)]
+
+
+def _either(symbols: Symbols, a: Fact, b: Fact) -> Fact:
+    """What holds for a tensor that is one of two."""
+    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
+        return _type_alone(a if a.is_typed else b)
+    return Fact(
+        a.dtype or b.dtype, tuple(m if m == n else symbols.fresh() for m, n in zip(a.shape, b.shape, strict=True))
+    )
+
+
+def _type_alone(fact: Fact) -> Fact:
+    if fact.container is None:
+        return Fact(fact.dtype)
+    return Fact(container=without_shapes(fact.container))
+
+
+def _iterate(
+    call: Call, walk: Walk, body: Scope, before: list[Fact], state: list[Fact], after: list[Fact]
+) -> list[Fact]:
+    """The body's outputs, under assumptions about the state that hold in every iteration. It updates `state`.
+
+    The first guess is that the state keeps its shape. What the body then changes is given up.
+    """
+    skip = 1 if before else 0  # a Loop's body returns the condition first
+    state[:] = [fact.without_value() if fact.container is None else _type_alone(fact) for fact in state]
+    loose: set[Dim] = set()
+    for _ in range(3 if _depth(body) <= _DEEPEST_RETRY else 0):
+        results = walk(body, before + state + after)
+        settled = True
+        for position, (old, new) in enumerate(zip(list(state), results[skip:], strict=False)):
+            if old.shape is None:
+                continue
+            if new.shape is None or len(new.shape) != len(old.shape):
+                state[position], settled = _type_alone(old), False
+            elif any(m != n and m not in loose for m, n in zip(old.shape, new.shape, strict=True)):
+                state[position], settled = _either(call.symbols, old, new), False
+                loose |= set(state[position].shape or ()) - set(old.shape)
+        if settled:
+            return results
+    state[:] = map(_type_alone, state)
+    return walk(body, before + state + after)
+
+
+def _depth(scope: Scope) -> int:
+    return 0 if scope.parent is None else 1 + _depth(scope.parent)
+
+
+def _loop(call: Call, walk: Walk) -> list[Fact]:
+    body, state = call.node.subgraphs[0], call.inputs[2:]
+    # ONNX Runtime makes the counter a list of one where the body declares it so.
+    is_scalar = not body.input_ports[0].info.type.tensor_type.shape.dim
+    before = [Fact(TensorProto.INT64, () if is_scalar else None), Fact(TensorProto.BOOL)]
+    results = _iterate(call, walk, body, before, state, [])
+    count = call.symbols.fresh()
+    return _final(call, state) + [_stacked(fact, 0, count) for fact in results[1 + len(state) :]]
+
+
+def _final(call: Call, state: list[Fact]) -> list[Fact]:
+    """The state after the last iteration, where a size that changed on the way equals no size of the body."""
+    first = 2 if call.node.op == "Loop" else 0
+    return [_either(call.symbols, inside, initial) for inside, initial in zip(state, call.inputs[first:], strict=False)]
+
+
+def _scan(call: Call, walk: Walk) -> list[Fact]:
+    node, scanned = call.node, call.node.attribute("num_scan_inputs")
+    state, rows = call.inputs[:-scanned], []
+    count: Dim = call.symbols.fresh()
+    for fact, axis in zip(call.inputs[-scanned:], node.attribute("scan_input_axes", [0] * scanned), strict=True):
+        sizes = None if fact.shape is None else list(fact.shape)
+        if sizes is not None:
+            count = sizes.pop(axis)
+        rows.append(Fact(fact.dtype, None if sizes is None else tuple(sizes)))
+    results = _iterate(call, walk, node.subgraphs[0], [], state, rows)[len(state) :]
+    axes = node.attribute("scan_output_axes", [0] * len(results))
+    return _final(call, state) + [_stacked(fact, axis, count) for fact, axis in zip(results, axes, strict=True)]
+
+
+def _stacked(fact: Fact, axis: int, count: Dim) -> Fact:
+    if fact.shape is None:
+        return Fact(fact.dtype)
+    axis = normal_axis(axis, len(fact.shape) + 1)
+    return Fact(fact.dtype, (*fact.shape[:axis], count, *fact.shape[axis:]))

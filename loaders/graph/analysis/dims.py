@@ -1,0 +1,182 @@
+"""Arithmetic on sizes that are not known until the model runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Iterable
+from typing import TypeAlias
+
+Monomial: TypeAlias = tuple[str, ...]
+_MOST_TERMS = 32
+
+
+class TooComplexError(ArithmeticError):
+    """An expression has outgrown its use."""
+
+
+class Expression:
+    """A polynomial in symbols, with whole coefficients. Two are equal only if they are for every input."""
+
+    __slots__ = ("_hash", "terms")
+
+    def __init__(self, terms: dict[Monomial, int]) -> None:
+        self.terms = terms
+        self._hash = hash(frozenset(terms.items()))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expression) and self.terms == other.terms
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __repr__(self) -> str:
+        def term(symbols: Monomial, factor: int) -> str:
+            return "*".join(symbols if factor == 1 and symbols else (str(factor), *symbols))
+
+        return " + ".join(itertools.starmap(term, sorted(self.terms.items(), reverse=True))).replace("+ -", "- ")
+
+    def __add__(self, other: Dim) -> Dim:
+        return _collect([*self.terms.items(), *terms_of(other).items()])
+
+    def __mul__(self, other: Dim) -> Dim:
+        pairs = itertools.product(self.terms.items(), terms_of(other).items())
+        return _collect((tuple(sorted(a + b)), m * n) for (a, m), (b, n) in pairs)
+
+    def __neg__(self) -> Dim:
+        return self * -1
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self + -other
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return -self + other
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Dim: TypeAlias = int | Expression
+Shape: TypeAlias = tuple[Dim, ...]
+
+
+def terms_of(dim: Dim) -> dict[Monomial, int]:
+    return dim.terms if isinstance(dim, Expression) else {(): dim}
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    result: Dim = 1
+    for dim in dims:
+        result = result * dim
+    return result
+
+
+def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
+    """The quotient, if there is no remainder whatever the symbols are."""
+    if divisor == 0:
+        return None
+    # Long division, by the term of the highest degree.
+    lead, lead_factor = max(terms_of(divisor).items(), key=_degree)
+    quotient: Dim = 0
+    while dividend != 0:
+        symbols, factor = max(terms_of(dividend).items(), key=_degree)
+        if factor % lead_factor or any(symbols.count(symbol) < lead.count(symbol) for symbol in lead):
+            return None
+        rest = list(symbols)
+        for symbol in lead:
+            rest.remove(symbol)
+        step = _collect([(tuple(rest), factor // lead_factor)])
+        quotient, dividend = quotient + step, dividend - step * divisor
+    return quotient
+
+
+def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
+    return len(term[0]), term[0]
+
+
+def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    total: dict[Monomial, int] = {}
+    for symbols, factor in terms:
+        total[symbols] = total.get(symbols, 0) + factor
+    total = {symbols: factor for symbols, factor in total.items() if factor}
+    if len(total) > _MOST_TERMS or any(len(symbols) > _MOST_TERMS for symbols in total):
+        raise TooComplexError
+    return Expression(total) if any(total) else total.get((), 0)
+
+
+class Symbols:
+    """The symbols of one analysis, and the operations whose results are new symbols."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._signed: set[str] = set()
+        self._sizes: set[Dim] = set()
+        self._derived: dict[Hashable, Expression] = {}
+        self._broadcast_of: dict[Dim, frozenset[Dim]] = {}
+
+    def fresh(self, stem: str = "", signed: bool = False) -> Expression:
+        """A number that equals no other. It is a size, so not negative, unless `signed`."""
+        name = stem
+        while not name or name in self._names:
+            self._names.add(name)
+            name = f"{stem or 'unk'}__{len(self._names)}"
+        self._names.add(name)
+        if signed:
+            self._signed.add(name)
+        return Expression({(name,): 1})
+
+    def derived(self, key: Hashable, stem: str = "", signed: bool = False) -> Expression:
+        """The same symbol whenever the key is the same."""
+        if key not in self._derived:
+            self._derived[key] = self.fresh(stem, signed)
+        return self._derived[key]
+
+    def note_sizes(self, dims: Iterable[Dim]) -> None:
+        """Learn that these are the sizes of real axes."""
+        self._sizes.update(dims)
+
+    def is_size(self, dim: Dim) -> bool:
+        """Whether it is sure not to be negative."""
+        if isinstance(dim, int):
+            return dim >= 0
+        return dim in self._sizes or all(n > 0 and self._signed.isdisjoint(names) for names, n in dim.terms.items())
+
+    def broadcast(self, a: Dim, b: Dim) -> Dim:
+        """The size that two sizes broadcast to, given that they do."""
+        if a == b or b == 1:
+            return a
+        if a == 1:
+            return b
+        if isinstance(a, int) and isinstance(b, int):
+            raise ValueError(f"sizes {a} and {b} do not broadcast")
+        if isinstance(a, int) or isinstance(b, int):
+            return a if isinstance(a, int) else b
+        parts = self.broadcast_parts(a) | self.broadcast_parts(b)
+        result = self.derived(parts)
+        self._broadcast_of[result] = parts
+        return result
+
+    def broadcast_parts(self, dim: Dim) -> frozenset[Dim]:
+        """The sizes that were broadcast together to give this one."""
+        return self._broadcast_of.get(dim, frozenset([dim]))
+
+    def divide(self, a: Dim, b: Dim) -> Dim:
+        """Division that rounds toward zero, as ONNX's does."""
+        if isinstance(a, int) and isinstance(b, int):
+            return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
+        exact = divide_exactly(a, b)
+        signed = not (self.is_size(a) and self.is_size(b))
+        return self.derived(("/", a, b), signed=signed) if exact is None else exact
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        if self.is_size(b - a):
+            return a
+        if self.is_size(a - b):
+            return b
+        return self.derived(("min", frozenset([a, b])), signed=not (self.is_size(a) and self.is_size(b)))
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        if self.is_size(a - b):
+            return a
+        if self.is_size(b - a):
+            return b
+        return self.derived(("max", frozenset([a, b])), signed=not (self.is_size(a) or self.is_size(b)))

@@ -1,0 +1,236 @@
+"""Output shapes as expressions of the input sizes.
+
+ONNX's own inference gives up where a size is computed, so the ops that read computed sizes have a rule here. So do
+the most common ones, for speed. A rule raises `NotKnownError` to leave a node to ONNX.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+
+from onnx import TensorProto
+
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.analysis.dims import Dim, Shape, Symbols, divide_exactly, product
+from onnxchain.loaders.graph.analysis.facts import Call, Fact, NotKnownError, normal_axis
+
+Rule = Callable[[Call], Fact]
+OPEN_END = 2**31 - 1
+"""From here on, the end of a Slice means the end of the axis."""
+
+
+def broadcast(symbols: Symbols, shapes: Sequence[Shape]) -> Shape:
+    if all(shape == shapes[0] for shape in shapes):
+        return shapes[0]
+    columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(functools.reduce(symbols.broadcast, column) for column in columns)[::-1]
+
+
+def _like_input(call: Call, shape: Sequence[Dim]) -> Fact:
+    return Fact(call.inputs[0].dtype, tuple(shape))
+
+
+def _same(call: Call) -> Fact:
+    return call.inputs[0].without_value()
+
+
+def _broadcasting(typed_like: int = 0, dtype: int = 0) -> Rule:
+    def rule(call: Call) -> Fact:
+        if call.opset < 7:
+            raise NotKnownError
+        shapes = [fact.shape for fact in call.inputs if fact.shape is not None]
+        shape = broadcast(call.symbols, shapes) if len(shapes) == len(call.inputs) else None
+        return Fact(dtype or call.inputs[typed_like].dtype, shape)
+
+    return rule
+
+
+def _cast(call: Call) -> Fact:
+    to = call.node.attribute("to")
+    if not isinstance(to, int) or not dtypes.is_known(to):
+        raise NotKnownError
+    return Fact(to, call.inputs[0].shape)
+
+
+def _shape(call: Call) -> Fact:
+    if call.inputs[0].shape is None:
+        return Fact(TensorProto.INT64, (call.symbols.fresh(),))
+    return Fact(TensorProto.INT64, (len(call.shape(0)[call.node.attribute("start", 0) : call.node.attribute("end")]),))
+
+
+def _target(call: Call, position: int) -> list[Dim]:
+    """A list of sizes given as an input, with symbols for those that are not known."""
+    fact = call.inputs[position]
+    if (elements := fact.elements) is not None:
+        return elements
+    if (shape := fact.static_shape) is None or len(shape) != 1 or shape[0] > 64:
+        raise NotKnownError
+    return [call.symbols.derived((fact, i), signed=True) for i in range(shape[0])]
+
+
+def _sizes(call: Call, position: int) -> Shape:
+    """The like, for an op that fails on a negative size."""
+    sizes = _target(call, position)
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ValueError(f"{sizes} is not a shape")
+    return tuple(size if call.symbols.is_size(size) else call.symbols.derived(("size", size)) for size in sizes)
+
+
+def _reshape(call: Call) -> Fact:
+    if not call.has(1):
+        raise NotKnownError
+    source, copies_zero = call.inputs[0].shape, not call.node.attribute("allowzero")
+    sizes: list[Dim | None] = []
+    for axis, size in enumerate(_target(call, 1)):
+        if size == 0 and copies_zero:
+            sizes.append(None if source is None else source[axis])
+        else:
+            sizes.append(size if call.symbols.is_size(size) else None)
+    if source is not None and sizes.count(None) == 1:
+        total, rest = product(source), product(size for size in sizes if size is not None)
+        missing = divide_exactly(total, rest)
+        sizes[sizes.index(None)] = call.symbols.derived(("/", total, rest)) if missing is None else missing
+    return _like_input(call, [call.symbols.fresh() if size is None else size for size in sizes])
+
+
+def _constant_of_shape(call: Call) -> Fact:
+    fill = call.node.attribute("value")
+    return Fact(TensorProto.FLOAT if fill is None else fill.data_type, _sizes(call, 0))
+
+
+def _range(call: Call) -> Fact:
+    (start,), (limit,), (step,) = call.dims(0), call.dims(1), call.ints(2)
+    span = call.symbols.maximum(limit - start if step > 0 else start - limit, 0)
+    return _like_input(call, [_steps_in(call.symbols, span, abs(step))])
+
+
+def _steps_in(symbols: Symbols, span: Dim, step: int) -> Dim:
+    exact = divide_exactly(span, step)
+    return symbols.divide(span + step - 1, step) if exact is None else exact
+
+
+def _concat(call: Call) -> Fact:
+    shapes = [call.shape(position) for position in range(len(call.inputs))]
+    axis = normal_axis(call.node.attribute("axis", 1), len(shapes[0]))
+    # ONNX Runtime lets an empty input have any other sizes.
+    shapes = [shape for shape in shapes if shape[axis] != 0] or shapes
+    sizes = [next((s for s in column if isinstance(s, int)), column[0]) for column in zip(*shapes, strict=True)]
+    sizes[axis] = sum(shape[axis] for shape in shapes)
+    return _like_input(call, sizes)
+
+
+def _gather(call: Call) -> Fact:
+    shape = call.shape(0)
+    axis = normal_axis(call.node.attribute("axis", 0), len(shape))
+    return _like_input(call, shape[:axis] + call.shape(1) + shape[axis + 1 :])
+
+
+def _unsqueeze(call: Call) -> Fact:
+    sizes, axes = list(call.shape(0)), call.ints(1, "axes")
+    for axis in sorted(normal_axis(axis, len(sizes) + len(axes)) for axis in axes):
+        sizes.insert(axis, 1)
+    return _like_input(call, sizes)
+
+
+def _squeeze(call: Call) -> Fact:
+    shape = call.shape(0)
+    if axes := {normal_axis(axis, len(shape)) for axis in call.ints(1, "axes")}:
+        return _like_input(call, [size for axis, size in enumerate(shape) if axis not in axes])
+    if call.has(1) or call.inputs[0].static_shape is None:
+        return Fact(call.inputs[0].dtype)  # any dynamic size may turn out to be 1
+    return _like_input(call, [size for size in shape if size != 1])
+
+
+def _transpose(call: Call) -> Fact:
+    shape = call.shape(0)
+    order = call.node.attribute("perm") or range(len(shape))[::-1]
+    if sorted(order) != list(range(len(shape))):
+        raise ValueError(f"{order} is not an order of {len(shape)} axes")
+    return _like_input(call, [shape[axis] for axis in order])
+
+
+def _flatten(call: Call) -> Fact:
+    shape, axis = call.shape(0), call.node.attribute("axis", 1)
+    return _like_input(call, [product(shape[:axis]), product(shape[axis:])])
+
+
+def _matmul(call: Call) -> Fact:
+    a, b = call.shape(0), call.shape(1)
+    batch = broadcast(call.symbols, [a[:-2], b[:-2]])
+    return _like_input(call, batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
+
+
+def _tile(call: Call) -> Fact:
+    if call.opset < 6:
+        raise NotKnownError
+    return _like_input(call, [size * count for size, count in zip(call.shape(0), _sizes(call, 1), strict=True)])
+
+
+def _pad(call: Call) -> Fact:
+    sizes, pads = list(call.shape(0)), _target(call, 1) if call.has(1) else call.dims(1, "pads")
+    axes = call.ints(3) or range(len(sizes))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        sizes[axis] = sizes[axis] + before + after
+    return _like_input(call, sizes)
+
+
+def _slice(call: Call) -> Fact:
+    sizes = list(call.shape(0))
+    starts, ends = (_target(call, i) if call.has(i) else call.dims(i, name) for i, name in ((1, "starts"), (2, "ends")))
+    axes, steps = call.ints(3, "axes") or range(len(starts)), call.ints(4) or [1] * len(starts)
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        sizes[axis] = _slice_length(call.symbols, sizes[axis], start, end, step)
+    return _like_input(call, sizes)
+
+
+def _slice_length(symbols: Symbols, size: Dim, start: Dim, end: Dim, step: int) -> Dim:
+    def position(index: Dim) -> Dim | None:
+        if isinstance(index, int) and abs(index) >= OPEN_END:
+            return size if index > 0 else 0
+        if isinstance(index, int) and index < 0:
+            return symbols.maximum(size + index, 0)
+        return symbols.minimum(index, size) if symbols.is_size(index) else None
+
+    symbols.note_sizes([size])
+    if step < 0 and isinstance(end, int):
+        if start == -1 and end <= -OPEN_END:
+            return _steps_in(symbols, size, -step)
+        if isinstance(size, int) and isinstance(start, int) and start >= -size and end < OPEN_END:
+            return len(range(size)[start:end:step])
+    first, last = position(start), position(end)
+    if step <= 0 or first is None or last is None:
+        return symbols.derived(("slice", size, start, end, step))
+    return _steps_in(symbols, symbols.maximum(last - first, 0), step)
+
+
+def _for_each(ops: str, rule: Rule) -> dict[str, Rule]:
+    return dict.fromkeys(ops.split(), rule)
+
+
+RULES: dict[str, Rule] = {
+    **_for_each("Abs Ceil Clip Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Log", _same),
+    **_for_each("LogSoftmax Neg Not Reciprocal Relu Round Sigmoid Sign Sin Softmax Softplus Sqrt Tanh", _same),
+    **_for_each("BatchNormalization CumSum InstanceNormalization LayerNormalization ScatterND Trilu", _same),
+    **_for_each("Add Div Max Mean Min Mod Mul Pow Sub Sum", _broadcasting()),
+    **_for_each("And Equal Greater GreaterOrEqual Less LessOrEqual Or Xor", _broadcasting(dtype=TensorProto.BOOL)),
+    "Cast": _cast,
+    "Concat": _concat,
+    "ConstantOfShape": _constant_of_shape,
+    "Expand": lambda call: _like_input(call, broadcast(call.symbols, [call.shape(0), _sizes(call, 1)])),
+    "Flatten": _flatten,
+    "Gather": _gather,
+    "MatMul": _matmul,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+    "Where": _broadcasting(typed_like=1),
+}
+"""For nodes with one output."""

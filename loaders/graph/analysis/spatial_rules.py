@@ -1,0 +1,93 @@
+"""Corrections to the image sizes that ONNX infers.
+
+It knows nothing of a dynamic size, and for a static one it rounds in some cases otherwise than backends do.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from onnxchain.loaders.graph.analysis.dims import Dim, Shape
+from onnxchain.loaders.graph.analysis.facts import Call, NotKnownError
+
+Correction = Callable[[Call, Shape], Shape]
+
+
+def _windows(call: Call, inferred: Shape) -> Shape:
+    """For convolutions and pools."""
+    node, sizes = call.node, call.shape(0)[2:]
+    rank = len(sizes)
+    kernel = node.attribute("kernel_shape") or call.shape(3 if node.op_type == "QLinearConv" else 1)[2:]
+    strides, dilations = node.attribute("strides", [1] * rank), node.attribute("dilations", [1] * rank)
+    padding, pads = node.attribute("auto_pad", "NOTSET"), node.attribute("pads", [0] * 2 * rank)
+    result = list(inferred[:2])
+    for axis, size in enumerate(sizes):
+        stride, span = strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
+        room = size + pads[axis] + pads[rank + axis] - span
+        count: Dim | None
+        if padding.startswith("SAME"):
+            is_plain = "Conv" in node.op_type or (dilations[axis] == 1 and not node.attribute("ceil_mode"))
+            count = call.symbols.divide(size + stride - 1, stride) if is_plain else None
+        elif isinstance(room, int) and room < 0:
+            count = None
+        elif not node.attribute("ceil_mode") or stride == 1:
+            count = call.symbols.divide(room, stride) + 1
+        elif isinstance(room, int) and isinstance(size, int) and -(-room // stride) * stride < size + pads[axis]:
+            count = -(-room // stride) + 1
+        else:
+            count = None  # opsets and backends differ on a last window that starts in the padding
+        result.append(call.symbols.fresh() if count is None else count)
+    return tuple(result)
+
+
+def _transposed(call: Call, inferred: Shape) -> Shape:
+    node, sizes = call.node, call.shape(0)[2:]
+    if node.attribute("output_shape") or node.attribute("auto_pad", "NOTSET").startswith("SAME"):
+        return inferred[:2] + tuple(call.symbols.fresh() for _ in sizes)
+    rank, kernel = len(sizes), call.shape(1)[2:]
+    strides, dilations = node.attribute("strides", [1] * rank), node.attribute("dilations", [1] * rank)
+    pads, extra = node.attribute("pads", [0] * 2 * rank), node.attribute("output_padding", [0] * rank)
+    return inferred[:2] + tuple(
+        strides[i] * (size - 1) + extra[i] + (kernel[i] - 1) * dilations[i] + 1 - pads[i] - pads[rank + i]
+        for i, size in enumerate(sizes)
+    )
+
+
+def _resized(call: Call, inferred: Shape) -> Shape:
+    node, sizes = call.node, list(call.shape(0))
+    axes = node.attribute("axes") or range(len(sizes))
+    if call.has(3) and call.inputs[3].shape != (0,):
+        keeps_ratio = node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
+        for axis, size in zip(axes, call.dims(3), strict=True):
+            sizes[axis] = call.symbols.fresh() if keeps_ratio else size
+        return tuple(sizes)
+    position = 1 if call.opset < 11 else 2
+    scales = call.value(position).tolist() if call.has(position) else node.attribute("scales")
+    if scales is None:
+        raise NotKnownError
+    crops = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
+    for axis, scale in zip(axes, scales, strict=True):
+        size = sizes[axis]
+        if not crops and scale.is_integer():
+            sizes[axis] = size * int(scale)
+        elif not crops and isinstance(size, int) and int(np.float32(size) * np.float32(scale)) == int(size * scale):
+            sizes[axis] = int(size * scale)
+        else:
+            sizes[axis] = call.symbols.fresh()
+    return tuple(sizes)
+
+
+def _counted_in_floats(call: Call, inferred: Shape) -> Shape:
+    """A Range of floats, whose length depends on how the backend rounds."""
+    return (call.symbols.fresh(),)
+
+
+CORRECTIONS: dict[str, Correction] = {
+    **dict.fromkeys(["AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool", "QLinearConv"], _windows),
+    "ConvTranspose": _transposed,
+    "Range": _counted_in_floats,
+    "Resize": _resized,
+    "Upsample": _resized,
+}

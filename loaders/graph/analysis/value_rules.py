@@ -1,0 +1,145 @@
+"""The elements of small integer tensors that depend on sizes: what `Shape` gives, and arithmetic on it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.analysis.dims import Dim, Symbols, divide_exactly, product
+from onnxchain.loaders.graph.analysis.facts import Call, Fact, NotKnownError
+from onnxchain.loaders.graph.analysis.kernels import MOVERS
+from onnxchain.loaders.graph.dtypes import Array
+
+MOST_ELEMENTS = 64
+# A size is taken to fit 32 bits, as every exporter that casts one takes it to.
+_SIZE_TYPES = (TensorProto.INT64, TensorProto.INT32)
+
+
+def with_value(call: Call, output: Fact) -> Fact:
+    """What is known of a node's only output, with its elements if they follow from sizes."""
+    rule, shape = _RULES.get(call.node.op), output.static_shape
+    if rule is None or shape is None or math.prod(shape) > MOST_ELEMENTS or not output.dtype:
+        return output
+    try:
+        value = np.asarray(rule(call), object)
+        if value.shape != shape:
+            return output
+        if all(isinstance(element, int) for element in value.flat):
+            return Fact.of(value.astype(dtypes.to_numpy(output.dtype)))
+    except (NotKnownError, ArithmeticError, IndexError, TypeError, ValueError):
+        return output
+    return replace(output, value=value) if output.dtype in _SIZE_TYPES else output
+
+
+def _operand(call: Call, position: int) -> Array:
+    fact = call.inputs[position]
+    if fact.value is None or fact.dtype not in _SIZE_TYPES:
+        raise NotKnownError
+    return fact.value.astype(object)
+
+
+def _shape(call: Call) -> Any:
+    sizes = call.shape(0)[call.node.attribute("start", 0) : call.node.attribute("end")]
+    call.symbols.note_sizes(sizes)
+    return sizes
+
+
+def _concat(call: Call) -> Any:
+    """A list in which only some parts are known still tells those parts."""
+    if all(fact.value is None for fact in call.inputs) or call.inputs[0].dtype not in _SIZE_TYPES:
+        raise NotKnownError
+    parts = []
+    for fact in call.inputs:
+        if fact.value is not None:
+            parts.append(fact.value.astype(object))
+        elif (shape := fact.static_shape) is not None:
+            unknowns = [call.symbols.derived((fact, i), signed=True) for i in range(math.prod(shape))]
+            parts.append(np.array(unknowns, object).reshape(shape))
+        else:
+            raise NotKnownError
+    return np.concatenate(parts, call.node.attribute("axis", 1))
+
+
+def _cast(call: Call) -> Any:
+    to = call.node.attribute("to") if call.node.op_type == "Cast" else call.inputs[1].dtype
+    if to not in _SIZE_TYPES:
+        raise NotKnownError
+    # Only a size is sure to fit: a number from a feed may wrap.
+    value = _operand(call, 0)
+    if to != call.inputs[0].dtype == TensorProto.INT64 and not all(map(_fits_32_bits(call.symbols), value.flat)):
+        raise NotKnownError
+    return value
+
+
+def _fits_32_bits(symbols: Symbols) -> Callable[[Dim], bool]:
+    return lambda dim: -(2**31) <= dim < 2**31 if isinstance(dim, int) else symbols.is_size(dim)
+
+
+def _reduce_prod(call: Call) -> Any:
+    value = _operand(call, 0)
+    if value.ndim != 1 or call.node.attribute("noop_with_empty_axes") or call.ints(1, "axes") not in ([], [0], [-1]):
+        raise NotKnownError
+    return [product(value)] if call.node.attribute("keepdims", 1) else product(value)
+
+
+def _binary(function: Callable[[Symbols, Dim, Dim], Dim]) -> Callable[[Call], Any]:
+    def rule(call: Call) -> Any:
+        if len(call.inputs) != 2 or call.node.attribute("broadcast"):
+            raise NotKnownError
+        return np.frompyfunc(lambda a, b: function(call.symbols, a, b), 2, 1)(_operand(call, 0), _operand(call, 1))
+
+    return rule
+
+
+def _less(symbols: Symbols, a: Dim, b: Dim) -> bool:
+    if symbols.is_size(a - b) or (isinstance(b, int) and b <= 0 and symbols.is_size(a)):
+        return False
+    if symbols.is_size(b - a - 1) or (isinstance(a, int) and a < 0 and symbols.is_size(b)):
+        return True
+    raise NotKnownError
+
+
+def _equal(symbols: Symbols, a: Dim, b: Dim) -> bool:
+    if a == b:
+        return True
+    for low, high in ((a, b), (b, a)):
+        if symbols.is_size(high - low - 1) or (isinstance(low, int) and low < 0 and symbols.is_size(high)):
+            return False
+    raise NotKnownError
+
+
+def _remainder(symbols: Symbols, a: Dim, b: Dim) -> Dim:
+    if divide_exactly(a, b) is not None:
+        return 0
+    if not (symbols.is_size(a) and symbols.is_size(b)):
+        raise NotKnownError
+    return a % b if isinstance(a, int) and isinstance(b, int) else symbols.derived(("%", a, b))
+
+
+_RULES: dict[str, Callable[[Call], Any]] = MOVERS | {
+    "Add": _binary(lambda _, a, b: a + b),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Concat": _concat,
+    "Div": _binary(Symbols.divide),
+    "Equal": _binary(_equal),
+    "Greater": _binary(lambda symbols, a, b: _less(symbols, b, a)),
+    "GreaterOrEqual": _binary(lambda symbols, a, b: not _less(symbols, a, b)),
+    "Less": _binary(_less),
+    "LessOrEqual": _binary(lambda symbols, a, b: not _less(symbols, b, a)),
+    "Max": _binary(Symbols.maximum),
+    "Min": _binary(Symbols.minimum),
+    "Mod": _binary(_remainder),
+    "Mul": _binary(lambda _, a, b: a * b),
+    "Neg": lambda call: -_operand(call, 0),
+    "ReduceProd": _reduce_prod,
+    "Shape": _shape,
+    "Size": lambda call: product(call.shape(0)),
+    "Sub": _binary(lambda _, a, b: a - b),
+}

@@ -1,0 +1,197 @@
+"""Changes to a graph's structure. Each keeps the index right, in subgraphs too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.ir import Index, Node, Port, Scope, Tensor
+
+
+def new_tensor(scope: Scope, stem: str) -> Tensor:
+    """A tensor that nothing defines yet, under a name that no scope uses."""
+    return scope.index.local(scope, scope.index.fresh_name(stem))
+
+
+def insert_node(scope: Scope, proto: NodeProto) -> Node:
+    """Add a node whose inputs and outputs are given by name."""
+    for name in proto.output:
+        if name in scope.tensors and scope.tensors[name].is_defined:
+            raise InputError(f"the graph already has a tensor {name!r}.")
+    scope.index.edited = True
+    node = Node(proto, scope)
+    scope.index.define_outputs(node)
+    scope.index.link_inputs(node)
+    return node
+
+
+def add_node(
+    scope: Scope, op_type: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], **attributes: Any
+) -> Node:
+    """Add a standard op that defines the given tensors."""
+    for tensor in inputs:
+        _unshadow(tensor, scope)
+    names = [tensor.name for tensor in outputs]
+    name = scope.index.fresh_name(f"{names[0]}/{op_type}")
+    return insert_node(scope, helper.make_node(op_type, [t.name for t in inputs], names, name, **attributes))
+
+
+def remove_node(node: Node) -> None:
+    """Take a node out. Outputs that are still read are left undefined, for the caller to define anew."""
+    node.scope.index.edited = True
+    del node.scope.nodes[node]
+    _disconnect(node)
+    for tensor in node.outputs:
+        if tensor.producer is node:
+            tensor.producer = None
+
+
+def set_input(node: Node, position: int, tensor: Tensor) -> None:
+    """Make a node read another tensor."""
+    node.scope.index.edited = True
+    _unshadow(tensor, node.scope)
+    old, node.inputs[position] = node.inputs[position], tensor
+    node.proto.input[position] = tensor.name
+    if old not in node.inputs:
+        old.readers.pop(node, None)
+    if tensor:
+        tensor.readers[node] = None
+
+
+def set_output(node: Node, position: int, tensor: Tensor) -> None:
+    """Make a node define another tensor. The former one is left undefined."""
+    node.scope.index.edited = True
+    node.outputs[position].producer = None
+    node.outputs[position] = tensor
+    node.proto.output[position] = tensor.name
+    if tensor:
+        tensor.producer = node
+
+
+def redirect(old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) -> None:
+    """Make the readers of one tensor, or some of them, read another."""
+    for node in list(old.readers if readers is None else readers):
+        for position, tensor in enumerate(node.inputs):
+            if tensor is old:
+                set_input(node, position, new)
+
+
+def alias(old: Tensor, new: Tensor) -> None:
+    """Define a tensor that has lost its producer as equal to another. Graph outputs keep their names."""
+    if not old.is_output:
+        redirect(old, new)
+    elif new.producer is not None and new.scope is old.scope and not new.is_output:
+        set_output(new.producer, new.producer.outputs.index(new), old)
+        redirect(new, old)
+    else:
+        add_node(old.scope, "Identity", [new], [old])
+
+
+def store(tensor: Tensor, value: TensorProto) -> None:
+    """Define a tensor as an initializer, or give an initializer another value. The graph keeps `value`."""
+    index = tensor.scope.index
+    index.edited = True
+    if not tensor.is_input:
+        _allow_unlisted_initializers(index)
+    value.name = tensor.name
+    tensor.initializer, tensor.sparse = value, None
+    tensor.scope.stored[tensor] = None
+
+
+def add_constant(scope: Scope, stem: str, value: TensorProto) -> Tensor:
+    tensor = new_tensor(scope, stem)
+    store(tensor, value)
+    return tensor
+
+
+def unstore(tensor: Tensor) -> None:
+    """Drop an initializer, and its listing as an input if that was a formality."""
+    scope = tensor.scope
+    scope.index.edited = True
+    if tensor.is_input and not tensor.is_fed:
+        scope.input_ports = [port for port in scope.input_ports if port.tensor is not tensor]
+        tensor.is_input = False
+    del scope.stored[tensor]
+    tensor.initializer = tensor.sparse = None
+
+
+def set_inputs(scope: Scope, ports: Iterable[Port]) -> None:
+    scope.index.edited = True
+    ports = list(ports)
+    for port in scope.input_ports:
+        port.tensor.is_input = False
+    scope.input_ports = ports
+    for port in ports:
+        port.tensor.is_input = True
+
+
+def set_outputs(scope: Scope, ports: Iterable[Port]) -> None:
+    scope.index.edited = True
+    ports = list(ports)
+    for port in scope.output_ports:
+        port.tensor.output_count -= 1
+    scope.output_ports = ports
+    for port in ports:
+        port.tensor.output_count += 1
+
+
+def describe(tensor: Tensor, info: ValueInfoProto | None) -> None:
+    """Set or drop the `value_info` of a tensor."""
+    scope = tensor.scope
+    if info is not None:
+        scope.value_info[tensor] = info
+    elif scope.value_info.pop(tensor, None) is None:
+        return
+    scope.index.edited = True
+
+
+def rename(tensor: Tensor, name: str) -> None:
+    """Give a tensor a name that its scope does not use, wherever it is defined or read."""
+    scope, old = tensor.scope, tensor.name
+    scope.index.edited = True
+    scope.index.names.add(name)
+    del scope.tensors[old]
+    scope.tensors[name] = tensor
+    tensor.name = name
+    if tensor.producer is not None:
+        tensor.producer.proto.output[tensor.producer.outputs.index(tensor)] = name
+    if tensor.initializer is not None:
+        tensor.initializer.name = name
+    if tensor.sparse is not None:
+        tensor.sparse.values.name = name
+    redirect(tensor, tensor)
+    for annotation in scope.proto.quantization_annotation:
+        if annotation.tensor_name == old:
+            annotation.tensor_name = name
+        for entry in annotation.quant_parameter_tensor_names:
+            if entry.value == old:
+                entry.value = name
+
+
+def _unshadow(tensor: Tensor, reader: Scope) -> None:
+    """Rename whatever would hide a tensor from a scope that is about to read it."""
+    scope: Scope | None = reader
+    while scope is not None and scope is not tensor.scope:
+        if hiding := scope.tensors.get(tensor.name):
+            rename(hiding, scope.index.fresh_name(hiding.name))
+        scope = scope.parent
+
+
+def _disconnect(node: Node) -> None:
+    for tensor in node.inputs:
+        tensor.readers.pop(node, None)
+    for scope in node.subgraphs:
+        set_outputs(scope, [])
+        for inner in scope.nodes:
+            _disconnect(inner)
+
+
+def _allow_unlisted_initializers(index: Index) -> None:
+    """Move a model to IR 4, where an initializer that is listed as an input would become a mere default."""
+    if index.model.ir_version < 4:
+        for scope in index.main.walk():
+            set_inputs(scope, [port for port in scope.input_ports if port.tensor.is_fed])
+        index.model.ir_version = 4

@@ -1,0 +1,111 @@
+"""Replacing what an analysis found to be constant by its value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
+
+from onnxchain.loaders.graph import editing
+from onnxchain.loaders.graph.analysis.computing import NotComputedError
+from onnxchain.loaders.graph.analysis.control_flow import taken_branch
+from onnxchain.loaders.graph.analysis.declaring import drop_stale_shapes
+from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
+from onnxchain.loaders.graph.growth import GrowthBudget
+from onnxchain.loaders.graph.inlining import BranchInliner
+from onnxchain.loaders.graph.ir import Node, Scope
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.ordering import sorted_nodes
+from onnxchain.loaders.graph.pruning import is_dead, prune
+from onnxchain.loaders.graph.summary import measure
+
+SizeLimit = int | Literal["auto"] | None
+_LEAST_WORKING_ROOM = 64 << 20
+
+
+class Folder:
+    """Folds the constants of one graph."""
+
+    def __init__(self, graph: Graph, assumptions: Assumptions, limit: SizeLimit) -> None:
+        self._graph = graph
+        self._limit = limit
+        model_bytes = measure(graph).bytes
+        self._budget = GrowthBudget(model_bytes)
+        largest = math.inf if limit is None else max(_LEAST_WORKING_ROOM, model_bytes, 0 if limit == "auto" else limit)
+        self._assumptions = replace(assumptions, largest=largest)
+        self.failures: dict[Node, str] = {}
+        """Nodes that stay because they could not be computed, and why."""
+        self.too_large: list[Node] = []
+        """Nodes that stay because of the room that their results would take."""
+        self.stale_shapes = 0
+
+    def fold(self, most_passes: float = math.inf) -> Analysis:
+        """Fold all that can be, and return the last analysis. Only inlining an If calls for another pass."""
+        main = self._graph.index.main
+        prune(main)
+        while True:
+            analysis = Analysis(self._graph, self._assumptions)
+            most_passes -= 1
+            inlined = self._inline_branches(analysis)
+            if inlined:
+                prune(main)
+            if not inlined or most_passes <= 0:
+                break
+        self.stale_shapes += drop_stale_shapes(analysis)
+        self.replace_constants(analysis)
+        return analysis
+
+    def replace_constants(self, analysis: Analysis) -> None:
+        main = self._graph.index.main
+        nodes = [node for node in _running_order(main) if _is_constant(analysis, node)]
+        declined = self._declined(analysis, nodes)
+        for node in reversed(nodes):
+            if is_dead(node):
+                editing.remove_node(node)
+            elif node not in declined and not self._replace(analysis, node):
+                # Its inputs were affordable only on the way to its result.
+                declined |= self._budget.declined(analysis, [n for n in nodes if n in n.scope.nodes and n is not node])
+        prune(main)
+        live = set(self._graph.nodes())
+        self.failures = {node: reason for node, reason in analysis.failures.items() if node in live}
+        self.too_large = [node for node in nodes if node in declined and node in live]
+
+    def _declined(self, analysis: Analysis, nodes: list[Node]) -> set[Node]:
+        if self._limit == "auto":
+            return self._budget.declined(analysis, nodes)
+        limit = math.inf if self._limit is None else self._limit
+        computed = (node for node in nodes if node.op != "Constant")
+        return {node for node in computed if any((analysis[tensor].nbytes or 0) > limit for tensor in node.outputs)}
+
+    @staticmethod
+    def _replace(analysis: Analysis, node: Node) -> bool:
+        try:
+            values = {tensor: analysis.message(tensor) for tensor in node.outputs if tensor.is_used}
+        except NotComputedError:
+            return False
+        editing.remove_node(node)
+        for tensor, value in values.items():
+            editing.store(tensor, value)
+        return True
+
+    def _inline_branches(self, analysis: Analysis) -> bool:
+        inliner = None
+        # Inner ones first, so that each is moved along with the branch around it.
+        for node in reversed([node for node in self._graph.nodes() if node.op == "If" and len(node.subgraphs) == 2]):
+            if node.inputs and (branch := taken_branch(analysis[node.inputs[0]])):
+                inliner = inliner or BranchInliner(self._graph.index)
+                inliner.inline(node, node.subgraph(branch))
+        return inliner is not None
+
+
+def _running_order(scope: Scope) -> Iterator[Node]:
+    for node in sorted_nodes(scope):
+        for inner in node.subgraphs:
+            yield from _running_order(inner)
+        yield node
+
+
+def _is_constant(analysis: Analysis, node: Node) -> bool:
+    outputs = [tensor for tensor in node.outputs if tensor]
+    return bool(outputs) and all(analysis[tensor].constant for tensor in outputs)

@@ -1,0 +1,61 @@
+"""Handing a model to a backend, which then reads the weights from the files itself."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import TensorProto
+
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.files import DataFile, Span
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.weights import LARGE, absent_error, point_to
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """A serialized model whose weights are external data."""
+
+    model: bytes
+    folder: Path
+    """What the locations of the data are relative to. None of them climbs out of it or passes a link."""
+
+
+@contextmanager
+def handoff(graph: Graph) -> Iterator[Handoff]:
+    """The model for a backend to load within the block. Weights in no named file are put in a temporary one."""
+    skeleton = graph.skeleton()
+    spans: dict[DataFile, list[tuple[TensorProto, Span]]] = {}
+    for tensor, holder in protos.all_tensors(skeleton):
+        if graph.weights.is_absent(tensor):
+            raise absent_error(tensor)
+        weight = graph.weights.find(tensor)
+        if weight and weight.span.length >= LARGE and protos.may_be_external(tensor, holder):
+            spans.setdefault(weight.span.file, []).append((tensor, weight.span))
+        else:
+            graph.weights.fill(tensor)
+
+    with ExitStack() as stack:
+        placed: list[tuple[TensorProto, Path, int, int]] = []
+        for file, held in spans.items():
+            if path := file.current_path():
+                placed += [(tensor, path, span.offset, span.length) for tensor, span in held]
+                continue
+            copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="onnxchain-"))
+            for tensor, span in held:
+                copy.write(bytes(-copy.tell() % LARGE))
+                placed.append((tensor, Path(copy.name).resolve(), copy.tell(), span.length))
+                copy.writelines(span.chunks())
+            copy.flush()
+
+        folder = Path(os.path.commonpath({path.parent for _, path, _, _ in placed} or [tempfile.gettempdir()]))
+        for tensor, path, offset, length in placed:
+            point_to(tensor, path.relative_to(folder).as_posix(), offset=offset, length=length)
+        yield Handoff(skeleton.SerializeToString(), folder)
+    for file in spans:
+        file.current_path()  # raises if the file changed while the backend read it

@@ -1,0 +1,75 @@
+"""Choosing a model's outputs."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Final, Literal
+
+from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph.analysis.declaring import output_ports
+from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.ir import Tensor
+from onnxchain.loaders.graph.model import Graph
+
+MARK_ALL: Final = "mark-all"
+"""For `ModifyOutputs`: every tensor that the main graph computes."""
+
+
+@dataclass(frozen=True)
+class ModifyOutputs(Transform):
+    """Choose which tensors are outputs. No node is removed: `FoldConstants` drops what is then dead."""
+
+    outputs: Sequence[str] | Literal["all", "mark-all"] | None = None
+    """The new outputs, as names or patterns such as `conv_*`. `MARK_ALL` (in YAML, `all`) keeps the present ones
+    and adds every computed tensor."""
+    exclude_outputs: Sequence[str] | None = None
+    """Names or patterns of tensors that are not to be outputs."""
+    copy: bool | None = None
+    """False changes a `ModelProto` that is passed in."""
+    mark_types: Sequence[str] | None = None
+    """Op types, in any case, whose results are to be outputs too."""
+
+    def transform(self, graph: Graph) -> None:
+        main = graph.index.main
+        wanted, optional = main.outputs, []
+        if self.outputs in (MARK_ALL, "all"):
+            optional = [tensor for node in main.nodes if node.op != "Constant" for tensor in node.outputs if tensor]
+        elif self.outputs is not None:
+            wanted = _select(graph, self.outputs)
+        wanted += _made_by(graph, self.mark_types or ())
+
+        excluded = set(_select(graph, self.exclude_outputs or ()))
+        required = set(wanted)
+        ports = output_ports(graph, [tensor for tensor in dict.fromkeys(wanted + optional) if tensor not in excluded])
+        ports = [p for p in ports if p.tensor in required or p.info.type.WhichOneof("value") in ("tensor_type", None)]
+        if not ports:
+            raise InputError("the model would have no outputs left.")
+        graph.choose_outputs(ports)
+
+
+modify_outputs = immediate(ModifyOutputs)
+
+
+def _select(graph: Graph, patterns: Iterable[str]) -> list[Tensor]:
+    tensors = {name: tensor for name, tensor in graph.index.main.tensors.items() if tensor.is_defined}
+    found = []
+    for pattern in _as_list(patterns):
+        matches = [] if pattern in tensors else [t for n, t in tensors.items() if fnmatch.fnmatchcase(n, pattern)]
+        found += matches or [graph.tensor(pattern)]
+    return found
+
+
+def _made_by(graph: Graph, op_types: Iterable[str]) -> list[Tensor]:
+    nodes = graph.index.main.nodes
+    present = {node.op_type.lower(): node.op_type for node in nodes}
+    for op_type in _as_list(op_types):
+        if op_type.lower() not in present:
+            raise InputError(f"the main graph has no {op_type!r} node.{nearest(op_type, present.values())}")
+    chosen = {op_type.lower() for op_type in _as_list(op_types)}
+    return [tensor for node in nodes if node.op_type.lower() in chosen for tensor in node.outputs if tensor]
+
+
+def _as_list(names: Iterable[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)

@@ -1,0 +1,42 @@
+"""Writing a model to a file."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxchain.loaders.base import FilePath, Transform, immediate
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.writing import Layout, write_model
+
+
+@dataclass(frozen=True)
+class SaveOnnx(Transform):
+    """Save a model, whole or not at all, and hand it on.
+
+    It creates folders, and refuses a graph with a cycle or with a tensor that is defined twice or never.
+    """
+
+    path: FilePath
+    """The file to write. It may be the source."""
+    external_data_path: str | None = None
+    """A file for the weights, relative to the model's folder. `""` means the model's name plus `.data`, which is
+    also the default for a model that is above 2 GB or had external data."""
+    size_threshold: int | None = None
+    """With external data, tensors of fewer bytes stay in the model. The default is 1024."""
+    all_tensors_to_one_file: bool | None = None
+    """With external data, False gives each tensor a file of its own."""
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        layout = Layout(
+            data_name=None if self.external_data_path is None else os.fspath(self.external_data_path),
+            size_threshold=Layout.size_threshold if self.size_threshold is None else self.size_threshold,
+            one_file=self.all_tensors_to_one_file is not False,
+        )
+        write_model(graph, Path(self.path).expanduser(), layout)
+
+
+save_onnx = immediate(SaveOnnx)

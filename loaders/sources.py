@@ -1,0 +1,47 @@
+"""The forms in which a model can be given."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+
+from onnx import ModelProto
+
+from onnxchain.loaders import hub
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.reading import read_bytes, read_model
+
+
+def to_graph(value: object) -> Graph:
+    """A graph for any kind of model. Changing it does not change the value, unless that is a `Graph` itself."""
+    if isinstance(value, Graph):
+        return value
+    if isinstance(value, ModelProto):
+        return Graph.from_onnx(value)
+    if isinstance(value, str | os.PathLike):
+        return open_model(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return read_bytes(bytes(value))
+    if is_surgeon_graph(value):
+        return Graph.from_onnx(sys.modules["onnx_graphsurgeon"].export_onnx(value, do_type_check=False))
+    raise InputError(
+        f"expected a model, not {type(value).__name__}. Give a loader, a callable, a path, a ModelProto or a gs.Graph."
+    )
+
+
+def is_surgeon_graph(value: object) -> bool:
+    surgeon = sys.modules.get("onnx_graphsurgeon")
+    return surgeon is not None and isinstance(value, surgeon.Graph)
+
+
+def open_model(
+    location: str | os.PathLike[str], external_data_dir: Path | None = None, ignore_external_data: bool = False
+) -> Graph:
+    """The model at a path or an `hf://` address."""
+    if hub.is_address(location):
+        path = hub.fetch_model(os.fspath(location), with_data=not (ignore_external_data or external_data_dir))
+    else:
+        path = Path(location).expanduser()
+    return read_model(path, external_data_dir, ignore_external_data)

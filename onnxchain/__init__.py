@@ -1,0 +1,15 @@
+"""Change ONNX models through lazy chains of steps, and show that they still compute the same thing."""
+
+from typing import TYPE_CHECKING
+
+from onnxchain import _lazy
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from onnxchain.comparators import *  # noqa: F403
+    from onnxchain.loaders import *  # noqa: F403
+    from onnxchain.pipeline import *  # noqa: F403
+    from onnxchain.runners import *  # noqa: F403
+else:
+    __getattr__, __dir__ = _lazy.attach(__name__)

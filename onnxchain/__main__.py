@@ -1,0 +1,3 @@
+from onnxchain.pipeline.cli import main
+
+main()

@@ -1,0 +1,46 @@
+"""Packages whose public names are imported on first use.
+
+A package lists its names once, as imports under `if TYPE_CHECKING:` in its `__init__.py`. Type checkers
+read those lines as they stand, and `exports` reads the same lines at run time.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+
+
+@functools.cache
+def exports(package: str) -> dict[str, str]:
+    """Each public name of a package, with the module that defines it."""
+    import ast
+
+    spec = importlib.import_module(package).__spec__
+    source = spec.loader.get_source(package)  # type: ignore[union-attr]
+    found: dict[str, str] = {}
+    for block in ast.parse(source).body:
+        for line in block.body if isinstance(block, ast.If) else ():
+            if isinstance(line, ast.ImportFrom) and line.module:
+                for alias in line.names:
+                    found |= exports(line.module) if alias.name == "*" else {alias.name: line.module}
+    return found
+
+
+def attach(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
+    """The `__getattr__` and `__dir__` of a lazy package."""
+
+    def get(name: str) -> object:
+        if name == "__all__":
+            return names()
+        if name.startswith("__") or name not in exports(package):
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        value = getattr(importlib.import_module(exports(package)[name]), name)
+        setattr(sys.modules[package], name, value)
+        return value
+
+    def names() -> list[str]:
+        return sorted(exports(package))
+
+    return get, names

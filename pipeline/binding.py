@@ -1,0 +1,116 @@
+"""Turning the entries of a config into the arguments that a dataclass declares."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+import typing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from onnx import ModelProto
+
+from onnxchain.comparators.tolerance import Tolerance, parse_tolerances
+from onnxchain.loaders import hub
+from onnxchain.pipeline.declarations import parameters
+from onnxchain.pipeline.document import Entry
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Binder:
+    folder: Path
+    """What paths are relative to."""
+    find_model: Callable[[Entry], object]
+    """The model that a name or path stands for."""
+
+    def build(self, declaration: type[_T], entry: Entry, what: str, *leading: object) -> _T:
+        """An instance with the entry's arguments. A lone value or a list is the first of them."""
+        declared = parameters(declaration)
+        if declared and entry.value is not None and not isinstance(entry.value, dict) and _is_step(declaration):
+            given = {next(iter(declared)): entry}
+        else:
+            given = entry.mapping(what, declared, "argument" if _is_step(declaration) else "key")
+        for parameter in declared.values():
+            if parameter.is_required and parameter.name not in given:
+                raise entry.error(f"{what} needs {parameter.name!r}.")
+        arguments = {
+            name: self.convert(item, declared[name].hint, f"{name!r} of {what}") for name, item in given.items()
+        }
+        with entry.blamed():
+            return declaration(*leading, **arguments)
+
+    def convert(self, entry: Entry, hint: Any, what: str) -> Any:
+        members = list(_members(hint))
+        if entry.value is None and type(None) in members:
+            return None
+        if ModelProto in members:
+            return self.find_model(entry)
+        if Tolerance in members:
+            with entry.blamed():
+                return parse_tolerances(entry.plain())
+        nested = [m for m in typing.get_args(hint) or [hint] if isinstance(m, type) and dataclasses.is_dataclass(m)]
+        if nested and (isinstance(entry.value, dict) or hint in nested):
+            return self.build(nested[0], entry, what)
+        value = _validate(entry, hint, what)
+        return self._resolved(value) if os.PathLike in members else value
+
+    def path(self, text: str) -> str:
+        return text if hub.is_address(text) else str(self.folder / os.path.expanduser(text))
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._resolved(item) for item in value]
+        return self.path(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+
+
+def _is_step(declaration: type) -> bool:
+    return hasattr(declaration, "then")
+
+
+def _members(hint: Any) -> Iterator[Any]:
+    """All types that a hint is made of."""
+    yield typing.get_origin(hint) or hint
+    for argument in typing.get_args(hint):
+        yield from _members(argument)
+
+
+@functools.cache
+def _adapter(hint: Any) -> Any:
+    import pydantic  # slow to import, and a chain of steps without arguments never needs it
+
+    config = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(hint, config=config)
+
+
+def _validate(entry: Entry, hint: Any, what: str) -> Any:
+    value = entry.plain()
+    # Where a list is wanted, a lone value is a list of one.
+    attempts = [value] if value is None or isinstance(value, list) else [value, [value]]
+    problems: list[Any] = []
+    for attempt in attempts:
+        try:
+            return _adapter(hint).validate_python(attempt)
+        except ValueError as error:
+            problems = problems or error.errors()  # type: ignore[attr-defined]
+    depth = max(len(problem["loc"]) for problem in problems)
+    deepest = [
+        problem for problem in problems if problem["input"] != value and len(problem["loc"]) == depth
+    ] or problems
+    wanted = dict.fromkeys(_expectation(problem["msg"]) for problem in deepest)
+    raise entry.error(f"{what} cannot take {deepest[0]['input']!r}. It should be {' or '.join(wanted)}.")
+
+
+def _expectation(message: str) -> str:
+    if "Sequence" in message:
+        return "a list"
+    return (
+        message.removeprefix("Input should be ")
+        .split(", unable")[0]
+        .replace("a valid ", "a ")
+        .replace("a int", "an int")
+    )

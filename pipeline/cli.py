@@ -1,0 +1,34 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import gc
+import signal
+import sys
+
+import click
+
+from onnxchain import __version__
+from onnxchain.pipeline.commands import apply, compare, run, steps
+from onnxchain.pipeline.commands.common import DEBUG
+
+
+@click.group(
+    commands=[run.run, apply.apply, compare.compare, steps.steps],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(__version__, prog_name="onnxchain")
+@DEBUG
+def cli(debug: bool) -> None:
+    """Change ONNX models, and show that they still compute the same thing.
+
+    Exit codes: 0 pass, 1 mismatch, 2 bad config or input, 3 a step or backend failed, 4 inconclusive.
+    """
+
+
+def main() -> None:
+    # An index holds a few objects for each node, and none becomes garbage: looking for some would only take time.
+    gc.set_threshold(200_000)
+    # Unwind as on Ctrl-C, which removes temporary files.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    cli(prog_name="onnxchain")

@@ -1,0 +1,68 @@
+"""What the commands share: options, and the way they end."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from onnxchain.pipeline.report import Report
+
+_Command = Callable[..., int]
+DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+JSON = click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON.")
+_CRITERIA = (
+    click.option("--inputs", metavar="F.npz", multiple=True, help="Real feeds, in place of generated ones."),
+    click.option("--dim", "dims", metavar="NAME=N[,N]", multiple=True, help="Sizes for a dynamic dimension."),
+    click.option("--shape", "shapes", metavar="NAME[N,N]", multiple=True, help="The whole shape of an input."),
+    click.option("--range", "ranges", metavar="NAME=LOW,HIGH", multiple=True, help="The values of an input."),
+    click.option("--seed", type=int, default=0, show_default=True, help="The seed of generated inputs."),
+    click.option("--tolerance", metavar="T", help="fp32, fp16, bf16, int8, a relative L2 error or '{atol: 1e-3}'."),
+    click.option("--mask", metavar="INPUT", help="Ignore the positions where this input is zero."),
+)
+
+
+def command(function: _Command) -> click.Command:
+    """A command that ends with the function's exit code, or with one line for its error."""
+
+    @functools.wraps(function)
+    def guarded(debug: bool, **arguments: Any) -> None:
+        from onnxchain.loaders.graph.errors import OnnxchainError, one_line
+        from onnxchain.pipeline.terminal import complain, tracebacks
+
+        try:
+            with tracebacks(debug or click.get_current_context().find_root().params["debug"]):
+                code = function(**arguments)
+        except KeyboardInterrupt:
+            complain("error", "interrupted.")
+            code = 130
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            is_ours = isinstance(error, OnnxchainError)
+            complain(
+                "error", str(error) if is_ours else f"{type(error).__name__}: {one_line(error)} (--debug says where)"
+            )
+            code = getattr(error, "exit_code", OnnxchainError.exit_code)
+        sys.exit(code)
+
+    return click.command()(DEBUG(guarded))
+
+
+def with_criteria(function: _Command) -> _Command:
+    for option in reversed(_CRITERIA):
+        function = option(function)
+    return function
+
+
+def finish(report: Report, json_path: str | None) -> int:
+    from onnxchain.pipeline.display import show_report
+
+    if json_path:
+        report.save_json(json_path)
+    show_report(report)
+    return report.exit_code

@@ -1,0 +1,226 @@
+"""A config file, checked whole and turned into chains and checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxchain.comparators.checking import Criteria
+from onnxchain.comparators.tolerance import ToleranceLike
+from onnxchain.loaders import hub
+from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.reading import require_file
+from onnxchain.loaders.loading import OnnxFromPath
+from onnxchain.pipeline import document
+from onnxchain.pipeline.binding import Binder
+from onnxchain.pipeline.declarations import find_step, takes_input
+from onnxchain.pipeline.document import Entry
+from onnxchain.pipeline.variables import Variables
+from onnxchain.runners.base import Backend
+from onnxchain.runners.feeds import find_feed_files
+from onnxchain.runners.inputs import Inputs, file_patterns
+from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
+
+FORMAT = 1
+_SECTIONS = ("format", "vars", "models", "inputs", "runners", "checks")
+_CHECK_KEYS = ("reference", "candidate", "tolerance", "mask", "inputs")
+
+
+@dataclass(frozen=True)
+class Model:
+    """A named chain."""
+
+    chain: Any
+    origin: str | None
+    """The model or file that it starts from, as the config says it."""
+    steps: tuple[Any, ...] = ()
+    """The loaders that are its own."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model on a runner."""
+
+    model: str
+    runner: str
+    backend: Backend
+
+    def __str__(self) -> str:
+        return f"{self.model}@{self.runner}"
+
+
+@dataclass(frozen=True)
+class Check:
+    reference: Target
+    candidate: Target
+    criteria: Criteria
+    shares_inputs: bool = False
+    """Whether its inputs are the config's, which may name dimensions of other models too."""
+
+
+@dataclass
+class Config:
+    models: dict[str, Model] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)
+    sources: list[tuple[Entry, OnnxFromPath]] = field(default_factory=list)
+    """The model files that it reads, with where it names them."""
+
+
+def read_configs(paths: Sequence[Path], overrides: Mapping[str, Entry]) -> list[Config]:
+    """Each override must be a variable of at least one of the files."""
+    files = [_read_sections(path) for path in paths]
+    declared = [sections.pop("vars", Entry(None, "")).mapping("vars") for sections in files]
+    known = [name for names in declared for name in names]
+    for name in overrides:
+        if name not in known:
+            raise InputError(
+                f"{', '.join(map(str, paths))}: there is no variable {name!r} to set.{nearest(name, known)}"
+            )
+    configs = []
+    for path, sections, own in zip(paths, files, declared, strict=True):
+        variables = Variables({name: overrides.get(name, entry) for name, entry in own.items()})
+        configs.append(ConfigBuilder(path.parent, {n: variables.expand(e) for n, e in sections.items()}).build())
+        if not configs[-1].models:
+            raise InputError(f"{path} has neither models nor checks, so there is nothing to do.")
+    return configs
+
+
+def _read_sections(path: Path) -> dict[str, Entry]:
+    require_file(path)
+    try:
+        root = document.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    if isinstance(root.value, dict) and (version := root.value.get("format")) and str(version.value) != str(FORMAT):
+        raise version.error(f"this onnxchain reads configs of format {FORMAT}, not {version.value!r}. Upgrade it.")
+    return root.mapping("the config", _SECTIONS)
+
+
+class ConfigBuilder:
+    def __init__(self, folder: Path, sections: Mapping[str, Entry]) -> None:
+        def section(name: str) -> Entry:
+            return sections.get(name, Entry(None, ""))
+
+        self._binder = Binder(folder, lambda entry: self._chain_of(entry, "a model"))
+        self._config = Config()
+        self._declared = section("models").mapping("models")
+        self._building: list[str] = []
+        self._files: dict[str, OnnxFromPath] = {}
+        self._backends = {name: self._backend(name, e) for name, e in section("runners").mapping("runners").items()}
+        self._inputs = self._read_inputs(section("inputs"))
+        self._checks = section("checks").items()
+
+    def build(self) -> Config:
+        for name, entry in self._declared.items():
+            self._model(name, entry)
+        for entry in self._checks:
+            self._config.checks += self._read_checks(entry)
+        return self._config
+
+    def _model(self, name: str, user: Entry) -> Model:
+        if name in self._building:
+            raise user.error(f"models come from each other: {' → '.join([*self._building, name])}.")
+        if len(self._building) > 2 * document.MOST_DEPTH:
+            raise user.error("too many models come before the one that they come from. List each after its source.")
+        if name not in self._config.models:
+            self._building.append(name)
+            self._config.models[name] = self._read_model(name, self._declared[name])
+            self._building.pop()
+        return self._config.models[name]
+
+    def _read_model(self, name: str, entry: Entry) -> Model:
+        what = f"model {name!r}"
+        if isinstance(entry.value, dict):
+            keys = entry.mapping(what, ("from", "steps"))
+            origin, entries = keys.get("from"), keys["steps"].items() if "steps" in keys else []
+        else:
+            origin, entries = (None, entry.items()) if isinstance(entry.value, list) else (entry, [])
+        chain = None if origin is None else self._chain_of(origin, f"the source of {what}")
+        steps = []
+        for step in entries:
+            chain = self._step(step, chain)
+            steps.append(chain)
+        if chain is None:
+            raise entry.error(f"{what} needs a path, `from` or a step that reads a model.")
+        return Model(chain, origin.text(what) if origin else None, tuple(steps))
+
+    def _chain_of(self, entry: Entry, what: str) -> object:
+        text = entry.text(what)
+        # A model may be named as its file is.
+        if text in self._declared and not ([text] == self._building[-1:] and Path(text).suffix):
+            return self._model(text, entry).chain
+        path = self._binder.path(text)
+        if self._declared and entry.place and not ("/" in text or "." in text or Path(path).exists()):
+            raise entry.error(f"unknown model {text!r}.{nearest(text, self._declared)}")
+        if path not in self._files:
+            self._files[path] = self._source(entry, OnnxFromPath(path))
+        return self._files[path]
+
+    def _source(self, entry: Entry, loader: OnnxFromPath) -> OnnxFromPath:
+        with entry.blamed():
+            if hub.is_address(loader.path):
+                hub.parse_address(str(loader.path))
+            else:
+                require_file(Path(loader.path))
+        self._config.sources.append((entry, loader))
+        return loader
+
+    def _step(self, entry: Entry, chain: object) -> object:
+        if isinstance(entry.value, dict):
+            if len(entry.value) != 1:
+                raise entry.error("a step is one name, with its arguments indented under it or in braces.")
+            ((name, arguments),) = entry.value.items()
+        else:
+            name, arguments = entry.text("a step"), Entry(None, entry.place)
+        with entry.blamed():
+            step = find_step(name)
+        if takes_input(step) == (chain is None):
+            problem = (
+                "needs a model. Give `from`, or start with OnnxFromPath" if chain is None else "can only come first"
+            )
+            raise entry.error(f"{name} {problem}.")
+        loader: object = self._binder.build(step, arguments, name, *([] if chain is None else [chain]))
+        return self._source(entry, loader) if isinstance(loader, OnnxFromPath) else loader
+
+    def _backend(self, name: str, entry: Entry) -> Backend:
+        options = entry.mapping(f"runner {name!r}") if not isinstance(entry.value, str) else {"type": entry}
+        kind = options.pop("type", Entry(name, entry.place))
+        type_name = kind.text("a runner's type")
+        with kind.blamed():
+            declaration = backend_type(type_name)
+        return self._binder.build(declaration, Entry(options, entry.place), f"runner {name!r}")
+
+    def _read_inputs(self, entry: Entry) -> Inputs:
+        inputs = self._binder.build(Inputs, entry, "inputs")
+        with entry.mapping("inputs").get("files", entry).blamed():
+            find_feed_files(file_patterns(inputs))
+        return inputs
+
+    def _read_checks(self, entry: Entry) -> list[Check]:
+        keys = entry.mapping("a check", _CHECK_KEYS)
+        for key in ("reference", "candidate"):
+            if key not in keys or not keys[key].items():
+                raise entry.error(f"a check needs a {key}.")
+        criteria = Criteria(
+            self._read_inputs(keys["inputs"]) if "inputs" in keys else self._inputs,
+            self._binder.convert(keys.get("tolerance", Entry(None, "")), ToleranceLike, "tolerance") or {},
+            keys["mask"].text("mask") if "mask" in keys and keys["mask"].value is not None else None,
+        )
+        reference = self._target(keys["reference"])
+        return [Check(reference, self._target(e), criteria, "inputs" not in keys) for e in keys["candidate"].items()]
+
+    def _target(self, entry: Entry) -> Target:
+        text = entry.text("a side of a check")
+        model, _, runner = text.rpartition("@")
+        # A path may have an @ of its own.
+        if not model or "/" in runner or text in self._declared or Path(self._binder.path(text)).is_file():
+            model, runner = text, DEFAULT
+        if runner not in self._backends:
+            if runner != DEFAULT and runner not in backend_names():
+                raise entry.error(f"unknown runner {runner!r}.{nearest(runner, [*self._backends, *backend_names()])}")
+            self._backends[runner] = self._backend(runner, Entry(None, entry.place))
+        if model not in self._declared:
+            self._config.models[model] = Model(self._chain_of(Entry(model, entry.place), "a model"), model)
+        return Target(model, runner, self._backends[runner])

@@ -1,0 +1,95 @@
+"""What a dataclass declares: the one source of a step's YAML form, its checks and its help."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import importlib
+import inspect
+import itertools
+import textwrap
+import typing
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from typing import Any
+
+from onnxchain import _lazy
+from onnxchain.loaders.base import Loader, Transform
+from onnxchain.loaders.graph.errors import InputError, nearest
+
+_GROUP = "onnxchain.steps"
+_PACKAGES = ("onnxchain.loaders", "onnxchain.comparators")
+
+
+@dataclass(frozen=True)
+class Parameter:
+    name: str
+    hint: Any
+    default: Any
+    """`dataclasses.MISSING` if it is required."""
+
+    @property
+    def is_required(self) -> bool:
+        return self.default is dataclasses.MISSING
+
+
+def parameters(declaration: type) -> dict[str, Parameter]:
+    """What a config can set. The model that a step is handed is not among it."""
+    hints = typing.get_type_hints(declaration)
+    fields = [field for field in dataclasses.fields(declaration) if field.init and "python_only" not in field.metadata]
+    return {
+        field.name: Parameter(
+            field.name,
+            hints[field.name],
+            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
+        )
+        for field in fields[takes_input(declaration) :]
+    }
+
+
+def takes_input(step: type) -> bool:
+    """Whether a step's first argument is the result of the step before it."""
+    if not issubclass(step, Loader):
+        return False
+    first = [field.name for field in dataclasses.fields(step)][:1]  # type: ignore[arg-type]
+    return step.sources is not Loader.sources or first == ["model"]
+
+
+def field_docs(declaration: type) -> dict[str, str]:
+    """The docstring under each field. Python keeps these only in the source."""
+    docs = {}
+    for owner in filter(dataclasses.is_dataclass, reversed(declaration.__mro__)):
+        definition = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
+        for line, following in itertools.pairwise(getattr(definition, "body", [])):
+            match line, following:
+                case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(doc))):
+                    docs[name] = " ".join(doc.split())
+    return docs
+
+
+def find_step(name: str) -> type:
+    for package in _PACKAGES:
+        if name in _lazy.exports(package) and _is_step(found := getattr(importlib.import_module(package), name)):
+            return typing.cast(type, found)
+    for entry in entry_points(group=_GROUP, name=name):
+        if not _is_step(found := entry.load()):
+            raise InputError(f"the step {name!r} ({entry.value}) is not a dataclass derived from Loader.")
+        return typing.cast(type, found)
+    raise InputError(f"unknown step {name!r}.{nearest(name, step_names())}")
+
+
+def step_names() -> list[str]:
+    return sorted({*_built_in_steps(), *entry_points(group=_GROUP).names})
+
+
+def _built_in_steps() -> Iterator[str]:
+    for package in _PACKAGES:
+        yield from (
+            name for name in _lazy.exports(package) if _is_step(getattr(importlib.import_module(package), name))
+        )
+
+
+def _is_step(found: object) -> bool:
+    is_loader = isinstance(found, type) and issubclass(found, Loader)
+    return is_loader and dataclasses.is_dataclass(found) and found is not Transform

@@ -1,0 +1,88 @@
+"""The outcome of a run, and its JSON form."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from onnxchain.comparators.results import CheckResult, Verdict, worst
+from onnxchain.comparators.tolerance import PRESETS, Tolerance
+from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.evaluation import StepRecord
+from onnxchain.loaders.graph.staging import write_file
+
+FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelResult:
+    """What became of one model of a pipeline."""
+
+    name: str
+    steps: tuple[StepRecord, ...] = ()
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The outcome of a pipeline. It is true only if everything passed."""
+
+    models: tuple[ModelResult, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
+    _error_codes: tuple[int, ...] = field(default=(), repr=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst of all."""
+        of_code = {verdict.exit_code: verdict for verdict in Verdict}
+        raised = (of_code.get(code, Verdict.ERROR) for code in self._error_codes)
+        return worst([*raised, *(check.verdict for check in self.checks)])
+
+    @property
+    def exit_code(self) -> int:
+        """What the command line ends with. Bad input comes before all else."""
+        return 2 if 2 in self._error_codes else self.verdict.exit_code
+
+    def __bool__(self) -> bool:
+        return self.verdict is Verdict.PASS
+
+    def to_dict(self) -> dict[str, Any]:
+        """The report as JSON holds it."""
+        return {"format": FORMAT, "verdict": self.verdict.value, **_jsonable(self)}
+
+    def save_json(self, path: FilePath) -> None:
+        write_json(Path(path), self.to_dict())
+
+
+def combine(reports: Iterable[Report]) -> Report:
+    reports = list(reports)
+    return Report(
+        models=tuple(model for report in reports for model in report.models),
+        checks=tuple(check for report in reports for check in report.checks),
+        _error_codes=tuple(code for report in reports for code in report._error_codes),
+    )
+
+
+def write_json(path: Path, content: object) -> None:
+    write_file(path.expanduser(), [json.dumps(_jsonable(content), indent=2, allow_nan=False).encode() + b"\n"])
+
+
+def _jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value) if not field.name.startswith("_"))
+        plain = {name: _jsonable(getattr(value, name)) for name in names}
+        if isinstance(value, Tolerance):
+            plain["preset"] = str(value) if value in PRESETS.values() else None
+        return plain
+    if isinstance(value, Mapping):
+        return {key: _jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # JSON has no infinity
+    return value.value if isinstance(value, Verdict) else value

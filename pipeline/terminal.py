@@ -1,0 +1,110 @@
+"""The terminal: results on standard output, progress and warnings on standard error."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+_QUIET_SECONDS = 2.0
+_VERDICT_COLOURS = {"pass": "green", "inconclusive": "yellow", "mismatch": "red", "error": "red"}
+
+
+def printable(text: str) -> str:
+    """Text from a model or a config, with nothing in it that a terminal would act on."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def say(text: str = "", **style: Any) -> None:
+    click.echo(click.style(printable(text), **style) if style else printable(text))
+
+
+def complain(kind: str, text: str) -> None:
+    click.echo(f"{click.style(kind + ':', fg='red' if kind == 'error' else 'yellow')} {printable(text)}", err=True)
+
+
+def say_verdict(verdict: str, text: str) -> None:
+    click.echo(f"{click.style(verdict.upper(), fg=_VERDICT_COLOURS[verdict], bold=True)}  {printable(text)}")
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
+    """Columns that are never wrapped or cut, so that a name can be copied from a log."""
+    lines = [list(heads), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        cells = [cell.rjust(widths[i]) if i in right else cell.ljust(widths[i]) for i, cell in enumerate(line)]
+        if heads[-1] == "verdict" and line is not lines[0]:
+            cells[-1] = click.style(line[-1], fg=_VERDICT_COLOURS[line[-1]])
+        text = "  " + "  ".join(cells).rstrip()
+        click.echo(click.style(text, dim=True) if line is lines[0] else text)
+
+
+def file_size(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
+
+
+class _Progress(logging.Handler):
+    """A spinner on a terminal. Elsewhere, a line for each stage once the work proves to be long."""
+
+    def __init__(self, spinner: Any) -> None:
+        super().__init__(logging.INFO)
+        self._spinner = spinner
+        self._started = time.monotonic()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message, seconds = record.getMessage(), time.monotonic() - self._started
+        if record.levelno >= logging.WARNING:
+            complain("warning", message)
+        elif self._spinner is not None:
+            from rich.text import Text
+
+            self._spinner.update(Text(printable(message)))
+        elif seconds > _QUIET_SECONDS:
+            click.echo(f"[{seconds:.0f} s] {printable(message)}", err=True)
+
+
+@contextmanager
+def progress() -> Iterator[None]:
+    """Show what the library logs while the block runs."""
+    with ExitStack() as stack:
+        spinner = None
+        if sys.stderr.isatty():
+            from rich.console import Console
+
+            spinner = stack.enter_context(Console(stderr=True).status("Starting"))
+        stack.enter_context(_listening(_Progress(spinner)))
+        yield
+
+
+@contextmanager
+def tracebacks(wanted: bool) -> Iterator[None]:
+    """Show where the block's errors came from: the one that ends it, and those that go into a report."""
+    handler = logging.StreamHandler()
+    handler.addFilter(lambda record: wanted and bool(record.exc_info))
+    with _listening(handler):
+        try:
+            yield
+        except Exception:
+            logging.getLogger(__name__).debug("The command failed", exc_info=True)
+            raise
+
+
+@contextmanager
+def _listening(handler: logging.Handler) -> Iterator[None]:
+    logger = logging.getLogger("onnxchain")
+    level = logger.level
+    logger.addHandler(handler)
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)

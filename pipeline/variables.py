@@ -1,0 +1,59 @@
+"""`${name}` in a config."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from onnxchain.loaders.graph.errors import nearest
+from onnxchain.pipeline.document import MOST_DEPTH, MOST_VALUES, Entry
+
+_REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
+
+
+class Variables:
+    """A value that is one reference takes the variable's value whole, even a list. `$${name}` is a literal."""
+
+    def __init__(self, declared: Mapping[str, Entry]) -> None:
+        self._declared = declared
+        self._expanding: list[str] = []
+        self._work = 0
+
+    def expand(self, entry: Entry) -> Entry:
+        self._work += 1 + (len(entry.value) // 100 if isinstance(entry.value, str) else 0)
+        if self._work > MOST_VALUES:
+            raise entry.error(f"the variables expand to more than {MOST_VALUES:,} values.")
+        if isinstance(entry.value, dict):
+            expanded: dict[str, Entry] = {}
+            for key, item in entry.value.items():
+                name = self._in_text(key, item)
+                if name in expanded:
+                    raise item.error(f"the key {name!r} is there twice, first at {expanded[name].place}.")
+                expanded[name] = self.expand(item)
+            return Entry(expanded, entry.place)
+        if isinstance(entry.value, list):
+            return Entry([self.expand(item) for item in entry.value], entry.place)
+        if not isinstance(entry.value, str):
+            return entry
+        if (whole := _REFERENCE.fullmatch(entry.value)) and not whole[1]:
+            return Entry(self._value(whole[2], entry).value, entry.place)
+        return Entry(self._in_text(entry.value, entry), entry.place)
+
+    def _in_text(self, text: str, entry: Entry) -> str:
+        def replacement(match: re.Match[str]) -> str:
+            if match[1]:
+                return match[0][1:]
+            value = Entry(self._value(match[2], entry).value, entry.place)
+            return "" if value.value == "" else value.text(f"within a text, the variable {match[2]!r}")
+
+        return _REFERENCE.sub(replacement, text)
+
+    def _value(self, name: str, user: Entry) -> Entry:
+        if name not in self._declared:
+            raise user.error(f"unknown variable {name!r}.{nearest(name, self._declared) or ' Declare it under vars.'}")
+        if name in self._expanding or len(self._expanding) > MOST_DEPTH:
+            raise user.error(f"the variable {name!r} depends on itself: {' → '.join([*self._expanding, name])}.")
+        self._expanding.append(name)
+        value = self.expand(self._declared[name])
+        self._expanding.pop()
+        return value

@@ -1,0 +1,80 @@
+"""What a check is to be fed."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.runners.feeds import Feed, accept_feed, find_feed_files, read_feed
+
+_MOST_FEEDS = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inputs:
+    """Real feeds, or hints for generated ones. With nothing given, all is derived from the graph."""
+
+    seed: int = 0
+    """The seed of generated values and of random ops."""
+    count: int | None = None
+    """How many feeds to generate. The default is 3. There is at least one for each combination of `dims`."""
+    dims: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
+    """The size or sizes of named dynamic dimensions."""
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """The whole shape of an input."""
+    ranges: Mapping[str, tuple[int | float, int | float]] = field(default_factory=dict)
+    """The lowest and the highest value of an input."""
+    files: Sequence[FilePath] | FilePath = ()
+    """`.npz` files or patterns, each one feed, used in place of generated ones."""
+    feeds: Sequence[Mapping[str, Any]] = field(default=(), metadata={"python_only": True})
+    """Feeds in memory, used in place of generated ones."""
+
+    def __post_init__(self) -> None:
+        if self.seed < 0:
+            raise InputError(f"seed must not be negative, as {self.seed} is.")
+        if self.count is not None and not 0 < self.count <= _MOST_FEEDS:
+            raise InputError(f"count must be between 1 and {_MOST_FEEDS}, not {self.count}.")
+        for name, sizes in dim_choices(self).items():
+            if not sizes or min(sizes) < 0:
+                raise InputError(f"dimension {name!r} needs one size or more, none negative, not {sizes}.")
+        for name, shape in self.shapes.items():
+            if min(shape, default=0) < 0:
+                raise InputError(f"the shape of {name!r} needs a size for every axis, not {list(shape)}.")
+        for name, (low, high) in self.ranges.items():
+            if not -float("inf") < low <= high < float("inf"):
+                raise InputError(f"the range of {name!r} must go from low to high, not from {low} to {high}.")
+
+
+InputsLike: TypeAlias = Inputs | FilePath | Mapping[str, Any] | Sequence[Mapping[str, Any] | FilePath] | None
+"""`Inputs`, or one or more feeds or `.npz` files."""
+
+
+def as_inputs(inputs: InputsLike) -> Inputs:
+    if inputs is None or isinstance(inputs, Inputs):
+        return inputs or Inputs()
+    items = inputs if isinstance(inputs, Sequence) and not isinstance(inputs, str) else [inputs]
+    if not items:
+        raise InputError("the list of feeds is empty. Give None to have them generated.")
+    return Inputs(
+        feeds=[item for item in items if isinstance(item, Mapping)],
+        files=[item for item in items if not isinstance(item, Mapping)],
+    )
+
+
+def dim_choices(inputs: Inputs) -> dict[str, list[int]]:
+    return {name: list(sizes) if isinstance(sizes, Sequence) else [sizes] for name, sizes in inputs.dims.items()}
+
+
+def file_patterns(inputs: Inputs) -> list[FilePath]:
+    files = inputs.files
+    return list(files) if isinstance(files, Sequence) and not isinstance(files, str) else [files]
+
+
+def given_feeds(inputs: Inputs, graph: Graph) -> list[Feed]:
+    """The real feeds, held against the model. There are none if they are to be generated."""
+    feeds = [accept_feed(feed, graph, f"feed {number}") for number, feed in enumerate(inputs.feeds)]
+    return feeds + [accept_feed(read_feed(path), graph, str(path)) for path in find_feed_files(file_patterns(inputs))]

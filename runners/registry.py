@@ -1,0 +1,31 @@
+"""The types of runner, by the names that configs use."""
+
+from __future__ import annotations
+
+import importlib
+from importlib.metadata import entry_points
+from typing import cast
+
+from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.runners.base import Backend
+
+DEFAULT = "onnxruntime"
+_GROUP = "onnxchain.runners"
+_BUILT_IN = {DEFAULT: "OnnxrtBackend"}
+
+
+def backend_names() -> list[str]:
+    return [*_BUILT_IN, *sorted(entry_points(group=_GROUP).names.difference(_BUILT_IN))]
+
+
+def backend_type(name: str) -> type[Backend]:
+    if name in _BUILT_IN:
+        return cast("type[Backend]", getattr(importlib.import_module("onnxchain.runners"), _BUILT_IN[name]))
+    for entry in entry_points(group=_GROUP, name=name):
+        return cast("type[Backend]", entry.load())
+    raise InputError(f"unknown runner type {name!r}.{nearest(name, backend_names())}")
+
+
+def as_backend(runner: str | Backend | None) -> Backend:
+    """A type's name stands for that backend with its default options."""
+    return runner if isinstance(runner, Backend) else backend_type(runner or DEFAULT)()

@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+pytest.register_assert_rewrite("support")
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    """No test sees the user's cache, or another test's."""
+    monkeypatch.setenv("ONNXCHAIN_CACHE_DIR", str(tmp_path_factory.getbasetemp() / f"cache-{os.urandom(6).hex()}"))
+
+
+@pytest.fixture(scope="session")
+def minilm():
+    """The path of the real MiniLM, which is fetched once."""
+    from onnxchain import OnnxchainError
+    from onnxchain.loaders import hub
+    from support import MINILM
+
+    try:
+        return hub.fetch_model(MINILM, with_data=False)
+    except OnnxchainError as error:
+        pytest.skip(f"MiniLM cannot be fetched: {error}")
