@@ -21,6 +21,8 @@ class Tolerance:
     rtol: float | None = None
     cosine: float | None = None
     """The least cosine similarity."""
+    worst_row: float | None = None
+    """Another limit than `rel_l2` for the worst row."""
 
     def __post_init__(self) -> None:
         limits = self._limits()
@@ -44,11 +46,12 @@ PRESETS = {
     "fp32": Tolerance(rel_l2=1e-4),
     "fp16": Tolerance(rel_l2=5e-3),
     "bf16": Tolerance(rel_l2=5e-2),
-    "int8": Tolerance(rel_l2=0.2, cosine=0.98),
+    # Quantization hits tokens unevenly: MiniLM's worst is off by 0.24 on real text, and a broken one by 1 or more.
+    "int8": Tolerance(rel_l2=0.2, cosine=0.98, worst_row=0.5),
 }
 """From the highest precision to the lowest."""
 
-_LIMITS = ("rel_l2", "atol", "rtol", "cosine")
+_LIMITS = ("rel_l2", "atol", "rtol", "cosine", "worst_row")
 _One: TypeAlias = Tolerance | str | float | Mapping[str, float]
 ToleranceLike: TypeAlias = _One | Mapping[str, _One] | None
 """A preset's name, a relative L2 error, a `Tolerance` or its fields. Or a mapping with one of these for each

@@ -154,11 +154,11 @@ def _compare_floats(a: Array, b: Array, width: int, tolerance: Tolerance, place:
 
 
 def _broken_limit(found: Distance, tolerance: Tolerance, row: list[int]) -> str | None:
-    if (limit := tolerance.rel_l2) is not None:
-        if found.rel_l2 > limit:
-            return f"the relative L2 error {found.rel_l2:.2g} is above {limit:g}"
-        if found.worst_row > limit:
-            return f"row {row} has the relative L2 error {found.worst_row:.2g}, above {limit:g}"
+    if tolerance.rel_l2 is not None and found.rel_l2 > tolerance.rel_l2:
+        return f"the relative L2 error {found.rel_l2:.2g} is above {tolerance.rel_l2:g}"
+    row_limit = tolerance.rel_l2 if tolerance.worst_row is None else tolerance.worst_row
+    if row_limit is not None and found.worst_row > row_limit:
+        return f"row {row} has the relative L2 error {found.worst_row:.2g}, above {row_limit:g}"
     if tolerance.cosine is not None and found.cosine < tolerance.cosine:
         return f"the cosine {found.cosine:.6g} is below {tolerance.cosine:g}"
     return None

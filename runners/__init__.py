@@ -14,5 +14,6 @@ if TYPE_CHECKING:
         SessionFromOnnx as SessionFromOnnx,
         session_from_onnx as session_from_onnx,
     )
+    from onnxchain.runners.shape_specs import split_nodename_and_shape as split_nodename_and_shape
 else:
     __getattr__, __dir__ = _lazy.attach(__name__)

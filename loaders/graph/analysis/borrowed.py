@@ -58,7 +58,7 @@ class BorrowedInference:
         node, graph = model.graph.node[0], model.graph
         infers = schema is not None and schema.has_type_and_shape_inference_function
         try:
-            if self.defines(node) or (schema and schema.function_opset_versions and not infers):
+            if self.defines(node) or (schema and not infers and not node.domain):
                 model.functions.extend(self._called_by(node))
                 inferred = shape_inference.infer_shapes(model, data_prop=True).graph
                 return {
