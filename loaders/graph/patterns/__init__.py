@@ -1,0 +1,1 @@
+"""One matcher, and the notations that are compiled for it."""
