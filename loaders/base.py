@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 from onnx import ModelProto
 
@@ -44,6 +44,9 @@ class Loader(Generic[T_co]):
     A subclass is a frozen dataclass that implements `load`, or any class that implements `call_impl`.
     """
 
+    _continues: ClassVar[bool] = False
+    """Whether its first source is an earlier form of the same ONNX model."""
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "call_impl" in vars(cls):
@@ -59,7 +62,7 @@ class Loader(Generic[T_co]):
 
     def then(self, step: Callable[Concatenate[Any, _P], _L], /, *args: _P.args, **kwargs: _P.kwargs) -> _L:
         """`a.then(Step, x)` is `Step(a, x)`."""
-        return step(self, *args, **kwargs)
+        return cast("_L", getattr(step, "_after", step)(self, *args, **kwargs))
 
     def sources(self) -> tuple[Any, ...]:
         """The arguments that are evaluated before this step, and once however many steps share them."""
@@ -90,6 +93,8 @@ class Loader(Generic[T_co]):
 @dataclass(frozen=True)
 class Transform(Loader[ModelProto]):
     """A step that changes a model."""
+
+    _continues: ClassVar[bool] = True
 
     model: ModelSource
     """The model to change."""

@@ -157,6 +157,10 @@ class Upstream:
         self.first_size: Size | None = None
         self.written_back: ModelProto | None = None
 
+    def peek(self, source: object) -> object:
+        """The result, without taking it."""
+        return next(result.value for listed, result in self._results if listed is source)
+
     def value(self, source: object) -> object:
         """The result as it is. A model that a step made comes as a `Graph`."""
         position = next(i for i, (listed, _) in enumerate(self._results) if listed is source)

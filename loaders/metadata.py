@@ -8,6 +8,10 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+from onnx import TensorProto
+
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.errors import InputError, nearest
 
 
 @dataclass
@@ -34,3 +38,32 @@ class TensorMetadata(OrderedDict[str, TensorSpec]):
     @classmethod
     def from_feed_dict(cls, feed_dict: Mapping[str, Any]) -> Self:
         return cls((name, TensorSpec(np.asarray(value).dtype, np.shape(value))) for name, value in feed_dict.items())
+
+
+def as_specs(given: Iterable[str] | Mapping[str, Any]) -> dict[str, TensorSpec]:
+    """Entries for a name, a list of names, or a mapping to entries, to pairs or to `{dtype, shape}`."""
+    if not isinstance(given, Mapping):
+        return {name: TensorSpec() for name in ([given] if isinstance(given, str) else given)}
+    return {name: _as_spec(name, entry) for name, entry in given.items()}
+
+
+def _as_spec(name: str, entry: Any) -> TensorSpec:
+    try:
+        spec = TensorSpec(**entry) if isinstance(entry, Mapping) else TensorSpec(*(() if entry is None else entry))
+        if isinstance(entry, str) or isinstance(spec.shape, str):
+            raise TypeError
+        return TensorSpec(spec.dtype, None if spec.shape is None else tuple(spec.shape))
+    except TypeError:
+        raise InputError(f"the metadata of {name!r} must be a dtype and a shape, not {entry!r}.") from None
+
+
+def element_type(dtype: Any) -> int:
+    """ONNX's number for a numpy type, for its name or for that number itself."""
+    by_name = {dtypes.name_of(number): number for number in TensorProto.DataType.values() if dtypes.is_known(number)}
+    if isinstance(dtype, int) and dtypes.is_known(dtype):
+        return dtype
+    if isinstance(dtype, str | int):
+        if dtype not in by_name:
+            raise InputError(f"unknown element type {dtype!r}.{nearest(str(dtype), by_name)}")
+        return by_name[str(dtype)]
+    return dtypes.from_numpy(np.dtype(dtype.numpy() if hasattr(dtype, "numpy") else dtype))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import Path
 
 from onnx import ModelProto
@@ -12,6 +11,7 @@ from onnxchain.loaders import hub
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.reading import read_bytes, read_model
+from onnxchain.loaders.graph.surgeon import from_surgeon, is_surgeon_graph
 
 
 def to_graph(value: object) -> Graph:
@@ -25,15 +25,10 @@ def to_graph(value: object) -> Graph:
     if isinstance(value, bytes | bytearray | memoryview):
         return read_bytes(bytes(value))
     if is_surgeon_graph(value):
-        return Graph.from_onnx(sys.modules["onnx_graphsurgeon"].export_onnx(value, do_type_check=False))
+        return from_surgeon(value)
     raise InputError(
         f"expected a model, not {type(value).__name__}. Give a loader, a callable, a path, a ModelProto or a gs.Graph."
     )
-
-
-def is_surgeon_graph(value: object) -> bool:
-    surgeon = sys.modules.get("onnx_graphsurgeon")
-    return surgeon is not None and isinstance(value, surgeon.Graph)
 
 
 def open_model(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,10 @@ def overrides(assignments: Iterable[str]) -> dict[str, Entry]:
     return values
 
 
-def apply_config(source: str, target: str, steps: Sequence[str]) -> Config:
+def apply_config(source: str, target: str, steps: Sequence[str], verify: Mapping[str, Entry] | None) -> Config:
     entries = [document.parse(step, f"step {number}", with_lines=False) for number, step in enumerate(steps, 1)]
+    if verify is not None:
+        entries.append(Entry({"Verify": Entry({"reference": Entry(source, ""), **verify}, "")}, ""))
     entries.append(wrap({"SaveOnnx": {"path": target}}, ""))
     model = Entry({"from": Entry(source, ""), "steps": Entry(entries, "")}, "")
     return ConfigBuilder(Path(), {"models": Entry({"": model}, "")}).build()

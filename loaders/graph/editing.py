@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from onnx import NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.ir import Index, Node, Port, Scope, Tensor
@@ -95,7 +95,7 @@ def store(tensor: Tensor, value: TensorProto) -> None:
     index = tensor.scope.index
     index.edited = True
     if not tensor.is_input:
-        _allow_unlisted_initializers(index)
+        allow_unlisted_initializers(index)
     value.name = tensor.name
     tensor.initializer, tensor.sparse = value, None
     tensor.scope.stored[tensor] = None
@@ -136,6 +136,24 @@ def set_outputs(scope: Scope, ports: Iterable[Port]) -> None:
     scope.output_ports = ports
     for port in ports:
         port.tensor.output_count += 1
+
+
+def set_port(port: Port, tensor: Tensor) -> None:
+    """Make an output give another tensor, and take its name."""
+    tensor.scope.index.edited = True
+    port.tensor.output_count -= 1
+    port.tensor = tensor
+    tensor.output_count += 1
+
+
+def set_attribute(node: Node, name: str, value: Any) -> None:
+    """Set an attribute that is no graph. None removes it."""
+    attributes = node.proto.attribute
+    for position in reversed([i for i, attribute in enumerate(attributes) if attribute.name == name]):
+        del attributes[position]
+    if value is not None:
+        is_empty = isinstance(value, list | tuple) and not value
+        attributes.append(helper.make_attribute(name, value, attr_type=AttributeProto.INTS if is_empty else None))
 
 
 def describe(tensor: Tensor, info: ValueInfoProto | None) -> None:
@@ -189,7 +207,7 @@ def _disconnect(node: Node) -> None:
             _disconnect(inner)
 
 
-def _allow_unlisted_initializers(index: Index) -> None:
+def allow_unlisted_initializers(index: Index) -> None:
     """Move a model to IR 4, where an initializer that is listed as an input would become a mere default."""
     if index.model.ir_version < 4:
         for scope in index.main.walk():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
@@ -14,9 +13,9 @@ from onnxchain.loaders.graph.analysis.declaring import drop_stale_shapes
 from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
 from onnxchain.loaders.graph.growth import GrowthBudget
 from onnxchain.loaders.graph.inlining import BranchInliner
-from onnxchain.loaders.graph.ir import Node, Scope
+from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.ordering import sorted_nodes
+from onnxchain.loaders.graph.ordering import running_order
 from onnxchain.loaders.graph.pruning import is_dead, prune
 from onnxchain.loaders.graph.summary import measure
 
@@ -58,7 +57,7 @@ class Folder:
 
     def replace_constants(self, analysis: Analysis) -> None:
         main = self._graph.index.main
-        nodes = [node for node in _running_order(main) if _is_constant(analysis, node)]
+        nodes = [node for node in running_order(main) if _is_constant(analysis, node)]
         declined = self._declined(analysis, nodes)
         for node in reversed(nodes):
             if is_dead(node):
@@ -97,13 +96,6 @@ class Folder:
                 inliner = inliner or BranchInliner(self._graph.index)
                 inliner.inline(node, node.subgraph(branch))
         return inliner is not None
-
-
-def _running_order(scope: Scope) -> Iterator[Node]:
-    for node in sorted_nodes(scope):
-        for inner in node.subgraphs:
-            yield from _running_order(inner)
-        yield node
 
 
 def _is_constant(analysis: Analysis, node: Node) -> bool:

@@ -37,6 +37,14 @@ def sorted_nodes(scope: Scope, wanted: Iterable[Node] | None = None) -> list[Nod
     return list(done)
 
 
+def running_order(scope: Scope) -> Iterator[Node]:
+    """All nodes within a scope, those of a subgraph before the node that holds it."""
+    for node in sorted_nodes(scope):
+        for inner in node.subgraphs:
+            yield from running_order(inner)
+        yield node
+
+
 def _cycle_error(cycle: list[Node]) -> InputError:
     through = f", by way of {cycle[1]} ({len(cycle)} nodes in all)" if len(cycle) > 1 else ""
     return InputError(f"the graph has a cycle: {cycle[0]} depends on its own output{through}.")

@@ -107,3 +107,18 @@ def without_shapes(kind: TypeProto) -> TypeProto:
     if field == "tensor_type":
         inner.tensor_type.ClearField("shape")
     return result
+
+
+def set_shape(info: ValueInfoProto, sizes: Iterable[int | str | None]) -> None:
+    """State a tensor's shape. None and -1 are dynamic sizes without a name, and digits are a number."""
+    shape, sizes = info.type.tensor_type.shape, list(sizes)
+    shape.SetInParent()
+    if len(shape.dim) != len(sizes):
+        del shape.dim[:]
+    for axis, given in enumerate(sizes):
+        dim = shape.dim[axis] if axis < len(shape.dim) else shape.dim.add()
+        dim.ClearField("value")
+        if isinstance(given, str) and not given.removeprefix("-").isdecimal():
+            dim.dim_param = given
+        elif given is not None and int(given) >= 0:
+            dim.dim_value = int(given)

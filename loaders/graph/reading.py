@@ -61,6 +61,15 @@ def read_bytes(data: bytes) -> Graph:
     return _link(_parse(data, file, weights, "the data"), weights, None, None)
 
 
+def open_external_data(graph: Graph, folder: Path) -> None:
+    """Open the external data that a model refers to and that is still closed."""
+    skeleton, external = graph.skeleton(), _ExternalData(folder, folder.resolve() / "model")
+    for tensor, _ in protos.all_tensors(skeleton):
+        if graph.weights.is_absent(tensor):
+            graph.weights.attach(tensor, Weight(external.span(tensor), states_location=True))
+    graph.adopt(skeleton)
+
+
 def require_file(path: Path) -> None:
     """Raise unless the path names a file."""
     if path.is_dir():

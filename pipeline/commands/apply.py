@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
-from onnxchain.pipeline.commands.common import JSON, command
+from onnxchain.pipeline.commands.common import JSON, command, with_criteria
 
 
 @command
 @click.argument("source", metavar="IN")
 @click.argument("target", metavar="OUT")
 @click.argument("steps", metavar="[STEP]...", nargs=-1)
+@click.option("--verify", is_flag=True, help="Save only if the result agrees with IN. The options below imply it.")
+@with_criteria
 @JSON
-def apply(source: str, target: str, steps: tuple[str, ...], json_path: str | None) -> int:
+def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_path: str | None, **options: Any) -> int:
     """Read a model, apply steps and save it.
 
     A STEP is written as in YAML: FoldConstants, or 'FoldConstants: {num_passes: 1}'.
@@ -20,7 +24,8 @@ def apply(source: str, target: str, steps: tuple[str, ...], json_path: str | Non
     from onnxchain.pipeline import arguments, display, terminal
     from onnxchain.pipeline.running import run_chain
 
-    (model,) = arguments.apply_config(source, target, steps).models.values()
+    criteria = arguments.criteria_entries(**options) if verify or any(options.values()) else None
+    (model,) = arguments.apply_config(source, target, steps, criteria).models.values()
     with terminal.progress():
         report = run_chain(target, model)
     if json_path:

@@ -22,7 +22,8 @@ Types = dict[str, TypeProto]
 class BorrowedInference:
     """Asks once for each combination of op, attributes and input types."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, ask_runtime: bool) -> None:
+        self._runtime_domains = _RUNTIME_DOMAINS if ask_runtime else ()
         self._opsets = graph.opsets
         self._functions = {(f.domain, f.name, f.overload): f for f in graph.header.functions}
         self._answers: dict[Hashable, Types] = {}
@@ -70,7 +71,7 @@ class BorrowedInference:
                 return shape_inference.infer_node_outputs(schema, node, types, data, None, list(model.opset_import))
         except (shape_inference.InferenceError, ValidationError, IndexError, RuntimeError, ValueError):
             return {}
-        return _ask_runtime(model) if node.domain in _RUNTIME_DOMAINS else {}
+        return _ask_runtime(model) if node.domain in self._runtime_domains else {}
 
     def _called_by(self, node: NodeProto) -> list[FunctionProto]:
         found: dict[Hashable, FunctionProto] = {}

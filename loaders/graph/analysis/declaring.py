@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from onnx import ValueInfoProto
 
 from onnxchain.loaders.graph import editing, protos
-from onnxchain.loaders.graph.analysis.dims import Expression
+from onnxchain.loaders.graph.analysis.dims import Dim, Expression
 from onnxchain.loaders.graph.analysis.facts import Fact
 from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
 from onnxchain.loaders.graph.ir import Port, Tensor
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.ordering import sorted_nodes
 
 DESCRIPTIVE = Assumptions(names_are_sizes=True, declared_shapes=True)
 """For describing a model, where nothing is built into it."""
@@ -40,16 +41,87 @@ def output_ports(graph: Graph, tensors: Sequence[Tensor]) -> list[Port]:
 def drop_stale_shapes(analysis: Analysis) -> int:
     """Remove each `value_info` that the inputs prove wrong, lest a backend build on it. Returns their number."""
     main = analysis.graph.index.main
-    free = {dim for tensor in main.inputs for dim in analysis[tensor].shape or () if isinstance(dim, Expression)}
-    count = 0
+    free, count = _free_sizes(analysis), 0
     for tensor, info in list(main.value_info.items()):
         declared, found = protos.declared_shape(info), analysis[tensor].shape
         if declared is None or found is None or not tensor.is_defined:
             continue
         if len(declared) != len(found) or any(
-            isinstance(stated, int) and stated != dim and (isinstance(dim, int) or dim in free)
-            for stated, dim in zip(declared, found, strict=True)
+            _contradicts(stated, dim, free) for stated, dim in zip(declared, found, strict=True)
         ):
             editing.describe(tensor, None)
             count += 1
     return count
+
+
+def declare_all(analysis: Analysis) -> list[Tensor]:
+    """State what was found of every computed tensor. Returns those of the main graph whose shape is unknown."""
+    main, unknown = analysis.graph.index.main, []
+    free = _free_sizes(analysis)
+    for scope in main.walk():
+        for tensor in (tensor for node in sorted_nodes(scope) for tensor in node.outputs if tensor):
+            fact = analysis[tensor]
+            if fact.is_typed and not tensor.is_output:
+                editing.describe(tensor, describe(tensor, fact))
+            if scope is main and fact.shape is None and fact.container is None:
+                unknown.append(tensor)
+        for port in scope.output_ports:
+            _complete(port.info, analysis[port.tensor], free)
+            editing.describe(port.tensor, None)
+    return unknown
+
+
+def refresh_outputs(graph: Graph) -> None:
+    """Bring the outputs' declarations in line with inputs that have changed."""
+    analysis = Analysis(graph, Assumptions(names_are_sizes=True))
+    for port in graph.index.main.output_ports:
+        fact, declared = analysis[port.tensor], protos.declared_shape(port.info)
+        if fact.shape is None and declared is not None:
+            protos.set_shape(port.info, [None] * len(declared))
+        elif fact.dtype:
+            port.info.type.CopyFrom(describe(port.tensor, fact).type)
+
+
+def forget_shapes(graph: Graph, types_too: bool = False) -> None:
+    """Drop the sizes that are stated inside a model. The types of what custom ops make have no other source."""
+    for scope in graph.index.main.walk():
+        for tensor, info in list(scope.value_info.items()):
+            if types_too and tensor.producer is not None and not tensor.producer.domain:
+                editing.describe(tensor, None)
+            else:
+                info.type.CopyFrom(protos.without_shapes(info.type))
+        if scope.owner is not None:
+            # Backends need the ranks here, and the sizes of a Loop's counter and condition.
+            fixed = scope.owner.op == "Loop"
+            for port in scope.input_ports[2 * fixed :] + scope.output_ports[fixed:]:
+                if shape := protos.declared_shape(port.info):
+                    protos.set_shape(port.info, [None] * len(shape))
+
+
+def _complete(info: ValueInfoProto, fact: Fact, free: set[Dim]) -> None:
+    """Fill in an output's declaration. What it says already stands, unless it is stale."""
+    declared = protos.declared_shape(info)
+    if not fact.is_typed or (fact.shape is None and info.HasField("type")):
+        return
+    if declared is None or fact.shape is None or len(declared) != len(fact.shape):
+        info.type.CopyFrom(fact.to_type())
+        return
+    sizes = (
+        (dim if isinstance(dim, int) else str(dim))
+        if stated is None or isinstance(dim, int) or _contradicts(stated, dim, free)
+        else stated
+        for stated, dim in zip(declared, fact.shape, strict=True)
+    )
+    protos.set_shape(info, list(sizes))
+
+
+def _free_sizes(analysis: Analysis) -> set[Dim]:
+    """The sizes that the caller chooses."""
+    inputs = analysis.graph.index.main.inputs
+    return {dim for tensor in inputs for dim in analysis[tensor].shape or () if isinstance(dim, Expression)}
+
+
+def _contradicts(stated: int | str | None, dim: Dim, free: set[Dim]) -> bool:
+    if not isinstance(stated, int) or isinstance(dim, int):
+        return isinstance(stated, int) and stated != dim
+    return any(Expression({(symbol,): 1}) in free for symbols in dim.terms for symbol in symbols)

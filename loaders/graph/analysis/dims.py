@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from typing import TypeAlias
 
 Monomial: TypeAlias = tuple[str, ...]
@@ -106,7 +106,10 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 class Symbols:
     """The symbols of one analysis, and the operations whose results are new symbols."""
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: Collection[str] = ()) -> None:
+        """No symbol gets a `reserved` name unless it asks for it."""
+        self._reserved = reserved
+        self._caps: dict[Dim, Dim] = {}
         self._names: set[str] = set()
         self._signed: set[str] = set()
         self._sizes: set[Dim] = set()
@@ -116,7 +119,7 @@ class Symbols:
     def fresh(self, stem: str = "", signed: bool = False) -> Expression:
         """A number that equals no other. It is a size, so not negative, unless `signed`."""
         name = stem
-        while not name or name in self._names:
+        while not name or name in self._names or (name != stem and name in self._reserved):
             self._names.add(name)
             name = f"{stem or 'unk'}__{len(self._names)}"
         self._names.add(name)
@@ -150,6 +153,9 @@ class Symbols:
             raise ValueError(f"sizes {a} and {b} do not broadcast")
         if isinstance(a, int) or isinstance(b, int):
             return a if isinstance(a, int) else b
+        # A size and that size capped, as for a table of positions, broadcast only while the cap is not reached.
+        if self._caps.get(a) == b or self._caps.get(b) == a:
+            return b if self._caps.get(a) == b else a
         parts = self.broadcast_parts(a) | self.broadcast_parts(b)
         result = self.derived(parts)
         self._broadcast_of[result] = parts
@@ -172,7 +178,11 @@ class Symbols:
             return a
         if self.is_size(a - b):
             return b
-        return self.derived(("min", frozenset([a, b])), signed=not (self.is_size(a) and self.is_size(b)))
+        result = self.derived(("min", frozenset([a, b])), signed=not (self.is_size(a) and self.is_size(b)))
+        for size, cap in ((a, b), (b, a)):
+            if isinstance(cap, int) and cap > 1:
+                self._caps[result] = size
+        return result
 
     def maximum(self, a: Dim, b: Dim) -> Dim:
         if self.is_size(a - b):

@@ -46,6 +46,8 @@ class Assumptions:
     """Infer the shapes of computed tensors."""
     shape_values: bool = True
     """Let a known shape make a `Shape` node known."""
+    ask_runtime: bool = True
+    """Ask ONNX Runtime about ops that ONNX does not know."""
     largest: float = 1 << 16
     """Do not compute anything from or into a tensor of more bytes than this."""
 
@@ -55,13 +57,13 @@ class Analysis:
 
     def __init__(self, graph: Graph, assumptions: Assumptions | None = None) -> None:
         self.graph = graph
-        self.symbols = Symbols()
+        self.symbols = Symbols(reserved=_dimension_names(graph))
         self.failures: dict[Node, str] = {}
         """The nodes with constant inputs that could not be computed, and why."""
         self._assume = assumptions or Assumptions()
         self._opsets = graph.opsets
         self._facts: dict[Tensor, Fact] = {}
-        self._borrowed = BorrowedInference(graph)
+        self._borrowed = BorrowedInference(graph, self._assume.ask_runtime)
         self._large = LargeConstants(graph.weights, self._compute)
         main = graph.index.main
         self._walk(main, [Fact.from_type(port.info.type, self._input_size) for port in main.input_ports])
@@ -225,3 +227,9 @@ class Analysis:
         except NotComputedError as error:
             self.failures[node] = str(error)
             raise
+
+
+def _dimension_names(graph: Graph) -> set[str]:
+    main = graph.index.main
+    shapes = (protos.declared_shape(port.info) or () for port in main.input_ports + main.output_ports)
+    return {size for shape in shapes for size in shape if isinstance(size, str)}

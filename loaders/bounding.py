@@ -1,0 +1,108 @@
+"""Upper bounds for sizes that depend on data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph import dtypes, editing
+from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
+from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.ordering import running_order
+from onnxchain.loaders.graph.schemas import RANDOM_OPS
+from onnxchain.loaders.graph.validation import require_sound
+
+# The input of each op that sets the size of its result.
+_SIZE_INPUT = {
+    "AffineGrid": 1,
+    "BlackmanWindow": 0,
+    "CenterCropPad": 1,
+    "ConstantOfShape": 0,
+    "DFT": 1,
+    "Expand": 1,
+    "HammingWindow": 0,
+    "HannWindow": 0,
+    "MaxUnpool": 2,
+    "OneHot": 1,
+    "Pad": 1,
+    "Range": 1,
+    "Reshape": 1,
+    "Resize": 3,
+    "Tile": 1,
+    "TopK": 1,
+}
+
+
+@dataclass(frozen=True)
+class SetUpperBound(Transform):
+    """Put a Min on each tensor that gives a size which depends on data, such as the limit of a Range.
+
+    TensorRT needs such a bound to reserve memory. Sizes that follow from the shapes of inputs are left alone.
+    """
+
+    upper_bounds: int | Mapping[str, int]
+    """One bound for all, or bounds by tensor name, where `""` is the default."""
+    copy: bool | None = None
+    """False changes a `ModelProto` that is passed in."""
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        bounds = dict(self.upper_bounds) if isinstance(self.upper_bounds, Mapping) else {"": self.upper_bounds}
+        analysis = Analysis(graph)
+        uses = _data_dependent_sizes(analysis)
+        names = [tensor.name for tensor in uses]
+        for name, bound in bounds.items():
+            if name and name not in names:
+                raise InputError(f"{name!r} is no size that depends on data.{nearest(name, names)}")
+            if bound < 0:
+                raise InputError(f"a bound must not be negative, as {bound} is.")
+        for tensor, readers in uses.items():
+            if (limit := bounds.get(tensor.name, bounds.get(""))) is not None:
+                _bound(graph, tensor, analysis[tensor].dtype or TensorProto.INT64, limit, readers)
+                graph.notes.append(f"bounded {tensor.name!r} by {limit}")
+        if left := [name for name in names if name not in bounds and "" not in bounds]:
+            graph.notes.append(f"has no bound for {listed(left)}")
+        if not uses:
+            graph.notes.append("found no size that depends on data")
+
+
+set_upper_bound = immediate(SetUpperBound)
+
+
+def _data_dependent_sizes(analysis: Analysis) -> dict[Tensor, list[Node]]:
+    scopes = list(analysis.graph.index.main.walk())
+    from_data = {tensor for scope in scopes for tensor in scope.inputs if tensor.is_fed}
+    uses: dict[Tensor, list[Node]] = {}
+    for node in running_order(scopes[0]):
+        position = _SIZE_INPUT.get(node.op)
+        if position is not None and position < len(node.inputs) and node.inputs[position] in from_data:
+            uses.setdefault(node.inputs[position], []).append(node)
+        reads_data = not from_data.isdisjoint(node.dependencies()) or node.op in RANDOM_OPS
+        if reads_data and node.op not in ("Shape", "Size"):
+            from_data.update(tensor for tensor in node.outputs if tensor and not _follows_from_shapes(analysis, tensor))
+    return uses
+
+
+def _follows_from_shapes(analysis: Analysis, tensor: Tensor) -> bool:
+    fact = analysis[tensor]
+    return fact.constant or (fact.elements is not None and all(map(analysis.symbols.is_size, fact.elements)))
+
+
+def _bound(graph: Graph, tensor: Tensor, dtype: int, limit: int, readers: list[Node]) -> None:
+    numpy_type = dtypes.to_numpy(dtype)
+    if dtypes.is_integer(numpy_type):
+        if graph.opsets[""] < 12:
+            raise StepError(f"bounding {tensor.name!r} takes a Min of integers. Use ConvertOpset to reach opset 12.")
+        limit = min(limit, np.iinfo(numpy_type).max)
+    scope = tensor.scope
+    bound = editing.add_constant(scope, f"{tensor.name}_bound", numpy_helper.from_array(np.array(limit, numpy_type)))
+    bounded = editing.new_tensor(scope, f"{tensor.name}_bounded")
+    editing.add_node(scope, "Min", [tensor, bound], [bounded])
+    for node in readers:
+        editing.set_input(node, _SIZE_INPUT[node.op], bounded)

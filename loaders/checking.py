@@ -1,0 +1,27 @@
+"""The step that refuses an invalid model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph.conformance import checker_complaint, type_conflict
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.validation import require_sound
+
+
+@dataclass(frozen=True)
+class CheckModel(Transform):
+    """Hand a model on only if it keeps to the standard, as ONNX's checker sees it. It works at any size."""
+
+    full_check: bool | None = None
+    """False does not check that types and shapes fit together."""
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        if complaint := checker_complaint(graph) or (self.full_check is not False and type_conflict(graph)):
+            raise InputError(f"the model is not valid: {complaint}")
+
+
+check_model = immediate(CheckModel)

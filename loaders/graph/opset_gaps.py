@@ -1,0 +1,59 @@
+"""Changes of meaning between opsets that ONNX's converter passes over in silence."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from onnxchain.loaders.graph import editing
+from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.errors import StepError
+from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.model import Graph
+
+
+def mend_before(graph: Graph, old: int, new: int) -> None:
+    """Prepare nodes for the converter, or refuse those that it would get wrong."""
+    analysis = Analysis(graph)
+    for node in graph.nodes():
+        if node.op in ("Softmax", "LogSoftmax") and new < 13 <= old:
+            _require_last_axis(analysis, node)
+        elif node.op == "GroupNormalization" and old < 21 <= new:
+            _spread_over_channels(analysis, node)
+
+
+def mend_after(graph: Graph, old: int, new: int) -> None:
+    """Correct what the converter made."""
+    if old == 10 and new > 10:
+        analysis = Analysis(graph)
+        for node in graph.nodes():
+            if node.op == "Resize" and node.attribute("mode", "nearest") == "nearest":
+                _round_as_before(analysis, node)
+
+
+def _require_last_axis(analysis: Analysis, node: Node) -> None:
+    """Before opset 13 these ops ran over all axes from `axis` on."""
+    axis, shape = node.attribute("axis", -1), analysis[node.inputs[0]].shape
+    if axis != -1 and (shape is None or any(size != 1 for size in shape[axis + 1 :])):
+        raise StepError(f"{node} runs over axis {axis} alone, which no opset before 13 can say.")
+
+
+def _spread_over_channels(analysis: Analysis, node: Node) -> None:
+    """Opset 21 wants a scale and a bias for each channel, where there was one for each group."""
+    channels = (analysis[node.inputs[0]].shape or (None, None))[1]
+    if not isinstance(channels, int) or not all(analysis[tensor].constant for tensor in node.inputs[1:]):
+        raise StepError(f"{node} needs a fixed number of channels, scale and bias to pass opset 21.")
+    for position, tensor in enumerate(node.inputs[1:], 1):
+        value = analysis.value(tensor)
+        spread = analysis.graph.weights.make_tensor(np.repeat(value, channels // value.size))
+        editing.set_input(node, position, editing.add_constant(node.scope, tensor.name, spread))
+
+
+def _round_as_before(analysis: Analysis, node: Node) -> None:
+    """In opset 10, backends round up where they shrink an image and down where they enlarge it."""
+    scales = analysis[node.inputs[2]]
+    if not scales.constant or scales.value is None:
+        analysis.graph.notes.append(f"took {node} to enlarge. If it shrinks, it now picks other pixels")
+    elif scales.value.min() < 1 < scales.value.max():
+        raise StepError(f"{node} both shrinks and enlarges, and no later opset rounds that as opset 10 does.")
+    elif scales.value.min() < 1:
+        editing.set_attribute(node, "nearest_mode", "ceil")

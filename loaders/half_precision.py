@@ -1,0 +1,74 @@
+"""The step that converts a model to float16."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from onnx import defs
+
+from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.fp16.converting import apply_plan
+from onnxchain.loaders.graph.fp16.planning import plan_fp16
+from onnxchain.loaders.graph.functions import inline_functions
+from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.validation import require_sound
+
+
+@dataclass(frozen=True)
+class ConvertToFp16(Transform):
+    """Compute and store in float16 what was float32.
+
+    Some nodes stay in float32: those whose op has no float16 form, those that work on constants beyond its range
+    (a mask, an epsilon) and those from which sizes or integers follow. It does not run the model, so it cannot
+    see activations overflow. Local functions are inlined.
+    """
+
+    copy: bool | None = None
+    """False changes a `ModelProto` that is passed in."""
+    keep_io_types: bool | None = None
+    """False makes the inputs and outputs float16 too."""
+    keep_ops: Sequence[str] | None = None
+    """Op types that stay in float32."""
+    keep_nodes: Sequence[str] | None = None
+    """Nodes that stay in float32: names or patterns, of the node or of one of its outputs."""
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        inline_functions(graph)
+        plan = plan_fp16(graph, select_nodes(graph, self.keep_ops or (), self.keep_nodes or ()))
+        by_reason: dict[str, list[Node]] = {}
+        for node, reason in plan.kept.items():
+            by_reason.setdefault(reason, []).append(node)
+        for reason, nodes in by_reason.items():
+            others = f" and {len(nodes) - 1} more" if len(nodes) > 1 else ""
+            graph.notes.append(f"kept {nodes[0]}{others} in float32: {reason}")
+        apply_plan(plan, self.keep_io_types is not False)
+
+
+convert_to_fp16 = immediate(ConvertToFp16)
+
+
+def select_nodes(graph: Graph, op_types: Iterable[str], patterns: Iterable[str]) -> set[Node]:
+    """The nodes with these op types or names, and all in their subgraphs."""
+    nodes = list(graph.nodes())
+    present = {node.op_type for node in nodes}
+    chosen: set[Node] = set()
+    for op_type in [op_types] if isinstance(op_types, str) else op_types:
+        # One list may serve many models, so only a name that is no op at all is a mistake.
+        if op_type not in present and not defs.has(op_type):
+            raise InputError(f"unknown op type {op_type!r}.{nearest(op_type, present)}")
+        chosen.update(node for node in nodes if node.op_type == op_type)
+    by_name: dict[str, list[Node]] = {}
+    for node in nodes:
+        for name in filter(None, {node.name, *(tensor.name for tensor in node.outputs)}):
+            by_name.setdefault(name, []).append(node)
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        names = [pattern] if pattern in by_name else [name for name in by_name if fnmatch.fnmatchcase(name, pattern)]
+        if not names:
+            raise InputError(f"unknown node {pattern!r}.{nearest(pattern, by_name)}")
+        chosen.update(node for name in names for node in by_name[name])
+    return chosen.union(inner for node in chosen for body in node.subgraphs for s in body.walk() for inner in s.nodes)

@@ -1,0 +1,85 @@
+"""Moving a model to another opset."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from onnx import GraphProto, ModelProto, defs, helper, version_converter
+
+from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph import editing, protos
+from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE, declare_all
+from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.annotations import restore_annotations
+from onnxchain.loaders.graph.conformance import checker_complaint
+from onnxchain.loaders.graph.errors import InputError, StepError, one_line
+from onnxchain.loaders.graph.functions import inline_functions
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.opset_gaps import mend_after, mend_before
+from onnxchain.loaders.graph.validation import require_sound
+
+
+@dataclass(frozen=True)
+class ConvertOpset(Transform):
+    """Move a model to another version of the standard ops, with ONNX's converter. Local functions are inlined."""
+
+    opset: int
+    """The version."""
+
+    def transform(self, graph: Graph) -> None:
+        if not 1 <= self.opset <= defs.onnx_opset_version():
+            raise InputError(f"opset must be from 1 to {defs.onnx_opset_version()}, not {self.opset}.")
+        require_sound(graph)
+        old = graph.opsets.get("", self.opset)
+        if old == self.opset:
+            return
+        inline_functions(graph)
+        was_valid, original = checker_complaint(graph) is None, graph.skeleton()
+        mend_before(graph, old, self.opset)
+        # The converter decides by stated shapes, so those had better be right.
+        declare_all(Analysis(graph, DESCRIPTIVE))
+        needed = helper.find_min_ir_version_for([helper.make_opsetid("", self.opset)])
+        if needed >= 4:
+            editing.allow_unlisted_initializers(graph.index)
+        graph.index.edited = True
+        model = graph.skeleton()
+        try:
+            converted = version_converter.convert_version(model, self.opset)
+        except Exception as error:
+            reason = re.sub(r".*Assertion `.*?` failed: ", "", one_line(error))
+            raise StepError(f"cannot go from opset {old} to {self.opset}: {reason}") from error
+        model.ir_version = max(model.ir_version, needed)
+        graph.adopt(_merged(original, model, converted))
+        mend_after(graph, old, self.opset)
+        if was_valid and (complaint := checker_complaint(graph)):
+            raise StepError(f"cannot go from opset {old} to {self.opset}: {complaint}")
+
+
+convert_opset = immediate(ConvertOpset)
+
+
+def _merged(original: ModelProto, model: ModelProto, converted: ModelProto) -> ModelProto:
+    """The model with the converted nodes and weights. The converter loses much of the rest."""
+    for field in ("node", "initializer", "input"):
+        if field != "input" or model.ir_version < 4:
+            model.graph.ClearField(field)
+            getattr(model.graph, field).extend(getattr(converted.graph, field))
+    model.graph.ClearField("output")
+    model.graph.output.extend(original.graph.output)
+    _keep_declared(model.graph, {info.name for info in original.graph.value_info})
+    for node in protos.walk_nodes(model.graph.node):
+        for _, body in protos.subgraphs(node):
+            _keep_declared(body, set())
+    model.ClearField("opset_import")
+    model.opset_import.extend(converted.opset_import)
+    restore_annotations(original, model)
+    return model
+
+
+def _keep_declared(graph: GraphProto, names: set[str]) -> None:
+    """Drop the shapes that were stated only for the converter."""
+    custom = {name for node in graph.node if node.domain for name in node.output}
+    kept = [info for info in graph.value_info if info.name in names or info.name in custom]
+    graph.ClearField("value_info")
+    graph.value_info.extend(kept)

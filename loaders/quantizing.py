@@ -1,0 +1,93 @@
+"""Dynamic quantization, through ONNX Runtime's quantizer."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from onnx import TensorProto
+
+from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph import ort, protos
+from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.reading import read_model
+from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.writing import Layout, write_model
+
+
+@dataclass(frozen=True)
+class QuantizeDynamic(Transform):
+    """Store weights in 8 bits, and quantize activations as the model runs.
+
+    This is ONNX Runtime's quantizer, which holds all weights in memory. Run `FoldConstants` first: it only finds
+    weights that a node reads directly.
+    """
+
+    weight_type: Literal["int8", "uint8"] | None = None
+    """The default is int8."""
+    per_channel: bool | None = None
+    """One scale for each output channel, which is more exact."""
+    reduce_range: bool | None = None
+    """Use 7 bits, which keeps CPUs without VNNI from saturating."""
+    op_types: Sequence[str] | None = None
+    """The op types to quantize. The default is all that the quantizer knows."""
+    keep_nodes: Sequence[str] | None = None
+    """The names of nodes to leave in floats."""
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        self._check_arguments(graph)
+        ort.runtime()
+        from onnxruntime.quantization import QuantType, quantize_dynamic
+
+        with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder, _without_advice():
+            source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
+            write_model(graph, source, Layout(data_name=""))
+            quantize_dynamic(
+                source,
+                target,
+                op_types_to_quantize=list(self.op_types) if self.op_types else None,
+                per_channel=bool(self.per_channel),
+                reduce_range=bool(self.reduce_range),
+                weight_type=QuantType.QUInt8 if self.weight_type == "uint8" else QuantType.QInt8,
+                nodes_to_exclude=list(self.keep_nodes or ()),
+                use_external_data_format=True,
+                extra_options={"EnableSubgraph": True, "DefaultTensorType": TensorProto.FLOAT},
+            )
+            result = read_model(target)  # its files stay open, and so outlast the folder
+        if _op_types(result) == _op_types(graph):
+            graph.notes.append("found nothing to quantize")
+        else:
+            graph.weights = result.weights
+            graph.adopt(result.skeleton())
+
+    def _check_arguments(self, graph: Graph) -> None:
+        if self.weight_type not in (None, "int8", "uint8"):
+            raise InputError(f"weight_type must be 'int8' or 'uint8', not {self.weight_type!r}.")
+        names = [node.name for node in graph.nodes() if node.name]
+        for name in set(self.keep_nodes or ()).difference(names):
+            raise InputError(f"unknown node {name!r}.{nearest(name, names)}")
+
+
+quantize_dynamic = immediate(QuantizeDynamic)
+
+
+def _op_types(graph: Graph) -> set[str]:
+    return {node.op_type for node in protos.all_nodes(graph.snapshot())}.difference({"Gemm", "MatMul", "Add"})
+
+
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """The quantizer advises its own tools through the root logger, which it sets up if nobody has."""
+    root, silence = logging.getLogger(), logging.NullHandler()
+    root.addHandler(silence)
+    try:
+        yield
+    finally:
+        root.removeHandler(silence)

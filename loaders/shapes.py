@@ -1,0 +1,118 @@
+"""Steps that state shapes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxchain.loaders.base import FilePath, Transform, immediate
+from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE, declare_all, forget_shapes, refresh_outputs
+from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.conformance import type_conflict
+from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
+from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.reading import open_external_data
+from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.sources import open_model
+
+
+@dataclass(frozen=True)
+class InferShapes(Transform):
+    """State the type and shape of every tensor, with expressions such as `2*batch` for dynamic sizes.
+
+    It works at any size, in subgraphs, and behind ONNX Runtime's own ops. Stated shapes that are stale are corrected.
+    """
+
+    error_ok: bool | None = None
+    """False fails on a model whose types or shapes do not fit together."""
+    external_data_dir: FilePath | None = None
+    """The folder of external data that has not been opened yet."""
+    save_to_disk_threshold_bytes: int | None = None
+    """Has no effect: the weights never leave the disk."""
+    allow_onnxruntime: bool | None = None
+    """False does not ask ONNX Runtime about its own ops."""
+
+    def load(self, upstream: Upstream) -> Graph:
+        folder = Path(self.external_data_dir).expanduser() if self.external_data_dir else None
+        source = upstream.peek(self.model)
+        is_path = isinstance(source, str | os.PathLike)
+        graph = open_model(source, folder) if is_path and folder else upstream.graph(self.model)  # type: ignore[arg-type]
+        if folder:
+            open_external_data(graph, folder)
+        self.transform(graph)
+        return graph
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        unknown = declare_all(Analysis(graph, replace(DESCRIPTIVE, ask_runtime=self.allow_onnxruntime is not False)))
+        if self.error_ok is False and (conflict := type_conflict(graph)):
+            raise StepError(f"the model's types or shapes do not fit together: {conflict}")
+        if unknown:
+            graph.notes.append(
+                f"found no shape for {listed((t.name for t in unknown), 3)}, from {unknown[0].producer} on"
+            )
+
+
+@dataclass(frozen=True)
+class SetInputShapes(Transform):
+    """Fix the sizes of inputs or make them dynamic. Stated shapes that follow from the old ones are dropped."""
+
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None
+    """The whole shape of an input. A name, None or -1 makes an axis dynamic."""
+    dims: Mapping[str, int | str] | None = None
+    """A size or a new name for a dynamic dimension, in all inputs that have it."""
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        fitted, pinned = type_conflict(graph) is None, set(_pinning_nodes(graph))
+        self._declare(graph)
+        forget_shapes(graph)
+        refresh_outputs(graph)
+        if fitted and (conflict := type_conflict(graph)):
+            raise InputError(f"the model does not work with these shapes: {conflict}")
+        for node, why in _pinning_nodes(graph).items():
+            if node not in pinned:
+                graph.notes.append(f"cannot free the sizes everywhere: {node} {why}, so other sizes will fail there")
+                break
+
+    def _declare(self, graph: Graph) -> None:
+        if not (self.shapes or self.dims):
+            raise InputError("give shapes or dims.")
+        infos = {port.tensor.name: port.info for port in graph.index.main.input_ports if port.tensor.is_fed}
+        names = [size for info in infos.values() for size in protos.declared_shape(info) or () if isinstance(size, str)]
+        for name in self.dims or ():
+            if name not in names:
+                raise InputError(f"no input has a dynamic dimension {name!r}.{nearest(name, dict.fromkeys(names))}")
+        for name, shape in (self.shapes or {}).items():
+            if name not in infos:
+                raise InputError(f"the model has no input {name!r}.{nearest(name, infos)}")
+            old = protos.declared_shape(infos[name])
+            if not infos[name].type.HasField("tensor_type"):
+                raise InputError(f"input {name!r} is not a tensor, and so has no shape.")
+            if old is not None and len(old) != len(shape):
+                raise InputError(f"input {name!r} has the shape {list(old)}, and {list(shape)} has another rank.")
+            protos.set_shape(infos[name], shape)
+        for info in infos.values() if self.dims else ():
+            if (declared := protos.declared_shape(info)) is not None:
+                dims = self.dims or {}
+                protos.set_shape(info, [dims.get(size, size) if isinstance(size, str) else size for size in declared])
+
+
+infer_shapes = immediate(InferShapes)
+set_input_shapes = immediate(SetInputShapes)
+
+
+def _pinning_nodes(graph: Graph) -> dict[Node, str]:
+    """Reshapes to a constant shape that cannot hold whatever they may be given."""
+    analysis, found = Analysis(graph, DESCRIPTIVE), {}
+    for node in graph.index.main.nodes:
+        if node.op == "Reshape" and node.outputs:
+            before, after = analysis[node.inputs[0]], analysis[node.outputs[0]]
+            if before.shape is not None and after.static_shape is not None and before.nbytes != after.nbytes:
+                found[node] = f"has the shape {list(after.static_shape)} built in"
+    return found

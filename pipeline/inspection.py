@@ -1,0 +1,128 @@
+"""What a model holds, found without reading a weight."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from onnx import TypeProto, ValueInfoProto
+
+from onnxchain.loaders.graph import dtypes, protos
+from onnxchain.loaders.graph.analysis.constants import literal
+from onnxchain.loaders.graph.conformance import checker_complaint, type_conflict
+from onnxchain.loaders.graph.errors import InputError, listed
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.pruning import is_dead
+from onnxchain.loaders.graph.validation import faults
+from onnxchain.loaders.graph.weights import LARGE
+from onnxchain.loaders.sources import open_model
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    type: str
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Input(Value):
+    has_default: bool
+
+
+@dataclass(frozen=True)
+class Weight(Value):
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspection:
+    format: int = FORMAT
+    ir_version: int
+    producer: str
+    opsets: dict[str, int]
+    metadata: dict[str, str]
+    inputs: list[Input]
+    outputs: list[Value]
+    ops: dict[str, int]
+    """The count of each op, the most common first."""
+    functions: list[str]
+    weights: list[Weight]
+    """Initializers and large Constant nodes, the largest first."""
+    problems: list[str]
+
+
+def open_leniently(location: str) -> tuple[Graph, list[str]]:
+    """A model whose external data is amiss can still be looked at."""
+    bare = open_model(location, ignore_external_data=True)
+    if bare.origin.path is None or location.startswith("hf://"):  # the data is not fetched just for this
+        return bare, []
+    try:
+        return open_model(bare.origin.path), []
+    except InputError as error:
+        return bare, [str(error)]
+
+
+def inspect_model(location: str) -> Inspection:
+    graph, problems = open_leniently(location)
+    model, main = graph.header, graph.index.main
+    ops = Counter(f"{n.domain}::{n.op_type}" if n.domain else n.op_type for n in protos.all_nodes(model))
+    fed = (port for port in main.input_ports if port.tensor.is_fed)
+    return Inspection(
+        ir_version=model.ir_version,
+        producer=f"{model.producer_name} {model.producer_version}".strip(),
+        opsets={domain or "ai.onnx": version for domain, version in graph.opsets.items()},
+        metadata={entry.key: entry.value for entry in model.metadata_props},
+        inputs=[Input(*_described(port.info), has_default=port.tensor.is_stored) for port in fed],
+        outputs=[Value(*_described(port.info)) for port in main.output_ports],
+        ops=dict(ops.most_common()),
+        functions=[f"{function.domain}::{function.name}" for function in model.functions],
+        weights=sorted(_weights(graph), key=lambda weight: -weight.bytes),
+        problems=problems + list(_problems(graph)),
+    )
+
+
+def _described(info: ValueInfoProto) -> tuple[str, str, tuple[int | str | None, ...] | None]:
+    return info.name, _type_name(info.type), protos.declared_shape(info)
+
+
+def _type_name(kind: TypeProto) -> str:
+    field = kind.WhichOneof("value")
+    if field in ("sequence_type", "optional_type"):
+        return f"{field.removesuffix('_type')} of {_type_name(getattr(kind, field).elem_type)}"
+    if field == "map_type":
+        return f"map from {dtypes.name_of(kind.map_type.key_type)} to {_type_name(kind.map_type.value_type)}"
+    return dtypes.name_of(kind.tensor_type.elem_type)
+
+
+def _weights(graph: Graph) -> Iterator[Weight]:
+    for scope in graph.index.main.walk():
+        for tensor in scope.tensors.values():
+            stored = literal(tensor.producer) if tensor.producer else tensor.initializer
+            stored = tensor.sparse.values if tensor.sparse else stored
+            if stored is not None:
+                is_sized = dtypes.is_known(stored.data_type) and not stored.string_data
+                size = dtypes.byte_size(stored.data_type, stored.dims) if is_sized else stored.ByteSize()
+                if tensor.is_stored or size >= LARGE:
+                    shape = tuple((tensor.sparse or stored).dims)
+                    yield Weight(tensor.name, dtypes.name_of(stored.data_type), shape, size)
+
+
+def _problems(graph: Graph) -> Iterator[str]:
+    if broken := list(faults(graph)):
+        yield from broken
+        return
+    if complaint := checker_complaint(graph) or type_conflict(graph):
+        yield f"ONNX's checker says: {complaint}"
+    main = graph.index.main
+    names = Counter(node.name for node in main.nodes if node.name)
+    findings = {
+        "nodes share a name": [name for name, count in names.items() if count > 1],
+        "nothing reads the inputs": [tensor.name for tensor in main.inputs if not tensor.is_used and tensor.is_fed],
+        "nothing reads the weights": [tensor.name for tensor in main.stored if not tensor.is_used],
+        "nothing reads the results": [node.outputs[0].name for node in main.nodes if is_dead(node)],
+    }
+    yield from (f"{finding}: {listed(found, 4)}." for finding, found in findings.items() if found)

@@ -1,0 +1,97 @@
+"""Every step against ONNX's own backend tests, which cover each op."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from backend_cases import assert_expected, data_of, failures, node_cases, runnable_cases, with_constant_inputs
+from onnxchain import OnnxFromPath, SaveOnnx, StepError, convert_opset, convert_to_fp16, fold_constants
+from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.model import Graph
+from support import infer
+
+
+def test_every_model_is_saved_as_it_was_loaded(tmp_path, monkeypatch):
+    monkeypatch.setattr("onnxchain.loaders.graph.reading.LARGE", 1)  # so that every tensor stays on disk
+    stored = Path(onnx.backend.test.loader.DATA_DIR).rglob("*.onnx") if node_cases() else []
+    source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
+    for data in [*(case.model.SerializeToString() for case in node_cases()), *map(Path.read_bytes, stored)]:
+        source.write_bytes(data)
+        SaveOnnx(OnnxFromPath(source), target).run()
+        assert target.read_bytes() == data
+
+
+def test_rebuilding_from_the_index_changes_nothing():
+    def rebuild(case):
+        graph = Graph.from_onnx(case.model)
+        graph.index.edited = True
+        assert graph.to_onnx() == case.model
+
+    assert failures(node_cases(), rebuild) == {}
+
+
+def test_folding_constant_inputs_gives_the_expected_outputs():
+    complete = []
+
+    def fold(case):
+        model, feed = with_constant_inputs(case)
+        folded = fold_constants(model, size_threshold=None)
+        assert_expected(case, folded, feed)
+        complete.append(not folded.graph.node)
+
+    assert failures(runnable_cases(), fold) == {}
+    print(f"{sum(complete)} of {len(complete)} fold completely")
+    assert sum(complete) > 0.85 * len(complete) > 1000
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_inferred_shapes_are_those_of_the_results(dynamic):
+    def analyse(case):
+        model, feed = with_constant_inputs(case, slice(1, None))
+        sizes = {}
+        for info in model.graph.input if dynamic else ():
+            for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+                sizes[f"n{axis}"], dim.dim_param = feed[info.name].shape[axis], f"n{axis}"
+        graph = Graph.from_onnx(model)
+        analysis = Analysis(graph)
+        for tensor, value in zip(graph.index.main.outputs, data_of(case)[1], strict=True):
+            if (shape := analysis[tensor].shape) is not None:
+                assert len(shape) == value.ndim
+                for dim, size in zip(shape, value.shape, strict=True):
+                    terms = {(): dim} if isinstance(dim, int) else dim.terms
+                    if all(symbol in sizes for symbols in terms for symbol in symbols):
+                        assert sum(n * np.prod([sizes[s] for s in symbols]) for symbols, n in terms.items()) == size
+
+    assert failures(runnable_cases(), analyse) == {}
+
+
+def test_every_op_converts_to_a_valid_fp16_model():
+    def convert(case):
+        model, feed = with_constant_inputs(case, slice(1, None))
+        converted = convert_to_fp16(model)
+        onnx.shape_inference.infer_shapes(converted, check_type=True, strict_mode=True)
+        for got, wanted in zip(infer(converted, **feed).values(), data_of(case)[1], strict=True):
+            assert not isinstance(wanted, np.ndarray) or (got.dtype, got.ndim) == (wanted.dtype, wanted.ndim)
+
+    assert failures([case for case in runnable_cases() if "_expanded" not in case.name], convert) == {}
+
+
+def test_another_opset_gives_the_same_outputs_or_an_error():
+    def convert(case):
+        model, feed = with_constant_inputs(case, slice(1, None))
+        version = next((o.version for o in model.opset_import if not o.domain), 0)
+        for opset in (v for v in (11, 17, 23) if version and v != version):
+            try:
+                converted = convert_opset(model, opset)
+                infer(converted, **feed)
+            except StepError:
+                continue
+            except Exception as error:
+                if "NOT_IMPLEMENTED" in str(error):
+                    continue
+                raise
+            assert_expected(case, converted, feed)
+
+    assert failures([case for case in runnable_cases() if "_expanded" not in case.name], convert) == {}
