@@ -6,13 +6,27 @@ structure through `editing` alone, which keeps the links right.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from onnx import GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto, helper
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+)
 
 from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.attributes import Attributes
+from onnxchain.loaders.graph.weights import WeightStore
+
+if TYPE_CHECKING:
+    from onnxchain.loaders.graph.lending import Loan
 
 
 class Tensor:
@@ -59,6 +73,12 @@ class Tensor:
         """Whether a caller can give it a value. Before IR 4, weights were listed as inputs but were fixed."""
         return self.is_input and not (self.is_stored and self.scope.index.model.ir_version < 4)
 
+    def get_tensor_value(self, as_list: bool = True) -> Any:
+        """The value of a constant: a Python scalar or nested lists, or with `as_list=False` an array."""
+        from onnxchain.loaders.graph.members import tensor_value
+
+        return tensor_value(self, as_list)
+
 
 class Node:
     """An operation in a graph."""
@@ -83,6 +103,39 @@ class Node:
     @property
     def name(self) -> str:
         return self.proto.name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        self.proto.name = name
+        if loan := self.scope.index.loan:
+            loan.enter(self)
+
+    @property
+    def attrs(self) -> MutableMapping[str, Any]:
+        """The attributes as Python values, with strings decoded and tensors as arrays. They can be changed."""
+        return Attributes(self)
+
+    @property
+    def data_format(self) -> str | None:
+        """The attribute of this name, which nodes from TensorFlow may have."""
+        return self.attribute("data_format")  # type: ignore[no-any-return]
+
+    @data_format.setter
+    def data_format(self, value: str) -> None:
+        self.attrs["data_format"] = value
+
+    def is_nhwc(self) -> bool:
+        return self.data_format == "NHWC"
+
+    def get_onnx_attrs(self) -> dict[str, AttributeProto]:
+        """Copies of the attributes that a standard op's schema knows, or of all that a custom op has."""
+        from onnxchain.loaders.graph.members import known_attributes
+
+        return known_attributes(self)
+
+    def get_tensor_value(self, as_list: bool = True) -> Any:
+        """The value of a Constant node."""
+        return self.outputs[0].get_tensor_value(as_list)
 
     @property
     def op(self) -> str:
@@ -172,8 +225,11 @@ class Scope:
 class Index:
     """All scopes of a model."""
 
-    def __init__(self, model: ModelProto) -> None:
+    def __init__(self, model: ModelProto, weights: WeightStore | None = None) -> None:
         self.model = model
+        self.weights = weights or WeightStore()
+        self.loan: Loan | None = None
+        """Set while a user's code may be editing the graph."""
         self.edited = False
         """Whether the structure differs from that of `model`."""
         self.names: set[str] = set()
@@ -183,6 +239,11 @@ class Index:
         self.main = Scope(self, model.graph)
         self.omitted = Tensor("", self.main)
         self._populate(self.main)
+
+    def opset(self, domain: str) -> int:
+        """The version of a domain that the model imports, or 0."""
+        names = (domain or "ai.onnx", domain)
+        return next((entry.version for entry in self.model.opset_import if entry.domain in names), 0)
 
     def fresh_name(self, stem: str) -> str:
         """A tensor name that no scope uses, as near to `stem` as can be."""
@@ -208,6 +269,8 @@ class Index:
     def define_outputs(self, node: Node) -> None:
         """Enter a node, and the tensors that it makes, into its scope."""
         node.scope.nodes[node] = None
+        if self.loan is not None:
+            self.loan.enter(node)
         for name in node.proto.output:
             tensor = self.local(node.scope, name) if name else self.omitted
             if name:

@@ -9,6 +9,8 @@ from pathlib import Path
 from onnx import ModelProto
 
 from onnxchain.loaders.graph import editing, protos
+from onnxchain.loaders.graph.dot import to_dot
+from onnxchain.loaders.graph.editable import Editable
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.exporting import export_model
 from onnxchain.loaders.graph.ir import Index, Node, Port, Tensor
@@ -27,7 +29,7 @@ class Origin:
     """Outputs that a step removed on purpose."""
 
 
-class Graph:
+class Graph(Editable):
     """An ONNX model whose large tensors stay on disk."""
 
     def __init__(self, skeleton: ModelProto, weights: WeightStore, origin: Origin | None = None) -> None:
@@ -55,8 +57,16 @@ class Graph:
             self.weights.fill(tensor)
         return model
 
+    def to_dot(self) -> str:
+        """A drawing of the model in Graphviz's DOT language."""
+        return to_dot(self)
+
     def skeleton(self) -> ModelProto:
         """A new message for the model, with stubs in place of its large tensors."""
+        if self._index is not None and self._index.loan is not None:
+            from onnxchain.loaders.graph.settling import settle  # the analysis that it uses imports this module
+
+            settle(self, keep_loan=True)
         return protos.clone(self._skeleton) if self._index is None else export_model(self._index)
 
     def snapshot(self) -> ModelProto:
@@ -79,7 +89,7 @@ class Graph:
     @property
     def index(self) -> Index:
         if self._index is None:
-            self._index = Index(self._skeleton)
+            self._index = Index(self._skeleton, self.weights)
         return self._index
 
     @property

@@ -23,6 +23,9 @@ class Match:
 Objection: TypeAlias = Callable[[Match], str | None]
 """Says why a whole match will not do, if it will not. The search then goes on."""
 
+_Readers: TypeAlias = dict[tuple[Tensor, int], list[Node]]
+"""Which readers of a tensor have the op of a spec. It holds for as long as the graph does not change."""
+
 
 @dataclass
 class Miss:
@@ -45,44 +48,43 @@ class Matcher:
         """The first match whose root is this node."""
         if not self._root.admits(node):
             return None
-        return _Search(self.template, objection or self._objection).run(self.template.root, node)
+        return self._search(objection).run(self.template.root, node)
 
-    def match_all(self, nodes: Iterable[Node]) -> list[Match]:
+    def match_all(self, nodes: Iterable[Node], objection: Objection | None = None) -> list[Match]:
         """A match for each of the nodes that is the root of one. No two have the very same nodes."""
         found: dict[frozenset[Node], Match] = {}
-        readers: dict[tuple[Tensor, int], list[Node]] = {}
+        readers: _Readers = {}
         for node in filter(self._root.admits, nodes):
-            if match := _Search(self.template, self._objection, readers=readers).run(self.template.root, node):
+            if match := self._search(objection, readers=readers).run(self.template.root, node):
                 found.setdefault(frozenset(match.nodes.values()), match)
         return list(found.values())
 
-    def miss(self, node: Node, anywhere: bool = False) -> Miss | None:
+    def miss(self, node: Node, anywhere: bool = False, objection: Objection | None = None) -> Miss | None:
         """Why no match has this node as its root, or `anywhere` in it. None if one has."""
         miss, specs = Miss(), self.template.specs
         starts = [number for number, spec in enumerate(specs) if anywhere and spec.ops.admits(node)]
         if anywhere and not starts:
             return Miss(0, f"the pattern has no {node.op} node")
         for start in starts or [self.template.root]:
-            if _Search(self.template, self._objection, miss).run(start, node):
+            if self._search(objection, miss).run(start, node):
                 return None
         return miss
 
+    def _search(
+        self, objection: Objection | None, miss: Miss | None = None, readers: _Readers | None = None
+    ) -> _Search:
+        objections = [given for given in (self._objection, objection) if given is not None]
+        return _Search(self.template, objections, miss, {} if readers is None else readers)
+
 
 class _Search:
-    __slots__ = ("_miss", "_nodes", "_objection", "_readers", "_template", "_tensors")
+    __slots__ = ("_miss", "_nodes", "_objections", "_readers", "_template", "_tensors")
 
-    def __init__(
-        self,
-        template: Template,
-        objection: Objection | None,
-        miss: Miss | None = None,
-        readers: dict[tuple[Tensor, int], list[Node]] | None = None,
-    ) -> None:
-        """`readers` remembers which readers of a tensor fit a spec, for as long as the graph does not change."""
+    def __init__(self, template: Template, objections: list[Objection], miss: Miss | None, readers: _Readers) -> None:
         self._template = template
-        self._objection = objection
+        self._objections = [_leak, *objections] if template.sealed else objections
         self._miss = miss
-        self._readers = {} if readers is None else readers
+        self._readers = readers
         self._nodes: dict[int, Node] = {}
         self._tensors: dict[int, Tensor] = {}
 
@@ -97,7 +99,7 @@ class _Search:
                 choices.append(self._place(move.spec, self._candidates(move, node)))
             else:
                 match = Match(self._template, dict(self._nodes), dict(self._tensors))
-                reason = (self._template.sealed and leak(match)) or (self._objection and self._objection(match))
+                reason = next(filter(None, (objection(match) for objection in self._objections)), None)
                 if not reason:
                     return match
                 self._fail(reason)
@@ -125,7 +127,7 @@ class _Search:
         for node in candidates:
             if not spec.ops.admits(node):
                 if self._miss:
-                    self._fail(f"{node} is {node.op}, not {spec.ops.text}", spec)
+                    self._fail(f"{node} stands where the pattern has {spec.ops.text}", spec)
                 continue
             if reason := self._misfit(spec, node):
                 self._fail(reason, spec, 0.25)
@@ -176,10 +178,10 @@ class _Search:
             self._miss.depth, self._miss.reason = depth, reason + where
 
 
-def leak(match: Match, outputs: Iterable[Tensor] | None = None) -> str | None:
+def _leak(match: Match) -> str | None:
     """Why the matched nodes could not be taken out, if more than their outputs is needed elsewhere."""
     template, nodes = match.template, dict.fromkeys(match.nodes.values())
-    declared = {match.tensors[slot] for slot in template.outputs} if outputs is None else set(outputs)
+    declared = {match.tensors[slot] for slot in template.outputs}
     made = {slot for spec in template.specs for slot in spec.outputs}
     taken_in = {tensor for slot, tensor in match.tensors.items() if slot not in made}
     for node in nodes:

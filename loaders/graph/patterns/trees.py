@@ -7,6 +7,7 @@ from typing import Any
 
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.lending import is_present
 from onnxchain.loaders.graph.patterns.matching import Match, Matcher
 from onnxchain.loaders.graph.patterns.template import NodeSpec, OpSet, Reorder, Template, is_constant
 
@@ -140,9 +141,12 @@ class GraphMatcher:
         return self._tree.match(op)
 
     def match_ops(self, ops: Iterable[Node]) -> Iterator[MatchResult]:
-        """A match for each of the nodes that is the root of one. It is safe to edit the graph on the way."""
-        for node in list(ops):
-            if node in node.scope.nodes and (match := self._tree.match(node)):
+        """A match for each root among the nodes and in their subgraphs. It is safe to edit the graph on the way."""
+        nodes = dict.fromkeys(ops)
+        for holder in [node for node in nodes if node.subgraphs]:
+            nodes |= {node: None for body in holder.subgraphs for scope in body.walk() for node in scope.nodes}
+        for node in nodes:
+            if is_present(node) and (match := self._tree.match(node)):
                 yield match
 
     def explain(self, op: Node) -> str | None:

@@ -1,0 +1,31 @@
+"""The methods of `Node` and `Tensor` that need more than the index."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from onnx import AttributeProto, ModelProto
+
+from onnxchain.loaders.graph import attributes, protos
+from onnxchain.loaders.graph.analysis.constants import stored_value
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.exporting import export_node
+from onnxchain.loaders.graph.ir import Node, Tensor
+
+
+def tensor_value(tensor: Tensor, as_list: bool) -> Any:
+    stored = stored_value(tensor)
+    if stored is None:
+        raise InputError(f"tensor {tensor.name!r} is not a dense constant, so it has no value to read.")
+    value = attributes.read(stored, tensor.scope.index.weights)
+    return value.tolist() if as_list else value
+
+
+def known_attributes(node: Node) -> dict[str, AttributeProto]:
+    schema = attributes.schema_for(node)
+    holder = ModelProto()
+    whole = holder.graph.node.add()
+    whole.attribute.extend(a for a in export_node(node).attribute if schema is None or a.name in schema.attributes)
+    for tensor, _ in protos.all_tensors(holder):
+        node.scope.index.weights.fill(tensor)
+    return {attribute.name: attribute for attribute in whole.attribute}

@@ -1,0 +1,50 @@
+"""The structure of a `gs.Graph` as an index, so that matches can be given as the user's own nodes."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from onnx import AttributeProto, GraphProto, ModelProto
+
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.weights import WeightStore
+from onnxchain.loaders.sources import is_surgeon_graph
+
+
+class Mirror:
+    """It holds names, op types and links. No value is copied."""
+
+    def __init__(self, original: Any) -> None:
+        model = ModelProto(ir_version=8)
+        _copy_structure(original, model.graph)
+        self.graph = Graph(model, WeightStore())
+        self.originals: dict[Node | Tensor, Any] = {}
+        self._pair(original, self.graph.index.main)
+
+    def _pair(self, original: Any, scope: Scope) -> None:
+        for theirs, node in zip(original.nodes, scope.nodes, strict=True):
+            self.originals[node] = theirs
+            self.originals |= zip([*node.inputs, *node.outputs], [*theirs.inputs, *theirs.outputs], strict=True)
+            for inner in node.subgraphs:
+                self._pair(theirs.attrs[inner.attribute], inner)
+
+
+def _copy_structure(original: Any, graph: GraphProto) -> None:
+    constant = sys.modules["onnx_graphsurgeon"].Constant
+    for name in dict.fromkeys(t.name for node in original.nodes for t in node.inputs if isinstance(t, constant)):
+        graph.initializer.add(name=name)
+    for tensor in original.inputs:
+        graph.input.add(name=tensor.name)
+    for tensor in original.outputs:
+        graph.output.add(name=tensor.name)
+    for node in original.nodes:
+        proto = graph.node.add(op_type=node.op, name=node.name, domain=node.domain or "")
+        proto.input.extend(tensor.name for tensor in node.inputs)
+        proto.output.extend(tensor.name for tensor in node.outputs)
+        for name, value in node.attrs.items():
+            if is_surgeon_graph(value):
+                body = proto.attribute.add(name=name, type=AttributeProto.GRAPH).g
+                body.SetInParent()
+                _copy_structure(value, body)
