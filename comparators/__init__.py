@@ -6,11 +6,35 @@ from onnxchain import _lazy
 
 if TYPE_CHECKING:
     from onnxchain.comparators.checking import compare as compare
+    from onnxchain.comparators.compat.comparator import Comparator as Comparator
+    from onnxchain.comparators.compat.data import DataLoader as DataLoader
+    from onnxchain.comparators.compat.functions import (
+        CompareFunc as CompareFunc,
+        IndicesCompareFunc as IndicesCompareFunc,
+        OutputCompareResult as OutputCompareResult,
+        PostprocessFunc as PostprocessFunc,
+        SimpleCompareFunc as SimpleCompareFunc,
+        TopKPostprocessFunc as TopKPostprocessFunc,
+    )
+    from onnxchain.comparators.compat.results import (
+        AccuracyResult as AccuracyResult,
+        AccuracyResults as AccuracyResults,
+        IterationResult as IterationResult,
+        RunResults as RunResults,
+    )
+    from onnxchain.comparators.goldens import compare_golden as compare_golden
     from onnxchain.comparators.results import (
         CheckResult as CheckResult,
+        Latency as Latency,
         OutputResult as OutputResult,
         Verdict as Verdict,
     )
     from onnxchain.comparators.tolerance import Tolerance as Tolerance
+    from onnxchain.comparators.verifying import (
+        InconclusiveError as InconclusiveError,
+        MismatchError as MismatchError,
+        Verify as Verify,
+        verify as verify,
+    )
 else:
     __getattr__, __dir__ = _lazy.attach(__name__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.generation import Attempt, FeedGenerator
 from onnxchain.runners.inputs import Inputs, given_feeds
+from onnxchain.runners.isolation.process import WorkerLostError
 from onnxchain.runners.seeding import noise_sources
 
 _log = logging.getLogger(__name__)
@@ -42,12 +43,15 @@ class Baseline:
     unresponsive: set[str] = field(default_factory=set)
     """The outputs that stay the same whatever values are generated."""
     warnings: list[str] = field(default_factory=list)
+    version: str | None = None
+    """The library that computed the outputs."""
 
 
 def record(reference: Side, inputs: Inputs, candidate: Graph | None = None) -> Baseline:
     """Run the reference. Generated feeds keep to sizes that the candidate takes too."""
     with ExitStack() as stack:
-        return _Recorder(reference, inputs, stack).record(candidate)
+        recorder = _Recorder(reference, inputs, stack)
+        return replace(recorder.record(candidate), version=recorder.version)
 
 
 def is_blank(value: Any) -> bool:
@@ -65,6 +69,7 @@ class _Recorder:
         self._stack = stack
         self._has_noise = bool(noise_sources(reference.graph))
         self._runner: BaseRunner | None = None
+        self.version: str | None = None
 
     def record(self, candidate: Graph | None) -> Baseline:
         if feeds := given_feeds(self._inputs, self._side.graph):
@@ -90,6 +95,7 @@ class _Recorder:
             _log.info("Loading %s", self._side.name)
             self._runner = self._side.start(feeds, self._inputs.seed)
             self._stack.callback(self._runner.deactivate)
+            self.version = self._runner._version()
         return self._runner
 
     def _run_all(self, feeds: list[Feed]) -> list[Outputs]:
@@ -97,6 +103,9 @@ class _Recorder:
         _log.info("Running %s", self._side.name)
         try:
             return [runner.infer(feed, check_inputs=False) for feed in feeds]
+        except WorkerLostError as error:
+            error.step = self._side.name
+            raise
         except BackendError as error:
             raise _RunError(f"{self._side.name}: {error}") from error
 
@@ -108,6 +117,8 @@ class _Recorder:
                 baseline = Baseline(feeds, self._run_all(feeds))
             except _RunError as error:
                 first_error = first_error or error
+                if self._side.backend._builds_for_feeds:
+                    self._runner = None
                 continue
             if first_error:
                 baseline.warnings.append(f"the reference failed on the usual generated inputs, and ran with {attempt}")

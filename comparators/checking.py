@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
 from onnxchain.comparators import precision
 from onnxchain.comparators.baseline import Baseline, is_blank, record
+from onnxchain.comparators.latency import with_latency
 from onnxchain.comparators.masking import masks_for, require_mask_input
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict, worst
 from onnxchain.comparators.sides import Pairing, Side, adapt_feed, label, pair
@@ -19,11 +19,10 @@ from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.errors import BackendError, InputError, listed
 from onnxchain.loaders.graph.validation import require_sound
-from onnxchain.runners.base import Backend
-from onnxchain.runners.feeds import Feed, check_feed, model_inputs
+from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.feeds import Feed, check_feed, feed_shapes, model_inputs
 from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs
 from onnxchain.runners.registry import as_backend
-from onnxchain.runners.seeding import noise_sources
 
 _log = logging.getLogger(__name__)
 _SUPPLY = "Supply real feeds (`--inputs`, or `files` under `inputs`)"
@@ -36,6 +35,11 @@ class Criteria:
     inputs: Inputs = field(default_factory=Inputs)
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
     mask: str | None = None
+    max_slowdown: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_slowdown is not None and not 0 < self.max_slowdown < math.inf:
+            raise InputError(f"max_slowdown must be a ratio above 0, such as 1.1, not {self.max_slowdown}.")
 
 
 def compare(
@@ -47,13 +51,15 @@ def compare(
     mask: str | None = None,
     reference_runner: str | Backend | None = None,
     candidate_runner: str | Backend | None = None,
+    max_slowdown: float | None = None,
 ) -> CheckResult:
     """Whether two models, each on a runner (by default ONNX Runtime), compute the same thing.
 
     The default tolerance follows the lowest precision on either side. `mask` names an input whose zeros mark
-    positions to ignore. Bad input, or a model that does not run, raises.
+    positions to ignore. With `max_slowdown`, the candidate may take at most so many times as long.
+    Bad input, or a model that does not run, raises.
     """
-    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
+    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask, max_slowdown)
     backends = as_backend(reference_runner), as_backend(candidate_runner)
     evaluation = Evaluation([reference, candidate])
     return check(
@@ -71,14 +77,15 @@ def check(reference: Side, candidate: Side, criteria: Criteria) -> CheckResult:
     require_mask_input(criteria.mask, model_inputs(reference.graph))
     baseline = record(reference.exposing(pairing.outputs + pairing.inner_inputs), criteria.inputs, candidate.graph)
 
-    sides = (reference, candidate)
-    preset = precision.lowest(p for side in sides for p in (precision.preset_of(side.graph), side.backend.preset()))
-    same_noise = type(reference.backend) is type(candidate.backend)
-    same_noise = same_noise and noise_sources(reference.graph) == noise_sources(candidate.graph)
-    if not same_noise:
+    if reference.noise != candidate.noise:
         baseline = replace(baseline, unrepeatable=baseline.noisy)
+    preset = precision.lowest([reference.preset, candidate.preset])
     criteria = replace(criteria, tolerances={"": PRESETS[preset], **criteria.tolerances})
-    return judge(reference.name, baseline, candidate, pairing, criteria)
+    result = judge(reference.name, baseline, candidate, pairing, criteria)
+    if criteria.max_slowdown is None or result.verdict is Verdict.MISMATCH:
+        return result
+    timed = (reference, baseline.feeds), (candidate, _candidate_feeds(baseline, candidate, pairing))
+    return with_latency(result, *timed, criteria.max_slowdown, criteria.inputs.seed)
 
 
 def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing, criteria: Criteria) -> CheckResult:
@@ -89,14 +96,18 @@ def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing,
         candidate=candidate.name,
         verdict=Verdict.MISMATCH,
         seed=criteria.inputs.seed,
-        feeds=tuple({n: v.shape for n, v in feed.items() if isinstance(v, np.ndarray)} for feed in baseline.feeds),
+        feeds=tuple(map(feed_shapes, baseline.feeds)),
         warnings=tuple(warnings),
     )
     try:
         feeds = _candidate_feeds(baseline, candidate, pairing)
     except InputError as error:
         return replace(result, reason=f"the candidate does not take the reference's inputs: {error}")
-    outputs = _compare_outputs(baseline, candidate, feeds, pairing.outputs, criteria)
+    _log.info("Loading %s", candidate.name)
+    with candidate.start(feeds, criteria.inputs.seed) as runner:
+        outputs = _compare_outputs(baseline, candidate.name, runner, feeds, pairing.outputs, criteria)
+        versions = {"reference": baseline.version, "candidate": runner._version()}
+    result = replace(result, versions={side: version for side, version in versions.items() if version})
     verdict, reason, outputs = _conclude(baseline, outputs, criteria.mask)
     return replace(result, verdict=verdict, reason=reason, outputs=outputs)
 
@@ -110,29 +121,27 @@ def _candidate_feeds(baseline: Baseline, candidate: Side, pairing: Pairing) -> l
 
 
 def _compare_outputs(
-    baseline: Baseline, candidate: Side, feeds: list[Feed], names: list[str], criteria: Criteria
+    baseline: Baseline, candidate: str, runner: BaseRunner, feeds: list[Feed], names: list[str], criteria: Criteria
 ) -> dict[str, OutputResult]:
     masks = {name: masks_for(baseline, name, criteria.mask) for name in names}
     results: dict[str, list[OutputResult]] = {name: [] for name in names}
-    _log.info("Loading %s", candidate.name)
-    with candidate.start(feeds, criteria.inputs.seed) as runner:
-        _log.info("Running %s", candidate.name)
-        for number, (feed, wanted) in enumerate(zip(feeds, baseline.outputs, strict=True)):
-            try:
-                got = runner.infer(feed, check_inputs=False)
-            except BackendError as error:
-                shapes = ", ".join(f"{n} {list(v.shape)}" for n, v in feed.items() if isinstance(v, np.ndarray))
-                raise BackendError(f"{candidate.name} fails on feed {number} ({shapes}): {error}") from error
-            for name in names:
-                if name not in got:
-                    reason = f"the candidate has no such output, only {listed(got, 4)}"
-                    results[name].append(OutputResult(verdict=Verdict.MISMATCH, reason=reason))
-                    continue
-                tolerance = criteria.tolerances.get(name, criteria.tolerances[""])
-                one = compare_values(wanted[name], got[name], tolerance, masks[name][number])
-                if name in baseline.unrepeatable:
-                    one = replace(one, verdict=Verdict.INCONCLUSIVE, reason="the reference does not repeat itself")
-                results[name].append(one if one.verdict is Verdict.PASS else replace(one, feed=number))
+    _log.info("Running %s", candidate)
+    for number, (feed, wanted) in enumerate(zip(feeds, baseline.outputs, strict=True)):
+        try:
+            got = runner.infer(feed, check_inputs=False)
+        except BackendError as error:
+            shapes = ", ".join(f"{n} {list(shape)}" for n, shape in feed_shapes(feed).items())
+            raise BackendError(f"{candidate} fails on feed {number} ({shapes}): {error}") from error
+        for name in names:
+            if name not in got:
+                reason = f"the candidate has no such output, only {listed(got, 4)}"
+                results[name].append(OutputResult(verdict=Verdict.MISMATCH, reason=reason))
+                continue
+            tolerance = criteria.tolerances.get(name, criteria.tolerances[""])
+            one = compare_values(wanted[name], got[name], tolerance, masks[name][number])
+            if name in baseline.unrepeatable:
+                one = replace(one, verdict=Verdict.INCONCLUSIVE, reason="the reference does not repeat itself")
+            results[name].append(one if one.verdict is Verdict.PASS else replace(one, feed=number))
     return {name: merge(each) for name, each in results.items()}
 
 

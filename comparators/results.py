@@ -46,10 +46,26 @@ class OutputResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Latency:
+    """The candidate's time for all feeds, over the reference's."""
+
+    ratio: float
+    """The median over the rounds."""
+    low: float
+    """With `high`, the interval that holds the true median with a confidence of 99.8% or more."""
+    high: float
+    limit: float
+    reference_seconds: float
+    candidate_seconds: float
+    rounds: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class CheckResult:
     """One candidate against one reference. It is true only if it passed."""
 
     reference: str
+    """Empty for a check that the candidate builds."""
     candidate: str
     verdict: Verdict
     outputs: Mapping[str, OutputResult] = field(default_factory=dict)
@@ -58,6 +74,10 @@ class CheckResult:
     seed: int | None = None
     feeds: tuple[Mapping[str, tuple[int, ...]], ...] = ()
     """The shapes of each feed."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """The library that ran the `reference` and the `candidate`, with its version."""
+    latency: Latency | None = None
+    golden_updated: bool = False
     warnings: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxchain.comparators import precision
 from onnxchain.loaders.graph import dtypes, editing
 from onnxchain.loaders.graph.analysis.declaring import output_ports
 from onnxchain.loaders.graph.errors import BackendError, InputError, listed
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.metadata import TensorSpec
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.feeds import Feed, model_inputs
-from onnxchain.runners.seeding import seeded
+from onnxchain.runners.isolation.isolated import make_runner
+from onnxchain.runners.seeding import noise_sources, seeded
 
 
 @dataclass(frozen=True)
@@ -28,13 +32,23 @@ class Side:
     def outputs(self) -> list[str]:
         return [tensor.name for tensor in self.graph.index.main.outputs]
 
+    @property
+    def preset(self) -> str:
+        """The tolerance for the lowest precision that the model or the backend brings."""
+        return precision.lowest([precision.preset_of(self.graph), self.backend.preset()])
+
+    @property
+    def noise(self) -> list[str]:
+        """The backend and the random ops. Two sides can draw the same numbers only if these are equal."""
+        return [type(self.backend).__name__, *sorted(noise_sources(self.graph))]
+
     def computes(self, name: str) -> bool:
         tensor = self.graph.index.main.tensors.get(name)
         return tensor is not None and tensor.is_defined
 
     def start(self, feeds: list[Feed], seed: int) -> BaseRunner:
         """An active runner."""
-        runner = self.backend.runner(seeded(self.graph, seed), feeds)
+        runner = make_runner(self.backend, seeded(self.graph, seed), feeds)
         try:
             runner.activate()
         except BackendError as error:
@@ -88,16 +102,22 @@ def pair(reference: Side, candidate: Side) -> Pairing:
 
 def adapt_feed(feed: Feed, graph: Graph) -> Feed:
     """The part of a feed that a model takes, in the widths that it takes."""
+    return adapt_to(feed, {**model_inputs(graph), **model_inputs(graph, with_default=True)})
+
+
+def adapt_to(feed: Feed, inputs: Mapping[str, TensorSpec]) -> Feed:
     adapted = {}
-    for name, (dtype, _) in {**model_inputs(graph), **model_inputs(graph, with_default=True)}.items():
+    for name, (dtype, _) in inputs.items():
         if name in feed:
             value = adapted[name] = feed[name]
             if isinstance(value, np.ndarray) and dtype is not None and value.dtype != dtype:
-                adapted[name] = _converted(name, value, dtype)
+                adapted[name] = _converted(name, value, np.dtype(dtype))
     return adapted
 
 
 def _converted(name: str, value: dtypes.Array, dtype: np.dtype[np.generic]) -> dtypes.Array:
+    if value.dtype.kind in "OUS" and dtype.kind == "O":
+        return value.astype(str).astype(object)
     if dtypes.is_float(value.dtype) and dtypes.is_float(dtype):
         return value.astype(dtype)
     if dtypes.is_integer(value.dtype) and dtypes.is_integer(dtype) and np.array_equal(value.astype(dtype), value):

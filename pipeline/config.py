@@ -3,29 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from onnxchain.comparators.checking import Criteria
-from onnxchain.comparators.tolerance import ToleranceLike
 from onnxchain.loaders import hub
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.reading import require_file
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline import document
 from onnxchain.pipeline.binding import Binder
+from onnxchain.pipeline.checks import Check, Target, read_checks, read_inputs
 from onnxchain.pipeline.declarations import find_step, takes_input
 from onnxchain.pipeline.document import Entry
 from onnxchain.pipeline.variables import Variables
 from onnxchain.runners.base import Backend
-from onnxchain.runners.feeds import find_feed_files
-from onnxchain.runners.inputs import Inputs, file_patterns
 from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
 
 FORMAT = 1
 _SECTIONS = ("format", "vars", "models", "inputs", "runners", "checks")
-_CHECK_KEYS = ("reference", "candidate", "tolerance", "mask", "inputs")
 
 
 @dataclass(frozen=True)
@@ -37,27 +33,6 @@ class Model:
     """The model or file that it starts from, as the config says it."""
     steps: tuple[Any, ...] = ()
     """The loaders that are its own."""
-
-
-@dataclass(frozen=True)
-class Target:
-    """A model on a runner."""
-
-    model: str
-    runner: str
-    backend: Backend
-
-    def __str__(self) -> str:
-        return f"{self.model}@{self.runner}"
-
-
-@dataclass(frozen=True)
-class Check:
-    reference: Target
-    candidate: Target
-    criteria: Criteria
-    shares_inputs: bool = False
-    """Whether its inputs are the config's, which may name dimensions of other models too."""
 
 
 @dataclass
@@ -109,14 +84,14 @@ class ConfigBuilder:
         self._building: list[str] = []
         self._files: dict[str, OnnxFromPath] = {}
         self._backends = {name: self._backend(name, e) for name, e in section("runners").mapping("runners").items()}
-        self._inputs = self._read_inputs(section("inputs"))
+        self._inputs = read_inputs(section("inputs"), self._binder)
         self._checks = section("checks").items()
 
     def build(self) -> Config:
         for name, entry in self._declared.items():
             self._model(name, entry)
         for entry in self._checks:
-            self._config.checks += self._read_checks(entry)
+            self._config.checks += read_checks(entry, self._binder, self._inputs, self._target)
         return self._config
 
     def _model(self, name: str, user: Entry) -> Model:
@@ -190,26 +165,12 @@ class ConfigBuilder:
         type_name = kind.text("a runner's type")
         with kind.blamed():
             declaration = backend_type(type_name)
-        return self._binder.build(declaration, Entry(options, entry.place), f"runner {name!r}")
-
-    def _read_inputs(self, entry: Entry) -> Inputs:
-        inputs = self._binder.build(Inputs, entry, "inputs")
-        with entry.mapping("inputs").get("files", entry).blamed():
-            find_feed_files(file_patterns(inputs))
-        return inputs
-
-    def _read_checks(self, entry: Entry) -> list[Check]:
-        keys = entry.mapping("a check", _CHECK_KEYS)
-        for key in ("reference", "candidate"):
-            if key not in keys or not keys[key].items():
-                raise entry.error(f"a check needs a {key}.")
-        criteria = Criteria(
-            self._read_inputs(keys["inputs"]) if "inputs" in keys else self._inputs,
-            self._binder.convert(keys.get("tolerance", Entry(None, "")), ToleranceLike, "tolerance") or {},
-            keys["mask"].text("mask") if "mask" in keys and keys["mask"].value is not None else None,
-        )
-        reference = self._target(keys["reference"])
-        return [Check(reference, self._target(e), criteria, "inputs" not in keys) for e in keys["candidate"].items()]
+        backend = self._binder.build(declaration, Entry(options, entry.place), f"runner {name!r}")
+        # A bare name, such as python3.12, that is no file beside the config is looked for on the PATH.
+        given = str(options["python"].value) if "python" in options else "/"
+        if backend.python and "/" not in given and not Path(backend.python).exists():
+            return replace(backend, python=given)
+        return backend
 
     def _target(self, entry: Entry) -> Target:
         text = entry.text("a side of a check")

@@ -54,12 +54,15 @@ def _change(step: StepRecord, figure: str, spell: Callable[[Any], str]) -> str:
 
 
 def show_check(check: CheckResult) -> None:
-    title = f"{check.candidate} against {check.reference}"
+    title = _title(check.candidate, check.reference)
     if check.verdict is Verdict.ERROR:
         complain("error", f"{title}: {check.reason}")
         return
     say(title, bold=True)
-    say(f"  {_feeds(check)}")
+    if check.feeds:
+        say(f"  {_feeds(check)}")
+    if not check.reference or len(set(check.versions.values())) > 1:
+        say(f"  {' against '.join(reversed(list(check.versions.values())))}")
     # Of very many outputs, those that failed matter most.
     ranked = sorted(check.outputs, key=lambda name: check.outputs[name].verdict is Verdict.PASS)
     shown = set(ranked[:_MOST_OUTPUTS])
@@ -74,10 +77,24 @@ def show_check(check: CheckResult) -> None:
             say(f"  {line}")
         for warning in output.warnings:
             say(f"  warning: output {name!r}: {warning}", fg="yellow")
+    if timing := check.latency:
+        say(
+            f"  time: {timing.ratio:.3g} times the reference's ({timing.low:.3g} to {timing.high:.3g}; "
+            f"{timing.candidate_seconds * 1e3:.3g} ms against {timing.reference_seconds * 1e3:.3g} ms), "
+            f"limit {timing.limit:g}"
+        )
+    if check.golden_updated:
+        say("  the golden was updated")
     for warning in check.warnings:
         say(f"  warning: {warning}", fg="yellow")
-    say_verdict(check.verdict, check.reason or "all outputs agree")
+    say_verdict(
+        check.verdict, check.reason or ("all outputs agree" if check.reference else "it builds; it was not run")
+    )
     say()
+
+
+def _title(candidate: object, reference: object) -> str:
+    return f"{candidate} against {reference}" if reference else f"building {candidate}"
 
 
 def _feeds(check: CheckResult) -> str:
@@ -104,4 +121,4 @@ def show_plan(config: Config) -> None:
     if config.checks:
         say("checks", bold=True)
     for check in config.checks:
-        say(f"  {check.candidate} against {check.reference}")
+        say(f"  {_title(check.candidate, check.reference)}")

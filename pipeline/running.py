@@ -8,9 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from onnxchain.comparators.checking import Criteria, check
 from onnxchain.comparators.results import CheckResult, Verdict
-from onnxchain.comparators.sides import Side
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.evaluation import Evaluation, StepRecord
 from onnxchain.loaders.graph.errors import InputError, OnnxchainError
@@ -19,10 +17,10 @@ from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
 from onnxchain.pipeline import document
-from onnxchain.pipeline.config import Check, Config, Model, Target, read_configs
+from onnxchain.pipeline.checks import Check
+from onnxchain.pipeline.config import Config, Model, read_configs
+from onnxchain.pipeline.judging import input_names, recorders, run_check
 from onnxchain.pipeline.report import ModelResult, Report
-from onnxchain.runners.feeds import model_inputs
-from onnxchain.runners.sizing import dimension_names
 
 _log = logging.getLogger(__name__)
 
@@ -40,12 +38,13 @@ class Pipeline:
         overrides = {name: document.wrap(value, f"variable {name!r}") for name, value in plain.items()}
         return cls(read_configs([Path(path).expanduser()], overrides)[0])
 
-    def run(self) -> Report:
+    def run(self, *, update_goldens: bool = False) -> Report:
         """Do the work. A step or check that fails is in the report, and does not stop the others.
 
-        A source that is no usable model raises `InputError` before anything is written.
+        A source that is no usable model raises `InputError` before anything is written. `update_goldens` records
+        each golden anew, from the first candidate that the config gives it.
         """
-        return _Run(self._config).report()
+        return _Run(self._config, update_goldens).report()
 
 
 def run_chain(name: str, model: Model) -> Report:
@@ -56,7 +55,8 @@ def run_chain(name: str, model: Model) -> Report:
 
 
 class _Run:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, update_goldens: bool) -> None:
+        self._recorders = recorders(config.checks) if update_goldens else []
         self._config = config
         self._records: dict[int, StepRecord] = {}
         self._graphs: dict[str, Graph] = {}
@@ -75,7 +75,7 @@ class _Run:
         evaluation = Evaluation(targets, lambda step, record: self._records.update({id(step): record}))
         for entry, loader in config.sources:
             self._vet(entry, loader, evaluation)
-        checked = {target.model for one in config.checks for target in (one.reference, one.candidate)}
+        checked = {target.model for one in config.checks for target in one.targets}
         results = []
         for name, model in config.models.items():
             failure = None
@@ -83,7 +83,7 @@ class _Run:
                 made = evaluation.result(model.chain)
                 if name in checked:
                     self._graphs[name] = to_graph(made)
-                    self._input_names |= _input_names(self._graphs[name])
+                    self._input_names |= input_names(self._graphs[name])
             except OnnxchainError as error:
                 failure = self._failures[name] = error
                 self._note(error)
@@ -102,15 +102,15 @@ class _Run:
                 require_sound(graph)
             except InputError as error:
                 raise InputError(f"{loader.path}: {error}") from error
-        self._input_names |= _input_names(graph)
+        self._input_names |= input_names(graph)
 
     def _check(self, one: Check) -> CheckResult:
-        failed = CheckResult(reference=str(one.reference), candidate=str(one.candidate), verdict=Verdict.ERROR)
-        for target in (one.reference, one.candidate):
+        failed = CheckResult(reference=str(one.reference or ""), candidate=str(one.candidate), verdict=Verdict.ERROR)
+        for target in one.targets:
             if target.model in self._failures:
                 return replace(failed, reason=f"model {target.model!r} could not be made.")
         try:
-            return check(self._side(one.reference), self._side(one.candidate), self._criteria(one))
+            return run_check(one, self._graphs, self._input_names, any(one is other for other in self._recorders))
         except OnnxchainError as error:
             self._note(error)
             return replace(failed, reason=str(error))
@@ -118,24 +118,3 @@ class _Run:
     def _note(self, error: OnnxchainError) -> None:
         _log.debug("Going on after an error", exc_info=error)
         self._errors.append(error)
-
-    def _side(self, target: Target) -> Side:
-        return Side(str(target), self._graphs[target.model], target.backend)
-
-    def _criteria(self, one: Check) -> Criteria:
-        """The config's inputs serve all its models, so what they say of another model is left out."""
-        if not one.shares_inputs:
-            return one.criteria
-        inputs = one.criteria.inputs
-        foreign = self._input_names - _input_names(self._graphs[one.reference.model])
-        kept: dict[str, Any] = {
-            key: {name: hint for name, hint in getattr(inputs, key).items() if name not in foreign}
-            for key in ("dims", "shapes", "ranges")
-        }
-        return replace(one.criteria, inputs=replace(inputs, **kept))
-
-
-def _input_names(graph: Graph) -> set[str]:
-    """The names of the inputs and of their dimensions."""
-    inputs = model_inputs(graph)
-    return {*inputs, *dimension_names(spec.shape for spec in inputs.values())}

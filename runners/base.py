@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
-from onnxchain.loaders.graph.errors import BackendError, OnnxchainError, one_line
+from onnxchain.loaders.base import FilePath, ModelSource
+from onnxchain.loaders.graph.errors import BackendError, InputError, OnnxchainError, one_line
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.metadata import TensorMetadata
 from onnxchain.runners.feeds import Feed, check_feed
@@ -39,7 +41,12 @@ class BaseRunner:
     def activate(self) -> None:
         """Load the model."""
         if not self.is_active:
-            self.activate_impl()
+            try:
+                self.activate_impl()
+            except OnnxchainError:
+                raise
+            except Exception as error:
+                raise BackendError(f"{self.name} cannot start: {type(error).__name__}: {one_line(error)}") from error
             self.is_active = True
 
     def deactivate(self) -> None:
@@ -88,6 +95,14 @@ class BaseRunner:
         """The inputs that a feed may leave out."""
         return TensorMetadata()
 
+    def _version(self) -> str | None:
+        """The library that does the work, with its version. It is asked of an active runner."""
+        return None
+
+    def _recipe(self) -> tuple[Backend, ModelSource] | None:
+        """A backend and a model that make an equal runner, if there are such."""
+        return None
+
     def _require_active(self) -> None:
         if not self.is_active:
             raise BackendError(f"{self.name} is not active. Use it in a `with` block, or call activate() first.")
@@ -99,6 +114,18 @@ class Backend:
 
     seeds_random_ops: ClassVar[bool] = False
     """Whether a random op with a `seed` draws the same numbers in every new runner."""
+    _builds_for_feeds: ClassVar[bool] = False
+    """Whether a runner takes only shapes like those of the feeds that it was made for."""
+
+    isolate: bool = field(default=False, kw_only=True)
+    """Run it in a process of its own, so that a crash fails only its check."""
+    timeout: float | None = field(default=None, kw_only=True)
+    """The most seconds for loading the model, and for each inference. It implies `isolate`."""
+    python: FilePath | None = field(default=None, kw_only=True)
+    """The interpreter, or the folder, of another environment to run it in. It implies `isolate`."""
+
+    def __post_init__(self) -> None:
+        require_timeout(self.timeout)
 
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         """An inactive runner for a model. The feeds are there for a backend that must know the shapes early."""
@@ -107,3 +134,18 @@ class Backend:
     def preset(self) -> str:
         """The tolerance preset for the lowest precision that these options bring to a float32 model."""
         return "fp32"
+
+    def _build(self, model: Graph, feeds: Sequence[Feed]) -> str | None:
+        """Prepare the model as far as is possible without running it, and give the library's version."""
+        with self.runner(model, feeds) as runner:
+            return runner._version()
+
+
+def require_timeout(timeout: float | None) -> None:
+    if timeout is not None and not 0 < timeout < math.inf:
+        raise InputError(f"timeout must be a number of seconds above 0, not {timeout}.")
+
+
+def require_threads(threads: int | None) -> None:
+    if threads is not None and threads < 1:
+        raise InputError(f"threads must be at least 1, not {threads}.")

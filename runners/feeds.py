@@ -17,6 +17,7 @@ from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.errors import InputError, listed, nearest, one_line
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.metadata import TensorMetadata, TensorSpec
+from onnxchain.runners import polygraphy_json
 
 Feed: TypeAlias = dict[str, Any]
 """A value for each input: an array, or a list of arrays for a sequence."""
@@ -33,6 +34,10 @@ def model_inputs(graph: Graph, with_default: bool = False) -> TensorMetadata:
     return metadata
 
 
+def feed_shapes(feed: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
+
+
 def find_feed_files(patterns: Iterable[FilePath]) -> list[Path]:
     found: list[Path] = []
     for pattern in (os.path.expanduser(pattern) for pattern in patterns):
@@ -41,6 +46,11 @@ def find_feed_files(patterns: Iterable[FilePath]) -> list[Path]:
             raise InputError(f"no feed file matches {pattern}.")
         found += map(Path, matches)
     return found
+
+
+def read_feeds(path: Path) -> list[Feed]:
+    """The feed in an `.npz` file, or those that Polygraphy saved in a `.json` file."""
+    return polygraphy_json.read_inputs(path) if path.suffix == ".json" else [read_feed(path)]
 
 
 def read_feed(path: Path) -> Feed:

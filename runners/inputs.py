@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.runners.feeds import Feed, accept_feed, find_feed_files, read_feed
+from onnxchain.runners.feeds import Feed, accept_feed, find_feed_files, read_feeds
 
 _MOST_FEEDS = 10_000
 
@@ -29,7 +29,7 @@ class Inputs:
     ranges: Mapping[str, tuple[int | float, int | float]] = field(default_factory=dict)
     """The lowest and the highest value of an input."""
     files: Sequence[FilePath] | FilePath = ()
-    """`.npz` files or patterns, each one feed, used in place of generated ones."""
+    """`.npz` files or patterns, each one feed, used in place of generated ones. Or Polygraphy's `.json` inputs."""
     feeds: Sequence[Mapping[str, Any]] = field(default=(), metadata={"python_only": True})
     """Feeds in memory, used in place of generated ones."""
 
@@ -77,4 +77,5 @@ def file_patterns(inputs: Inputs) -> list[FilePath]:
 def given_feeds(inputs: Inputs, graph: Graph) -> list[Feed]:
     """The real feeds, held against the model. There are none if they are to be generated."""
     feeds = [accept_feed(feed, graph, f"feed {number}") for number, feed in enumerate(inputs.feeds)]
-    return feeds + [accept_feed(read_feed(path), graph, str(path)) for path in find_feed_files(file_patterns(inputs))]
+    paths = find_feed_files(file_patterns(inputs))
+    return feeds + [accept_feed(feed, graph, str(path)) for path in paths for feed in read_feeds(path)]

@@ -2,30 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal
 
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
 from onnxchain.loaders.graph import dtypes, ort
-from onnxchain.loaders.graph.errors import BackendError, InputError, listed, nearest
+from onnxchain.loaders.graph.errors import BackendError
 from onnxchain.loaders.graph.handoff import handoff
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.metadata import TensorMetadata
-from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.base import Backend, BaseRunner, require_threads
 from onnxchain.runners.feeds import Feed
-
-Provider: TypeAlias = str | tuple[str, Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]
-"""A name such as `cuda` or `CUDAExecutionProvider`, alone or with its settings."""
-
-_SUFFIX = "ExecutionProvider"
-_LEVELS = {
-    "none": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "all": "ORT_ENABLE_ALL",
-}
+from onnxchain.runners.ort_session import Provider, open_session, provider_settings
 
 
 @dataclass(frozen=True)
@@ -47,46 +37,12 @@ class SessionFromOnnx(Loader[Any]):
         return (self.model_bytes,)
 
     def load(self, upstream: Upstream) -> Any:
-        providers, options = _resolve_providers(self.providers or ["cpu"]), self._options()
+        options = self.providers, self.graph_optimization_level, self.threads, self.custom_op_libraries
         with handoff(upstream.graph(self.model_bytes)) as files:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(files.folder))
-            try:
-                for library in self.custom_op_libraries or ():
-                    options.register_custom_ops_library(str(library))
-                session = ort.runtime().InferenceSession(files.model, options, providers=providers, enable_fallback=0)
-            except Exception as error:
-                raise BackendError(f"ONNX Runtime cannot load the model: {ort.explain(error)}") from error
-        if missing := [name for name, _ in providers if name not in session.get_providers()]:
-            raise BackendError(f"ONNX Runtime could not start {listed(missing)}. Check the device and its libraries.")
-        return session
-
-    def _options(self) -> Any:
-        options, level = ort.quiet_options(), self.graph_optimization_level
-        if isinstance(level, str):
-            if level not in _LEVELS:
-                raise InputError(f"unknown optimization level {level!r}.{nearest(level, _LEVELS)}")
-            level = getattr(ort.runtime().GraphOptimizationLevel, _LEVELS[level])
-        if level is not None:
-            options.graph_optimization_level = level
-        options.intra_op_num_threads = self.threads or 0
-        return options
+            return open_session(ort.runtime(), files.model, str(files.folder), ort.explain, *options)
 
 
 session_from_onnx = immediate(SessionFromOnnx)
-
-
-def _resolve_providers(providers: Sequence[Provider]) -> list[tuple[str, dict[str, Any]]]:
-    asked: list[tuple[str, Mapping[str, Any]]] = []
-    for entry in [providers] if isinstance(providers, str) else providers:
-        asked += [(entry, {})] if isinstance(entry, str) else entry.items() if isinstance(entry, Mapping) else [entry]
-    available = {name.removesuffix(_SUFFIX).lower(): name for name in ort.runtime().get_available_providers()}
-    resolved = []
-    for name, settings in asked:
-        short = name.lower().removesuffix(_SUFFIX.lower())
-        if short not in available:
-            raise BackendError(f"this ONNX Runtime has no provider {name!r}, only {listed(available.values())}.")
-        resolved.append((available[short], dict(settings)))
-    return resolved
 
 
 class OnnxrtRunner(BaseRunner):
@@ -118,6 +74,23 @@ class OnnxrtRunner(BaseRunner):
         except Exception as error:
             raise BackendError(f"ONNX Runtime failed: {ort.explain(error)}") from error
 
+    def _version(self) -> str:
+        return f"onnxruntime {ort.runtime().__version__}"
+
+    def _recipe(self) -> tuple[Backend, ModelSource] | None:
+        source = self._source
+        if type(self) is not OnnxrtRunner or hasattr(source, "get_providers"):
+            return None
+        if type(source) is not SessionFromOnnx:
+            # Any other callable may return a session, which cannot leave its process.
+            is_model = not callable(source) or (isinstance(source, Loader) and not source._has_own_call_impl())
+            return (OnnxrtBackend(), source) if is_model else None
+        level = source.graph_optimization_level
+        if level is not None and not isinstance(level, str):
+            level = level.name.lower().removeprefix("ort_enable_").replace("ort_disable_all", "none")
+        backend = OnnxrtBackend(source.providers, level or "all", source.threads, source.custom_op_libraries)
+        return backend, source.model_bytes
+
 
 def _metadata(args: Any) -> TensorMetadata:
     metadata = TensorMetadata()
@@ -142,6 +115,19 @@ class OnnxrtBackend(Backend):
     """The threads that one op may use. The default is one for each core."""
     custom_op_libraries: Sequence[FilePath] | None = None
     """Shared libraries that implement custom ops. Loading one runs its code."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_threads(self.threads)
+
+    def preset(self) -> str:
+        settings = provider_settings(self.providers or ())
+        on = {key for each in settings.values() for key, value in each.items() if str(value).lower() in ("1", "true")}
+        for preset in ("int8", "bf16"):
+            if f"trt_{preset}_enable" in on:
+                return preset
+        # TF32 has the mantissa of float16, and the TensorRT provider has no setting that turns it off.
+        return "fp16" if "use_tf32" in on or "tensorrt" in settings else "fp32"
 
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         session = SessionFromOnnx(

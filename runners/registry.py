@@ -11,7 +11,12 @@ from onnxchain.runners.base import Backend
 
 DEFAULT = "onnxruntime"
 _GROUP = "onnxchain.runners"
-_BUILT_IN = {DEFAULT: "OnnxrtBackend"}
+_BUILT_IN = {
+    DEFAULT: "OnnxrtBackend",
+    "tensorrt": "TrtBackend",
+    "openvino": "OpenVinoBackend",
+    "reference": "ReferenceBackend",
+}
 
 
 def backend_names() -> list[str]:
@@ -22,7 +27,9 @@ def backend_type(name: str) -> type[Backend]:
     if name in _BUILT_IN:
         return cast("type[Backend]", getattr(importlib.import_module("onnxchain.runners"), _BUILT_IN[name]))
     for entry in entry_points(group=_GROUP, name=name):
-        return cast("type[Backend]", entry.load())
+        if not (isinstance(found := entry.load(), type) and issubclass(found, Backend)):
+            raise InputError(f"the runner type {name!r} ({entry.value}) is not a dataclass derived from Backend.")
+        return found
     raise InputError(f"unknown runner type {name!r}.{nearest(name, backend_names())}")
 
 

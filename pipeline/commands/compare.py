@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -13,8 +14,11 @@ from onnxchain.pipeline.commands.common import JSON, command, finish, with_crite
 @click.argument("reference", metavar="REF")
 @click.argument("candidate")
 @with_criteria
+@click.option(
+    "--max-slowdown", type=float, metavar="RATIO", help="Fail if the candidate is slower than this, such as 1.1."
+)
 @JSON
-def compare(reference: str, candidate: str, json_path: str | None, **options: Any) -> int:
+def compare(reference: str, candidate: str, max_slowdown: float | None, json_path: str | None, **options: Any) -> int:
     """Check that two models, or two backends, agree.
 
     Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
@@ -23,6 +27,7 @@ def compare(reference: str, candidate: str, json_path: str | None, **options: An
     from onnxchain.pipeline.running import Pipeline
 
     config = arguments.compare_config(reference, candidate, **options)
+    config.checks = [replace(one, criteria=replace(one.criteria, max_slowdown=max_slowdown)) for one in config.checks]
     with terminal.progress():
         report = Pipeline(config).run()
     return finish(report, json_path)

@@ -13,8 +13,11 @@ from onnxchain.pipeline.commands.common import JSON, command, finish
 @click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
 @click.option("--set", "assignments", metavar="NAME=VALUE", multiple=True, help="Override one of the config's vars.")
 @click.option("--plan", is_flag=True, help="Check the config and show what would run.")
+@click.option("--update-goldens", is_flag=True, help="Record each golden anew, from its first candidate.")
 @JSON
-def run(configs: tuple[str, ...], assignments: tuple[str, ...], plan: bool, json_path: str | None) -> int:
+def run(
+    configs: tuple[str, ...], assignments: tuple[str, ...], plan: bool, update_goldens: bool, json_path: str | None
+) -> int:
     """Run pipelines that are described in YAML."""
     from onnxchain.pipeline import arguments, display, terminal
     from onnxchain.pipeline.config import read_configs
@@ -27,5 +30,5 @@ def run(configs: tuple[str, ...], assignments: tuple[str, ...], plan: bool, json
             display.show_plan(config)
         return 0
     with terminal.progress():
-        report = combine(Pipeline(config).run() for config in read)
+        report = combine(Pipeline(config).run(update_goldens=update_goldens) for config in read)
     return finish(report, json_path)

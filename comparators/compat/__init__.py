@@ -1,0 +1,1 @@
+"""Polygraphy's way of comparing runners, as a layer over ours."""

@@ -1,0 +1,135 @@
+"""A golden on disk: a folder with `golden.json` and the one `.npz` file that it names.
+
+The arrays' file is named by its content and is written first. So replacing `golden.json` is the one step that changes
+the golden, and a writer that is killed leaves the old one or the new.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxchain.comparators.baseline import Baseline
+from onnxchain.comparators.tolerance import PRESETS
+from onnxchain.loaders.graph.errors import InputError, one_line
+from onnxchain.loaders.graph.staging import staging
+from onnxchain.runners.feeds import read_feed
+from onnxchain.runners.packing import pack, unpack
+
+FORMAT = 1
+MANIFEST = "golden.json"
+_ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.npz")
+_FLAGS = ("noisy", "unrepeatable", "unresponsive")
+_UPDATE = "Record it with `onnxchain run --update-goldens`."
+
+
+@dataclass(frozen=True)
+class Golden:
+    baseline: Baseline
+    seed: int
+    preset: str
+    """The lowest precision that the outputs were computed in."""
+    noise: list[str]
+    """What drew the random numbers. Only the same again draws the same."""
+    origin: Mapping[str, Any]
+    """The model's hash, the versions and the inputs that it was recorded with."""
+
+
+def write_golden(folder: Path, golden: Golden) -> None:
+    arrays: dict[str, Any] = {}
+    baseline = golden.baseline
+    cases = [
+        {key: {name: pack(value, arrays, name) for name, value in values.items()} for key, values in case.items()}
+        for case in ({"feed": f, "outputs": o} for f, o in zip(baseline.feeds, baseline.outputs, strict=True))
+    ]
+    with staging(folder / MANIFEST, durable=True) as stage:
+        data = stage.write([])
+        _write_archive(data, arrays)
+        digest = _digest(data)
+        manifest = {
+            "format": FORMAT,
+            "origin": golden.origin,
+            "seed": golden.seed,
+            "preset": golden.preset,
+            "noise": golden.noise,
+            **{flag: sorted(getattr(baseline, flag)) for flag in _FLAGS},
+            "warnings": baseline.warnings,
+            "sha256": digest,
+            "cases": cases,
+        }
+        text = stage.write([json.dumps(manifest, indent=1).encode(), b"\n"])
+        stage.publish(data, folder / _arrays_name(digest))
+        stage.publish(text, folder / MANIFEST)
+        _sweep(folder, digest)
+
+
+def read_golden(folder: Path) -> Golden:
+    path = folder / MANIFEST
+    if not path.is_file():
+        raise InputError(f"there is no golden at {folder}. {_UPDATE}")
+    # Staging keeps an update away meanwhile, and clears up after one that was killed.
+    with staging(path):
+        try:
+            return _parse(folder, json.loads(path.read_bytes()))
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
+            raise InputError(f"the golden at {folder} is damaged: {cause}. {_UPDATE}") from error
+
+
+def _parse(folder: Path, manifest: dict[str, Any]) -> Golden:
+    if manifest["format"] != FORMAT:
+        raise InputError(f"{folder}: this onnxchain reads goldens of format {FORMAT}, not {manifest['format']!r}.")
+    name = _arrays_name(manifest["sha256"])
+    if not _ARRAYS.fullmatch(name) or _digest(folder / name) != manifest["sha256"]:
+        raise ValueError(f"{name} is not the file that was stored")
+    arrays = read_feed(folder / name)
+    feeds, outputs = (
+        [{name: unpack(value, arrays) for name, value in case[key].items()} for case in manifest["cases"]]
+        for key in ("feed", "outputs")
+    )
+    if not outputs or any(set(each) != set(outputs[0]) for each in outputs):
+        raise ValueError("it does not have the same outputs for one feed or more")
+    if manifest["preset"] not in PRESETS:
+        raise ValueError(f"{manifest['preset']!r} is no preset")
+    flags = {flag: set(manifest[flag]) for flag in _FLAGS}
+    baseline = Baseline(feeds, outputs, warnings=list(manifest["warnings"]), **flags)  # type: ignore[arg-type]
+    baseline.version = manifest["origin"]["versions"]["backend"]
+    _sweep(folder, manifest["sha256"])
+    return Golden(baseline, int(manifest["seed"]), manifest["preset"], manifest["noise"], manifest["origin"])
+
+
+def _write_archive(path: Path, arrays: Mapping[str, Any]) -> None:
+    """Without dates, so that equal arrays give an equal file and version control sees no change."""
+    with open(path, "wb") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            for key, array in arrays.items():
+                with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _arrays_name(digest: str) -> str:
+    return f"arrays-{digest[:16]}.npz"
+
+
+def _digest(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _sweep(folder: Path, digest: str) -> None:
+    for path in folder.iterdir():
+        if _ARRAYS.fullmatch(path.name) and path.name != _arrays_name(digest):
+            with suppress(OSError):  # a golden may be read where nothing can be written
+                path.unlink()

@@ -1,0 +1,145 @@
+"""Checks against outputs that were stored earlier."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+import onnxchain
+from onnxchain.comparators import precision
+from onnxchain.comparators.baseline import Baseline, record
+from onnxchain.comparators.checking import Criteria, judge
+from onnxchain.comparators.golden_files import MANIFEST, Golden, read_golden, write_golden
+from onnxchain.comparators.masking import require_mask_input
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.sides import Pairing, Side, label
+from onnxchain.comparators.tolerance import PRESETS, ToleranceLike, parse_tolerances, require_known_outputs
+from onnxchain.loaders.base import FilePath, ModelSource
+from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph.errors import InputError, listed
+from onnxchain.loaders.graph.fingerprint import fingerprint
+from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.runners import polygraphy_json
+from onnxchain.runners.base import Backend
+from onnxchain.runners.feeds import find_feed_files, model_inputs
+from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs, dim_choices, file_patterns, given_feeds
+from onnxchain.runners.registry import as_backend
+from onnxchain.runners.seeding import noise_sources
+
+
+def compare_golden(
+    golden: FilePath,
+    candidate: ModelSource,
+    *,
+    update: bool = False,
+    inputs: InputsLike = None,
+    tolerance: ToleranceLike = None,
+    mask: str | None = None,
+    runner: str | Backend | None = None,
+) -> CheckResult:
+    """Whether a model still gives the stored outputs for the stored feeds. A missing golden raises.
+
+    `update` records the golden anew, from this model and `inputs`. `golden` is a folder, or a `.json` file of
+    outputs that Polygraphy saved, whose feeds are then the `inputs`.
+    """
+    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
+    side = Side(label(candidate, "candidate"), Evaluation([candidate]).graph(candidate), as_backend(runner))
+    return check_golden(label(golden, ""), Path(golden).expanduser(), side, criteria, update)
+
+
+def check_golden(name: str, path: Path, candidate: Side, criteria: Criteria, update: bool) -> CheckResult:
+    require_sound(candidate.graph)
+    path = path.parent if path.name == MANIFEST else path
+    if path.suffix == ".json":
+        result = _judge(name, _from_polygraphy(path, candidate, criteria.inputs), candidate, criteria)
+        return _warn(result, ["a file of Polygraphy's is only read, so it was not updated"] * update)
+    if not update:
+        golden = read_golden(path)
+        is_stale = criteria.inputs != Inputs() and golden.origin.get("inputs") != _describe(criteria.inputs)
+        stale = "the golden was recorded with other inputs than are asked for now, and its own feeds were used"
+        return _warn(_judge(name, golden, candidate, criteria), [stale] * is_stale)
+    golden = _record(candidate, criteria.inputs)
+    result = _judge(name, golden, candidate, criteria)
+    if not result and (path / MANIFEST).exists():
+        return _warn(result, ["the golden was not updated, since the model would not pass against the new one"])
+    write_golden(path, golden)
+    return replace(result, golden_updated=True)
+
+
+def _judge(name: str, golden: Golden, candidate: Side, criteria: Criteria) -> CheckResult:
+    baseline, outputs = golden.baseline, list(golden.baseline.outputs[0])
+    require_known_outputs(criteria.tolerances, outputs + candidate.outputs)
+    require_mask_input(criteria.mask, baseline.feeds[0])
+    if golden.noise != candidate.noise:
+        baseline = replace(baseline, unrepeatable=baseline.noisy)
+    new = [output for output in candidate.outputs if output not in outputs]
+    warnings = [f"not compared, since the golden lacks them: {listed(new, 4)}"] if new else []
+    preset = precision.lowest([golden.preset, candidate.preset])
+    criteria = replace(
+        criteria,
+        inputs=replace(criteria.inputs, seed=golden.seed),
+        tolerances={"": PRESETS[preset], **criteria.tolerances},
+    )
+    # Every stored output counts, also one that a step has dropped since: that is what a golden is there to notice.
+    return judge(name, baseline, candidate, Pairing(outputs, [], warnings), criteria)
+
+
+def _record(side: Side, inputs: Inputs) -> Golden:
+    baseline = record(side, inputs)
+    versions = {
+        "backend": baseline.version,
+        "onnxchain": onnxchain.__version__,
+        "onnx": onnx.__version__,
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+    }
+    origin = {
+        "model": Path(side.name).name,
+        "model_sha256": fingerprint(side.graph),
+        "versions": versions,
+        "platform": f"{platform.system()} {platform.machine()}",
+        "inputs": _describe(inputs),
+    }
+    return Golden(baseline, inputs.seed, side.preset, side.noise, origin)
+
+
+def _describe(inputs: Inputs) -> dict[str, Any]:
+    """The request for feeds, as it comes back from JSON."""
+    return {
+        "seed": int(inputs.seed),
+        "count": inputs.count,
+        "dims": {name: list(map(int, sizes)) for name, sizes in dim_choices(inputs).items()},
+        "shapes": {name: list(map(int, shape)) for name, shape in inputs.shapes.items()},
+        "ranges": {name: list(map(float, span)) for name, span in inputs.ranges.items()},
+        "files": [path.name for path in find_feed_files(file_patterns(inputs))],
+        "feeds": len(inputs.feeds),
+    }
+
+
+def _from_polygraphy(path: Path, candidate: Side, inputs: Inputs) -> Golden:
+    runs = polygraphy_json.read_outputs(path)
+    outputs = [dict(iteration.outputs) for _, iterations in runs[:1] for iteration in iterations]
+    if not outputs or any(set(each) != set(outputs[0]) for each in outputs):
+        raise InputError(f"{path} does not hold the same outputs for one iteration or more.")
+    feeds = given_feeds(inputs, candidate.graph) or [{} for _ in outputs if not model_inputs(candidate.graph)]
+    if len(feeds) != len(outputs):
+        raise InputError(
+            f"{path} holds outputs for {len(outputs)} feeds, but {len(feeds)} are given. "
+            "Give the file of Polygraphy's --save-inputs as `files` under `inputs`."
+        )
+    baseline = Baseline(feeds, outputs)
+    if len(runs) > 1:
+        baseline.warnings.append(f"of the {len(runs)} runners in the file, the first is used: {runs[0][0]!r}")
+    if noise_sources(candidate.graph):  # the file does not say which outputs are random
+        baseline.noisy = record(candidate, Inputs(feeds=feeds)).noisy
+    return Golden(baseline, inputs.seed, "fp32", [], {})
+
+
+def _warn(result: CheckResult, warnings: Iterable[str]) -> CheckResult:
+    return replace(result, warnings=(*result.warnings, *warnings))

@@ -1,0 +1,97 @@
+"""The kinds of check that a config can have, and how each is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxchain.comparators.checking import Criteria
+from onnxchain.comparators.tolerance import ToleranceLike
+from onnxchain.pipeline.binding import Binder
+from onnxchain.pipeline.document import Entry
+from onnxchain.runners.base import Backend
+from onnxchain.runners.feeds import find_feed_files
+from onnxchain.runners.inputs import Inputs, file_patterns
+
+_KEYS = {
+    "reference": ("candidate", "tolerance", "mask", "inputs", "max_slowdown"),
+    "golden": ("candidate", "tolerance", "mask", "inputs"),
+    "builds": ("inputs",),
+}
+"""The key that makes a check one of a kind, and the others that this kind takes."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """A model on a runner."""
+
+    model: str
+    runner: str
+    backend: Backend
+
+    def __str__(self) -> str:
+        return f"{self.model}@{self.runner}"
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A golden."""
+
+    name: str
+    """Its path as the config says it."""
+    path: Path
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
+class Check:
+    reference: Target | Stored | None
+    """None if the candidate only has to build."""
+    candidate: Target
+    criteria: Criteria
+    shares_inputs: bool = False
+    """Whether its inputs are the config's, which may name dimensions of other models too."""
+
+    @property
+    def targets(self) -> list[Target]:
+        """The first is the one that feeds are made for."""
+        return [side for side in (self.reference, self.candidate) if isinstance(side, Target)]
+
+
+def read_inputs(entry: Entry, binder: Binder) -> Inputs:
+    inputs = binder.build(Inputs, entry, "inputs")
+    with entry.mapping("inputs").get("files", entry).blamed():
+        find_feed_files(file_patterns(inputs))
+    return inputs
+
+
+def read_checks(entry: Entry, binder: Binder, shared: Inputs, target: Callable[[Entry], Target]) -> list[Check]:
+    """One check for each candidate of an entry under `checks`."""
+    keys = entry.mapping("a check", [*_KEYS, *_KEYS["reference"]])
+    kind = next((key for key in _KEYS if key in keys and keys[key].items()), None)
+    if kind is None:
+        raise entry.error("a check needs a reference, a golden or `builds`.")
+    for key, value in keys.items():
+        if key != kind and key not in _KEYS[kind] and value.value is not None:
+            raise value.error(f"a check with `{kind}` cannot have `{key}`.")
+    candidates = keys.get("builds" if kind == "builds" else "candidate", Entry(None, "")).items()
+    if not candidates:
+        raise entry.error("a check needs a candidate.")
+    criteria = _read_criteria(keys, binder, shared)
+    reference: Target | Stored | None = target(keys[kind]) if kind == "reference" else None
+    if kind == "golden":
+        reference = Stored(keys[kind].text(kind), Path(binder.path(keys[kind].text(kind))))
+    return [Check(reference, target(candidate), criteria, "inputs" not in keys) for candidate in candidates]
+
+
+def _read_criteria(keys: Mapping[str, Entry], binder: Binder, shared: Inputs) -> Criteria:
+    inputs = read_inputs(keys["inputs"], binder) if "inputs" in keys else shared
+    tolerances = binder.convert(keys.get("tolerance", Entry(None, "")), ToleranceLike, "tolerance") or {}
+    mask = keys["mask"].text("mask") if "mask" in keys and keys["mask"].value is not None else None
+    limit = keys.get("max_slowdown", Entry(None, ""))
+    max_slowdown = binder.convert(limit, float | None, "max_slowdown")
+    with limit.blamed():
+        return Criteria(inputs, tolerances, mask, max_slowdown)

@@ -1,0 +1,1 @@
+"""Running a backend in a process of its own."""

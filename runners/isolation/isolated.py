@@ -1,0 +1,142 @@
+"""A runner whose work is done in another process."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxchain.loaders.base import FilePath, ModelSource
+from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.handoff import handoff
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.metadata import TensorMetadata
+from onnxchain.runners.base import Backend, BaseRunner, require_timeout
+from onnxchain.runners.feeds import Feed, model_inputs
+from onnxchain.runners.isolation.orders import describe, find_interpreter
+from onnxchain.runners.isolation.process import Process
+
+
+class Isolated(BaseRunner):
+    """Runs an inactive runner in a process of its own, where a crash or a hang becomes a `BackendError`.
+
+    `timeout` is the most seconds for loading, and for each inference. `python` is the interpreter or folder of
+    another environment. The runners for ONNX Runtime, OpenVINO and the reference get a new interpreter. Any other
+    is copied by forking, so it cannot take `python`, nor use CUDA once this process has.
+    """
+
+    def __init__(self, runner: BaseRunner, timeout: float | None = None, python: FilePath | None = None) -> None:
+        if not isinstance(runner, BaseRunner):
+            raise InputError(f"Isolated takes a runner, not {type(runner).__name__}.")
+        require_timeout(timeout)
+        super().__init__(runner.name)
+        self._runner, self._timeout, self._python = runner, timeout, python
+        self._library: str | None = None
+
+    def activate_impl(self) -> None:
+        if self._runner.is_active:
+            raise InputError(f"{self.name} is already active in this process. Isolate it before it is activated.")
+        python = None if self._python is None else find_interpreter(self._python)
+        recipe = self._runner._recipe()
+        order = recipe and describe(recipe[0], python is not None)
+        if python and not order:
+            raise InputError(
+                f"{self.name} exists only in this process, so it cannot run under {python}. "
+                "Use a Backend that is defined in a module, with plain values as its options."
+            )
+        graph = Evaluation([recipe[1]]).graph(recipe[1]) if recipe and order else None
+        self._process = Process(self._timeout, python, None if order else self._load_in_copy)
+        self._close = weakref.finalize(self, self._process.close)
+        try:
+            if graph and order:
+                self._load_anew(graph, order)
+            else:
+                self._library, *inputs = self._process.ask("load", None, "loading the model")
+                self._required, self._optional = map(_from_plain, inputs)
+        except BaseException:
+            self._close()
+            raise
+
+    def _load_anew(self, graph: Graph, order: dict[str, Any]) -> None:
+        self._required, self._optional = model_inputs(graph), model_inputs(graph, with_default=True)
+        deferred = self._runner if isinstance(self._runner, _Deferred) else None
+        with handoff(graph) as files:
+            path = self._process.scratch / "model.onnx"
+            path.write_bytes(files.model)
+            order |= {"model": path, "folder": files.folder, "feeds": list(deferred.feeds) if deferred else []}
+            order["build_only"] = bool(deferred and deferred.build_only)
+            self._library = self._process.ask("load", order, "loading the model")
+
+    def _load_in_copy(self, _: object) -> tuple[BaseRunner | None, Any]:
+        runner = self._runner
+        if isinstance(runner, _Deferred):
+            if runner.build_only:
+                return None, (runner.backend._build(runner.graph, runner.feeds), {}, {})
+            runner = runner.backend.runner(runner.graph, runner.feeds)
+        runner.activate()
+        try:
+            required = runner.get_input_metadata()
+        except NotImplementedError:  # a check never asks for it
+            required = TensorMetadata()
+        return runner, (runner._version(), _to_plain(required), _to_plain(runner._optional_inputs()))
+
+    def deactivate_impl(self) -> None:
+        self._close()
+
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        return self._required
+
+    def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
+        outputs, self.inference_time = self._process.ask("infer", feed_dict, "running the model")
+        return dict(outputs)
+
+    def _optional_inputs(self) -> TensorMetadata:
+        return self._optional
+
+    def _version(self) -> str | None:
+        return self._library
+
+
+class _Deferred(BaseRunner):
+    """Stands for a backend's runner, since even making that is left to the other process."""
+
+    def __init__(self, backend: Backend, graph: Graph, feeds: Sequence[Feed], build_only: bool = False) -> None:
+        super().__init__(type(backend).__name__)
+        self.backend, self.graph, self.feeds, self.build_only = backend, graph, feeds, build_only
+
+    def _recipe(self) -> tuple[Backend, ModelSource]:
+        return self.backend, self.graph
+
+
+def make_runner(backend: Backend, graph: Graph, feeds: Sequence[Feed]) -> BaseRunner:
+    """The backend's inactive runner, isolated if its options say so."""
+    if not _is_isolated(backend):
+        return backend.runner(graph, feeds)
+    return Isolated(_Deferred(backend, graph, feeds), backend.timeout, backend.python)
+
+
+def build(backend: Backend, graph: Graph, feeds: Sequence[Feed]) -> str | None:
+    """Have the backend prepare the model, isolated if its options say so. Gives the library's version."""
+    if not _is_isolated(backend):
+        return backend._build(graph, feeds)
+    with Isolated(_Deferred(backend, graph, feeds, build_only=True), backend.timeout, backend.python) as runner:
+        return runner._version()
+
+
+def _is_isolated(backend: Backend) -> bool:
+    return backend.isolate or backend.timeout is not None or backend.python is not None
+
+
+def _to_plain(metadata: TensorMetadata) -> dict[str, Any]:
+    """An empty array carries a type."""
+    return {name: (None if dtype is None else np.empty(0, dtype), shape) for name, (dtype, shape) in metadata.items()}
+
+
+def _from_plain(plain: dict[str, Any]) -> TensorMetadata:
+    metadata = TensorMetadata()
+    for name, (empty, shape) in plain.items():
+        metadata.add(name, None if empty is None else empty.dtype, shape)
+    return metadata

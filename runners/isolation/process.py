@@ -1,0 +1,171 @@
+"""A worker process that cannot outlive its use."""
+
+from __future__ import annotations
+
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import onnxchain
+from onnxchain.loaders.graph.errors import BackendError, InputError
+from onnxchain.runners.isolation import worker
+from onnxchain.runners.isolation.channel import Channel
+
+_START_SECONDS, _STOP_SECONDS = 10.0, 5.0
+# It leads the worker's process group, and ends that once its input closes: also when we are killed.
+_GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
+
+
+class WorkerLostError(BackendError):
+    """An isolated runner crashed or hung. Other inputs will not help, since its process is gone."""
+
+
+class Process:
+    """A new interpreter, or with `load` a copy of this process, that answers requests."""
+
+    def __init__(
+        self, timeout: float | None, python: str | None = None, load: Callable[[Any], tuple[Any, Any]] | None = None
+    ) -> None:
+        self._timeout = timeout
+        self._pid: int | None = None
+        self._child: subprocess.Popen[bytes] | None = None
+        self._status: int | None = None
+        self._lost: str | None = None
+        with ExitStack() as stack:
+            self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxchain-")))
+            """Its folder for temporary files, which goes when it does."""
+            self._printed = stack.enter_context(tempfile.TemporaryFile())
+            self._guard = stack.enter_context(subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0))
+            stack.callback(self._kill)
+            self._socket, theirs = socket.socketpair()
+            self._channel = Channel(stack.enter_context(self._socket))
+            with theirs:
+                self._pid = self._fork(theirs, load) if load else self._spawn(theirs, python)
+            self._stack = stack.pop_all()
+        self._exchange(None, "starting", timeout and max(timeout, _START_SECONDS))
+
+    def ask(self, verb: str, argument: Any, doing: str) -> Any:
+        return self._exchange((verb, argument), doing, self._timeout)
+
+    def close(self) -> None:
+        """Let the runner free what it holds, then end the process and all that it started."""
+        try:
+            with suppress(BackendError):
+                self._exchange(("stop", None), "stopping", _STOP_SECONDS)
+        finally:
+            self._stack.close()
+
+    def _spawn(self, theirs: socket.socket, python: str | None) -> int:
+        environment = {**os.environ, "TMPDIR": str(self.scratch)}
+        if python:  # these would bring our packages into the other environment
+            environment = {key: v for key, v in environment.items() if key not in ("PYTHONPATH", "PYTHONHOME")}
+        try:
+            self._child = subprocess.Popen(
+                [python or sys.executable, worker.__file__, str(theirs.fileno()), onnxchain.__file__],
+                stdin=subprocess.DEVNULL,
+                stdout=self._printed,
+                stderr=self._printed,
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                process_group=self._guard.pid,
+            )
+        except OSError as error:
+            raise InputError(f"cannot start {python or sys.executable}: {error.strerror}.") from error
+        return self._child.pid
+
+    def _fork(self, theirs: socket.socket, load: Callable[[Any], tuple[Any, Any]]) -> int:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of threads, which numpy has
+            if pid := os.fork():
+                with suppress(OSError):  # both do it, since either may come first
+                    os.setpgid(pid, self._guard.pid)
+                return pid
+        status = 1
+        try:
+            os.setpgid(0, self._guard.pid)
+            assert self._guard.stdin is not None
+            self._guard.stdin.close()
+            self._socket.close()
+            for descriptor in (1, 2):
+                os.dup2(self._printed.fileno(), descriptor)
+            tempfile.tempdir = str(self.scratch)
+            worker.serve(theirs, load)
+        except SystemExit as leaving:
+            status = leaving.code if isinstance(leaving.code, int) else 1
+        finally:
+            os._exit(status)
+
+    def _exchange(self, request: Any, doing: str, timeout: float | None) -> Any:
+        if self._lost:
+            raise WorkerLostError(self._lost)
+        self._channel.deadline = None if timeout is None else time.monotonic() + timeout
+        try:
+            if request is not None:
+                self._channel.send(request)
+            self._await_reply()
+            reply = self._channel.receive()
+        except TimeoutError:
+            self._lose(f"timed out after {timeout:g} s while {doing}, and its process was killed.")
+        except (EOFError, OSError):
+            self._lose(f"crashed while {doing}: {self._cause_of_death()}")
+        except InputError:  # nothing was sent
+            raise
+        except BaseException:  # a reply that nobody reads would pass for the next one
+            self._lost = "the isolated runner was interrupted."
+            self._stack.close()
+            raise
+        if "error" in reply:
+            raise (InputError if reply["exit_code"] == InputError.exit_code else BackendError)(reply["error"])
+        return reply["result"]
+
+    def _await_reply(self) -> None:
+        """A process that the worker started may keep the connection open after the worker has died."""
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        while not poller.poll(50):
+            if self._has_ended():
+                raise EOFError
+            if self._channel.deadline is not None and time.monotonic() > self._channel.deadline:
+                raise TimeoutError
+
+    def _lose(self, what: str) -> NoReturn:
+        self._lost = f"the isolated runner {what}"
+        self._stack.close()
+        raise WorkerLostError(self._lost) from None
+
+    def _cause_of_death(self) -> str:
+        for _ in range(200):  # the connection closes a moment before the process has ended
+            if self._has_ended():
+                break
+            time.sleep(0.01)
+        self._kill()
+        status = self._status or 0
+        known = {member.value: member.name for member in signal.Signals}
+        cause = f"signal {known.get(-status, -status)}" if status < 0 else f"exit code {status}"
+        self._printed.seek(max(os.fstat(self._printed.fileno()).st_size - 300, 0))
+        lines = self._printed.read().decode(errors="replace").strip().splitlines()
+        return f"{cause}. Its last output was: {lines[-1].strip()}" if lines else f"{cause}."
+
+    def _has_ended(self, wait: bool = False) -> bool:
+        if self._status is None and self._child is not None:
+            self._status = self._child.wait() if wait else self._child.poll()
+        elif self._status is None and self._pid is not None:
+            pid, status = os.waitpid(self._pid, 0 if wait else os.WNOHANG)
+            self._status = os.waitstatus_to_exitcode(status) if pid else None
+        return self._status is not None
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._guard.pid, signal.SIGKILL)
+        if self._pid is not None and not self._has_ended():
+            os.kill(self._pid, signal.SIGKILL)  # in case it has left the group
+            self._has_ended(wait=True)

@@ -1,0 +1,33 @@
+"""What runners share that take the model itself."""
+
+from __future__ import annotations
+
+from onnxchain.loaders.base import ModelSource
+from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.metadata import TensorMetadata
+from onnxchain.runners.base import BaseRunner
+from onnxchain.runners.feeds import model_inputs
+
+
+class ModelRunner(BaseRunner):
+    """A runner whose inputs are those that the model declares."""
+
+    def __init__(self, model: ModelSource, name: str | None, prefix: str) -> None:
+        super().__init__(name, prefix)
+        self._model = model
+        self._required, self._optional = TensorMetadata(), TensorMetadata()
+
+    def activate_impl(self) -> None:
+        graph = Evaluation([self._model]).graph(self._model)
+        self._required, self._optional = model_inputs(graph), model_inputs(graph, with_default=True)
+        self._load(graph)
+
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        return self._required
+
+    def _optional_inputs(self) -> TensorMetadata:
+        return self._optional
+
+    def _load(self, graph: Graph) -> None:
+        raise NotImplementedError

@@ -1,0 +1,152 @@
+"""OpenVINO."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import ml_dtypes
+import numpy as np
+
+from onnxchain.loaders.base import ModelSource
+from onnxchain.loaders.graph.errors import BackendError, InputError, import_extra, listed, nearest, one_line
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.writing import Layout, write_model
+from onnxchain.runners.base import Backend, BaseRunner, require_threads
+from onnxchain.runners.feeds import Feed
+from onnxchain.runners.model_runner import ModelRunner
+
+_PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+_PRECISION_HINT = "INFERENCE_PRECISION_HINT"
+_NOT_IN_NUMPY = {"bf16": ml_dtypes.bfloat16, "f8e4m3": ml_dtypes.float8_e4m3fn, "f8e5m2": ml_dtypes.float8_e5m2}
+
+
+@dataclass(frozen=True)
+class OpenVinoBackend(Backend):
+    """OpenVINO."""
+
+    device: str = "CPU"
+    """A device as OpenVINO names it."""
+    precision: Literal["fp32", "fp16", "bf16"] = "fp32"
+    """What it computes in. Left to itself, it would choose bfloat16 on a recent CPU."""
+    threads: int | None = None
+    """The threads that it may use. The default is one for each core."""
+    properties: Mapping[str, Any] = field(default_factory=dict)
+    """Further properties for `compile_model`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_threads(self.threads)
+        if self.precision not in _PRECISIONS:
+            raise InputError(f"unknown precision {self.precision!r}.{nearest(self.precision, _PRECISIONS)}")
+        if _PRECISION_HINT in self.properties:
+            raise InputError(f"give `precision` in place of {_PRECISION_HINT}, so that the tolerance can follow it.")
+
+    def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
+        return OpenVinoRunner(model, None, self.device, self.precision, self.threads, self.properties)
+
+    def preset(self) -> str:
+        return self.precision
+
+
+class OpenVinoRunner(ModelRunner):
+    """Runs a model on OpenVINO. The options are those of `OpenVinoBackend`."""
+
+    def __init__(
+        self,
+        model: ModelSource,
+        name: str | None = None,
+        device: str = "CPU",
+        precision: Literal["fp32", "fp16", "bf16"] = "fp32",
+        threads: int | None = None,
+        properties: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(model, name, "openvino")
+        self._options = OpenVinoBackend(device, precision, threads, properties or {})
+        self._request: Any = None
+
+    def _load(self, graph: Graph) -> None:
+        main = graph.index.main
+        for port in (*main.input_ports, *main.output_ports):
+            if port.info.type.WhichOneof("value") not in (None, "tensor_type"):
+                raise BackendError(f"OpenVINO takes and gives only tensors, and {port.tensor.name!r} is none.")
+        compiled = self._compile(graph)
+        # It merges names, as of an Identity's input and output, so tensors go by position where they can.
+        self._outputs, self._inputs = [tensor.name for tensor in main.outputs], list(self._required)
+        if len(compiled.inputs) != len(self._inputs):
+            self._inputs = [next(n for n in self._inputs if n in port.get_names()) for port in compiled.inputs]
+        if len(compiled.outputs) != len(self._outputs):
+            raise BackendError(f"OpenVINO gives {len(compiled.outputs)} outputs, not {len(self._outputs)}.")
+        self._request = compiled.create_infer_request()
+
+    def _compile(self, graph: Graph) -> Any:
+        options, core = self._options, _library().Core()
+        properties: dict[str, Any] = {_PRECISION_HINT: _PRECISIONS[options.precision]}
+        if options.precision == "fp32":
+            properties["EXECUTION_MODE_HINT"] = "ACCURACY"  # or it may quantize activations
+        if options.threads:
+            properties["INFERENCE_NUM_THREADS"] = options.threads
+        # It finds external data only beside a model file.
+        with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder:
+            path = Path(folder, "model.onnx")
+            write_model(graph, path, Layout())
+            try:
+                return core.compile_model(core.read_model(path), options.device, {**properties, **options.properties})
+            except Exception as error:
+                raise BackendError(f"OpenVINO cannot load the model: {_explain(error)}") from error
+
+    def deactivate_impl(self) -> None:
+        self._request = None
+
+    def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
+        if fixed := [name for name in self._optional if name in feed_dict]:
+            raise BackendError(f"OpenVINO fixes an input that has a default, and cannot take {listed(fixed)}.")
+        try:
+            for position, name in enumerate(self._inputs):
+                self._request.set_input_tensor(position, _to_tensor(np.asarray(feed_dict[name])))
+            self._request.infer(share_outputs=True, decode_strings=False)
+        except RuntimeError as error:
+            raise BackendError(f"OpenVINO failed: {_explain(error)}") from error
+        return {name: _to_array(self._request.get_output_tensor(i)) for i, name in enumerate(self._outputs)}
+
+    def _version(self) -> str:
+        return f"openvino {_library().__version__.split('-')[0]}"
+
+    def _recipe(self) -> tuple[Backend, ModelSource] | None:
+        return (self._options, self._model) if type(self) is OpenVinoRunner else None
+
+
+def _library() -> Any:
+    os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    return import_extra("openvino", "openvino")
+
+
+def _to_tensor(array: Any) -> Any:
+    library = _library()
+    if array.dtype.kind in "OUS":
+        return library.Tensor(array.astype(str))
+    for name, dtype in _NOT_IN_NUMPY.items():
+        if array.dtype == dtype:
+            tensor = library.Tensor(getattr(library.Type, name), library.Shape(array.shape))
+            tensor.data.view(dtype)[...] = array
+            return tensor
+    return library.Tensor(np.array(array, order="C"))
+
+
+def _to_array(tensor: Any) -> Any:
+    kind = tensor.element_type.get_type_name()
+    if kind == "string":
+        return np.array(tensor.str_data, object).reshape(tuple(tensor.shape))
+    if kind != "boolean" and tensor.element_type.bitwidth < 8:
+        raise BackendError(f"an output of OpenVINO has the packed type {kind}. Cast it to a wider one in the model.")
+    return np.array(tensor.data.view(_NOT_IN_NUMPY[kind]) if kind in _NOT_IN_NUMPY else tensor.data)
+
+
+def _explain(error: Exception) -> str:
+    """One of its errors, without the C++ locations."""
+    return re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+: ?", "", one_line(error))

@@ -1,0 +1,76 @@
+"""Opening a session of ONNX Runtime. An isolated backend imports this in an environment that may lack onnx."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from onnxchain.loaders.graph.errors import BackendError, InputError, listed, nearest
+
+Provider: TypeAlias = str | tuple[str, Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]
+"""A name such as `cuda` or `CUDAExecutionProvider`, alone or with its settings."""
+
+_LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+
+
+def open_session(
+    runtime: Any,
+    model: bytes,
+    folder: str,
+    explain: Callable[[BaseException], str],
+    providers: Sequence[Provider] | None,
+    optimization_level: Any,
+    threads: int | None,
+    custom_op_libraries: Sequence[Any] | None,
+) -> Any:
+    """A session on just the providers that are asked for. `folder` holds the model's external data."""
+    chosen, options = _available(runtime, providers or ["cpu"]), runtime.SessionOptions()
+    if isinstance(optimization_level, str):
+        if optimization_level not in _LEVELS:
+            raise InputError(
+                f"unknown optimization level {optimization_level!r}.{nearest(optimization_level, _LEVELS)}"
+            )
+        optimization_level = getattr(runtime.GraphOptimizationLevel, _LEVELS[optimization_level])
+    if optimization_level is not None:
+        options.graph_optimization_level = optimization_level
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads or 0
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    try:
+        for library in custom_op_libraries or ():
+            options.register_custom_ops_library(str(library))
+        session = runtime.InferenceSession(model, options, providers=chosen, enable_fallback=0)
+    except Exception as error:
+        raise BackendError(f"ONNX Runtime cannot load the model: {explain(error)}") from error
+    if missing := [name for name, _ in chosen if name not in session.get_providers()]:
+        raise BackendError(f"ONNX Runtime could not start {listed(missing)}. Check the device and its libraries.")
+    return session
+
+
+def provider_settings(providers: Sequence[Provider]) -> dict[str, dict[str, Any]]:
+    """The settings of each provider, by its short name."""
+    asked: list[tuple[str, Mapping[str, Any]]] = []
+    for entry in [providers] if isinstance(providers, str) else providers:
+        asked += [(entry, {})] if isinstance(entry, str) else entry.items() if isinstance(entry, Mapping) else [entry]
+    settings = {_short(name): dict(given) for name, given in asked}
+    if "cuda" in settings:
+        settings["cuda"].setdefault("use_tf32", 0)  # or float32 would silently have the mantissa of float16
+    return settings
+
+
+def _available(runtime: Any, providers: Sequence[Provider]) -> list[tuple[str, dict[str, Any]]]:
+    available = {_short(name): name for name in runtime.get_available_providers()}
+    asked = provider_settings(providers)
+    for name in asked:
+        if name not in available:
+            raise BackendError(f"this ONNX Runtime has no provider {name!r}, only {listed(available.values())}.")
+    return [(available[name], settings) for name, settings in asked.items()]
+
+
+def _short(name: str) -> str:
+    return name.lower().removesuffix("executionprovider")

@@ -1,0 +1,84 @@
+"""The evaluator that comes with onnx."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from onnxchain.loaders.base import ModelSource
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.errors import BackendError, one_line
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.ordering import sorted_nodes
+from onnxchain.loaders.graph.weights import absent_error
+from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.feeds import Feed
+from onnxchain.runners.model_runner import ModelRunner
+
+
+class ReferenceRunner(ModelRunner):
+    """Runs a model on `onnx.reference`, which is slow and computes in the types that the model states."""
+
+    def __init__(self, model: ModelSource, name: str | None = None) -> None:
+        super().__init__(model, name, "reference")
+        self._evaluator: Any = None
+
+    def _load(self, graph: Graph) -> None:
+        from onnx.reference import ReferenceEvaluator
+
+        for tensor, _ in protos.all_tensors(graph.snapshot()):
+            if graph.weights.is_absent(tensor):
+                raise absent_error(tensor)
+        # It runs the nodes in the order in which they are listed.
+        for scope in graph.index.main.walk():
+            scope.nodes = dict.fromkeys(sorted_nodes(scope))
+        graph.index.edited = True
+        try:
+            self._evaluator = ReferenceEvaluator(graph.to_onnx())
+        except Exception as error:
+            raise BackendError(f"the reference evaluator cannot load the model: {_brief(error)}") from error
+
+    def deactivate_impl(self) -> None:
+        self._evaluator = None
+
+    def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
+        try:
+            with np.errstate(all="ignore"):
+                values = self._evaluator.run(None, feed_dict)
+        except Exception as error:
+            raise BackendError(f"the reference evaluator failed: {_brief(error)}") from error
+        return dict(zip(self._evaluator.output_names, map(_own, values), strict=True))
+
+    def _version(self) -> str:
+        return f"onnx {onnx.__version__}"
+
+    def _recipe(self) -> tuple[Backend, ModelSource] | None:
+        return (ReferenceBackend(), self._model) if type(self) is ReferenceRunner else None
+
+
+def _own(value: Any) -> Any:
+    """A copy, since an output may be the feed's array or a weight."""
+    if isinstance(value, list):
+        return [_own(item) for item in value]
+    if value is None or isinstance(value, dict):
+        return value
+    array = np.array(value)
+    return array.astype(object) if array.dtype.kind == "U" else array
+
+
+def _brief(error: Exception) -> str:
+    """Some of its errors go on to list every op that it has."""
+    text = one_line(error)
+    return text if len(text) < 300 else f"{text[:300]}…"
+
+
+@dataclass(frozen=True)
+class ReferenceBackend(Backend):
+    """The reference evaluator of onnx, in numpy."""
+
+    def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
+        return ReferenceRunner(model)

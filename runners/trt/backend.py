@@ -1,0 +1,100 @@
+"""TensorRT as a runner type: from a model and its feeds to a cached engine."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.graph.errors import BackendError, InputError
+from onnxchain.loaders.graph.fingerprint import fingerprint
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.feeds import Feed
+from onnxchain.runners.trt import library
+from onnxchain.runners.trt.config import CreateConfig
+from onnxchain.runners.trt.engine_cache import CachedEngine
+from onnxchain.runners.trt.engines import deserialize, engine_bytes_from_network
+from onnxchain.runners.trt.network import load_plugins, network_from_onnx_bytes
+from onnxchain.runners.trt.profiles import profile_for
+from onnxchain.runners.trt.runner import TrtRunner
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrtBackend(Backend):
+    """TensorRT or TensorRT-RTX. The engine is built for the shapes of the feeds, and cached."""
+
+    _builds_for_feeds: ClassVar[bool] = True
+
+    precision: Literal["fp32", "tf32", "fp16", "bf16"] = "fp32"
+    """What float32 may be computed in. Only TensorRT 10 has fp16 and bf16; elsewhere, convert the model."""
+    optimization_level: int | None = None
+    """From 0, the fastest build, to 5, the fastest engine."""
+    workspace: int | None = None
+    """The most bytes of device memory that a layer may use for its work."""
+    plugins: Sequence[FilePath] | None = None
+    """Shared libraries of plugins. Loading one runs its code."""
+    cache: bool = True
+    """Keep engines between runs."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.precision not in ("fp32", "tf32", "fp16", "bf16"):
+            raise InputError(f"precision must be fp32, tf32, fp16 or bf16, not {self.precision!r}.")
+        if self.optimization_level not in (None, *range(6)):
+            raise InputError(f"optimization_level must be from 0 to 5, not {self.optimization_level}.")
+        if self.workspace is not None and self.workspace < 0:
+            raise InputError(f"workspace must be a number of bytes, not {self.workspace}.")
+
+    def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
+        def engine() -> Any:
+            plan, was_cached = self._plan(model, feeds)
+            if was_cached:
+                with suppress(BackendError):  # as after a change of the driver
+                    return deserialize(plan)
+                plan, _ = self._plan(model, feeds, rebuild=True)
+            return deserialize(plan)
+
+        return TrtRunner(engine)
+
+    def preset(self) -> str:
+        return "fp16" if self.precision == "tf32" else self.precision  # the two have one mantissa
+
+    def _build(self, model: Graph, feeds: Sequence[Feed]) -> str:
+        self._plan(model, feeds)
+        return library.version()
+
+    def _plan(self, model: Graph, feeds: Sequence[Feed], rebuild: bool = False) -> tuple[bytes, bool]:
+        """The serialized engine, and whether it comes from the cache."""
+        load_plugins(self.plugins)
+        # Only the parser knows which inputs are shapes, whose values belong in the profile and so in the key.
+        network = network_from_onnx_bytes(model, strongly_typed=self.precision in ("fp32", "tf32"))
+        profile = profile_for(network[1], feeds)
+        cached = None
+        if self.cache:
+            plugins = [hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in self.plugins or ()]
+            options = self.precision, self.optimization_level, self.workspace
+            cached = CachedEngine([fingerprint(model), profile, options, plugins])
+            if not rebuild and (plan := cached.read()) is not None:
+                return plan, True
+        limits = {library.tensorrt().MemoryPoolType.WORKSPACE: self.workspace} if self.workspace is not None else None
+        config = CreateConfig(
+            tf32=self.precision == "tf32",
+            fp16=self.precision == "fp16",
+            bf16=self.precision == "bf16",
+            profiles=[profile],
+            memory_pool_limits=limits,
+            builder_optimization_level=self.optimization_level,
+        )
+        _log.info("Building a TensorRT engine")
+        plan = engine_bytes_from_network(network, config)
+        if cached:
+            cached.write(plan)
+        return plan, False

@@ -1,0 +1,80 @@
+"""The settings of a TensorRT build."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.runners.trt import library
+from onnxchain.runners.trt.profiles import Profile
+
+_PRECISIONS = ("fp16", "int8", "fp8", "bf16")
+_FLAGS = {
+    **{name: name.upper() for name in _PRECISIONS},
+    "tf32": "TF32",
+    "sparse_weights": "SPARSE_WEIGHTS",
+    "refittable": "REFIT",
+    "version_compatible": "VERSION_COMPATIBLE",
+}
+_SETTINGS = ("builder_optimization_level", "hardware_compatibility_level", "max_aux_streams", "profiling_verbosity")
+
+
+@dataclass(frozen=True)
+class CreateConfig:
+    """Makes an `IBuilderConfig` when it is called with a builder and a network."""
+
+    tf32: bool | None = None
+    """Allow TF32 for float32. It is off by default, unlike in TensorRT itself."""
+    fp16: bool | None = None
+    """Allow this precision, as the next three do theirs. Only TensorRT 10 can; elsewhere the model's types decide."""
+    int8: bool | None = None
+    fp8: bool | None = None
+    bf16: bool | None = None
+    _: KW_ONLY
+    profiles: Sequence[Profile] | None = None
+    """The ranges of shapes. A dynamic size that none covers is fixed to 1, with a warning."""
+    memory_pool_limits: Mapping[Any, int] | None = None
+    """Bytes for each `trt.MemoryPoolType`."""
+    load_timing_cache: FilePath | None = None
+    """A timing cache to start from, if the file exists. TensorRT-RTX has no use for one."""
+    sparse_weights: bool | None = None
+    refittable: bool | None = None
+    version_compatible: bool | None = None
+    builder_optimization_level: int | None = None
+    hardware_compatibility_level: Any = None
+    max_aux_streams: int | None = None
+    profiling_verbosity: Any = None
+
+    def __call__(self, builder: Any, network: Any) -> Any:
+        flags, config = library.tensorrt().BuilderFlag, builder.create_builder_config()
+        config.clear_flag(flags.TF32)
+        for option, flag in _FLAGS.items():
+            if getattr(self, option):
+                if not hasattr(flags, flag):
+                    remedy = " It follows the model's types: convert or quantize the model." * (option in _PRECISIONS)
+                    raise InputError(f"{library.version()} has no option {option}.{remedy}")
+                config.set_flag(getattr(flags, flag))
+        for name in _SETTINGS:
+            if (value := getattr(self, name)) is not None:
+                setattr(config, name, value)
+        for pool, size in (self.memory_pool_limits or {}).items():
+            config.set_memory_pool_limit(pool, size)
+        for number, given in enumerate(self.profiles or [Profile()]):
+            profile = Profile(given).fill_defaults(network)
+            library.forget_errors()
+            if profile and config.add_optimization_profile(profile.to_trt(builder, network)) < 0:
+                raise library.failure(f"refuses profile {number}")
+        if not library.is_rtx():
+            path = self.load_timing_cache
+            timings = Path(path).read_bytes() if path and Path(path).is_file() else b""
+            config.set_timing_cache(config.create_timing_cache(timings), False)
+        return config
+
+
+def create_config(builder: Any, network: Any, *arguments: Any, **options: Any) -> Any:
+    """The `IBuilderConfig` that `CreateConfig` makes with these options."""
+    return CreateConfig(*arguments, **options)(builder, network)

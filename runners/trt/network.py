@@ -1,0 +1,119 @@
+"""Parsing a model into a TensorRT network."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
+from onnxchain.loaders.evaluation import Evaluation, Upstream
+from onnxchain.loaders.graph.errors import BackendError, InputError, one_line
+from onnxchain.loaders.graph.handoff import handoff
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.runners.trt import cuda, library
+
+Network: TypeAlias = tuple[Any, Any, Any]
+"""A builder, its network, and the parser, which owns the network's weights."""
+
+_MOST_ERRORS = 3
+
+
+@dataclass(frozen=True)
+class LoadPlugins(Loader[Any]):
+    """Load libraries of TensorRT plugins, which runs their code, and then give the result of `obj`."""
+
+    plugins: Sequence[FilePath] | None = None
+    """The shared libraries."""
+    obj: Any = None
+    """A value, or a loader that is called once the plugins are there."""
+
+    def load(self, upstream: Upstream) -> Any:
+        library.tensorrt()  # they link to its libraries
+        for path in [self.plugins] if isinstance(self.plugins, str | os.PathLike) else self.plugins or ():
+            try:
+                ctypes.CDLL(os.fspath(path))
+            except OSError as error:
+                raise InputError(f"cannot load the plugin library: {one_line(error)}") from error
+        return Evaluation([self.obj]).result(self.obj)
+
+
+@dataclass(frozen=True)
+class NetworkFromOnnxBytes(Loader[Network]):
+    """Parse a model with TensorRT, which gives `(builder, network, parser)`."""
+
+    model_bytes: ModelSource
+    """The model, in any form."""
+    flags: Sequence[Any] | None = None
+    """Members of `trt.OnnxParserFlag` to set."""
+    plugin_instancenorm: bool | None = None
+    """Use the plugin for InstanceNormalization."""
+    strongly_typed: bool | None = None
+    """Keep to the model's types. Only TensorRT 10 can do otherwise, and by default does."""
+
+    def sources(self) -> tuple[Any, ...]:
+        return (self.model_bytes,)
+
+    def load(self, upstream: Upstream) -> Network:
+        return _parse(upstream.graph(self.model_bytes), self)
+
+
+@dataclass(frozen=True)
+class NetworkFromOnnxPath(Loader[Network]):
+    """Parse a model file with TensorRT. The options are those of `NetworkFromOnnxBytes`."""
+
+    path: ModelSource
+    flags: Sequence[Any] | None = None
+    plugin_instancenorm: bool | None = None
+    strongly_typed: bool | None = None
+
+    def sources(self) -> tuple[Any, ...]:
+        return (self.path,)
+
+    def load(self, upstream: Upstream) -> Network:
+        return _parse(upstream.graph(self.path), self)
+
+
+load_plugins = immediate(LoadPlugins)
+network_from_onnx_bytes = immediate(NetworkFromOnnxBytes)
+network_from_onnx_path = immediate(NetworkFromOnnxPath)
+
+
+def _parse(graph: Graph, options: NetworkFromOnnxBytes | NetworkFromOnnxPath) -> Network:
+    trt = library.tensorrt()
+    if not library.is_rtx():
+        cuda.require_gpu("build an engine (TensorRT-RTX does not)")
+    trt.init_libnvinfer_plugins(library.logger(), "")
+    builder = trt.Builder(library.logger())
+    typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    network = builder.create_network(1 << int(typed) if options.strongly_typed and typed is not None else 0)
+    parser = trt.OnnxParser(network, library.logger())
+    for flag in options.flags or ():
+        parser.set_flag(flag)
+    if options.plugin_instancenorm:
+        parser.clear_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
+    library.forget_errors()
+    with handoff(graph) as files:
+        # Only the folder of this path is used.
+        if not parser.parse(files.model, str(files.folder / "model.onnx")):
+            faults = list(dict.fromkeys(_describe(parser.get_error(i), graph) for i in range(parser.num_errors)))
+            if not faults:
+                raise library.failure("cannot parse the model")
+            more = f"; and {len(faults) - _MOST_ERRORS} more" if len(faults) > _MOST_ERRORS else ""
+            raise BackendError(f"TensorRT cannot parse the model: {'; '.join(faults[:_MOST_ERRORS])}{more}")
+    return builder, network, parser
+
+
+def _describe(error: Any, graph: Graph) -> str:
+    reason = " ".join(error.desc().split())
+    if reason in ("", "false") or "Plugin not found" in reason:
+        reason = "the op is not supported, and no plugin provides it"
+    if error.node() < 0 or not error.node_operator():
+        return reason
+    # A node without a name is known by what it makes.
+    nodes = list(graph.index.main.nodes)
+    if not error.node_name() and error.node() < len(nodes) and nodes[error.node()].op_type == error.node_operator():
+        return f"{nodes[error.node()]}: {reason}"
+    return f"{error.node_operator()} node {error.node_name()!r}: {reason}"

@@ -1,0 +1,87 @@
+"""The ranges of shapes that an engine is built for."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.runners.feeds import Feed, fits
+
+_log = logging.getLogger(__name__)
+
+
+class ShapeRange(NamedTuple):
+    min: tuple[int, ...]
+    opt: tuple[int, ...]
+    max: tuple[int, ...]
+
+
+class Profile(dict[str, ShapeRange]):
+    """The least, the usual and the largest shape of each input. For an input that is a shape, they are its values."""
+
+    def add(self, name: str, min: Iterable[int], opt: Iterable[int], max: Iterable[int]) -> Self:
+        """Set an input's range, and return the profile, so that calls can be chained."""
+        shapes = ShapeRange(*(tuple(map(int, shape)) for shape in (min, opt, max)))
+        if len(set(map(len, shapes))) > 1 or any(not a <= b <= c for a, b, c in zip(*shapes, strict=True)):
+            spelt = ", ".join(str(list(shape)) for shape in shapes)
+            raise InputError(f"the profile of {name!r} needs min <= opt <= max on every axis, not {spelt}.")
+        self[name] = shapes
+        return self
+
+    def fill_defaults(self, network: Any, default_shape_value: int | None = None) -> Self:
+        """Give each dynamic input that has no range one fixed shape, with 1 for its free sizes."""
+        size = 1 if default_shape_value is None else default_shape_value
+        for name, tensor in _inputs(network).items():
+            if name not in self and _needs_range(tensor):
+                shape = [size if n < 0 else n for n in tensor.shape]
+                shape = [size] * math.prod(shape) if tensor.is_shape_tensor else shape
+                _log.warning("No profile covers input %r, so the engine takes only %s for it.", name, shape)
+                self.add(name, shape, shape, shape)
+        return self
+
+    def to_trt(self, builder: Any, network: Any) -> Any:
+        """The `IOptimizationProfile`."""
+        profile, inputs = builder.create_optimization_profile(), _inputs(network)
+        for name, shapes in self.items():
+            if name not in inputs:  # TensorRT would ignore it
+                raise InputError(f"the profile names {name!r}, which is no input.{nearest(name, inputs)}")
+            tensor = inputs[name]
+            if tensor.is_shape_tensor:
+                profile.set_shape_input(tensor.name, *map(list, shapes))
+            elif all(fits(shape, tensor.shape) for shape in shapes):
+                profile.set_shape(tensor.name, *shapes)
+            else:
+                raise InputError(f"the profile of {name!r} does not fit its shape {list(tensor.shape)}.")
+        return profile
+
+
+def model_name(name: str, outputs: Collection[str]) -> str:
+    """What the model calls an input. TensorRT renames one that is also an output."""
+    return name[2:] if name.startswith("__") and name[2:] in outputs else name
+
+
+def profile_for(network: Any, feeds: Sequence[Feed]) -> Profile:
+    """The narrowest profile that takes all the feeds, tuned for the largest of them."""
+    profile = Profile()
+    by_size = sorted(feeds, key=lambda feed: sum(np.size(value) for value in feed.values()))
+    for name, tensor in _inputs(network).items():
+        if _needs_range(tensor) and (values := [feed[name] for feed in by_size if name in feed]):
+            rows = [np.ravel(value) if tensor.is_shape_tensor else np.shape(value) for value in values]
+            if len(set(map(len, rows))) > 1:
+                raise InputError(f"the feeds give {name!r} different ranks, and an engine takes only one.")
+            profile.add(name, np.min(rows, axis=0), rows[-1], np.max(rows, axis=0))
+    return profile
+
+
+def _inputs(network: Any) -> dict[str, Any]:
+    outputs = {network.get_output(i).name for i in range(network.num_outputs)}
+    return {model_name(tensor.name, outputs): tensor for tensor in map(network.get_input, range(network.num_inputs))}
+
+
+def _needs_range(tensor: Any) -> bool:
+    return bool(tensor.is_shape_tensor or any(size < 0 for size in tensor.shape))

@@ -1,0 +1,189 @@
+"""Running a TensorRT engine."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.loaders.graph.errors import BackendError, InputError, listed
+from onnxchain.loaders.metadata import TensorMetadata
+from onnxchain.runners.base import BaseRunner
+from onnxchain.runners.trt import cuda, library
+from onnxchain.runners.trt.profiles import model_name
+
+_TYPES = {
+    "FLOAT": np.float32,
+    "HALF": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "FP8": ml_dtypes.float8_e4m3fn,
+    "INT8": np.int8,
+    "INT32": np.int32,
+    "INT64": np.int64,
+    "UINT8": np.uint8,
+    "BOOL": np.bool_,
+}
+
+
+@dataclass(frozen=True)
+class _Port:
+    name: str
+    dtype: np.dtype[Any]
+    on_host: bool
+
+
+class TrtRunner(BaseRunner):
+    """Runs a TensorRT engine on the current GPU."""
+
+    def __init__(self, engine: Any, name: str | None = None, optimization_profile: int | None = None) -> None:
+        """`engine` is an engine, an execution context, or a loader that gives either."""
+        super().__init__(name, "tensorrt")
+        self._source, self._profile = engine, optimization_profile
+        self.engine: Any = None
+        self.context: Any = None
+
+    def activate_impl(self) -> None:
+        trt = library.tensorrt()
+        cuda.require_gpu()
+        made: Any = Evaluation([self._source]).result(self._source)
+        if not hasattr(made, "execute_async_v3") and not hasattr(made, "create_execution_context"):
+            raise InputError(f"TrtRunner takes an engine, as EngineFromNetwork gives it, not {type(made).__name__}.")
+        library.forget_errors()
+        context = made if hasattr(made, "execute_async_v3") else made.create_execution_context()
+        if context is None:
+            raise library.failure("cannot create an execution context")
+        self.engine, self.context = context.engine, context
+        names = [self.engine.get_tensor_name(i) for i in range(self.engine.num_io_tensors)]
+        outputs = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT]
+        self._outputs = list(map(self._port, outputs))
+        self._inputs = {model_name(name, outputs): self._port(name) for name in names if name not in outputs}
+        self._device = cuda.Device()
+        self._allocator = _allocator_type()(self._device)
+        try:
+            if self._profile is not None:
+                self._select(self._profile)
+        except BaseException:
+            self.deactivate_impl()
+            raise
+
+    def deactivate_impl(self) -> None:
+        self._device.close()
+        self.engine = self.context = None
+
+    def set_profile(self, index: int) -> None:
+        """Use another of the engine's optimization profiles."""
+        self._require_active()
+        self._select(index)
+
+    def get_input_metadata_impl(self) -> TensorMetadata:
+        metadata = TensorMetadata()
+        for name, port in self._inputs.items():
+            metadata.add(name, port.dtype, self.engine.get_tensor_shape(port.name))
+        return metadata
+
+    def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
+        if fixed := [name for name in feed_dict if name not in self._inputs]:
+            raise BackendError(f"the engine has no input {listed(fixed)}. An input with a default becomes a constant.")
+        library.forget_errors()
+        # TensorRT reads and writes host tensors as late as it runs, so these stay alive until the end.
+        on_host = {port.name: self._bind_input(name, port, feed_dict[name]) for name, port in self._inputs.items()}
+        if unknown := self.context.infer_shapes():
+            raise library.failure(f"cannot derive shapes without {listed(unknown)}")
+        shapes = {port.name: self._bind_output(port, on_host) for port in self._outputs}
+        self._allocator.shapes, self._allocator.error = {}, None
+        queued = self.context.execute_async_v3(self._device.stream)
+        self._device.synchronize()
+        if self._allocator.error is not None:
+            raise self._allocator.error
+        if not queued:
+            raise library.failure("failed to run the engine")
+        shapes |= self._allocator.shapes
+        outputs = {}
+        for port in self._outputs:
+            if min(shape := shapes[port.name], default=0) < 0:
+                raise library.failure(f"did not give the shape of {port.name!r}")
+            outputs[port.name] = (
+                on_host[port.name] if port.on_host else self._device.download(port.name, shape, port.dtype)
+            )
+        self._device.synchronize()
+        return outputs
+
+    def _bind_input(self, name: str, port: _Port, value: Any) -> Array:
+        array = _in_type(name, np.asarray(value, order="C"), port.dtype)
+        if not self.context.set_input_shape(port.name, array.shape):
+            raise library.failure(f"does not take the shape {list(array.shape)} for {name!r}")
+        self._point(port, array.ctypes.data if port.on_host else self._device.upload(port.name, array))
+        return array
+
+    def _bind_output(self, port: _Port, on_host: dict[str, Array]) -> tuple[int, ...]:
+        shape = tuple(self.context.get_tensor_shape(port.name))
+        if min(shape, default=0) < 0:  # it depends on the data
+            if port.on_host or not self.context.set_output_allocator(port.name, self._allocator):
+                raise library.failure(f"takes no allocator for {port.name!r}")
+            self.context.set_tensor_address(port.name, 0)
+        elif port.on_host:
+            on_host[port.name] = np.empty(shape, port.dtype)
+            self._point(port, on_host[port.name].ctypes.data)
+        else:
+            self._point(port, self._device.reserve(port.name, math.prod(shape) * port.dtype.itemsize))
+        return shape
+
+    def _point(self, port: _Port, address: int) -> None:
+        if not self.context.set_tensor_address(port.name, address):
+            raise library.failure(f"refuses the memory for {port.name!r}")
+
+    def _select(self, index: int) -> None:
+        if not 0 <= index < self.engine.num_optimization_profiles:
+            raise InputError(f"there is no profile {index}: the engine has {self.engine.num_optimization_profiles}.")
+        if not self.context.set_optimization_profile_async(index, self._device.stream):
+            raise library.failure(f"cannot switch to profile {index}")
+
+    def _port(self, name: str) -> _Port:
+        trt, kind = library.tensorrt(), self.engine.get_tensor_dtype(name).name
+        if kind not in _TYPES:
+            raise BackendError(f"{name!r} has the type {kind}, which cannot be copied. Cast it in the model.")
+        if self.engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
+            raise BackendError(f"{name!r} has a vectorized format. Build the engine with linear inputs and outputs.")
+        return _Port(name, np.dtype(_TYPES[kind]), self.engine.get_tensor_location(name) == trt.TensorLocation.HOST)
+
+    def _version(self) -> str:
+        return library.version()
+
+
+def _in_type(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """An address carries no type. The parser narrows float64 by itself, so that is converted."""
+    if array.dtype != dtype and (array.dtype, dtype) != (np.float64, np.float32):
+        raise InputError(f"input {name!r} must be {dtype.name}, not {array.dtype.name}.")
+    return array.astype(dtype, copy=False)
+
+
+@functools.cache
+def _allocator_type() -> Any:
+    base = library.tensorrt().IOutputAllocator
+
+    class Allocator(base):  # type: ignore[misc, valid-type]
+        """Memory for outputs whose shapes depend on the data."""
+
+        def __init__(self, device: cuda.Device) -> None:
+            base.__init__(self)
+            self.device = device
+            self.shapes: dict[str, tuple[int, ...]] = {}
+            self.error: Exception | None = None
+
+        def reallocate_output_async(self, tensor_name: str, memory: Any, size: int, alignment: int, stream: Any) -> int:
+            try:
+                return self.device.reserve(tensor_name, size)
+            except Exception as error:  # TensorRT would only print it
+                self.error = error
+                return 0
+
+        def notify_shape(self, tensor_name: str, shape: Any) -> None:
+            self.shapes[tensor_name] = tuple(shape)
+
+    return Allocator
