@@ -87,7 +87,7 @@ def schema_for(node: Node) -> OpSchema | None:
 
 def declared_type(schema: OpSchema | None, name: str) -> int | None:
     """The type that a standard op gives one of its attributes."""
-    return int(schema.attributes[name].type) if schema is not None and name in schema.attributes else None
+    return schema.attributes[name].type.value if schema is not None and name in schema.attributes else None
 
 
 def decode(attribute: AttributeProto, weights: WeightStore) -> Any:
@@ -121,7 +121,7 @@ def encode(name: str, value: Any, weights: WeightStore, kind: int | None = None)
 
 
 def _numbers(array: Array, kind: int) -> Any:
-    converted = array.astype(_NUMBER_TYPES[kind])  # type: ignore[index]
+    converted = array.astype(_NUMBER_TYPES[kind])
     if converted.dtype.kind == "i" and not np.array_equal(converted, array):
         raise ValueError("it takes whole numbers")
     if kind in (AttributeProto.FLOATS, AttributeProto.INTS):

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Container, Iterable, Sequence
 
 from onnxchain.loaders.graph import editing
 from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.ir import Index, Node, Port, Scope, Tensor
+from onnxchain.loaders.graph.ir import Index, Node, Scope, Tensor
 
 
 class Loan:
@@ -97,8 +98,9 @@ class Loan:
             editing.rename(new, name)
         else:
             new = editing.add_node(scope, "Identity", [new], [self.index.local(scope, name)]).outputs[0]
-        for inner in scope.walk():
-            editing.set_outputs(inner, [Port(new, p.info) if p.tensor is old else p for p in inner.output_ports])
+        for inner in itertools.takewhile(lambda _: old.is_output, scope.walk()):
+            for port in [port for port in inner.output_ports if port.tensor is old]:
+                editing.set_port(port, new)
 
     def _find(self, name: str, scope: Scope) -> Tensor | None:
         if (tensor := scope.find(name)) or name not in self.index.names:

@@ -11,7 +11,8 @@ from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.lending import Loan
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.patterns.dags import Dag, MisfitError, Part, PatternMapping, Sketch, View, in_order, itself
-from onnxchain.loaders.sources import is_surgeon_graph, to_graph
+from onnxchain.loaders.graph.surgeon import is_surgeon_graph
+from onnxchain.loaders.sources import to_graph
 from onnxchain.loaders.surgery.mirroring import Mirror
 
 
@@ -90,7 +91,7 @@ class GraphPattern:
             miss = Dag(self._sketch, view).matcher.miss(own, anywhere=True)
         except MisfitError as error:
             return str(error)
-        return miss and miss.reason
+        return miss.reason if miss else None
 
     def _new_tensor(self) -> int:
         self._sketch.tensor_count += 1

@@ -79,7 +79,8 @@ class TextReplacement:
         ours, theirs = (len(inputs), len(self._outputs)), (len(template.inputs), len(template.outputs))
         if ours != theirs:
             raise InputError(
-                f"the replacement has {ours[0]} inputs and {ours[1]} outputs, and the pattern {theirs[0]} and {theirs[1]}."
+                f"the replacement has {ours[0]} inputs and {ours[1]} outputs, "
+                f"and the pattern has {theirs[0]} and {theirs[1]}."
             )
         self._slots |= zip(inputs, template.inputs, strict=True)
 

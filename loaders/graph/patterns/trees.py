@@ -57,7 +57,7 @@ class Tree:
             found = self.matcher.match(node)
         else:
             found = self.matcher.match(node, lambda match: None if accept(MatchResult(self, match)) else "declined")
-        return found and MatchResult(self, found)
+        return MatchResult(self, found) if found else None
 
     def _add_node(self, pattern: OpTypePattern) -> int:
         specs, slot = self.template.specs, self.template.add_slot(pattern.name or "")
@@ -152,4 +152,4 @@ class GraphMatcher:
     def explain(self, op: Node) -> str | None:
         """Why this node is not the root of a match, or None if it is."""
         miss = self._tree.matcher.miss(op)
-        return miss and miss.reason
+        return miss.reason if miss else None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.errors import InputError, StepError
+from onnxchain.loaders.graph.errors import InputError, StepError, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.lending import Loan
 from onnxchain.loaders.graph.model import Graph
@@ -60,14 +60,15 @@ class Rewrite(Transform):
     make a cycle. It does not prove that a replacement computes the same: add a check.
     """
 
-    rules: Sequence[Rule]
+    rules: Sequence[Rule | Mapping[str, Any]]
     """Each has a `pattern` and a `replacement` in ONNX's text syntax, and may have `expect` and `name`."""
+
+    def __post_init__(self) -> None:
+        _as_rules(self.rules)
 
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
-        given: Any = self.rules
-        for number, item in enumerate([given] if isinstance(given, Rule | dict) else given, 1):
-            rule = _as_rule(item)
+        for number, rule in enumerate(_as_rules(self.rules), 1):
             label = f"rule {rule.name!r}" if rule.name else f"rule {number}"
             try:
                 replaced, report = _Application(rule, graph).run()
@@ -117,7 +118,7 @@ class _Application:
         return tally.replaced, _report(tally) + (self._nearest_miss() if is_short else "")
 
     def _objection(self, match: Match) -> str | None:
-        return self._text and self._text.objection(match)
+        return self._text.objection(match) if self._text else None
 
     def _build(self, match: Match) -> list[Tensor] | None:
         root = match.nodes[match.template.root]
@@ -136,16 +137,25 @@ class _Application:
         candidates = [node for node in self._graph.nodes() if root.admits(node)]
         misses = [(miss, node) for node in candidates if (miss := self._matcher.miss(node, False, self._objection))]
         if not misses:
-            return "" if candidates else f"; the model has no further {root.text} node"
+            return "" if candidates else f"; the model has no {root.text} node"
         miss, node = max(misses, key=lambda pair: pair[0].depth)
         return f"; the nearest miss ends at {node}: {miss.reason}"
 
 
+def _as_rules(given: Any) -> list[Rule]:
+    return [_as_rule(item) for item in (given if isinstance(given, list | tuple) else [given])]
+
+
 def _as_rule(item: Any) -> Rule:
-    try:
-        return item if isinstance(item, Rule) else Rule(**item) if isinstance(item, dict) else Rule(*item)
-    except TypeError as error:
-        raise InputError(f"expected a Rule, with a pattern and a replacement, not {item!r}.") from error
+    if isinstance(item, Rule):
+        return item
+    keys = [field.name for field in fields(Rule)]
+    for key in item if isinstance(item, Mapping) else ():
+        if key not in keys:
+            raise InputError(f"a rule has no key {key!r}.{nearest(str(key), keys)}")
+    if not isinstance(item, Mapping) or not {"pattern", "replacement"} <= item.keys():
+        raise InputError(f"a rule needs a pattern and a replacement, which {item!r} does not have.")
+    return Rule(**item)
 
 
 def _report(tally: Tally) -> str:

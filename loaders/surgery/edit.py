@@ -1,0 +1,50 @@
+"""The step that hands the graph to a user's function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from onnx import ModelProto
+
+from onnxchain.loaders.base import FilePath, Transform, immediate
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.lending import Loan
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.ordering import sorted_nodes
+from onnxchain.loaders.graph.settling import settle
+from onnxchain.loaders.scripts import load_attribute
+
+
+@dataclass(frozen=True)
+class EditGraph(Transform):
+    """Call a function that edits the `Graph` in place. No weight is loaded unless the function reads it.
+
+    Afterwards a cycle or a tensor whose node was removed is an error, and declared types that the edits made wrong
+    are corrected.
+    """
+
+    func: Callable[[Graph], Any] | str
+    """The function, or its name in `script`."""
+    script: FilePath | None = None
+    """The Python file that defines it. This runs the file's code."""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.func, str) == (self.script is None):
+            raise InputError("give EditGraph a function, or a function's name as func and its file as script.")
+
+    def transform(self, graph: Graph) -> None:
+        function = load_attribute(self.script, str(self.func)) if self.script else self.func
+        if not callable(function):
+            raise InputError(f"func must be a function that takes the graph, not {function!r}.")
+        Loan.of(graph.index)
+        result = function(graph)
+        if isinstance(result, Graph | ModelProto) and result is not graph:
+            raise InputError("func returned another model. It must edit the graph that it is given, in place.")
+        settle(graph)
+        for scope in graph.index.main.walk():
+            sorted_nodes(scope)
+
+
+edit_graph = immediate(EditGraph)
