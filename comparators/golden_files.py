@@ -113,7 +113,9 @@ def _write_archive(path: Path, arrays: Mapping[str, Any]) -> None:
     with open(path, "wb") as file:
         with zipfile.ZipFile(file, "w") as archive:
             for key, array in arrays.items():
-                with archive.open(zipfile.ZipInfo(f"{key}.npy"), "w", force_zip64=True) as member:
+                entry = zipfile.ZipInfo(f"{key}.npy")
+                entry.compress_type = zipfile.ZIP_DEFLATED
+                with archive.open(entry, "w", force_zip64=True) as member:
                     np.lib.format.write_array(member, array, allow_pickle=False)
         file.flush()
         os.fsync(file.fileno())

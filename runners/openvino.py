@@ -96,7 +96,9 @@ class OpenVinoRunner(ModelRunner):
             path = Path(folder, "model.onnx")
             write_model(graph, path, Layout())
             try:
-                return core.compile_model(core.read_model(path), options.device, {**properties, **options.properties})
+                model = core.read_model(path)
+                _bypass_string_copies(model)
+                return core.compile_model(model, options.device, {**properties, **options.properties})
             except Exception as error:
                 raise BackendError(f"OpenVINO cannot load the model: {_explain(error)}") from error
 
@@ -109,7 +111,8 @@ class OpenVinoRunner(ModelRunner):
         try:
             for position, name in enumerate(self._inputs):
                 self._request.set_input_tensor(position, _to_tensor(np.asarray(feed_dict[name])))
-            self._request.infer(share_outputs=True, decode_strings=False)
+            self._request.start_async()  # `infer` would convert every output a second time
+            self._request.wait()
         except RuntimeError as error:
             raise BackendError(f"OpenVINO failed: {_explain(error)}") from error
         return {name: _to_array(self._request.get_output_tensor(i)) for i, name in enumerate(self._outputs)}
@@ -124,6 +127,14 @@ class OpenVinoRunner(ModelRunner):
 def _library() -> Any:
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
     return import_extra("openvino", "openvino")
+
+
+def _bypass_string_copies(model: Any) -> None:
+    """Its Identity copies strings as plain bytes and then frees them twice, which ends the process."""
+    for op in model.get_ordered_ops():
+        if op.get_type_name() == "Identity" and op.get_output_element_type(0).get_type_name() == "string":
+            for reader in op.output(0).get_target_inputs():
+                reader.replace_source_output(op.input_value(0))
 
 
 def _to_tensor(array: Any) -> Any:

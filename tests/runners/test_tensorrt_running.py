@@ -1,0 +1,173 @@
+"""The run path. Only the tests marked `gpu` say anything of real hardware; the others use doubles."""
+
+import inspect
+import re
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from onnxchain import (
+    BackendError,
+    CreateConfig,
+    EngineFromNetwork,
+    EngineFromPath,
+    InputError,
+    NetworkFromOnnxBytes,
+    Profile,
+    SaveEngine,
+    TrtRunner,
+    compare,
+)
+from onnxchain.runners.trt import backend, cuda, library
+from support import DEMO, ROOT, assert_same_value, command, infer, load_script, noise, parse
+
+trt = pytest.importorskip("tensorrt_rtx")
+real_cuda = pytest.importorskip("cuda.bindings.runtime")
+doubles = load_script(Path(__file__).with_name("trt_doubles.py"))
+
+SCALE = parse("g (float[N, 3] x) => (float[N, 3] y, float[N, 3] x) { y = Mul(x, k) }", k=np.float32(2))
+NONZERO = parse("g (float[N] x) => (int64[1, data] y) { y = NonZero(x) }")
+RESHAPE = parse("g (float[6] x, int64[2] to) => (float[A, B] y, int64[2] s) { y = Reshape(x, to) s = Shape(y) }")
+NARROW = parse("g (float[N] x) => (bfloat16[N] y) { y = Cast<to=16>(x) }")
+CASES = {
+    "growing and empty": (SCALE, {"x": [(0, 3), (2, 3), (8, 3)]}, [{"x": noise(n, 3)} for n in (2, 8, 0, 1)]),
+    "strided": (SCALE, {"x": [(2, 3)] * 3}, [{"x": noise(3, 2).T}]),
+    "bfloat16": (NARROW, {"x": [(3,)] * 3}, [{"x": noise(3)}]),
+    "shape input": (RESHAPE, {"to": [(2, 2), (2, 3), (3, 3)]}, [{"x": noise(6), "to": np.array([3, 2])}]),
+    "data-dependent": (
+        NONZERO,
+        {"x": [(1,), (3,), (8,)]},
+        [{"x": np.float32(v)} for v in ([0, 1, 2], [0, 0], [1] * 8)],
+    ),
+}
+
+
+@pytest.fixture
+def device(monkeypatch):
+    double = doubles.Cuda()
+    monkeypatch.setattr(cuda, "runtime", lambda: double)
+    yield double
+    assert not double.memory
+    assert not double.streams
+
+
+@pytest.fixture
+def gpu():
+    try:
+        cuda.require_gpu()
+    except BackendError as error:
+        pytest.skip(str(error))
+
+
+def assert_runs(runner, model, feeds):
+    with runner:
+        results = [runner.infer(feed) for feed in feeds]
+    for feed, outputs in zip(feeds, results, strict=True):
+        wanted = infer(model, **feed)
+        assert set(outputs) == set(wanted)
+        for name, value in wanted.items():
+            assert_same_value(outputs[name], value)
+
+
+@pytest.mark.parametrize(("double", "real"), [("Engine", "ICudaEngine"), ("Context", "IExecutionContext")])
+def test_the_doubles_have_only_methods_of_the_real_classes_with_their_parameters(double, real):
+    for name, member in vars(getattr(doubles, double)).items():
+        if not name.startswith("_"):
+            original = getattr(getattr(trt, real), name)
+            assert isinstance(member, property) == isinstance(original, property), name
+            if not isinstance(member, property):
+                overloads = re.findall(rf"{name}\((self.*)\) ->", original.__doc__)
+                required = [re.findall(r"(\w+): [^,=]+(?:,|$)", overload) for overload in overloads]
+                assert list(inspect.signature(member).parameters) in required, name
+
+
+def test_the_cuda_double_and_our_allocator_have_the_real_parameters():
+    for name, member in vars(doubles.Cuda).items():
+        if name.startswith("cuda") and inspect.isfunction(member):
+            assert list(inspect.signature(member).parameters)[1:] == list(
+                inspect.signature(getattr(real_cuda, name)).parameters
+            )
+    assert all(hasattr(real_cuda.cudaDeviceProp, name) for name in ("name", "major", "minor"))
+    from onnxchain.runners.trt.runner import _allocator_type
+
+    for name in ("reallocate_output_async", "notify_shape"):
+        parameters = ", ".join(inspect.signature(getattr(_allocator_type(), name)).parameters)
+        assert f"def {name}({parameters})" in trt.IOutputAllocator.__doc__
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_values_go_to_the_device_and_back(device, case):
+    model, _, feeds = CASES[case]
+    assert_runs(TrtRunner(doubles.Engine(model, device, on_host=("to", "s"))), model, feeds)
+
+
+def test_a_shape_outside_the_profile_is_an_error_until_another_profile_is_chosen(device):
+    with TrtRunner(doubles.Engine(SCALE, device, profiles=(2, 8))) as runner:
+        with pytest.raises(BackendError, match=r"does not take the shape \[5, 3\] for 'x'"):
+            runner.infer({"x": noise(5, 3)})
+        runner.set_profile(1)
+        assert runner.infer({"x": noise(5, 3)})["y"].shape == (5, 3)
+    with pytest.raises(InputError, match="no profile 3"):
+        TrtRunner(doubles.Engine(SCALE, device), optimization_profile=3).activate()
+
+
+def test_bytes_of_another_type_never_reach_the_engine(device):
+    with TrtRunner(doubles.Engine(SCALE, device)) as runner:
+        assert_same_value(runner.infer({"x": np.ones((1, 3))}, check_inputs=False)["y"], np.full((1, 3), 2, "f"))
+        with pytest.raises(InputError, match="must be float32, not int32"):
+            runner.infer({"x": np.ones((1, 3), np.int32)}, check_inputs=False)
+
+
+def test_an_error_inside_the_allocator_is_raised(device):
+    device.most_bytes = 50
+    with TrtRunner(doubles.Engine(NONZERO, device)) as runner, pytest.raises(BackendError, match="MemoryAllocation"):
+        runner.infer({"x": noise(4)})
+
+
+def test_a_cached_engine_that_does_not_load_is_built_once_more(device, monkeypatch):
+    model = parse("g (float[N, 3] x) => (float[N, 3] y) { y = Relu(x) }")
+    loads, feed = [], {"x": noise(2, 3)}
+
+    def deserialize(plan):
+        loads.append(plan)
+        if len(loads) == 2:
+            raise BackendError("another driver")
+        return doubles.Engine(model, device)
+
+    monkeypatch.setattr(backend, "deserialize", deserialize)
+    assert all(compare(model, model, inputs=feed, candidate_runner="tensorrt") for _ in range(2))
+    assert len(loads) == 3
+
+
+@pytest.mark.gpu
+def test_memory_makes_a_round_trip_on_a_real_gpu(gpu):
+    device = cuda.Device()
+    arrays = [noise(3, 5), noise(0, 2), noise(1 << 20), noise(4).astype(ml_dtypes.bfloat16), np.array(True)]
+    for array in arrays:
+        assert device.upload("x", array) % 256 == 0
+        back = device.download("x", array.shape, array.dtype)
+        device.synchronize()
+        assert_same_value(back, array, 0, 0)
+    device.close()
+    assert "CUDA" in cuda.describe_gpu()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES)
+def test_a_real_engine_is_saved_loaded_and_run(gpu, tmp_path, case):
+    if case == "data-dependent" and library.is_rtx():
+        pytest.skip("TensorRT-RTX does not parse NonZero")
+    model, ranges, feeds = CASES[case]
+    profile = Profile()
+    for name, shapes in ranges.items():
+        profile.add(name, *shapes)
+    SaveEngine(EngineFromNetwork(NetworkFromOnnxBytes(model), CreateConfig(profiles=[profile])), tmp_path / "e").run()
+    assert_runs(TrtRunner(EngineFromPath(tmp_path / "e")), model, feeds)
+
+
+@pytest.mark.gpu
+def test_the_example_passes_on_a_real_gpu(gpu, minilm):
+    assert compare(DEMO, DEMO, candidate_runner="tensorrt")
+    assert command("run", ROOT / "configs" / "tensorrt.yaml", "--set", f"source={minilm}").exit_code == 0
