@@ -18,6 +18,7 @@ from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.patterns.template import is_constant
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.loaders.surgery.marks import Mark, find_marks, select, strip_marks
+from onnxchain.loaders.surgery.sizes import localize_sizes
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class ExtractMarked(Transform):
         tensors = strip_marks(graph, marks, _separate(starts, ends, {mark.node for mark in marks}))
         analysis = Analysis(graph, DESCRIPTIVE)
         inputs, outputs = (_ports(side, tensors, analysis) for side in (starts, ends))
+        if starts:
+            localize_sizes(analysis, [port.tensor for port in inputs])
         extract(graph, list(inputs) or None, list(outputs) or None)
         main = graph.index.main
         if starts and not any(tensor.is_used for tensor in main.inputs):

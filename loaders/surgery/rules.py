@@ -95,8 +95,10 @@ class _Application:
         snippet = parse_snippet(rule.replacement, "replacement") if isinstance(rule.replacement, str) else None
         shared: tuple[Any, ...] = ()
         if isinstance(rule.pattern, str):
-            named = snippet.made if snippet and snippet.outputs is None else ()
-            text = TextPattern(parse_snippet(rule.pattern, "pattern"), graph, named)
+            pattern = parse_snippet(rule.pattern, "pattern")
+            # A name that both sides make and read is a scratch name, and need not mean the same in both.
+            named = set(snippet.made) - (snippet.read & pattern.read) if snippet and snippet.outputs is None else ()
+            text = TextPattern(pattern, graph, named)
             self._matcher, self._view, shared = text.matcher, text.layout.mapping, (text.references, text.captured)
         elif isinstance(rule.pattern, OpTypePattern):
             tree = Tree(rule.pattern)

@@ -31,6 +31,10 @@ class Snippet:
         return [name for node in self.nodes for name in node.output if name]
 
     @property
+    def read(self) -> set[str]:
+        return {name for node in self.nodes for name in node.input}
+
+    @property
     def free(self) -> list[str]:
         """The tensors that are read and not made."""
         made = {"", *self.made}

@@ -41,7 +41,7 @@ class TextPattern:
         self.layout = Layout([self._slots[name] for name in inputs], [], {})
         for proto in snippet.nodes:
             self._add(proto)
-        read = {name for proto in snippet.nodes for name in proto.input}
+        read = snippet.read
         if unread := [name for name in self.layout.constants if name not in read]:
             raise InputError(f"no node of the pattern reads its constant {unread[0]!r}.")
         computed = [name for name in snippet.made if name not in self.layout.constants]

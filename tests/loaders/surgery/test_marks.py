@@ -78,6 +78,11 @@ def test_a_mark_supplies_the_type_that_cannot_be_inferred():
     assert infer(extract_model(model_of(nodes), "f:input"), a=X)["y"].tolist() == [1, 2]
 
 
+def test_a_size_that_was_read_before_the_cut_comes_from_the_new_input():
+    nodes = f"n = Shape(x) t = Neg(x) p = {mark('f', 'input', 'a')}(t) y = Reshape(p, n)"
+    assert infer(extract_model(model_of(nodes), "f:input"), a=X)["y"].tolist() == X.tolist()
+
+
 def test_marks_in_subgraphs_and_functions_are_removed_but_not_cut_at():
     branch = f"t () => (float[N] r) {{ n = my.F(x) r = {mark('f', 'output')}(n) }}"
     function = f'<domain: "my", opset_import: ["mmcv": 1]> F (p) => (q) {{ q = {mark("g", "input")}(p) }}'

@@ -43,6 +43,11 @@ def test_a_rule_does_not_match_what_it_made():
     assert ops(rewrite(model_of("y = Abs(x)"), [Rule("y = Abs(x)", "a = Abs(x) y = Abs(a)")])) == ["Abs", "Abs"]
 
 
+def test_a_scratch_name_on_both_sides_is_no_output():
+    model = model_of("t = Neg(x) y = Abs(t)", "y t")
+    assert rewrite(model, [Rule("t = Neg(x) y = Abs(t)", "t = Mul(x, x) y = Sqrt(t)")]) == model
+
+
 SIBLINGS = Rule("a = Add(x, p) b = Sub(x, q)", "a, b = my.AddAndSub(x, p, q)")
 
 

@@ -113,7 +113,7 @@ class Network(torch.nn.Module):
 
     @mark("head", inputs="features", outputs=["scores", "best"])
     def head(self, features):
-        scores = self.linear(features.mean((2, 3)))
+        scores = self.linear(features.reshape(features.shape[0], 4, -1).mean(2))
         return scores, scores.argmax(1)
 
     def forward(self, x):

@@ -1,0 +1,57 @@
+"""Making a part of a model take its sizes from its own inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxchain.loaders.graph import editing
+from onnxchain.loaders.graph.analysis.dims import Dim
+from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.ir import Tensor
+from onnxchain.loaders.graph.ordering import sorted_nodes
+
+
+def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
+    """Where a size comes from outside the part and one of its inputs has the same, read it from that input.
+
+    PyTorch's exporter takes a dynamic size from the model's own input, whichever tensor the code asked for it.
+    """
+    main = analysis.graph.index.main
+    axes = {dim: (tensor, axis) for tensor in inputs for axis, dim in enumerate(analysis[tensor].shape or ())}
+    outside = {tensor for tensor in main.inputs if tensor.is_fed}.difference(inputs)
+    for node in sorted_nodes(main):
+        if outside.isdisjoint(node.dependencies()):
+            continue
+        for position, tensor in enumerate(node.outputs):
+            if not tensor or tensor in inputs:
+                continue
+            fact = analysis[tensor]
+            sizes = fact.elements if fact.dtype == TensorProto.INT64 else None
+            if sizes and fact.value is not None and all(isinstance(size, int) or size in axes for size in sizes):
+                editing.set_output(node, position, editing.new_tensor(main, tensor.name))
+                _define(tensor, sizes, fact.value.shape, axes)
+            else:
+                outside.add(tensor)
+
+
+def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[Dim, tuple[Tensor, int]]) -> None:
+    scope = result.scope
+
+    def constant(values: Sequence[int]) -> Tensor:
+        return editing.add_constant(
+            scope, f"{result.name}_k", scope.index.weights.make_tensor(np.array(values, np.int64))
+        )
+
+    def apply(op: str, *operands: Tensor, **attributes: int) -> Tensor:
+        return editing.add_node(scope, op, operands, [editing.new_tensor(scope, result.name)], **attributes).outputs[0]
+
+    pieces = [
+        constant([size])
+        if isinstance(size, int)
+        else apply("Gather", apply("Shape", axes[size][0]), constant([axes[size][1]]))
+        for size in sizes
+    ]
+    editing.add_node(scope, "Reshape", [apply("Concat", *pieces, axis=0), constant(shape)], [result])
