@@ -17,7 +17,7 @@ from onnxchain.loaders.graph.weights import WeightStore
 if TYPE_CHECKING:
     from onnxchain.loaders.graph.ir import Node
 
-_NUMBER_TYPES = {
+_NUMBER_TYPES: dict[int, type] = {
     AttributeProto.FLOAT: np.float64,
     AttributeProto.FLOATS: np.float64,
     AttributeProto.INT: np.int64,
@@ -87,7 +87,8 @@ def schema_for(node: Node) -> OpSchema | None:
 
 def declared_type(schema: OpSchema | None, name: str) -> int | None:
     """The type that a standard op gives one of its attributes."""
-    return schema.attributes[name].type.value if schema is not None and name in schema.attributes else None
+    formal: Any = schema.attributes.get(name) if schema is not None else None
+    return None if formal is None else int(formal.type)
 
 
 def decode(attribute: AttributeProto, weights: WeightStore) -> Any:
@@ -115,7 +116,7 @@ def encode(name: str, value: Any, weights: WeightStore, kind: int | None = None)
             value = weights.make_tensor(as_array(value))
         elif kind is None and isinstance(value, list | tuple) and not value:
             kind = AttributeProto.INTS
-        return helper.make_attribute(name, value, attr_type=kind)  # type: ignore[arg-type]
+        return helper.make_attribute(name, value, attr_type=kind)
     except (TypeError, ValueError) as error:
         raise InputError(f"the attribute {name!r} cannot take {value!r}: {one_line(error)}.") from error
 

@@ -47,6 +47,7 @@ def convert(
     graph_def: Any, inputs: list[str], outputs: list[str], opset: int, optimize: bool, renames: Mapping[str, str]
 ) -> ModelProto:
     tf, converter = tensorflow(), tf2onnx()
+    _spell_out_gelu(graph_def)
     with _complaints() as complaints, tf.Graph().as_default() as graph:
         try:
             tf.import_graph_def(graph_def, name="")
@@ -64,6 +65,16 @@ def convert(
         model: ModelProto = converted.make_model("converted from TensorFlow")
     _check(model)
     return model
+
+
+def _spell_out_gelu(graph_def: Any) -> None:
+    """TensorFlow's exact GELU uses Erfc, which tf2onnx lacks. Elsewhere `1 - erf` would lose the small values."""
+    tf = tensorflow()
+    for node in [node for node in graph_def.node if node.op == "Erfc" and "gelu" in node.name.lower()]:
+        erf = graph_def.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr=node.attr)
+        one = graph_def.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": node.attr["T"]})
+        one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1.0, node.attr["T"].type))
+        node.op, node.input[:] = "Sub", [one.name, erf.name]
 
 
 def _check(model: ModelProto) -> None:

@@ -67,7 +67,7 @@ def test_an_unsupported_op_is_named_also_inside_a_branch(tmp_path):
 
 def test_a_sequential_model_converts_in_inference_mode_from_object_file_and_saved_model(tmp_path):
     layers = [keras.layers.Conv2D(4, 3), keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)]
-    layers += [keras.layers.Flatten(), keras.layers.Dense(3)]
+    layers += [keras.layers.Flatten(), keras.layers.Dense(3, activation="gelu")]
     model = keras.Sequential([keras.Input((8, 8, 2), name="image"), *layers])
     model.save(tmp_path / "m.keras")
     model.export(tmp_path / "saved", verbose=False)
