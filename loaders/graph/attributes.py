@@ -122,7 +122,7 @@ def encode(name: str, value: Any, weights: WeightStore, kind: int | None = None)
 
 
 def _numbers(array: Array, kind: int) -> Any:
-    converted = array.astype(_NUMBER_TYPES[kind])
+    converted: Array = array.astype(_NUMBER_TYPES[kind])
     if converted.dtype.kind == "i" and not np.array_equal(converted, array):
         raise ValueError("it takes whole numbers")
     if kind in (AttributeProto.FLOATS, AttributeProto.INTS):
