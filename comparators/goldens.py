@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,6 @@ from typing import Any
 import numpy as np
 import onnx
 
-import onnxchain
 from onnxchain.comparators import precision
 from onnxchain.comparators.baseline import Baseline, record
 from onnxchain.comparators.checking import Criteria, judge
@@ -94,7 +94,7 @@ def _record(side: Side, inputs: Inputs) -> Golden:
     baseline = record(side, inputs)
     versions = {
         "backend": baseline.version,
-        "onnxchain": onnxchain.__version__,
+        "onnxchain": sys.modules["onnxchain"].__version__,
         "onnx": onnx.__version__,
         "numpy": np.__version__,
         "python": platform.python_version(),
@@ -123,6 +123,8 @@ def _describe(inputs: Inputs) -> dict[str, Any]:
 
 
 def _from_polygraphy(path: Path, candidate: Side, inputs: Inputs) -> Golden:
+    if not path.is_file():
+        raise InputError(f"there is no golden at {path}. Give outputs that Polygraphy saved, or a folder to record in.")
     runs = polygraphy_json.read_outputs(path)
     outputs = [dict(iteration.outputs) for _, iterations in runs[:1] for iteration in iterations]
     if not outputs or any(set(each) != set(outputs[0]) for each in outputs):

@@ -87,6 +87,6 @@ def _turn(runner: BaseRunner, feeds: list[Feed]) -> Callable[[], float]:
             passes.append([once(feed) for feed in feeds])
             if time.monotonic() - started > _TURN_SECONDS:
                 break
-        return sum(map(min, zip(*passes, strict=True)))
+        return math.fsum(map(min, zip(*passes, strict=True)))
 
     return turn

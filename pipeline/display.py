@@ -61,7 +61,7 @@ def show_check(check: CheckResult) -> None:
     say(title, bold=True)
     if check.feeds:
         say(f"  {_feeds(check)}")
-    if not check.reference or len(set(check.versions.values())) > 1:
+    if len(set(check.versions.values())) > (1 if check.reference else 0):
         say(f"  {' against '.join(reversed(list(check.versions.values())))}")
     # Of very many outputs, those that failed matter most.
     ranked = sorted(check.outputs, key=lambda name: check.outputs[name].verdict is Verdict.PASS)

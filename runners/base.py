@@ -7,7 +7,9 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+import numpy as np
 
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.graph.errors import BackendError, InputError, OnnxchainError, one_line
@@ -16,6 +18,7 @@ from onnxchain.loaders.metadata import TensorMetadata
 from onnxchain.runners.feeds import Feed, check_feed
 
 _serial = itertools.count()
+_T = TypeVar("_T")
 
 
 class BaseRunner:
@@ -60,21 +63,24 @@ class BaseRunner:
         self._require_active()
         return self.get_input_metadata_impl()
 
-    def infer(self, feed_dict: Mapping[str, Any], check_inputs: bool = True) -> dict[str, Any]:
-        """The outputs by name. A later call does not overwrite them."""
+    def infer(self, feed_dict: Mapping[str, Any], check_inputs: bool = True, **options: Any) -> dict[str, Any]:
+        """The outputs by name. A later call does not overwrite them. `options` go to `infer_impl`."""
         self._require_active()
         if check_inputs:
             check_feed(feed_dict, self.get_input_metadata_impl(), self._optional_inputs())
+        # A user's runner may write to its inputs or reuse its buffers, which would falsify a comparison.
+        is_ours = self.infer_impl.__module__.startswith("onnxchain.")
+        feed = dict(feed_dict) if is_ours else _copied(dict(feed_dict))
         self.inference_time, started = None, time.perf_counter()
         try:
-            outputs = self.infer_impl(dict(feed_dict))
+            outputs = self.infer_impl(feed, **options)
         except OnnxchainError:
             raise
         except Exception as error:
             raise BackendError(f"{self.name} failed: {type(error).__name__}: {one_line(error)}") from error
         if self.inference_time is None:
             self.inference_time = time.perf_counter() - started
-        return outputs
+        return outputs if is_ours else _copied(outputs)
 
     def last_inference_time(self) -> float | None:
         return self.inference_time
@@ -106,6 +112,14 @@ class BaseRunner:
     def _require_active(self) -> None:
         if not self.is_active:
             raise BackendError(f"{self.name} is not active. Use it in a `with` block, or call activate() first.")
+
+
+def _copied(value: _T) -> _T:
+    if isinstance(value, dict):
+        return cast("_T", {key: _copied(item) for key, item in value.items()})
+    if isinstance(value, list):
+        return cast("_T", [_copied(item) for item in value])
+    return cast("_T", value.copy()) if isinstance(value, np.ndarray) else value
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,20 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import ml_dtypes
 import numpy as np
+from onnx import TensorProto
 
 from onnxchain.loaders.base import ModelSource
-from onnxchain.loaders.graph.errors import BackendError, InputError, import_extra, listed, nearest, one_line
+from onnxchain.loaders.graph import editing
+from onnxchain.loaders.graph.errors import BackendError, InputError, import_extra, nearest, one_line
+from onnxchain.loaders.graph.functions import inline_functions
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.writing import Layout, write_model
 from onnxchain.runners.base import Backend, BaseRunner, require_threads
-from onnxchain.runners.feeds import Feed
+from onnxchain.runners.feeds import Feed, model_inputs
 from onnxchain.runners.model_runner import ModelRunner
 
 _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
@@ -75,14 +78,24 @@ class OpenVinoRunner(ModelRunner):
         for port in (*main.input_ports, *main.output_ports):
             if port.info.type.WhichOneof("value") not in (None, "tensor_type"):
                 raise BackendError(f"OpenVINO takes and gives only tensors, and {port.tensor.name!r} is none.")
+        self._graph = graph
+        self._prepare([])
+
+    def _prepare(self, overridden: list[str]) -> None:
+        """It makes a constant of an input with a default, so those that are to be fed lose theirs."""
+        graph = self._graph.copy()
+        for name in overridden:
+            editing.unstore(graph.tensor(name))
+        if graph.header.functions:  # which it does not read
+            inline_functions(graph)
         compiled = self._compile(graph)
         # It merges names, as of an Identity's input and output, so tensors go by position where they can.
-        self._outputs, self._inputs = [tensor.name for tensor in main.outputs], list(self._required)
+        self._outputs, self._inputs = [tensor.name for tensor in graph.index.main.outputs], list(model_inputs(graph))
         if len(compiled.inputs) != len(self._inputs):
             self._inputs = [next(n for n in self._inputs if n in port.get_names()) for port in compiled.inputs]
         if len(compiled.outputs) != len(self._outputs):
             raise BackendError(f"OpenVINO gives {len(compiled.outputs)} outputs, not {len(self._outputs)}.")
-        self._request = compiled.create_infer_request()
+        self._request, self._overridden = compiled.create_infer_request(), overridden
 
     def _compile(self, graph: Graph) -> Any:
         options, core = self._options, _library().Core()
@@ -106,8 +119,10 @@ class OpenVinoRunner(ModelRunner):
         self._request = None
 
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
-        if fixed := [name for name in self._optional if name in feed_dict]:
-            raise BackendError(f"OpenVINO fixes an input that has a default, and cannot take {listed(fixed)}.")
+        if new := [name for name in self._optional if name in feed_dict and name not in self._overridden]:
+            self._prepare(self._overridden + new)
+        for name in set(self._overridden).difference(feed_dict):
+            feed_dict[name] = self._graph.weights.read(cast("TensorProto", self._graph.tensor(name).initializer))
         try:
             for position, name in enumerate(self._inputs):
                 self._request.set_input_tensor(position, _to_tensor(np.asarray(feed_dict[name])))

@@ -38,7 +38,7 @@ class ReferenceRunner(ModelRunner):
             scope.nodes = dict.fromkeys(sorted_nodes(scope))
         graph.index.edited = True
         try:
-            self._evaluator = ReferenceEvaluator(graph.to_onnx())
+            self._evaluator = ReferenceEvaluator(graph.to_onnx(), new_ops=_missing_ops(graph))
         except Exception as error:
             raise BackendError(f"the reference evaluator cannot load the model: {_brief(error)}") from error
 
@@ -58,6 +58,14 @@ class ReferenceRunner(ModelRunner):
 
     def _recipe(self) -> tuple[Backend, ModelSource] | None:
         return (ReferenceBackend(), self._model) if type(self) is ReferenceRunner else None
+
+
+def _missing_ops(graph: Graph) -> list[Any]:
+    """It has DequantizeLinear only from opset 19, which added types and kept the meaning."""
+    from onnx.reference.ops.op_dequantize_linear import DequantizeLinear_19
+
+    members = {"op_domain": "", "op_schema": onnx.defs.get_schema("DequantizeLinear", 19)}
+    return [type("DequantizeLinear", (DequantizeLinear_19,), members)] if graph.opsets.get("", 19) < 19 else []
 
 
 def _own(value: Any) -> Any:

@@ -96,7 +96,8 @@ def _valid_models(node: NodeProto, feed: Feed, opset: int | None) -> Iterator[Mo
 
 
 def _model(node: NodeProto, feed: Feed, domain: str, version: int) -> ModelProto:
-    opsets = {domain: version} if not domain else {domain: version, "": 18}
+    opsets: dict[str, int] = {domain: version}
+    opsets.setdefault("", 18)
     imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
     inputs = [_declare(name, value) for name, value in feed.items()]
     graph = helper.make_graph([node], node.op_type, inputs, [ValueInfoProto(name=name) for name in node.output if name])

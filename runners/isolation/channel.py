@@ -23,7 +23,7 @@ class Channel:
         arrays: dict[str, Any] = {}
         packed = pack(message, arrays)
         head = json.dumps([packed, {key: [array.dtype.str, array.shape] for key, array in arrays.items()}]).encode()
-        for part in (len(head).to_bytes(8, "big") + head, *map(_bytes_of, arrays.values())):
+        for part in (memoryview(len(head).to_bytes(8, "big") + head), *map(_bytes_of, arrays.values())):
             self._limit_wait()
             self._connection.sendall(part)
 

@@ -16,14 +16,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-import onnxchain
 from onnxchain.loaders.graph.errors import BackendError, InputError
 from onnxchain.runners.isolation import worker
 from onnxchain.runners.isolation.channel import Channel
 
+_PACKAGE = str(sys.modules["onnxchain"].__file__)
 _START_SECONDS, _STOP_SECONDS = 10.0, 5.0
-# It leads the worker's process group, and ends that once its input closes: also when we are killed.
-_GUARD = ("/bin/sh", "-c", "read line; kill -s KILL 0")
+# It leads the worker's process group. If we are killed, its input closes, and it clears up in our place.
+_GUARD = ("/bin/sh", "-c", 'read line; rm -rf -- "$0"; kill -s KILL 0')
 
 
 class WorkerLostError(BackendError):
@@ -45,7 +45,8 @@ class Process:
             self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxchain-")))
             """Its folder for temporary files, which goes when it does."""
             self._printed = stack.enter_context(tempfile.TemporaryFile())
-            self._guard = stack.enter_context(subprocess.Popen(_GUARD, stdin=subprocess.PIPE, process_group=0))
+            guard = subprocess.Popen([*_GUARD, self.scratch], stdin=subprocess.PIPE, process_group=0)
+            self._guard = stack.enter_context(guard)
             stack.callback(self._kill)
             self._socket, theirs = socket.socketpair()
             self._channel = Channel(stack.enter_context(self._socket))
@@ -71,7 +72,7 @@ class Process:
             environment = {key: v for key, v in environment.items() if key not in ("PYTHONPATH", "PYTHONHOME")}
         try:
             self._child = subprocess.Popen(
-                [python or sys.executable, worker.__file__, str(theirs.fileno()), onnxchain.__file__],
+                [python or sys.executable, worker.__file__, str(theirs.fileno()), _PACKAGE],
                 stdin=subprocess.DEVNULL,
                 stdout=self._printed,
                 stderr=self._printed,

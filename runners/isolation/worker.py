@@ -34,9 +34,10 @@ def serve(connection: socket.socket, load: Callable[[Any], tuple[Any, Any]]) -> 
                 result = runner and runner.deactivate()
             channel.send({"result": result})
         except OnnxchainError as error:
-            channel.send({"error": str(error), "exit_code": error.exit_code})
+            channel.send({"error": Exception.__str__(error), "exit_code": error.exit_code})
         except ModuleNotFoundError as error:
-            channel.send({"error": f"{error.name} is not installed for {sys.executable}.", "exit_code": 3})
+            advice = "Install the backend there and, unless that is ONNX Runtime, onnx."
+            channel.send({"error": f"{sys.executable} cannot import {error.name}. {advice}", "exit_code": 3})
         except Exception as error:
             channel.send({"error": f"{type(error).__name__}: {one_line(error)}", "exit_code": 3})
 

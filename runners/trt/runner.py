@@ -158,7 +158,7 @@ class TrtRunner(BaseRunner):
 
 def _in_type(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
     """An address carries no type. The parser narrows float64 by itself, so that is converted."""
-    if array.dtype != dtype and (array.dtype, dtype) != (np.float64, np.float32):
+    if array.dtype != dtype and (array.dtype.name, dtype.name) != ("float64", "float32"):
         raise InputError(f"input {name!r} must be {dtype.name}, not {array.dtype.name}.")
     return array.astype(dtype, copy=False)
 

@@ -104,6 +104,27 @@ def test_aliased_outputs_unused_inputs_scalars_and_unsorted_nodes_keep_their_nam
         assert_same_value(outputs[name], wanted)
 
 
+def test_an_input_with_a_default_may_be_fed_or_left_out(make):
+    model = parse("g (float[2] k, float[2] x) => (float[2] y) { y = Sub(x, k) }", k=noise(2, seed=1))
+    x = noise(2)
+    with make(model) as runner:
+        for feed in ({}, {"k": noise(2, seed=2)}, {}):
+            assert_same_value(runner.infer({"x": x, **feed})["y"], x - feed.get("k", noise(2, seed=1)))
+
+
+def test_local_functions_and_quantized_weights_of_an_older_opset_run(make):
+    model = parse(
+        """g (float[2] x) => (float[2] y) { w = DequantizeLinear(q, scale) y = local.Plus(x, w) }
+        <domain: "local", opset_import: ["": 13]> Plus (a, b) => (c) { c = Add(a, b) }""",
+        opset=13,
+        domains=["local"],
+        q=np.int8([4, -2]),
+        scale=np.float32(0.5),
+    )
+    with make(model) as runner:
+        assert_same_value(runner.infer({"x": noise(2)})["y"], noise(2) + np.float32([2, -1]))
+
+
 def test_an_unknown_op_is_named_in_one_line(make):
     model = parse("g (float[2] x) => (float[2] y) { y = mine.Mystery(x) }", domains=["mine"])
     with pytest.raises(BackendError, match="Mystery") as caught:
@@ -157,10 +178,16 @@ def test_a_users_runner_needs_only_the_methods_that_polygraphy_asks_for():
             return TensorMetadata().add("x", np.float32, ["N"])
 
         def infer_impl(self, feed_dict):
-            return {"y": feed_dict["x"] * 2}
+            feed_dict["x"] *= 2
+            buffer[:] = feed_dict["x"]
+            return {"y": buffer}
+
+    buffer = np.empty(2, np.float32)
 
     for runner in (Doubler(), Isolated(Doubler())):
         with runner:
             assert runner.get_input_metadata()["x"].shape == ("N",)
-            assert_same_value(runner.infer({"x": noise(2)})["y"], 2 * noise(2))
+            feed = {"x": noise(2)}
+            first, _ = runner.infer(feed), runner.infer({"x": noise(2, seed=1)})
+            assert_same_value(first["y"], 2 * feed["x"])
             assert runner.last_inference_time() > 0

@@ -146,6 +146,7 @@ def test_a_hung_worker_ends_when_its_parent_is_killed(plugin, tmp_path, use):
         parent.kill()
     assert started
     assert_all_gone(tmp_path / "pids")
+    assert not list(tmp_path.glob("onnxchain-*"))
 
 
 def test_a_backend_that_no_module_exports_is_isolated_too(tmp_path):
