@@ -76,6 +76,10 @@ def write_golden(folder: Path, golden: Golden) -> None:
 def read_golden(folder: Path) -> Golden:
     path = folder / MANIFEST
     if not path.is_file():
+        if any(folder.glob(".onnxchain-*")):  # the first update was killed, or is still at work
+            with staging(path):
+                if not path.exists():
+                    _sweep(folder, "")
         raise InputError(f"there is no golden at {folder}. {_UPDATE}")
     # Staging keeps an update away meanwhile, and clears up after one that was killed.
     with staging(path):

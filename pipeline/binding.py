@@ -17,6 +17,7 @@ from onnxchain.comparators.tolerance import Tolerance, parse_tolerances
 from onnxchain.loaders import hub
 from onnxchain.pipeline.declarations import parameters
 from onnxchain.pipeline.document import Entry
+from onnxchain.runners.base import Backend
 
 _T = TypeVar("_T")
 
@@ -27,6 +28,8 @@ class Binder:
     """What paths are relative to."""
     find_model: Callable[[Entry], object]
     """The model that a name or path stands for."""
+    find_runner: Callable[[Entry], Backend]
+    """The backend that a name, or a mapping with a `type`, stands for."""
 
     def build(self, declaration: type[_T], entry: Entry, what: str, *leading: object) -> _T:
         """An instance with the entry's arguments. A lone value or a list is the first of them."""
@@ -50,6 +53,8 @@ class Binder:
             return None
         if ModelProto in members:
             return self.find_model(entry)
+        if Backend in members and not isinstance(entry.value, list):
+            return self.find_runner(entry)
         if Tolerance in members:
             with entry.blamed():
                 return parse_tolerances(entry.plain())

@@ -78,12 +78,14 @@ class ConfigBuilder:
         def section(name: str) -> Entry:
             return sections.get(name, Entry(None, ""))
 
-        self._binder = Binder(folder, lambda entry: self._chain_of(entry, "a model"))
+        self._binder = Binder(folder, lambda entry: self._chain_of(entry, "a model"), self._runner)
         self._config = Config()
         self._declared = section("models").mapping("models")
         self._building: list[str] = []
         self._files: dict[str, OnnxFromPath] = {}
-        self._backends = {name: self._backend(name, e) for name, e in section("runners").mapping("runners").items()}
+        self._backends: dict[str, Backend] = {}
+        for name, entry in section("runners").mapping("runners").items():
+            self._backends[name] = self._backend(name, entry)
         self._inputs = read_inputs(section("inputs"), self._binder)
         self._checks = section("checks").items()
 
@@ -172,16 +174,23 @@ class ConfigBuilder:
             return replace(backend, python=given)
         return backend
 
+    def _runner(self, entry: Entry) -> Backend:
+        if isinstance(entry.value, dict):
+            return self._backend(DEFAULT, entry)
+        name = entry.text("a runner")
+        if name not in self._backends:
+            if name != DEFAULT and name not in backend_names():
+                raise entry.error(f"unknown runner {name!r}.{nearest(name, [*self._backends, *backend_names()])}")
+            self._backends[name] = self._backend(name, Entry(None, entry.place))
+        return self._backends[name]
+
     def _target(self, entry: Entry) -> Target:
         text = entry.text("a side of a check")
         model, _, runner = text.rpartition("@")
         # A path may have an @ of its own.
         if not model or "/" in runner or text in self._declared or Path(self._binder.path(text)).is_file():
             model, runner = text, DEFAULT
-        if runner not in self._backends:
-            if runner != DEFAULT and runner not in backend_names():
-                raise entry.error(f"unknown runner {runner!r}.{nearest(runner, [*self._backends, *backend_names()])}")
-            self._backends[runner] = self._backend(runner, Entry(None, entry.place))
+        backend = self._runner(Entry(runner, entry.place))
         if model not in self._declared:
             self._config.models[model] = Model(self._chain_of(Entry(model, entry.place), "a model"), model)
-        return Target(model, runner, self._backends[runner])
+        return Target(model, runner, backend)

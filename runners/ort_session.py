@@ -54,10 +54,7 @@ def open_session(
 
 def provider_settings(providers: Sequence[Provider]) -> dict[str, dict[str, Any]]:
     """The settings of each provider, by its short name."""
-    asked: list[tuple[str, Mapping[str, Any]]] = []
-    for entry in [providers] if isinstance(providers, str) else providers:
-        asked += [(entry, {})] if isinstance(entry, str) else entry.items() if isinstance(entry, Mapping) else [entry]
-    settings = {_short(name): dict(given) for name, given in asked}
+    settings = {_short(name): dict(given) for name, given in _entries(providers)}
     if "cuda" in settings:
         settings["cuda"].setdefault("use_tf32", 0)  # or float32 would silently have the mantissa of float16
     return settings
@@ -65,11 +62,17 @@ def provider_settings(providers: Sequence[Provider]) -> dict[str, dict[str, Any]
 
 def _available(runtime: Any, providers: Sequence[Provider]) -> list[tuple[str, dict[str, Any]]]:
     available = {_short(name): name for name in runtime.get_available_providers()}
-    asked = provider_settings(providers)
-    for name in asked:
-        if name not in available:
+    for name, _ in _entries(providers):
+        if _short(name) not in available:
             raise BackendError(f"this ONNX Runtime has no provider {name!r}, only {listed(available.values())}.")
-    return [(available[name], settings) for name, settings in asked.items()]
+    return [(available[name], settings) for name, settings in provider_settings(providers).items()]
+
+
+def _entries(providers: Sequence[Provider]) -> list[tuple[str, Mapping[str, Any]]]:
+    asked: list[tuple[str, Mapping[str, Any]]] = []
+    for entry in [providers] if isinstance(providers, str) else providers:
+        asked += [(entry, {})] if isinstance(entry, str) else entry.items() if isinstance(entry, Mapping) else [entry]
+    return asked
 
 
 def _short(name: str) -> str:

@@ -49,7 +49,7 @@ class Channel:
         left = None if self.deadline is None else self.deadline - time.monotonic()
         if left is not None and left <= 0:
             raise TimeoutError
-        self._connection.settimeout(left)
+        self._connection.settimeout(left and min(left, 1e6))  # the most that a socket takes is some weeks
 
 
 def _bytes_of(array: Any) -> memoryview:

@@ -8,7 +8,7 @@ import pytest
 
 from onnxchain import InputError, Inputs, ModifyOutputs, Verdict, compare_golden
 from onnxchain.comparators.golden_files import read_golden
-from support import DEMO, assert_same_value, command, noise, parse, save
+from support import DEMO, assert_same_value, command, noise, parse, python, save
 
 
 def scale(factor):
@@ -114,6 +114,19 @@ def test_a_damaged_golden_is_bad_input(tmp_path, change, message):
         next(tmp_path.glob("*.npz")).write_bytes(b"version https://git-lfs")
     with pytest.raises(InputError, match=message):
         compare_golden(tmp_path, scale(2))
+
+
+def test_a_first_update_that_dies_leaves_no_golden_and_then_no_litter(tmp_path):
+    script = f"""if True:
+        import os, onnxchain
+        real = os.replace
+        os.replace = lambda old, new: os._exit(9) if new.name == "golden.json" else real(old, new)
+        onnxchain.compare_golden({str(tmp_path)!r}, {str(DEMO)!r}, update=True)"""
+    assert python("-c", script).returncode == 9
+    assert contents(tmp_path)
+    with pytest.raises(InputError, match="there is no golden"):
+        compare_golden(tmp_path, DEMO)
+    assert not contents(tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

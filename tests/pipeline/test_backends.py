@@ -79,6 +79,15 @@ def test_any_runner_can_be_asked_to_build(tmp_path):
     assert "Mystery" in result.stderr
 
 
+@pytest.mark.parametrize("runner", ["mine", "{type: onnxruntime, providers: absent}"])
+def test_a_step_takes_a_runner_as_a_check_does(tmp_path, runner):
+    (tmp_path / "p.yaml").write_text(f"""
+        runners: {{mine: {{type: onnxruntime, providers: absent}}}}
+        models: {{m: {{from: {DEMO}, steps: [FoldConstants, Verify: {{runner: {runner}}}]}}}}
+    """)
+    assert "has no provider 'absent'" in command("run", tmp_path / "p.yaml").stderr
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -150,7 +150,7 @@ def test_openvino_narrowing_int64_is_a_mismatch_and_not_hidden():
 
 
 def test_a_missing_provider_is_an_error_and_not_the_cpu():
-    with pytest.raises(BackendError, match="no provider 'rocm'"):
+    with pytest.raises(BackendError, match="no provider 'ROCMExecutionProvider'"):
         compare(DEMO, DEMO, candidate_runner=OnnxrtBackend(providers=["ROCMExecutionProvider", "cpu"]))
 
 

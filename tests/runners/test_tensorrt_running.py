@@ -1,47 +1,26 @@
-"""The run path. Only the tests marked `gpu` say anything of real hardware; the others use doubles."""
+"""The run path. These tests use doubles, and say nothing of real hardware."""
 
 import inspect
 import re
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 
 from onnxchain import (
     BackendError,
-    CreateConfig,
-    EngineFromNetwork,
-    EngineFromPath,
     InputError,
-    NetworkFromOnnxBytes,
-    Profile,
-    SaveEngine,
     TrtRunner,
     compare,
 )
-from onnxchain.runners.trt import backend, cuda, library
-from support import DEMO, ROOT, assert_same_value, command, infer, load_script, noise, parse
+from onnxchain.runners.trt import backend, cuda
+from support import assert_same_value, load_script, noise, parse
 
 trt = pytest.importorskip("tensorrt_rtx")
 real_cuda = pytest.importorskip("cuda.bindings.runtime")
 doubles = load_script(Path(__file__).with_name("trt_doubles.py"))
-
-SCALE = parse("g (float[N, 3] x) => (float[N, 3] y, float[N, 3] x) { y = Mul(x, k) }", k=np.float32(2))
-NONZERO = parse("g (float[N] x) => (int64[1, data] y) { y = NonZero(x) }")
-RESHAPE = parse("g (float[6] x, int64[2] to) => (float[A, B] y, int64[2] s) { y = Reshape(x, to) s = Shape(y) }")
-NARROW = parse("g (float[N] x) => (bfloat16[N] y) { y = Cast<to=16>(x) }")
-CASES = {
-    "growing and empty": (SCALE, {"x": [(0, 3), (2, 3), (8, 3)]}, [{"x": noise(n, 3)} for n in (2, 8, 0, 1)]),
-    "strided": (SCALE, {"x": [(2, 3)] * 3}, [{"x": noise(3, 2).T}]),
-    "bfloat16": (NARROW, {"x": [(3,)] * 3}, [{"x": noise(3)}]),
-    "shape input": (RESHAPE, {"to": [(2, 2), (2, 3), (3, 3)]}, [{"x": noise(6), "to": np.array([3, 2])}]),
-    "data-dependent": (
-        NONZERO,
-        {"x": [(1,), (3,), (8,)]},
-        [{"x": np.float32(v)} for v in ([0, 1, 2], [0, 0], [1] * 8)],
-    ),
-}
+cases = load_script(Path(__file__).with_name("trt_cases.py"))
+SCALE, NONZERO = cases.SCALE, cases.NONZERO
 
 
 @pytest.fixture
@@ -51,24 +30,6 @@ def device(monkeypatch):
     yield double
     assert not double.memory
     assert not double.streams
-
-
-@pytest.fixture
-def gpu():
-    try:
-        cuda.require_gpu()
-    except BackendError as error:
-        pytest.skip(str(error))
-
-
-def assert_runs(runner, model, feeds):
-    with runner:
-        results = [runner.infer(feed) for feed in feeds]
-    for feed, outputs in zip(feeds, results, strict=True):
-        wanted = infer(model, **feed)
-        assert set(outputs) == set(wanted)
-        for name, value in wanted.items():
-            assert_same_value(outputs[name], value)
 
 
 @pytest.mark.parametrize(("double", "real"), [("Engine", "ICudaEngine"), ("Context", "IExecutionContext")])
@@ -97,10 +58,10 @@ def test_the_cuda_double_and_our_allocator_have_the_real_parameters():
         assert f"def {name}({parameters})" in trt.IOutputAllocator.__doc__
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases.CASES)
 def test_values_go_to_the_device_and_back(device, case):
-    model, _, feeds = CASES[case]
-    assert_runs(TrtRunner(doubles.Engine(model, device, on_host=("to", "s"))), model, feeds)
+    model, _, feeds = cases.CASES[case]
+    cases.assert_runs(TrtRunner(doubles.Engine(model, device, on_host=("to", "s"))), model, feeds)
 
 
 def test_a_shape_outside_the_profile_is_an_error_until_another_profile_is_chosen(device):
@@ -139,35 +100,3 @@ def test_a_cached_engine_that_does_not_load_is_built_once_more(device, monkeypat
     monkeypatch.setattr(backend, "deserialize", deserialize)
     assert all(compare(model, model, inputs=feed, candidate_runner="tensorrt") for _ in range(2))
     assert len(loads) == 3
-
-
-@pytest.mark.gpu
-def test_memory_makes_a_round_trip_on_a_real_gpu(gpu):
-    device = cuda.Device()
-    arrays = [noise(3, 5), noise(0, 2), noise(1 << 20), noise(4).astype(ml_dtypes.bfloat16), np.array(True)]
-    for array in arrays:
-        assert device.upload("x", array) % 256 == 0
-        back = device.download("x", array.shape, array.dtype)
-        device.synchronize()
-        assert_same_value(back, array, 0, 0)
-    device.close()
-    assert "CUDA" in cuda.describe_gpu()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("case", CASES)
-def test_a_real_engine_is_saved_loaded_and_run(gpu, tmp_path, case):
-    if case == "data-dependent" and library.is_rtx():
-        pytest.skip("TensorRT-RTX does not parse NonZero")
-    model, ranges, feeds = CASES[case]
-    profile = Profile()
-    for name, shapes in ranges.items():
-        profile.add(name, *shapes)
-    SaveEngine(EngineFromNetwork(NetworkFromOnnxBytes(model), CreateConfig(profiles=[profile])), tmp_path / "e").run()
-    assert_runs(TrtRunner(EngineFromPath(tmp_path / "e")), model, feeds)
-
-
-@pytest.mark.gpu
-def test_the_example_passes_on_a_real_gpu(gpu, minilm):
-    assert compare(DEMO, DEMO, candidate_runner="tensorrt")
-    assert command("run", ROOT / "configs" / "tensorrt.yaml", "--set", f"source={minilm}").exit_code == 0
