@@ -5,7 +5,7 @@ READY := .venv/.ready
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint docs
 
 demo: $(READY)
 	$(BIN)/onnxchain run configs/demo.yaml
@@ -23,6 +23,9 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+docs: $(READY)
+	$(BIN)/python docs/make_steps.py
+
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev,hub]'
@@ -30,5 +33,5 @@ $(READY): setup.cfg
 
 $(READY)-all: $(READY)
 	$(BIN)/python -m pip install --quiet torch==2.13.0
-	$(BIN)/python -m pip install --quiet --editable '.[openvino,tensorrt-rtx,tf,torch]'
+	$(BIN)/python -m pip install --quiet --editable '.[dask,openvino,tensorrt-rtx,tf,torch]'
 	touch $@

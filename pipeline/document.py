@@ -16,7 +16,7 @@ import yaml
 
 from onnxchain.loaders.graph.errors import InputError, nearest
 
-MOST_VALUES = 1_000_000
+MOST_VALUES = 200_000
 MOST_DEPTH = 50
 # Inside [] or {} the braces of `${name}` would end the scalar, so they are hidden from the parser.
 _OPEN, _CLOSE = "\ue000", "\ue001"

@@ -68,11 +68,11 @@ def with_constant_inputs(case, which=slice(None)):
 
 
 def failures(cases, test):
-    """The cases on which a test raises, with the reasons."""
+    """The cases on which a test raises, a line for each."""
     found = {}
     for case in cases:
         try:
             test(case)
         except Exception as error:
             found[case.name] = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-    return found
+    return "\n".join(f"{name}: {reason}" for name, reason in found.items())

@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import InputError, one_line
-from onnxchain.loaders.graph.weights import WeightStore
+from onnxchain.loaders.graph.weights import WeightStore, text_of
 
 if TYPE_CHECKING:
     from onnxchain.loaders.graph.ir import Node
@@ -96,8 +96,8 @@ def decode(attribute: AttributeProto, weights: WeightStore) -> Any:
 
     def plain(item: Any) -> Any:
         if isinstance(item, TensorProto):
-            return read(item, weights)
-        return _text(item) if isinstance(item, bytes) else item
+            return weights.read(item)
+        return text_of(item) if isinstance(item, bytes) else item
 
     value = helper.get_attribute_value(attribute)
     return [plain(item) for item in value] if isinstance(value, list) else plain(value)
@@ -136,17 +136,3 @@ def as_array(value: Any) -> Array:
     """A value as an array that ONNX can hold. Text is kept as objects, so that no trailing NUL is lost."""
     array = np.asarray(value)
     return np.array(value, dtype=object) if array.dtype.kind in "SU" else array
-
-
-def read(tensor: TensorProto, weights: WeightStore) -> Array:
-    """A tensor's values. Strings come as `str`, or as `bytes` if they are not UTF-8."""
-    if tensor.data_type == TensorProto.STRING:
-        return np.array([_text(item) for item in tensor.string_data], dtype=object).reshape(tensor.dims)
-    return weights.read(tensor)
-
-
-def _text(data: bytes) -> str | bytes:
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data

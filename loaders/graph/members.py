@@ -17,7 +17,7 @@ def tensor_value(tensor: Tensor, as_list: bool) -> Any:
     stored = stored_value(tensor)
     if stored is None:
         raise InputError(f"tensor {tensor.name!r} is not a dense constant, so it has no value to read.")
-    value = attributes.read(stored, tensor.scope.index.weights)
+    value = tensor.scope.index.weights.read(stored)
     return value.tolist() if as_list else value
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from onnx import ValueInfoProto
 
 from onnxchain.loaders.graph import protos
@@ -26,8 +24,7 @@ def settle(graph: Graph, keep_loan: bool = False) -> None:
         for scope in index.main.walk():
             _reconcile(scope, loan.undefined)
         if index.edited:
-            with suppress(UnicodeDecodeError):  # the analysis cannot read a string constant that is not UTF-8
-                _correct_declarations(graph)
+            _correct_declarations(graph)
     finally:
         index.loan = loan if keep_loan else None
 

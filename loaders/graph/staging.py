@@ -35,13 +35,9 @@ class Staging:
         return path
 
     def duplicate(self, staged: Path) -> Path:
-        """A second temporary name for a file."""
-        path = self._new_name()
-        try:
-            os.link(staged, path)
-        except OSError:  # not every file system has hard links
-            shutil.copyfile(staged, path)
-        return path
+        """A temporary copy of a file. A hard link will not do: onnx refuses data that has one."""
+        with staged.open("rb") as file:
+            return self.write(iter(lambda: file.read(1 << 20), b""))
 
     def publish(self, staged: Path, final: Path) -> None:
         """Give a file its final name, and the rights of the file that it replaces."""

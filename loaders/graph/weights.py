@@ -85,10 +85,12 @@ class WeightStore:
         return tensor
 
     def read(self, tensor: TensorProto) -> Array:
-        """A tensor's values."""
+        """A tensor's values. Strings come as `str`, or as `bytes` if they are not UTF-8."""
         if self.is_absent(tensor):
             raise absent_error(tensor)
         weight = self.find(tensor)
+        if tensor.data_type == TensorProto.STRING:
+            return np.array([text_of(item) for item in tensor.string_data], dtype=object).reshape(tensor.dims)
         if weight is None:
             return numpy_helper.to_array(tensor)
         if dtypes.is_plain(tensor.data_type):
@@ -108,6 +110,13 @@ class WeightStore:
                 tensor.float_data.extend(np.frombuffer(data, np.float32))
             else:
                 tensor.double_data.extend(np.frombuffer(data, np.float64))
+
+
+def text_of(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
 
 
 def detach(tensor: TensorProto, weight: Weight) -> None:

@@ -92,8 +92,8 @@ def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Lay
     staged = [stage.write(serializing.stream(file.pieces)) for file in files]
     model = stage_model(names)
     if _locations(path).intersection(names):
-        # Two files cannot be replaced at once. So the model first moves on to the data's temporary names,
-        # which frees the final ones.
+        # Two files cannot be replaced at once. So the model first moves on to a temporary copy of the new
+        # data, which frees the final names.
         bridge = stage_model([file.name for file in staged])
         staged = [stage.duplicate(file) for file in staged]
         stage.publish(bridge, path)

@@ -12,13 +12,17 @@ from onnxchain.pipeline.commands.common import JSON, command
 @command
 @click.argument("model")
 @click.option("--all", "all_weights", is_flag=True, help="List every weight, not only the largest.")
+@click.option("--dot", is_flag=True, help="Print the graph in Graphviz's DOT language instead.")
 @JSON
-def inspect(model: str, all_weights: bool, json_path: str | None) -> int:
+def inspect(model: str, all_weights: bool, dot: bool, json_path: str | None) -> int:
     """Show what a model holds, and its problems, without reading its weights."""
-    from onnxchain.pipeline.inspection import inspect_model
+    from onnxchain.pipeline.inspection import inspect_model, open_leniently
     from onnxchain.pipeline.inspection_display import show_inspection
     from onnxchain.pipeline.report import write_json
 
+    if dot:
+        click.echo(open_leniently(model)[0].to_dot())
+        return 0
     found = inspect_model(model)
     if json_path:
         write_json(Path(json_path), found)

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
-from onnx import ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
 from onnxchain.loaders.graph import dtypes, ort, protos
-from onnxchain.loaders.graph.analysis.facts import Call, NotKnownError
+from onnxchain.loaders.graph.analysis.facts import Call, Fact, NotKnownError
 from onnxchain.loaders.graph.analysis.kernels import KERNELS
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import one_line
-from onnxchain.loaders.graph.weights import LARGE
+from onnxchain.loaders.graph.ir import Tensor
 
 
 class NotComputedError(Exception):
@@ -32,6 +34,27 @@ def compute(call: Call, schema: OpSchema) -> list[Array]:
         return _by_backend(call, schema)
     except Exception as error:
         raise NotComputedError(ort.explain(error)) from error
+
+
+class UnroundedHalves:
+    """Computes a chain of float16 nodes in float32 and rounds each result by itself, as backends do on a CPU."""
+
+    def __init__(self) -> None:
+        self._values: dict[Tensor, Array] = {}
+
+    def forget(self, tensor: Tensor) -> None:
+        self._values.pop(tensor, None)
+
+    def compute(self, call: Call, schema: OpSchema) -> list[Array]:
+        inputs = list(call.inputs)
+        for position, tensor in enumerate(call.node.inputs):
+            if inputs[position].dtype == TensorProto.FLOAT16:
+                inputs[position] = Fact.of(self._values.get(tensor, call.value(position)).astype(np.float32))
+        call = replace(call, inputs=inputs)
+        results = [call.value(0)] if call.node.op == "Cast" else compute(call, schema)
+        self._values.update(zip(filter(None, call.node.outputs), results, strict=True))
+        with np.errstate(over="ignore"):
+            return [result.astype(np.float16) for result in results]
 
 
 def _holds_text(call: Call) -> bool:
@@ -65,11 +88,11 @@ def _by_backend(call: Call, schema: OpSchema) -> list[Array]:
         if not name:
             continue
         value = call.value(position)
-        if value.nbytes < LARGE or value.dtype == object:
+        if value.dtype == object:
             model.graph.initializer.append(numpy_helper.from_array(value, name))
         else:
             model.graph.input.append(helper.make_tensor_value_info(name, dtypes.from_numpy(value.dtype), value.shape))
-            feed[name] = np.ascontiguousarray(value)
+            feed[name] = np.asarray(value, order="C")
     results = list(ort.run(ort.plain_session(model.SerializeToString()), feed).values())
     if not all(isinstance(result, np.ndarray) for result in results):
         raise ValueError("its result is not a tensor")

@@ -38,9 +38,10 @@ def taken_branch(condition: Fact) -> str | None:
 
 
 def _if(call: Call, walk: Walk) -> list[Fact]:
+    results = {scope.attribute: walk(scope, []) for scope in call.node.subgraphs}
     if branch := taken_branch(call.inputs[0]):
-        return [f.without_value() if f.value is None else f for f in walk(call.node.subgraph(branch), [])]
-    first, second = (walk(scope, []) for scope in call.node.subgraphs)
+        return [fact.without_value() if fact.value is None else fact for fact in results[branch]]
+    first, second = results.values()
     return [_either(call.symbols, a, b) for a, b in zip(first, second, strict=True)]
 
 

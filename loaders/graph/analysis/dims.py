@@ -109,6 +109,7 @@ class Symbols:
     def __init__(self, reserved: Collection[str] = ()) -> None:
         """No symbol gets a `reserved` name unless it asks for it."""
         self._reserved = reserved
+        self._serial = itertools.count()
         self._caps: dict[Dim, Dim] = {}
         self._names: set[str] = set()
         self._signed: set[str] = set()
@@ -120,8 +121,7 @@ class Symbols:
         """A number that equals no other. It is a size, so not negative, unless `signed`."""
         name = stem
         while not name or name in self._names or (name != stem and name in self._reserved):
-            self._names.add(name)
-            name = f"{stem or 'unk'}__{len(self._names)}"
+            name = f"{stem or 'unk'}__{next(self._serial)}"
         self._names.add(name)
         if signed:
             self._signed.add(name)

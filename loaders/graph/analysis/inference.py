@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.analysis.borrowed import BorrowedInference
-from onnxchain.loaders.graph.analysis.computing import NotComputedError, compute
+from onnxchain.loaders.graph.analysis.computing import NotComputedError, UnroundedHalves, compute
 from onnxchain.loaders.graph.analysis.constants import LargeConstants, literal, stored_value
 from onnxchain.loaders.graph.analysis.control_flow import infer_control_flow
 from onnxchain.loaders.graph.analysis.dims import Dim, Symbols
@@ -30,6 +30,7 @@ from onnxchain.loaders.graph.schemas import QUANTIZING_OPS, RANDOM_OPS, schema_o
 SMALL = 1024
 """Up to this many bytes, a constant is kept in memory and costs a file nothing to speak of."""
 
+_MOST_UNROUNDED = 1 << 16
 _RULE_GAVE_UP = (NotKnownError, ArithmeticError, IndexError, ValueError)
 _PLACEHOLDER_NAME = re.compile(r"\W*|none|unk|unknown|-?\d+", re.IGNORECASE)
 
@@ -64,6 +65,7 @@ class Analysis:
         self._opsets = graph.opsets
         self._facts: dict[Tensor, Fact] = {}
         self._borrowed = BorrowedInference(graph, self._assume.ask_runtime)
+        self._unrounded = UnroundedHalves()
         self._large = LargeConstants(graph.weights, self._compute)
         main = graph.index.main
         self._walk(main, [Fact.from_type(port.info.type, self._input_size) for port in main.input_ports])
@@ -93,6 +95,7 @@ class Analysis:
         """Work out a node's outputs from what is known of its inputs."""
         for tensor in node.outputs:
             self._large.forget(tensor)
+            self._unrounded.forget(tensor)
         self.failures.pop(node, None)
         facts = self._outputs(node)
         for position, tensor in enumerate(node.outputs):
@@ -144,7 +147,7 @@ class Analysis:
         if node.subgraphs:
             try:
                 return infer_control_flow(call, self._walk)
-            except (*_RULE_GAVE_UP, StopIteration, TypeError):  # a node that breaks its op's rules
+            except (*_RULE_GAVE_UP, KeyError, TypeError):  # a node that breaks its op's rules
                 return []
         schema = None if self._borrowed.defines(node.proto) else schema_of(node, self._opsets)
         if schema is not None and self._is_constant(call):
@@ -223,6 +226,14 @@ class Analysis:
         assert schema is not None
         inputs = [Fact.of(self.value(t)) if f.constant else f for t, f in zip(node.inputs, call.inputs, strict=True)]
         try:
+            if any(fact.dtype == TensorProto.FLOAT16 for fact in inputs) and node.op not in ("BitCast", "CastLike"):
+                types = zip(node.outputs, self._types(call, schema), strict=True)
+                if all(
+                    fact.dtype == TensorProto.FLOAT16 and (fact.nbytes or 0) <= _MOST_UNROUNDED
+                    for t, fact in types
+                    if t
+                ):
+                    return self._unrounded.compute(replace(call, inputs=inputs), schema)
             return compute(replace(call, inputs=inputs), schema)
         except NotComputedError as error:
             self.failures[node] = str(error)

@@ -85,14 +85,14 @@ def _follow_ranges(plan: Plan, order: list[Node]) -> None:
 
 
 def _obstacle(plan: Plan, node: Node, schema: OpSchema | None) -> str | None:
-    if schema is None:
+    if schema is None or node.domain:
         return "it is not a standard op"
     if node.op in QUANTIZING_OPS or node.op.startswith("QLinear"):
         return "it quantizes"
     facts = [plan.analysis[tensor] for tensor in _crossing(node) if tensor]
     if not all(fact.is_typed for fact in facts):
         return "the types around it are not known"
-    if node.op in RANDOM_OPS or node.op == "Constant" or any(fact.container is not None for fact in facts):
+    if node.op in RANDOM_OPS or node.op in ("BitCast", "Constant") or any(fact.container is not None for fact in facts):
         return _NO_HALF
     if plan.ranges.offender(node) or any(plan.ranges.outlier(tensor) for tensor in node.outputs):
         return _OUT_OF_RANGE

@@ -148,7 +148,7 @@ def _other_value(wanted: dtypes.Array, tensor: Tensor) -> str | None:
         return f"{tensor.name!r} is not a dense constant"
     if tuple(stored.dims) != wanted.shape:
         return f"{tensor.name!r} has the shape {list(stored.dims)}, not {list(wanted.shape)}"
-    value = attributes.read(stored, tensor.scope.index.weights)
+    value = tensor.scope.index.weights.read(stored)
     return None if _equal(wanted, value) else f"{tensor.name!r} is {value.tolist()}, not {wanted.tolist()}"
 
 

@@ -1,0 +1,113 @@
+import numpy as np
+import onnx
+import pytest
+
+import onnxchain as oc
+from support import DEMO, noise, parse
+
+
+def graph(body, inputs="float[n, 4] x", outputs="float[?, ?] y", **options):
+    return parse(f"g ({inputs}) => ({outputs}) {{ {body} }}", **options)
+
+
+RELU = graph("y = Relu(x)")
+TWO = graph("h = Neg(x) y = Relu(h) z = Abs(x)", outputs="float[?, ?] y, float[?, ?] z")
+
+
+def test_a_result_is_true_only_if_it_passed():
+    assert oc.compare(RELU, graph("a = Abs(x) s = Add(x, a) y = Div(s, two)", two=np.float32(2)))
+    result = oc.compare(RELU, graph("y = Abs(x)"))
+    assert (bool(result), result.verdict, result.outputs["y"].feed) == (False, "mismatch", 0)
+
+
+def test_outputs_pair_by_name():
+    assert oc.compare(TWO, oc.onnx_from_bytes(oc.BytesFromOnnx(oc.ModifyOutputs(TWO, ["z", "y"]))))
+    assert oc.compare(TWO, oc.RenameTensors(TWO, {"z": "other"})).verdict == "mismatch"
+
+
+def test_only_an_output_that_a_step_dropped_may_be_missing():
+    assert list(oc.compare(TWO, oc.ModifyOutputs(TWO, ["y"])).outputs) == ["y"]
+    assert oc.compare(TWO, oc.modify_outputs(TWO, ["y"])).outputs["z"].verdict == "mismatch"
+
+
+def test_a_part_is_judged_by_the_tensors_around_it():
+    assert list(oc.compare(TWO, oc.ModifyOutputs(TWO, ["h"])).outputs) == ["h"]
+    assert oc.compare(TWO, oc.ExtractSubgraph(TWO, ["h"], ["y"]))
+
+
+def test_other_inputs_are_a_mismatch():
+    result = oc.compare(RELU, graph("y = Relu(other)", "float[n, 4] other"))
+    assert (result.verdict, "lacks 'other'" in result.reason) == ("mismatch", True)
+
+
+def test_a_candidate_with_fixed_sizes_is_fed_those_and_a_warning_says_so():
+    result = oc.compare(RELU, oc.SetInputShapes(RELU, {"x": [6, 4]}))
+    assert result
+    assert "fixes sizes of 'x'" in result.warnings[0]
+
+
+def test_a_size_that_is_built_in_by_mistake_is_caught():
+    assert oc.compare(RELU, graph("r = Relu(x) y = Reshape(r, s)", s=[2, -1])).verdict == "mismatch"
+
+
+@pytest.mark.parametrize(
+    ("body", "doubt"),
+    [
+        ("y = Slice(x, zero, zero)", "empty or NaN"),
+        ("e = Exp(x) n = Neg(e) y = Sqrt(n)", "empty or NaN"),
+        ("y = Sub(x, x)", "does not respond"),
+    ],
+)
+def test_a_check_that_could_not_have_failed_is_inconclusive(body, doubt):
+    model = graph(body, zero=[0])
+    result = oc.compare(model, model)
+    assert result.verdict == "inconclusive"
+    assert doubt in result.reason
+    assert "Supply real feeds" in result.reason
+
+
+def test_a_difference_counts_even_where_the_reference_does_not_respond():
+    assert oc.compare(graph("y = Sub(x, x)"), RELU).verdict == "mismatch"
+
+
+def test_random_ops_get_the_same_seed_on_both_sides():
+    noisy = graph("r = RandomNormalLike(x) y = Add(x, r)")
+    assert oc.compare(noisy, graph("c = Identity(x) r = RandomNormalLike(c) y = Add(r, x)"))
+    assert oc.compare(noisy, graph("r = RandomNormalLike(x) y = Sub(x, r)")).verdict == "mismatch"
+    result = oc.compare(noisy, graph("other = RandomNormalLike(x) y = Add(x, other)"))
+    assert (result.verdict, "does not repeat itself" in result.reason) == ("inconclusive", True)
+
+
+def test_other_sizes_are_tried_where_the_reference_refuses_the_usual_ones():
+    model = graph("y = Add(a, b)", "float[n, s] a, float[m, t] b")
+    result = oc.compare(model, model)
+    assert result
+    assert "failed on the usual generated inputs" in result.warnings[0]
+
+
+def test_the_default_tolerance_follows_the_lowest_precision():
+    half = oc.ConvertToFp16(DEMO)
+    assert {str(output.tolerance) for output in oc.compare(DEMO, half).outputs.values()} == {"fp16"}
+    result = oc.compare(DEMO, half, tolerance={"hidden": "fp32"})
+    assert [output.verdict for output in result.outputs.values()] == ["mismatch", "pass"]
+    with pytest.raises(oc.InputError, match="Did you mean 'hidden'"):
+        oc.compare(DEMO, half, tolerance={"hiden": "fp32"})
+
+
+def test_a_mask_ignores_padding():
+    inputs, outputs = "float[b, s, 4] x, float[b, s] mask", "float[?, ?, ?] y"
+    plain = graph("y = Relu(x)", inputs, outputs)
+    zeroed = graph("m = Unsqueeze(mask, last) r = Relu(x) y = Mul(r, m)", inputs, outputs, last=[-1])
+    assert [oc.compare(plain, zeroed, mask=mask).verdict for mask in (None, "mask")] == ["mismatch", "pass"]
+    all_padding = {"x": noise(1, 2, 4), "mask": np.zeros((1, 2), np.float32)}
+    assert oc.compare(plain, zeroed, mask="mask", inputs=all_padding).verdict == "inconclusive"
+
+
+def test_minilm_with_one_layer_blinded_fails(minilm):
+    model = onnx.load(minilm)
+    readers = [node for node in model.graph.node if node.name.endswith(("query/MatMul", "key/MatMul"))]
+    blinded = {node.input[1] for node in readers if "layer.3/" in node.name}
+    assert len(blinded) == 2
+    for tensor in (tensor for tensor in model.graph.initializer if tensor.name in blinded):
+        tensor.raw_data = bytes(len(tensor.raw_data))
+    assert oc.compare(minilm, model).verdict == "mismatch"

@@ -1,0 +1,110 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
+
+import onnxchain as oc
+from support import noise, ops, parse
+
+W = noise(32, 32) / 6
+
+
+def graph(body, inputs="float[2, 32] x", outputs="float[2, 32] y", **options):
+    return parse(f"g ({inputs}) => ({outputs}) {{ {body} }}", **options)
+
+
+def converted(model, feed=None, **options):
+    """The fp16 model, which agrees with the original even where every result is really rounded."""
+    half = oc.convert_to_fp16(model, **options)
+    onnx.checker.check_model(half, full_check=True)
+    assert (half.graph.input, half.graph.output) == (model.graph.input, model.graph.output)
+    feed = feed or {"x": noise(2, 32)}
+    for got, wanted in zip(*(ReferenceEvaluator(m).run(None, feed) for m in (half, model)), strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=2e-2, atol=2e-2, strict=True)
+    return half
+
+
+def types(model):
+    return {tensor.name: TensorProto.DataType.Name(tensor.data_type) for tensor in model.graph.initializer}
+
+
+def test_there_are_no_needless_casts():
+    assert ops(converted(graph("h = Identity(x) y = Identity(h)"))) == ["Cast", "Identity", "Identity", "Cast"]
+
+
+def test_inputs_and_outputs_can_change_too():
+    half = oc.convert_to_fp16(graph("y = MatMul(x, w)", w=W), keep_io_types=False)
+    assert (ops(half), types(half)) == (["MatMul"], {"w": "FLOAT16"})
+    assert {info.type.tensor_type.elem_type for info in (*half.graph.input, *half.graph.output)} == {
+        TensorProto.FLOAT16
+    }
+
+
+@pytest.mark.parametrize("options", [{"keep_ops": ["Gemm"]}, {"keep_nodes": ["y"]}])
+def test_a_node_that_is_kept_keeps_its_weights(options):
+    half = converted(graph("h = MatMul(x, v) y = Gemm(h, w)", v=W, w=W), **options)
+    assert (ops(half), types(half)) == (["Cast", "MatMul", "Cast", "Gemm"], {"v": "FLOAT16", "w": "FLOAT"})
+
+
+@pytest.mark.parametrize("options", [{"keep_ops": ["Matmul"]}, {"keep_nodes": ["nothing"]}])
+def test_keeping_what_does_not_exist_is_an_error(options):
+    with pytest.raises(oc.InputError, match="unknown"):
+        oc.convert_to_fp16(graph("y = MatMul(x, w)", w=W), **options)
+
+
+def test_a_mask_gives_no_nan_even_in_a_row_that_is_all_masked():
+    body = "s = MatMul(x, w) off = Sub(one, m) bias = Mul(off, low) t = Add(s, bias) y = Softmax(t)"
+    model = graph(body, "float[2, 32] x, float[2, 1] m", w=W, one=np.float32(1), low=np.finfo(np.float32).min)
+    assert types(converted(model, {"x": noise(2, 32), "m": np.float32([[1], [0]])}))["w"] == "FLOAT16"
+
+
+def test_a_large_mask_is_stored_in_fp16_and_keeps_its_value():
+    mask = np.triu(np.full((32, 32), -1e9, np.float32))
+    half = converted(
+        graph("t = Add(x, mask) y = Softmax(t)", "float[32] x", "float[32, 32] y", mask=mask), {"x": noise(32)}
+    )
+    assert types(half)["mask"] == "FLOAT16"
+
+
+def test_huge_values_stay_in_fp32_until_they_are_back_in_range():
+    model = graph("a = Mul(x, big) b = MatMul(a, w) c = Div(b, big) y = Tanh(c)", w=W, big=np.float32(250_000))
+    half = converted(model)
+    assert (types(half), ops(half)[-3:]) == ({"w": "FLOAT16", "big": "FLOAT"}, ["Cast", "Tanh", "Cast"])
+
+
+def test_an_epsilon_still_keeps_zero_away():
+    model = graph("s = Mul(x, x) v = Add(s, eps) r = Sqrt(v) y = Div(x, r)", eps=np.float32(1e-12))
+    converted(model, {"x": np.zeros((2, 32), np.float32)})
+
+
+def test_a_limit_that_nothing_reaches_costs_no_casts():
+    half = converted(graph("y = Clip(x, zero, most)", zero=np.float32(0), most=np.finfo(np.float32).max))
+    assert ops(half) == ["Cast", "Clip", "Cast"]
+
+
+def test_what_sizes_follow_from_is_not_rounded():
+    body = 's = Div(size, old) y = Resize(x, "", s)'
+    model = graph(body, "float[3] x", "float[?] y", size=np.float32([7.001]), old=np.float32([3]))
+    assert set(types(converted(model, {"x": noise(3)})).values()) == {"FLOAT"}
+
+
+def test_an_output_that_is_read_inside_stays_float32():
+    converted(
+        graph(
+            "h = MatMul(x, w) y = Relu(h) z = Identity(w)",
+            outputs="float[2, 32] h, float[2, 32] y, float[32, 32] z",
+            w=W,
+        )
+    )
+
+
+def test_a_custom_op_keeps_getting_float32():
+    half = oc.convert_to_fp16(graph("h = MatMul(x, w) y = custom.Op(h)", domains=["custom"], w=W))
+    assert ops(half) == ["Cast", "MatMul", "Cast", "Op"]
+
+
+def test_minilm_passes_at_the_fp16_preset(minilm):
+    result = oc.compare(minilm, oc.ConvertToFp16(minilm))
+    assert result
+    assert str(result.outputs["last_hidden_state"].tolerance) == "fp16"

@@ -1,0 +1,15 @@
+import onnx
+
+from support import ROOT, command, names
+
+
+def test_the_demo_passes(tmp_path):
+    result = command("run", ROOT / "configs" / "demo.yaml", "--set", f"out={tmp_path}")
+    assert (result.exit_code, "PASS" in result.stdout) == (0, True)
+    assert names(onnx.load(tmp_path / "demo.onnx").graph.output) == ["hidden"]
+
+
+def test_minilm_is_fetched_folded_and_checked(minilm, tmp_path):
+    result = command("run", ROOT / "configs" / "minilm.yaml", "--set", f"out={tmp_path}")
+    assert (result.exit_code, "637 → 491" in result.stdout, "[4, 128]" in result.stdout) == (0, True, True)
+    onnx.checker.check_model(tmp_path / "minilm.onnx")
