@@ -63,6 +63,7 @@ if TYPE_CHECKING:
         infer_shapes as infer_shapes,
         set_input_shapes as set_input_shapes,
     )
+    from onnxchain.loaders.simplifying import Simplify as Simplify, simplify as simplify
     from onnxchain.loaders.surgery import *  # noqa: F403
 else:
     __getattr__, __dir__ = _lazy.attach(__name__)

@@ -42,28 +42,16 @@ class FoldConstants(Transform):
 
     def transform(self, graph: Graph) -> None:
         self._check_arguments()
-        require_sound(graph)
-        if self.num_passes == 0:
-            return
-        if graph.header.training_info:
-            graph.notes.append("left the model alone, because its training graphs may change any weight")
+        if not is_foldable(graph) or self.num_passes == 0:
             return
         assumptions = Assumptions(
             shapes=self.do_shape_inference is not False, shape_values=self.fold_shapes is not False
         )
         folder = Folder(graph, assumptions, self.size_threshold)
         folder.fold(self.num_passes or math.inf)
-        for node, reason in folder.failures.items():
-            if self.error_ok is False:
-                raise StepError(f"cannot compute {node}: {reason}. Without error_ok=False it is left in place.")
-            graph.notes.append(f"left {node}, which cannot be computed: {reason}")
-        if large := folder.too_large:
-            others = f" and {len(large) - 1} more" if len(large) > 1 else ""
-            graph.notes.append(f"left {large[0]}{others}, to keep the file small (see size_threshold)")
-        if folder.stale_shapes:
-            graph.notes.append(
-                f"dropped the stated shapes of {folder.stale_shapes} tensors, which the inputs contradict"
-            )
+        for node, reason in folder.failures.items() if self.error_ok is False else ():
+            raise StepError(f"cannot compute {node}: {reason}. Without error_ok=False it is left in place.")
+        note_leftovers(graph, folder)
 
     def _check_arguments(self) -> None:
         limit = self.size_threshold
@@ -76,3 +64,21 @@ class FoldConstants(Transform):
 
 
 fold_constants = immediate(FoldConstants)
+
+
+def is_foldable(graph: Graph) -> bool:
+    """Whether a model's weights are fixed. A broken graph raises."""
+    require_sound(graph)
+    if graph.header.training_info:
+        graph.notes.append("left the model alone, because its training graphs may change any weight")
+    return not graph.header.training_info
+
+
+def note_leftovers(graph: Graph, folder: Folder) -> None:
+    for node, reason in folder.failures.items():
+        graph.notes.append(f"left {node}, which cannot be computed: {reason}")
+    if large := [node for node in folder.too_large if node in node.scope.nodes]:
+        others = f" and {len(large) - 1} more" if len(large) > 1 else ""
+        graph.notes.append(f"left {large[0]}{others} unfolded, to keep the file small")
+    if folder.stale_shapes:
+        graph.notes.append(f"dropped the stated shapes of {folder.stale_shapes} tensors, which the inputs contradict")

@@ -83,11 +83,16 @@ def alias(old: Tensor, new: Tensor) -> None:
     """Define a tensor that has lost its producer as equal to another. Graph outputs keep their names."""
     if not old.is_output:
         redirect(old, new)
-    elif new.producer is not None and new.scope is old.scope and not new.is_output:
+    elif new.producer is not None and can_take_over(old, new):
         set_output(new.producer, new.producer.outputs.index(new), old)
         redirect(new, old)
     else:
         add_node(old.scope, "Identity", [new], [old])
+
+
+def can_take_over(output: Tensor, source: Tensor) -> bool:
+    """Whether the node that makes a tensor can make a graph output in its place."""
+    return source.producer is not None and source.scope is output.scope and not source.is_output
 
 
 def store(tensor: Tensor, value: TensorProto) -> None:

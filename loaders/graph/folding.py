@@ -26,11 +26,13 @@ _LEAST_WORKING_ROOM = 64 << 20
 class Folder:
     """Folds the constants of one graph."""
 
-    def __init__(self, graph: Graph, assumptions: Assumptions, limit: SizeLimit) -> None:
+    def __init__(
+        self, graph: Graph, assumptions: Assumptions, limit: SizeLimit, small_file_allowance: int = 16 << 10
+    ) -> None:
         self._graph = graph
         self._limit = limit
         model_bytes = measure(graph).bytes
-        self._budget = GrowthBudget(model_bytes)
+        self.budget = GrowthBudget(model_bytes, small_file_allowance)
         largest = math.inf if limit is None else max(_LEAST_WORKING_ROOM, model_bytes, 0 if limit == "auto" else limit)
         self._assumptions = replace(assumptions, largest=largest)
         self.failures: dict[Node, str] = {}
@@ -64,7 +66,7 @@ class Folder:
                 editing.remove_node(node)
             elif node not in declined and not self._replace(analysis, node):
                 # Its inputs were affordable only on the way to its result.
-                declined |= self._budget.declined(analysis, [n for n in nodes if n in n.scope.nodes and n is not node])
+                declined |= self.budget.declined(analysis, [n for n in nodes if n in n.scope.nodes and n is not node])
         prune(main)
         live = set(self._graph.nodes())
         self.failures = {node: reason for node, reason in analysis.failures.items() if node in live}
@@ -72,7 +74,7 @@ class Folder:
 
     def _declined(self, analysis: Analysis, nodes: list[Node]) -> set[Node]:
         if self._limit == "auto":
-            return self._budget.declined(analysis, nodes)
+            return self.budget.declined(analysis, nodes)
         limit = math.inf if self._limit is None else self._limit
         computed = (node for node in nodes if node.op != "Constant")
         return {node for node in computed if any((analysis[tensor].nbytes or 0) > limit for tensor in node.outputs)}

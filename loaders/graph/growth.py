@@ -8,8 +8,6 @@ from onnxchain.loaders.graph.analysis.constants import stored_value
 from onnxchain.loaders.graph.analysis.inference import SMALL, Analysis
 from onnxchain.loaders.graph.ir import Node, Tensor
 
-_LEAST_ALLOWANCE = 16 << 10
-
 
 class GrowthBudget:
     """A file may grow by 1%, and a small one by a few kilobytes.
@@ -18,7 +16,8 @@ class GrowthBudget:
     them they free the weight.
     """
 
-    def __init__(self, model_bytes: int) -> None:
+    def __init__(self, model_bytes: int, small_file_allowance: int) -> None:
+        self._least = small_file_allowance
         self._share = model_bytes // 100
         self._spent = 0
 
@@ -40,10 +39,13 @@ class GrowthBudget:
         added = sum(_size(analysis, t) for node in group for t in _large(analysis, node.outputs) if survives(t))
         growth = added - sum(_size(analysis, tensor) for tensor in sources if not survives(tensor))
         # The few kilobytes are not for storing a weight a second time.
-        allowance = self._share if sources else max(self._share, _LEAST_ALLOWANCE)
-        if growth > 0 and self._spent + growth > allowance:
+        return growth <= 0 or self.spend(growth, 0 if sources else self._least)
+
+    def spend(self, size: int, least_allowance: int = 0) -> bool:
+        """Take some bytes from the budget, if it has them."""
+        if self._spent + size > max(self._share, least_allowance):
             return False
-        self._spent += max(growth, 0)
+        self._spent += size
         return True
 
 

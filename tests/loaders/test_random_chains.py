@@ -14,6 +14,7 @@ def _steps(model, folder):
         oc.FoldConstants,
         lambda chain: oc.FoldConstants(chain, size_threshold=None),
         lambda chain: oc.FoldConstants(chain, size_threshold=64, num_passes=1),
+        oc.Simplify,
         oc.InferShapes,
         oc.CheckModel,
         lambda chain: oc.ConvertOpset(chain, 21),
@@ -35,6 +36,15 @@ def test_a_random_chain_keeps_the_results_of_a_random_graph(seed, tmp_path):
         chain = steps[choice](chain)
     oc.SaveOnnx(chain, tmp_path / "result.onnx").run()
     assert_same_outputs(model, onnx.load(tmp_path / "result.onnx"), *random_feeds(seed), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(100, 250))
+def test_a_simplified_random_graph_keeps_its_results_and_its_ports(seed):
+    model = random_model(seed)
+    simple = oc.simplify(model)
+    assert_same_outputs(model, simple, *random_feeds(seed), rtol=1e-4, atol=1e-4)
+    assert (simple.graph.input, simple.graph.output) == (model.graph.input, model.graph.output)
+    assert simple.ByteSize() <= 1.01 * model.ByteSize()
 
 
 @pytest.mark.parametrize("seed", range(30))

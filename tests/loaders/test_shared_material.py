@@ -18,7 +18,7 @@ VALID = sorted(p for p in PEERS.rglob("*.onnx") if not p.name.startswith(("bad_g
 def test_trap(case, tmp_path):
     wanted, model = json.loads((case / "case.json").read_text()), case / "model.onnx"
     chains = {
-        "fold": [oc.FoldConstants(model)],
+        "fold": [oc.FoldConstants(model), oc.Simplify(model)],
         "fp16": [oc.ConvertToFp16(model)],
         "extract": [oc.ExtractSubgraph(model, wanted["args"].get("inputs"), wanted["args"].get("outputs"))],
         "mark_all": [oc.ModifyOutputs(model, oc.MARK_ALL)],

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import cast
 
@@ -107,6 +107,11 @@ class Call:
 
     def has(self, position: int) -> bool:
         return position < len(self.inputs) and bool(self.node.inputs[position])
+
+    def note_sizes(self, sizes: Iterable[Dim]) -> None:
+        """Learn that these are not negative, unless the node is in a subgraph, which may never run."""
+        if self.node.scope.owner is None:
+            self.symbols.note_sizes(sizes)
 
     def shape(self, position: int) -> Shape:
         shape = self.inputs[position].shape

@@ -178,6 +178,7 @@ def _pad(call: Call) -> Fact:
 
 def _slice(call: Call) -> Fact:
     sizes = list(call.shape(0))
+    call.note_sizes(sizes)
     starts, ends = (_target(call, i) if call.has(i) else call.dims(i, name) for i, name in ((1, "starts"), (2, "ends")))
     axes, steps = call.ints(3, "axes") or range(len(starts)), call.ints(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -193,7 +194,6 @@ def _slice_length(symbols: Symbols, size: Dim, start: Dim, end: Dim, step: int) 
             return symbols.maximum(size + index, 0)
         return symbols.minimum(index, size) if symbols.is_size(index) else None
 
-    symbols.note_sizes([size])
     if step < 0 and isinstance(end, int):
         if start == -1 and end <= -OPEN_END:
             return _steps_in(symbols, size, -step)

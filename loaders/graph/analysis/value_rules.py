@@ -46,7 +46,7 @@ def _operand(call: Call, position: int) -> Array:
 
 def _shape(call: Call) -> Any:
     sizes = call.shape(0)[call.node.attribute("start", 0) : call.node.attribute("end")]
-    call.symbols.note_sizes(sizes)
+    call.note_sizes(sizes)
     return sizes
 
 

@@ -1,0 +1,1 @@
+"""The rules of `Simplify`, and the work list that applies them."""
