@@ -22,7 +22,16 @@ if TYPE_CHECKING:
         IterationResult as IterationResult,
         RunResults as RunResults,
     )
+    from onnxchain.comparators.culprits import (
+        Culprit as Culprit,
+        CulpritInput as CulpritInput,
+        LayerError as LayerError,
+    )
+    from onnxchain.comparators.diffing.changes import Change as Change
+    from onnxchain.comparators.diffing.models import diff as diff
     from onnxchain.comparators.goldens import compare_golden as compare_golden
+    from onnxchain.comparators.locating.explaining import locate as locate
+    from onnxchain.comparators.reducing.searching import Reduction as Reduction, reduce as reduce
     from onnxchain.comparators.results import (
         CheckResult as CheckResult,
         Latency as Latency,

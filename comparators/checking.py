@@ -60,12 +60,20 @@ def compare(
     Bad input, or a model that does not run, raises.
     """
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask, max_slowdown)
+    return check(*open_sides(reference, candidate, reference_runner, candidate_runner), criteria)
+
+
+def open_sides(
+    reference: ModelSource,
+    candidate: ModelSource,
+    reference_runner: str | Backend | None,
+    candidate_runner: str | Backend | None,
+) -> tuple[Side, Side]:
     backends = as_backend(reference_runner), as_backend(candidate_runner)
     evaluation = Evaluation([reference, candidate])
-    return check(
+    return (
         Side(label(reference, "reference"), evaluation.graph(reference), backends[0]),
         Side(label(candidate, "candidate"), evaluation.graph(candidate), backends[1]),
-        criteria,
     )
 
 

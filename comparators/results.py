@@ -6,6 +6,7 @@ import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from onnxchain.comparators.culprits import Culprit
 from onnxchain.comparators.tolerance import Tolerance
 
 
@@ -78,6 +79,8 @@ class CheckResult:
     """The library that ran the `reference` and the `candidate`, with its version."""
     latency: Latency | None = None
     golden_updated: bool = False
+    culprit: Culprit | None = None
+    """Where the sides part, after locating."""
     warnings: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:

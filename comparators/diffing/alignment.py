@@ -1,0 +1,156 @@
+"""Which tensor of one graph stands for which of another, going by names and structure."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from onnx import AttributeProto, TensorProto
+
+from onnxchain.loaders.graph.analysis.constants import literal, stored_value
+from onnxchain.loaders.graph.files import Span
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor
+from onnxchain.loaders.graph.ordering import sorted_nodes
+
+_SAMPLE = 256
+
+
+def constant_of(tensor: Tensor) -> TensorProto | None:
+    """The stored value of a tensor, also if that is only an input's default."""
+    return stored_value(tensor) if tensor.initializer is None else tensor.initializer
+
+
+def computing_nodes(scope: Scope) -> list[Node]:
+    """The nodes in running order. A Constant node counts as a weight."""
+    return [node for node in sorted_nodes(scope) if literal(node) is None]
+
+
+def computed_inputs(node: Node) -> list[Tensor]:
+    return [tensor for tensor in node.dependencies() if constant_of(tensor) is None]
+
+
+class Alignment:
+    """Pairs the inputs and computed tensors of a new graph with those of an old one.
+
+    The pairs go on past a changed node, since they spread backwards from the outputs as well as forwards.
+    """
+
+    def __init__(self) -> None:
+        self.pairs: dict[Tensor, Tensor] = {}
+        """From new to old."""
+        self._taken: set[Tensor] = set()
+        self._signatures: dict[Tensor, int] = {}
+
+    def align(self, old: Scope, new: Scope) -> None:
+        """Pair the tensors of the main graphs, or of two subgraphs whose outer scopes are aligned."""
+        for scope in (old, new):
+            self._sign(scope)
+        self._pair_all(_ports(new.inputs, old.inputs, new))
+        self._pair_all(_namesakes(old, new))
+        self._pair_all(_ports(new.outputs, old.outputs, new))
+        self._spread_backwards(list(self.pairs) if new.owner is None else [t for t in self.pairs if t.scope is new])
+        twins: dict[int, list[Tensor]] = defaultdict(list)
+        for tensor in reversed(_results(old)):
+            if tensor not in self._taken:
+                twins[self._signatures[tensor]].append(tensor)
+        for tensor in _results(new):
+            if tensor not in self.pairs and (equal := twins[self._signatures[tensor]]):
+                self._pair(tensor, equal.pop())
+        self.spread_forwards(new)
+
+    def counterpart(self, node: Node) -> Node | None:
+        """The old node that makes what a new one makes."""
+        return next((self.pairs[t].producer for t in node.outputs if t in self.pairs), None)
+
+    def insist(self, new: Tensor, old: Tensor) -> None:
+        """Pair two tensors on other evidence, whatever they were paired with."""
+        self.pairs[new] = old
+        self._taken.add(old)
+
+    def spread_forwards(self, new: Scope) -> None:
+        """Pair each node that is left with a like one that reads the same."""
+        for node in computing_nodes(new):
+            read = [self.pairs.get(tensor) for tensor in computed_inputs(node)]
+            if not read or read[0] is None or any(tensor in self.pairs for tensor in node.outputs):
+                continue
+            free = [other for other in read[0].readers if other.op == node.op and self._taken.isdisjoint(other.outputs)]
+            if alike := [other for other in free if set(computed_inputs(other)) == set(read)]:
+                wanted = set(map(self._signature, node.inputs))
+                best = max(alike, key=lambda other: len(wanted.intersection(map(self._signature, other.inputs))))
+                self._pair_all(zip(node.outputs, best.outputs, strict=False))
+
+    def _pair(self, new: Tensor, old: Tensor) -> bool:
+        is_free = bool(new and old) and new not in self.pairs and old not in self._taken
+        if is_free:
+            self.insist(new, old)
+        return is_free
+
+    def _pair_all(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
+        return [new for new, old in pairs if self._pair(new, old)]
+
+    def _spread_backwards(self, pending: list[Tensor]) -> None:
+        for tensor in pending:
+            new, old = tensor.producer, self.pairs[tensor].producer
+            if new is None or old is None:
+                continue
+            if new.op == old.op:
+                pending += self._pair_all(zip(new.outputs, old.outputs, strict=False))
+            ours, theirs = computed_inputs(new), computed_inputs(old)
+            by_place = list(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else []
+            # Inputs that are computed alike belong together even if they have changed places.
+            anywhere = by_place + [(a, b) for a in ours if a not in self.pairs for b in theirs]
+            pending += self._pair_all((a, b) for a, b in anywhere if self._signature(a) == self._signature(b))
+            pending += self._pair_all((a, b) for a, b in by_place if self._resemble(a.producer, b.producer))
+
+    def _resemble(self, new: Node | None, old: Node | None) -> bool:
+        if new is None or old is None:
+            return False
+        ours, theirs = ({self._signature(t) for t in computed_inputs(node)} for node in (new, old))
+        return new.op == old.op or ours == theirs
+
+    def _sign(self, scope: Scope) -> None:
+        """Give tensors equal numbers if they are computed in the same way from the same inputs."""
+        for position, tensor in enumerate(scope.inputs):
+            if constant_of(tensor) is None:
+                self._signatures[tensor] = hash(tensor.name if scope.owner is None else position)
+        for node in computing_nodes(scope):
+            plain = [a for a in node.proto.attribute if a.type not in (AttributeProto.GRAPH, AttributeProto.TENSOR)]
+            attributes = frozenset(attribute.SerializeToString() for attribute in plain)
+            signature = (node.op, attributes, *map(self._signature, node.dependencies()))
+            self._signatures |= {tensor: hash((signature, i)) for i, tensor in enumerate(node.outputs) if tensor}
+
+    def _signature(self, tensor: Tensor) -> int:
+        if tensor not in self._signatures:
+            stored = constant_of(tensor)
+            self._signatures[tensor] = 0 if stored is None else hash((*stored.dims, _sample(tensor, stored)))
+        return self._signatures[tensor]
+
+
+def _sample(tensor: Tensor, stored: TensorProto) -> bytes:
+    """Enough of a constant to tell it from the others of its model."""
+    weights = tensor.scope.index.weights
+    if weight := weights.find(stored):
+        return bytes(Span(weight.span.file, weight.span.offset, min(weight.span.length, _SAMPLE)).read())
+    if weights.is_absent(stored) or stored.data_type == TensorProto.STRING:
+        return b"".join(stored.string_data)
+    return weights.read(stored).tobytes()[:_SAMPLE]
+
+
+def _results(scope: Scope) -> list[Tensor]:
+    return [tensor for node in computing_nodes(scope) for tensor in node.outputs if tensor]
+
+
+def _ports(new: list[Tensor], old: list[Tensor], scope: Scope) -> list[tuple[Tensor, Tensor]]:
+    if scope.owner is not None:
+        return list(zip(new, old, strict=False))
+    named = {tensor.name: tensor for tensor in old}
+    return [(tensor, named[tensor.name]) for tensor in new if tensor.name in named]
+
+
+def _namesakes(old: Scope, new: Scope) -> list[tuple[Tensor, Tensor]]:
+    """Tensors of one name, unless a tool has numbered them anew, which gives old names to other tensors."""
+    named = {tensor.name: tensor for tensor in _results(old) + old.inputs}
+    found = [(tensor, named[tensor.name]) for tensor in _results(new) + new.inputs if tensor.name in named]
+    makers = [(a.producer, b.producer) for a, b in found if a.producer and b.producer]
+    alike = sum(a.op == b.op for a, b in makers)
+    return found if alike >= 0.6 * len(makers) else []

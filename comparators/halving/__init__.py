@@ -1,0 +1,1 @@
+"""Choosing by measurement what stays in float32."""

@@ -1,0 +1,1 @@
+"""Finding the node where two sides part."""

@@ -1,0 +1,113 @@
+"""A finding as users get it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from onnxchain.comparators.culprits import Culprit, CulpritInput, LayerError
+from onnxchain.comparators.diffing.changes import Differ, attribute_text, stored
+from onnxchain.comparators.locating.gaps import is_float
+from onnxchain.comparators.locating.study import Finding, Study
+from onnxchain.loaders.graph.ir import Node, Tensor
+
+
+def describe(study: Study, finding: Finding) -> Culprit:
+    node = _blamed(study, finding)
+    tensor = finding.tensor if finding.tensor.producer is node else next(filter(None, node.outputs))
+    way = study.on_the_way() if finding.kind != "fusion" else []
+    entries = study.candidate.cutter.entries(finding.nodes)
+    counterpart = study.alignment.counterpart(node)
+    differences = [] if counterpart is None else Differ(study.alignment).nodes(counterpart, node)
+    return Culprit(
+        node=node.name,
+        op_type=node.op_type,
+        tensor=tensor.name,
+        kind=finding.kind,
+        reason=_reason(study, finding, way),
+        feed=study.case.number,
+        reference_tensor=study.pairs[tensor].name if tensor in study.pairs else None,
+        own_error=finding.own_error,
+        inherited_error=max((study.errors.get(entry, 0.0) for entry in entries), default=0.0),
+        output_error=finding.output_error,
+        inputs=tuple(_input(study, source) for source in node.inputs if source),
+        attributes={attribute.name: attribute_text(node, attribute) for attribute in node.proto.attribute},
+        differences=tuple(change.detail for change in differences),
+        among=tuple(t.name for t in study.candidate.cutter.results(finding.nodes) if len(finding.nodes) > 1),
+        first_non_finite=next((t.name for t in way if _turns_non_finite(study, t)), None),
+        first_integer=next((t.name for t in way if _is_wrong_integer(study, t)), None),
+        harmless=tuple(t.name for t in finding.harmless),
+        layers=tuple(
+            LayerError(
+                node=t.producer.name,
+                op_type=t.producer.op_type,
+                tensor=t.name,
+                error=study.errors[t],
+                own_error=study.own[t],
+            )
+            for t in study.pairs
+            if t.producer is not None
+        ),
+    )
+
+
+def _blamed(study: Study, finding: Finding) -> Node:
+    """Of nodes without counterparts, the first that works on the data is where the sides were last seen together."""
+    last = finding.tensor.producer
+    assert last is not None
+    if finding.kind == "fusion":
+        return last
+    trace = study.candidate
+    for node in finding.nodes:
+        reads_data = any(tensor in study.pairs and is_float(trace, tensor) for tensor in node.dependencies())
+        if reads_data and node.op not in ("Cast", "Identity") and any(is_float(trace, t) for t in node.outputs if t):
+            return node
+    return last
+
+
+def _reason(study: Study, finding: Finding, way: list[Tensor]) -> str:
+    if finding.kind == "fusion":
+        ops, side = (
+            " → ".join(node.op_type for node in finding.nodes),
+            "reference" if finding.in_reference else "candidate",
+        )
+        return (
+            f"the {side}'s backend gives another result for {ops} in one piece than with every tensor exposed, "
+            "so a fusion or another optimization is at fault"
+        )
+    if finding.kind == "drift":
+        first = next((tensor.name for tensor in way if study.errors[tensor] > study.case.limit), None)
+        passes = f", and pass the tolerance at {first!r}" if first else ""
+        return f"no one node is at fault: small errors add up{passes}. This node adds the most"
+    if len(finding.nodes) > 1:
+        return (
+            f"the reference has no counterpart of what lies between {len(finding.nodes)} nodes, from this one to the "
+            f"one that makes {finding.tensor.name!r}. Together they are wrong even on the reference's inputs"
+        )
+    ours, theirs = study.candidate.form(finding.tensor), study.reference.form(study.pairs[finding.tensor])
+    if ours and theirs and ours[1] != theirs[1]:
+        return f"its result has the shape {list(ours[1])}, and the reference's {list(theirs[1])}"
+    return "its result is wrong even on the reference's inputs"
+
+
+def _input(study: Study, tensor: Tensor) -> CulpritInput:
+    constant = stored(tensor) if study.candidate.cutter.is_constant(tensor) else None
+    if constant is not None:
+        return CulpritInput(tensor=tensor.name, type=constant.type, is_constant=True, error=None)
+    form = study.candidate.form(tensor)
+    kind = f"{form[0].name}{list(form[1])}" if form else "no tensor"
+    return CulpritInput(tensor=tensor.name, type=kind, is_constant=False, error=study.errors.get(tensor))
+
+
+def _turns_non_finite(study: Study, tensor: Tensor) -> bool:
+    if study.errors[tensor] < math.inf or not (is_float(study.candidate, tensor)):
+        return False
+    values = study.candidate[tensor], study.reference[study.pairs[tensor]]
+    ours, theirs = (np.count_nonzero(~np.isfinite(value)) for value in values)
+    return bool(ours > theirs)
+
+
+def _is_wrong_integer(study: Study, tensor: Tensor) -> bool:
+    form = study.candidate.form(tensor)
+    return form is not None and form[0].kind in "iub" and study.errors[tensor] > 0

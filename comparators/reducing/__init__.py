@@ -1,0 +1,1 @@
+"""Shrinking a failure to the smallest model that shows it."""

@@ -1,0 +1,41 @@
+"""`onnxchain diff`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from onnxchain.pipeline.commands.common import JSON, command
+
+_MOST = 20
+_SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "yellow")}
+
+
+@command
+@click.argument("old", metavar="A")
+@click.argument("new", metavar="B")
+@click.option("--all", "show_all", is_flag=True, help=f"List every change, not only {_MOST} of each kind.")
+@JSON
+def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
+    """List what changed from one model to another, without running them.
+
+    It ends with 0 if they are the same, and with 1 if not.
+    """
+    from onnxchain.comparators.diffing import models
+    from onnxchain.pipeline.report import FORMAT, write_json
+    from onnxchain.pipeline.terminal import say
+
+    changes = models.diff(old, new)
+    if json_path:
+        write_json(Path(json_path), {"format": FORMAT, "same": not changes, "changes": changes})
+    for kind in dict.fromkeys(change.kind for change in changes):
+        alike = [change for change in changes if change.kind == kind]
+        say(f"{kind}{'s' * (kind != 'model')}", bold=True)
+        for change in alike if show_all else alike[:_MOST]:
+            sign, colour = _SIGNS[change.action]
+            say(f"  {sign} {change.detail}", fg=colour)
+        if len(alike) > _MOST and not show_all:
+            say(f"  and {len(alike) - _MOST:,} more, which --all lists")
+    say(f"{len(changes):,} difference{'s' * (len(changes) > 1)}" if changes else "The models are the same.", bold=True)
+    return 1 if changes else 0

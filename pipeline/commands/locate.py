@@ -1,0 +1,39 @@
+"""`onnxchain locate`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from onnxchain.pipeline.commands.common import JSON, command, finish, with_criteria
+from onnxchain.pipeline.commands.sizes import MAX_MEMORY
+
+
+@command
+@click.argument("reference", metavar="REF")
+@click.argument("candidate")
+@with_criteria
+@MAX_MEMORY
+@JSON
+def locate(reference: str, candidate: str, max_memory: int, json_path: str | None, **options: Any) -> int:
+    """Name the node where two models, or two backends, part.
+
+    Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
+    """
+    from onnxchain.comparators.checking import check
+    from onnxchain.comparators.locating.explaining import with_culprit
+    from onnxchain.comparators.results import CheckResult, Verdict
+    from onnxchain.loaders.graph.errors import BackendError
+    from onnxchain.pipeline import terminal
+    from onnxchain.pipeline.report import Report
+    from onnxchain.pipeline.two_sides import read_sides
+
+    with terminal.progress():
+        theirs, ours, criteria = read_sides(reference, candidate, **options)
+        try:
+            result = with_culprit(theirs, ours, criteria, check(theirs, ours, criteria), max_memory=max_memory)
+        except BackendError as error:
+            reason = f"{str(error).rstrip('.')}. `onnxchain reduce` finds the nodes that cause this."
+            result = CheckResult(reference=theirs.name, candidate=ours.name, verdict=Verdict.ERROR, reason=reason)
+    return finish(Report(checks=(result,)), json_path)

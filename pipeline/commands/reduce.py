@@ -1,0 +1,47 @@
+"""`onnxchain reduce`."""
+
+from __future__ import annotations
+
+import shlex
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import click
+
+from onnxchain.pipeline.commands.common import JSON, command, with_criteria
+from onnxchain.pipeline.commands.sizes import MAX_MEMORY
+
+_MOST_OPS = 12
+
+
+@command
+@click.argument("reference", metavar="REF")
+@click.argument("candidate", required=False)
+@click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder for the result.")
+@with_criteria
+@MAX_MEMORY
+@JSON
+def reduce(
+    reference: str, candidate: str | None, folder: str, max_memory: int, json_path: str | None, **options: Any
+) -> int:
+    """Shrink a failure to the smallest model that shows it.
+
+    Each side is PATH or PATH@RUNNER. One side is enough for a model that does not build or run.
+    It ends with 0 once it has written the models, the feed and a config.yaml that `run` fails on.
+    """
+    from onnxchain.comparators.reducing.searching import reduce_sides
+    from onnxchain.pipeline import terminal
+    from onnxchain.pipeline.report import FORMAT, write_json
+    from onnxchain.pipeline.two_sides import read_sides
+
+    with terminal.progress():
+        theirs, ours, criteria = read_sides(reference, candidate or reference, **options)
+        found = reduce_sides(theirs if candidate else None, ours, criteria, Path(folder), max_memory)
+    if json_path:
+        write_json(Path(json_path), {"format": FORMAT, **asdict(found), "config": str(found.config)})
+    ops = ", ".join(found.op_types[:_MOST_OPS]) + ", …" * (len(found.op_types) > _MOST_OPS)
+    terminal.say(f"Reduced {found.nodes_before:,} nodes to {len(found.op_types):,}: {ops}", bold=True)
+    terminal.say_verdict(found.verdict, found.reason)
+    terminal.say(f"To see it again: onnxchain run {shlex.quote(str(found.config))}")
+    return 0
