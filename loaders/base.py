@@ -44,6 +44,8 @@ class Loader(Generic[T_co]):
     A subclass is a frozen dataclass that implements `load`, or any class that implements `call_impl`.
     """
 
+    cacheable: ClassVar[bool] = True
+    """Set it to False in a step that has an effect, or whose result follows from more than its arguments and code."""
     _continues: ClassVar[bool] = False
     """Whether its first source is an earlier form of the same ONNX model."""
 

@@ -28,6 +28,8 @@ class StepRecord:
     before: Size | None
     after: Size | None
     notes: tuple[str, ...]
+    cached: bool = False
+    """Whether its result came from the cache."""
 
 
 @dataclass
@@ -120,7 +122,7 @@ class Evaluation:
         _log.info("%s", name)
         started = time.perf_counter()
         try:
-            value = step._work(upstream, step is self._bare) if _is_loader(step) else step()
+            value = self._perform(step, upstream)
         except OnnxchainError as error:
             error.step = error.step or name
             raise
@@ -132,6 +134,10 @@ class Evaluation:
             value = value.copy()  # it is the caller's, and the next step would change it
         self._report(step, name, time.perf_counter() - started, upstream.first_size, value)
         return _Result(value, upstream.written_back)
+
+    def _perform(self, step: Any, upstream: Upstream) -> object:
+        """One step's own work. A cache overrides this."""
+        return step._work(upstream, step is self._bare) if _is_loader(step) else step()
 
     def _report(self, step: object, name: str, seconds: float, before: Size | None, value: object) -> None:
         notes: list[str] = []

@@ -63,8 +63,11 @@ class FeedGenerator:
     def attempts(self) -> Iterator[Attempt]:
         """The ways to try in turn, for a model that refuses some sizes or values."""
         ways = {repr([self._plan.shapes(way, n) for n in range(self._plan.count)]): way for way in reversed(WAYS)}
+        has_signal = any(role.is_signal for role in self._roles.values())
         for tame in (False, True):
-            yield from (Attempt(way, tame) for way in WAYS if way in ways.values())
+            yield from (
+                Attempt(way, tame) for way in WAYS if way in ways.values() and (has_signal or not way.for_signals)
+            )
 
     def feeds(self, attempt: Attempt) -> list[Feed]:
         shapes = [self._plan.shapes(attempt.sizes, number) for number in range(self._plan.count)]

@@ -46,6 +46,7 @@ class Role:
     is_length: bool = False
     is_count: bool = False
     is_positive: bool = False
+    is_signal: bool = False
     sizes: dict[int, int] = field(default_factory=dict)
     """The sizes that a weight dictates, by axis."""
 
@@ -86,6 +87,7 @@ def _role_of(analysis: Analysis, source: Tensor) -> Role:
             if rows:
                 known = role.rows or range(max(0, -offset), rows - offset)
                 role.rows = range(max(known.start, -offset), min(known.stop, rows - offset)) or role.rows
+        role.is_signal |= use in (("Conv", 0), ("STFT", 0))
         role.is_count |= use in _COUNTS
         role.is_positive |= use in _POSITIVE
         role.is_length |= use in _LENGTHS or (node.op in _COMPARISONS and _is_range(node.inputs[1 - position]))

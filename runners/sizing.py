@@ -29,6 +29,8 @@ class Sizes:
     """For the axes of an image."""
     step: int = 0
     """How far apart dimensions of different names are kept."""
+    for_signals: bool = False
+    """Attention over so many steps could exhaust the memory, so it is tried only where a convolution comes first."""
 
 
 WAYS = (
@@ -38,6 +40,7 @@ WAYS = (
     Sizes("small sizes", (2, 3, 1), (2, 3, 4), (8, 4, 16)),
     Sizes("large sizes", (2, 1), (128, 256), (224, 256)),
     Sizes("a batch of 1 and large sizes", (1,), (128, 256), (224, 256)),
+    Sizes("the sizes of audio", (1,), (16000, 8000), (512, 640), for_signals=True),
 )
 """In the order in which they are tried, until the reference runs."""
 

@@ -111,3 +111,8 @@ def test_minilm_with_one_layer_blinded_fails(minilm):
     for tensor in (tensor for tensor in model.graph.initializer if tensor.name in blinded):
         tensor.raw_data = bytes(len(tensor.raw_data))
     assert oc.compare(minilm, model).verdict == "mismatch"
+
+
+def test_a_model_for_audio_gets_enough_samples():
+    model = graph("y = Conv(x, w)", "float[n, 1, samples] x", "float[?, ?, ?] y", w=noise(2, 1, 400))
+    assert "the sizes of audio" in oc.compare(model, model).warnings[0]

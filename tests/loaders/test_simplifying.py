@@ -32,6 +32,8 @@ CONSTANTS = {
     "grouped": noise(4, 2, 3),
     "big": noise(4, 4, 30),
     "m": noise(6, 6),
+    "m2": noise(6, 6, seed=2),
+    "m3": noise(6, 6, seed=3),
     "wide": np.ones((5, 1, 1, 1), F),
     "rim": [0, 0, 1, 0, 0, 2],
 }
@@ -65,6 +67,8 @@ NORM = """a = ReduceMean(x, {0}) c = Sub(x, a) q = Pow(c, f2) b = ReduceMean(q, 
 GELU = "a = Div(x, {}) e = Erf(a) b = Add(e, f1) c = Mul(x, b) y = Mul(c, half)"
 SIZE = "s = Shape({}) g = Gather(s, s0) n = Unsqueeze(g, i0) "
 TURN = "Transpose<perm = [0, 2, 1]>"
+QKV = """a = MatMul(s, m) b = MatMul(s, m2) c = MatMul(s, m3) d = Add(a, row) e = Add(row, b) f = Add(c, row)
+         g = Sub(d, e) y = Mul(g, f)"""
 BACK = "t = Concat<axis = 0>(n, i4, i_1) "
 
 # The rule, a graph that it changes with what is left of that, and a graph like it which it must leave alone.
@@ -225,6 +229,13 @@ CASES = [
         "AveragePool",
         "a = Pad(x, rim) y = AveragePool<kernel_shape = [4], pads = [1, 0]>(a)",
     ),
+    (
+        "scale_projection",
+        "a = MatMul(x, m) b = Add(row, a) y = Mul(b, half)",
+        "MatMul Add",
+        "a = MatMul(x, m) b = Add(row, a) y = Mul(b, column)",
+    ),
+    ("join_projections", "s = ReduceSum(x, i0) " + QKV, "ReduceSum MatMul Add Split Sub Mul", "s = Neg(x) " + QKV),
     ("fuse_gemm", "a = MatMul(p, m) y = Add(row, a)", "Gemm", "a = MatMul(p, m) y = Add(a, wide)"),
     ("fold_transpose", "a = Transpose(p) y = MatMul(p, a)", "Gemm", f"a = {TURN}(x) y = MatMul(x, a)"),
     (

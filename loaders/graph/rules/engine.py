@@ -14,14 +14,14 @@ from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.ordering import running_order
 from onnxchain.loaders.graph.patterns.trees import MatchResult, Tree
 from onnxchain.loaders.graph.pruning import prune
-from onnxchain.loaders.graph.rules import duplicates, fusions, layout, linear, noops, sequences, sizes
+from onnxchain.loaders.graph.rules import duplicates, fusions, layout, linear, noops, projections, sequences, sizes
 from onnxchain.loaders.graph.rules.rewriter import Rewriter
 from onnxchain.loaders.graph.rules.rule import Rule
 from onnxchain.loaders.graph.rules.worklist import WorkList
 
 RULES = {
     found.name: found
-    for module in (noops, duplicates, sizes, layout, sequences, linear, fusions)
+    for module in (noops, duplicates, sizes, layout, sequences, linear, projections, fusions)
     for found in vars(module).values()
     if isinstance(found, Rule)
 }

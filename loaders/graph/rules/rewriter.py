@@ -74,10 +74,13 @@ class Rewriter:
         scope: Scope | None = self.node.scope
         while scope is not None:
             tensor = self._seen.get((scope, key))
-            if tensor is not None and tensor.is_defined and self._work.precedes(tensor, self.node):
+            if tensor is not None and tensor.is_defined and self.comes_before_root(tensor):
                 return tensor
             scope = scope.parent
         return None
+
+    def comes_before_root(self, tensor: Tensor) -> bool:
+        return self._work.precedes(tensor, self.node)
 
     def remember(self, key: Hashable, tensor: Tensor) -> None:
         if self.earlier(key) is None:
