@@ -59,7 +59,7 @@ def attribute(graph, node, rng):
     elif node.op in ("Gemm", "LeakyRelu"):
         node.attrs["alpha"] = 0.8
     elif node.op == "Softmax":
-        node.attrs["axis"] = 2 if node.attribute("axis") != 2 else 1
+        node.attrs["axis"] = 1 if node.attribute("axis") != 1 else 2
     elif node.op == "ReduceMean" and node.attribute("axes"):
         node.attrs["axes"] = [1]
     elif node.op == "Conv" and any(pads := node.attribute("pads", [])):

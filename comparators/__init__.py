@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from onnxchain.comparators.diffing.changes import Change as Change
     from onnxchain.comparators.diffing.models import diff as diff
     from onnxchain.comparators.goldens import compare_golden as compare_golden
+    from onnxchain.comparators.halving.automatic import AutoFp16 as AutoFp16, auto_fp16 as auto_fp16
     from onnxchain.comparators.locating.explaining import locate as locate
     from onnxchain.comparators.reducing.searching import Reduction as Reduction, reduce as reduce
     from onnxchain.comparators.results import (

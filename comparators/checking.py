@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 
 from onnxchain.comparators import precision
@@ -14,10 +14,11 @@ from onnxchain.comparators.masking import masks_for, require_mask_input
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict, worst
 from onnxchain.comparators.sides import Pairing, Side, adapt_feed, label, pair
 from onnxchain.comparators.tolerance import PRESETS, Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
-from onnxchain.comparators.values import compare_values, merge
+from onnxchain.comparators.values import compare_values, merge, with_histogram
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.errors import BackendError, InputError, listed
+from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.feeds import Feed, check_feed, feed_shapes, model_inputs
@@ -26,6 +27,8 @@ from onnxchain.runners.registry import as_backend
 
 _log = logging.getLogger(__name__)
 _SUPPLY = "Supply real feeds (`--inputs`, or `files` under `inputs`)"
+Recorder = Callable[[Side, Inputs, Graph], Baseline]
+"""`record`, or a cache in front of it."""
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,13 @@ def open_sides(
     )
 
 
-def check(reference: Side, candidate: Side, criteria: Criteria) -> CheckResult:
+def check(reference: Side, candidate: Side, criteria: Criteria, recorder: Recorder = record) -> CheckResult:
     require_sound(reference.graph)
     require_sound(candidate.graph)
     pairing = pair(reference, candidate)
     require_known_outputs(criteria.tolerances, reference.outputs + candidate.outputs)
     require_mask_input(criteria.mask, model_inputs(reference.graph))
-    baseline = record(reference.exposing(pairing.outputs + pairing.inner_inputs), criteria.inputs, candidate.graph)
+    baseline = recorder(reference.exposing(pairing.outputs + pairing.inner_inputs), criteria.inputs, candidate.graph)
 
     if reference.noise != candidate.noise:
         baseline = replace(baseline, unrepeatable=baseline.noisy)
@@ -147,6 +150,7 @@ def _compare_outputs(
                 continue
             tolerance = criteria.tolerances.get(name, criteria.tolerances[""])
             one = compare_values(wanted[name], got[name], tolerance, masks[name][number])
+            one = with_histogram(one, wanted[name], got[name], masks[name][number])
             if name in baseline.unrepeatable:
                 one = replace(one, verdict=Verdict.INCONCLUSIVE, reason="the reference does not repeat itself")
             results[name].append(one if one.verdict is Verdict.PASS else replace(one, feed=number))

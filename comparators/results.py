@@ -43,6 +43,8 @@ class OutputResult:
     """Why it did not pass."""
     feed: int | None = None
     """The number of the first feed on which it did not, from 0."""
+    histogram: Mapping[str, int] = field(default_factory=dict)
+    """How many float values are off by up to each power of ten, over all feeds. NaN for a number counts as `inf`."""
     warnings: tuple[str, ...] = ()
 
 

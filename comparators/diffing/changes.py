@@ -172,19 +172,18 @@ class Differ:
     def _other_weights(self, old: Scope, new: Scope) -> Iterator[Change]:
         """Those that no pair of nodes reads."""
         seen = {tensor for pair in self._compared for tensor in pair}
-        before, after = (_constants(scope) for scope in (old, new))
+        before, after = ({t.name: t for t in _constants(scope) if t not in seen} for scope in (old, new))
         for name, tensor in after.items():
-            if name in before and not seen.issuperset((tensor, before[name])):
+            if name in before:
                 yield from self._weight(before[name], tensor)
-            elif tensor not in seen:
+            else:
                 yield Change("weight", "added", name, f"{_role(tensor)} is new")
-        for name, tensor in before.items():
-            if name not in after and tensor not in seen:
-                yield Change("weight", "removed", name, f"{_role(tensor)} is gone")
+        for name in (name for name in before if name not in after):
+            yield Change("weight", "removed", name, f"{_role(before[name])} is gone")
 
 
-def _constants(scope: Scope) -> dict[str, Tensor]:
-    return {name: t for name, t in scope.tensors.items() if t.is_stored or constant_of(t) is not None}
+def _constants(scope: Scope) -> list[Tensor]:
+    return [tensor for tensor in scope.tensors.values() if tensor.is_stored or constant_of(tensor) is not None]
 
 
 def _role(tensor: Tensor) -> str:

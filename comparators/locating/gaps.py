@@ -77,6 +77,10 @@ def own_errors(
             tainted.update(tensor for tensor in node.outputs if tensor not in pairs)
             own |= dict.fromkeys(paired, 0.0)
             nodes.append(node)
+    # A trace that kept only some tensors lacks others that these nodes read.
+    lacking = [tensor for tensor in candidate.cutter.entries(nodes) if tensor not in candidate]
+    needed = {*nodes, *candidate.cutter.behind(lacking, candidate)}
+    nodes = [node for node in candidate.cutter.nodes if node in needed]
     values = Trace(candidate.cutter, candidate.memory, base=candidate)
 
     def value(tensor: Tensor) -> Any:

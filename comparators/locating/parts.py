@@ -99,8 +99,14 @@ class Cutter:
         outputs: Sequence[Tensor],
         value: Callable[[Tensor], Any],
         fed: Container[Tensor] = (),
+        *,
+        dynamic: bool = False,
     ) -> Part:
-        """The tensors in `fed` are read from the feed even where one of the nodes makes them."""
+        """The tensors in `fed` are read from the feed even where one of the nodes makes them.
+
+        The inputs have the shapes of their values, unless they are to be `dynamic`: knowing them, a backend may
+        optimize in other ways, or notice a fault sooner.
+        """
         model, inside, feed = self._empty_model(), set(nodes), {}
         read = dict.fromkeys(tensor for node in nodes for tensor in node.dependencies())
         renamed = {t: f"{t.name}/computed" for t in read if t in fed and t.producer in inside}
@@ -109,10 +115,10 @@ class Cutter:
                 _add_constant(model, tensor)
             elif tensor.producer not in inside or tensor in renamed:
                 given = value(tensor)
-                if self._is_size(tensor, given, inside):
+                if not dynamic and self._is_size(tensor, given, inside):
                     model.graph.initializer.append(self.side.graph.weights.make_tensor(given, tensor.name))
                 else:
-                    model.graph.input.append(ValueInfoProto(name=tensor.name, type=self._type(tensor, given)))
+                    model.graph.input.append(ValueInfoProto(name=tensor.name, type=self._type(tensor, given, dynamic)))
                     if given is not None:
                         feed[tensor.name] = given
         names = {tensor: renamed.get(tensor, tensor.name) for tensor in outputs}
@@ -148,14 +154,18 @@ class Cutter:
         fact = self.fact(tensor)
         return ValueInfoProto(name=name, type=protos.without_shapes(fact.to_type()) if fact.is_typed else None)
 
-    def _type(self, tensor: Tensor, value: Any) -> TypeProto:
+    def _type(self, tensor: Tensor, value: Any, dynamic: bool) -> TypeProto:
+        if dynamic and tensor.is_input and (declared := self.main.declared(tensor)):
+            return declared.type
         if (container := self.fact(tensor).container) is not None:
             return protos.without_shapes(container)
         if isinstance(value, list) and value:
             return helper.make_sequence_type_proto(
                 helper.make_tensor_type_proto(dtypes.from_numpy(value[0].dtype), None)
             )
-        return helper.make_tensor_type_proto(dtypes.from_numpy(value.dtype), value.shape)
+        return helper.make_tensor_type_proto(
+            dtypes.from_numpy(value.dtype), [None] * value.ndim if dynamic else value.shape
+        )
 
 
 def _add_constant(model: ModelProto, tensor: Tensor) -> None:

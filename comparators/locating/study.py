@@ -34,6 +34,8 @@ class Finding:
     harmless: list[Tensor] = field(default_factory=list)
     in_reference: bool = False
     """Whether it is the reference's backend that changes its result when it fuses nodes."""
+    is_dynamic: bool = False
+    """Whether the fault shows only while the backend does not know the shapes."""
 
 
 class Study:
@@ -105,12 +107,12 @@ class Study:
         return self.case.judge(_reader(reference), _reader(changed))
 
     def _find_fusion(self, side: Trace) -> Finding:
-        cutter, limit = side.cutter, self.case.limit
+        cutter, limit, dynamic = side.cutter, self.case.limit, False
 
         def errors(nodes: Sequence[Node]) -> dict[Tensor, float]:
             _log.info("Running %d nodes of %s together", len(nodes), cutter.side.name)
             try:
-                values = cutter.run(cutter.cut(nodes, cutter.exits(nodes), side.__getitem__))
+                values = cutter.run(cutter.cut(nodes, cutter.exits(nodes), side.__getitem__, dynamic=dynamic))
             except BackendError:
                 return {}
             return {tensor: gap(side[tensor], value) for tensor, value in values.items()}
@@ -119,20 +121,26 @@ class Study:
             return max(errors(nodes).values(), default=0) > limit
 
         whole = max(errors(cutter.nodes).values(), default=0)
+        if whole <= limit:
+            dynamic = True
+            whole = max(errors(cutter.nodes).values(), default=0)
         if not whole:
-            raise NotLocatedError("the mismatch goes away when the model is run again with fixed shapes")
+            raise NotLocatedError(
+                "the mismatch goes away when the nodes are run afresh. Look at what else the model holds, such as "
+                "stale shapes in value_info, or at state that the backend keeps from one feed to the next"
+            )
         limit = min(limit, whole / 2)
         nodes = fewest(shortest_prefix(cutter.nodes, fails), fails)
         found = errors(nodes)
         tensor = max(found, key=found.__getitem__)
         if side is self.candidate:
-            return Finding("fusion", tensor, nodes, found[tensor])
+            return Finding("fusion", tensor, nodes, found[tensor], is_dynamic=dynamic)
         ours = [new for new, old in self.pairs.items() if old.producer in nodes and new.producer]
         if not ours:
             raise NotLocatedError(f"the reference's backend changes its result when it fuses {tensor.producer}")
         shown = next((new for new in ours if self.pairs[new] is tensor), ours[-1])
         group = [node for node in self.candidate.cutter.nodes if not set(ours).isdisjoint(node.outputs)]
-        return Finding("fusion", shown, group, found[tensor], in_reference=True)
+        return Finding("fusion", shown, group, found[tensor], in_reference=True, is_dynamic=dynamic)
 
 
 def _reader(values: Trace) -> Callable[[str], Any]:

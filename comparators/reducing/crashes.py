@@ -73,11 +73,14 @@ def reduce_crash(crash: Crash, helpers: Sequence[Backend], memory: int, offer: C
         if any(values[tensor] is None for tensor in cutter.entries(nodes)):
             return False
         _log.info("Trying %d nodes of %s", len(nodes), crash.side.name)
-        part = cutter.cut(nodes, cutter.exits(nodes), values.__getitem__)
-        declare_outputs(part, values)
-        if (found := crash.recurs(part.graph, part.feed)) and can_store(part.feed):
-            offer(found.reproducer())
-        return found is not None
+        for dynamic in (False, True):
+            part = cutter.cut(nodes, cutter.exits(nodes), values.__getitem__, dynamic=dynamic)
+            declare_outputs(part, values)
+            if found := crash.recurs(part.graph, part.feed):
+                if can_store(part.feed):
+                    offer(found.reproducer())
+                return True
+        return False
 
     if fails(cutter.nodes):
         prefix = shortest_prefix(cutter.nodes, fails)

@@ -10,7 +10,7 @@ from onnxchain.comparators.locating.cases import Case, failed_outputs
 from onnxchain.comparators.locating.gaps import in_type_of, interchangeable
 from onnxchain.comparators.locating.parts import Part
 from onnxchain.comparators.locating.shrinking import fewest, shortest_prefix
-from onnxchain.comparators.locating.study import Study
+from onnxchain.comparators.locating.study import Finding, Study
 from onnxchain.comparators.reducing.reproducers import Reproducer, can_store, declare_outputs
 from onnxchain.loaders.graph import editing, protos
 from onnxchain.loaders.graph.errors import OnnxchainError
@@ -23,7 +23,7 @@ def reduce_mismatch(case: Case, memory: int, offer: Callable[[Reproducer], None]
     """Start from the culprit, and take in more only if that does not fail by itself."""
     study = Study(case, memory)
     finding, cutter = study.find(), study.candidate.cutter
-    pairs = _PartPairs(study, set(finding.harmless), is_one_model)
+    pairs = _PartPairs(study, finding, is_one_model)
 
     def fails(nodes: Sequence[Node]) -> bool:
         if found := pairs.failing(nodes):
@@ -42,9 +42,10 @@ def reduce_mismatch(case: Case, memory: int, offer: Callable[[Reproducer], None]
 class _PartPairs:
     """Cuts the same part out of both sides."""
 
-    def __init__(self, study: Study, harmless: set[Tensor], is_one_model: bool) -> None:
+    def __init__(self, study: Study, finding: Finding, is_one_model: bool) -> None:
         self._study = study
-        self._harmless = harmless
+        self._harmless = set(finding.harmless)
+        self._dynamic = finding.is_dynamic
         self._is_one_model = is_one_model
         pairs = study.pairs.items()
         self._feedable = {new: old for new, old in pairs if interchangeable(study.reference, old, study.candidate, new)}
@@ -75,7 +76,10 @@ class _PartPairs:
         stops = {new: old for new, old in self._feedable.items() if new.producer not in inside}
         nodes = ours.cutter.behind(outputs.values(), stops)
         candidate = ours.cutter.cut(
-            nodes, list(outputs.values()), lambda t: in_type_of(ours, t, theirs[stops[t]]) if t in stops else ours[t]
+            nodes,
+            list(outputs.values()),
+            lambda t: in_type_of(ours, t, theirs[stops[t]]) if t in stops else ours[t],
+            dynamic=self._dynamic,
         )
         declare_outputs(candidate, ours)
         if self._is_one_model:
@@ -83,7 +87,7 @@ class _PartPairs:
         entries = {stops[new]: new for new in ours.cutter.entries(nodes) if new in stops}
         computed = {self._feedable.get(tensor) for tensor in ours.cutter.results(nodes)}
         their_nodes = theirs.cutter.behind(outputs, set(stops.values()).difference(computed).union(entries))
-        reference = theirs.cutter.cut(their_nodes, list(outputs), theirs.__getitem__)
+        reference = theirs.cutter.cut(their_nodes, list(outputs), theirs.__getitem__, dynamic=self._dynamic)
         declare_outputs(reference, theirs)
         feed = _rename(reference, {old.name: new.name for old, new in {**entries, **outputs}.items()}, candidate)
         return reference, candidate, feed

@@ -37,6 +37,8 @@ class Plan:
     """The tensors that are made in float16: outputs of such nodes, and inputs of their subgraphs."""
     kept: dict[Node, str] = field(default_factory=dict)
     """The nodes that stay in float32, and why."""
+    rounds_weights: set[Node] = field(default_factory=set)
+    """Those of them that were asked for, and may all the same have their weights stored in float16."""
 
     def is_float(self, tensor: Tensor) -> bool:
         return self.analysis[tensor].dtype == TensorProto.FLOAT
@@ -46,7 +48,7 @@ class Plan:
 
     def needs_exact_weights(self, node: Node) -> bool:
         """False for a node that stays for want of range or of a float16 form, which rounded weights do not harm."""
-        return self.kept.get(node) not in (_OUT_OF_RANGE, _NO_HALF)
+        return node not in self.rounds_weights and self.kept.get(node) not in (_OUT_OF_RANGE, _NO_HALF)
 
 
 def plan_fp16(graph: Graph, keep: Collection[Node] = ()) -> Plan:
