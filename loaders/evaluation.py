@@ -17,6 +17,8 @@ from onnxchain.loaders.graph.summary import Size, measure
 from onnxchain.loaders.sources import to_graph
 
 _log = logging.getLogger(__name__)
+IMPORTED = time.time()
+"""Before any step was. Code on disk that is newer may not be the code that runs, which a cache has to know."""
 
 
 @dataclass(frozen=True)

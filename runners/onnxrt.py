@@ -13,7 +13,6 @@ from onnxchain.loaders.graph.errors import BackendError
 from onnxchain.loaders.graph.handoff import handoff
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.metadata import TensorMetadata
-from onnxchain.runners import ort_values
 from onnxchain.runners.base import Backend, BaseRunner, require_threads
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.ort_session import Provider, open_session, provider_settings
@@ -71,7 +70,7 @@ class OnnxrtRunner(BaseRunner):
 
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         try:
-            return ort_values.run(self.sess, feed_dict)
+            return ort.run(self.sess, feed_dict)
         except Exception as error:
             raise BackendError(f"ONNX Runtime failed: {ort.explain(error)}") from error
 

@@ -35,11 +35,13 @@ def name_of(dtype: int) -> str:
     return "string" if dtype == TensorProto.STRING else to_numpy(dtype).name
 
 
+@functools.cache
 def is_float(dtype: np.dtype[Any]) -> bool:
     """Whether the type is a real floating-point one, those that numpy lacks included."""
     return "float" in dtype.name
 
 
+@functools.cache
 def is_integer(dtype: np.dtype[Any]) -> bool:
     return "int" in dtype.name
 

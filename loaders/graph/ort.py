@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.errors import one_line
@@ -45,15 +45,19 @@ def plain_session(model: bytes) -> Any:
 
 def run(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
     """All outputs of a session. Types that numpy lacks go in and come out as those of ml_dtypes."""
-    outputs = session.get_outputs()
-    names = [output.name for output in outputs]
+    types = {output.name: output.type for output in session.get_outputs()}
     options = runtime().RunOptions()
     options.log_severity_level = 4
-    if any(_NOT_IN_NUMPY.fullmatch(output.type) for output in outputs):
-        values = session.run_with_ort_values(names, {name: _wrap(value) for name, value in feed.items()}, options)
-        return dict(zip(names, map(_unwrap, values), strict=True))
-    feed = {name: _wrap(value) if _is_foreign(value) else value for name, value in feed.items()}
-    return dict(zip(names, session.run(names, feed, options), strict=True))
+    if not any(map(_NOT_IN_NUMPY.fullmatch, types.values())):
+        feed = {name: _wrap(value) if _is_foreign(value) else value for name, value in feed.items()}
+        return dict(zip(types, session.run(list(types), feed, options), strict=True))
+    # Such an output comes only as an `OrtValue`, and only if all inputs are. Python cannot read a sequence from one.
+    given = {name: _wrap(value) for name, value in feed.items() if value is not None}
+    tensors = [name for name, kind in types.items() if kind.startswith("tensor")]
+    outputs = dict(zip(tensors, map(_unwrap, session.run_with_ort_values(tensors, given, options)), strict=True))
+    if others := [name for name in types if name not in tensors]:
+        outputs |= zip(others, session.run(others, given, options), strict=True)
+    return {name: outputs[name] for name in types}
 
 
 def explain(error: BaseException) -> str:
@@ -74,6 +78,8 @@ def _is_foreign(value: object) -> bool:
 
 
 def _wrap(value: Any) -> Any:
+    if isinstance(value, list) or np.asarray(value).dtype.kind in "OUS":
+        return _through_a_model(value)
     array = np.asarray(value, order="C")
     if not _is_foreign(array):
         return runtime().OrtValue.ortvalue_from_numpy(array)
@@ -81,6 +87,17 @@ def _wrap(value: Any) -> Any:
     wrapped = runtime().OrtValue.ortvalue_from_shape_and_type(array.shape, tensor.data_type)
     ctypes.memmove(wrapped.data_ptr(), tensor.raw_data, min(len(tensor.raw_data), wrapped.tensor_size_in_bytes()))
     return wrapped
+
+
+def _through_a_model(value: Any) -> Any:
+    """Python cannot wrap strings or a sequence, but a model of constants can give them as its output."""
+    items = value if isinstance(value, list) else [value]
+    constants = [numpy_helper.from_array(item, str(number)) for number, item in enumerate(items)]
+    op = "Identity" if items is not value else "SequenceConstruct" if items else "SequenceEmpty"
+    node = helper.make_node(op, [constant.name for constant in constants], ["value"])
+    graph = helper.make_graph([node], op, [], [ValueInfoProto(name="value")], constants)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=8)
+    return plain_session(model.SerializeToString()).run_with_ort_values(["value"], {})[0]
 
 
 def _unwrap(value: Any) -> Any:

@@ -83,9 +83,9 @@ class _BareOnnxrt:
         self.inference_time = 0.0
         self._run: Callable[[Any, Any], dict[str, Any]] = _run_plainly
         if importlib.util.find_spec("onnx"):  # which the types that numpy lacks need
-            from onnxchain.runners import ort_values
+            from onnxchain.loaders.graph import ort
 
-            self._run = ort_values.run
+            self._run = ort.run
 
     def infer(self, feed: dict[str, Any], check_inputs: bool) -> dict[str, Any]:
         started = time.perf_counter()
