@@ -136,6 +136,4 @@ def test_bad_input_is_named(tmp_path):
 
 @pytest.mark.parametrize("text", ["in/X:0[1,2,3],Y:1[4,5]", "a:0,b.c-d:0[7]", "X:0,Y:1", "x[-1,28]"])
 def test_shape_lists_are_read_as_tf2onnx_reads_them(text):
-    inputs, shapes = tf2onnx.utils.split_nodename_and_shape(text)
-    sizes = shapes and {name: [-1 if size is None else size for size in shape] for name, shape in shapes.items()}
-    assert split_nodename_and_shape(text) == (inputs, sizes)
+    assert split_nodename_and_shape(text) == tf2onnx.utils.split_nodename_and_shape(text)
