@@ -17,8 +17,8 @@ def exports(package: str) -> dict[str, str]:
     """Each public name of a package, with the module that defines it."""
     import ast
 
-    spec = importlib.import_module(package).__spec__
-    source = spec.loader.get_source(package)  # type: ignore[union-attr]
+    with open(str(importlib.import_module(package).__file__), "rb") as file:
+        source = file.read()
     found: dict[str, str] = {}
     for block in ast.parse(source).body:
         for line in block.body if isinstance(block, ast.If) else ():
