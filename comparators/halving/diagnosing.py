@@ -111,8 +111,9 @@ class Diagnosis:
         """The cheapest change that is left for a node: the node, then what rounds its inputs, then its weights."""
         node = tensor.producer
         assert node is not None
-        is_tiny = is_float(self._reference, tensor) and self._peak(tensor) < _LEAST_NORMAL
-        if is_tiny and (names := self._still_half(_around(tensor))):
+        near = (t for t in (tensor, *node.dependencies()) if t in self._errors and is_float(self._reference, t))
+        tiny = [t for t in near if 0 < self._peak(t) < _LEAST_NORMAL]
+        if names := self._still_half(other for t in tiny for other in _around(t)):
             return dict.fromkeys(names, Keep("its values are too small for float16"))
         if key(node) in self._version.halved:
             return {key(node): Keep(_ROUNDING)}

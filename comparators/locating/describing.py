@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from onnxchain.comparators.culprits import Culprit, CulpritInput, LayerError
 from onnxchain.comparators.diffing.changes import Differ, attribute_text, stored
+from onnxchain.comparators.diffing.constants import Stored, constant_change
 from onnxchain.comparators.locating.gaps import is_float
 from onnxchain.comparators.locating.study import Finding, Study
+from onnxchain.loaders.graph.errors import listed
 from onnxchain.loaders.graph.ir import Node, Tensor
+
+_MOST_FUSED = 40
 
 
 def describe(study: Study, finding: Finding) -> Culprit:
@@ -18,8 +23,6 @@ def describe(study: Study, finding: Finding) -> Culprit:
     tensor = finding.tensor if finding.tensor.producer is node else next(filter(None, node.outputs))
     way = study.on_the_way() if finding.kind != "fusion" else []
     entries = study.candidate.cutter.entries(finding.nodes)
-    counterpart = study.alignment.counterpart(node)
-    differences = [] if counterpart is None else Differ(study.alignment).nodes(counterpart, node)
     return Culprit(
         node=node.name,
         op_type=node.op_type,
@@ -33,7 +36,7 @@ def describe(study: Study, finding: Finding) -> Culprit:
         output_error=finding.output_error,
         inputs=tuple(_input(study, source) for source in node.inputs if source),
         attributes={attribute.name: attribute_text(node, attribute) for attribute in node.proto.attribute},
-        differences=tuple(change.detail for change in differences),
+        differences=tuple(_differences(study, finding, node)),
         among=tuple(t.name for t in study.candidate.cutter.results(finding.nodes) if len(finding.nodes) > 1),
         first_non_finite=next((t.name for t in way if _turns_non_finite(study, t)), None),
         first_integer=next((t.name for t in way if _is_wrong_integer(study, t)), None),
@@ -66,6 +69,33 @@ def _blamed(study: Study, finding: Finding) -> Node:
     return last
 
 
+def _differences(study: Study, finding: Finding, node: Node) -> Iterator[str]:
+    counterpart = study.alignment.counterpart(node)
+    if counterpart is not None and (counterpart.op == node.op or len(finding.nodes) == 1):
+        changes = list(Differ(study.alignment).nodes(counterpart, node))
+        if counterpart.op == node.op or sum(change.kind == "node" for change in changes) == 1:
+            yield from (change.detail for change in changes)
+            return
+    if finding.kind == "fusion" or finding.tensor not in study.pairs:
+        return
+    # One side has fused or split the nodes, so only their weights can be held against each other.
+    stops = {study.pairs[t] for t in study.candidate.cutter.entries(finding.nodes) if t in study.pairs}
+    others = study.reference.cutter.behind([study.pairs[finding.tensor]], stops)
+    if len(others) > _MOST_FUSED:
+        return
+    yield f"the reference computes {finding.tensor.name!r} with {' → '.join(other.op_type for other in others)}"
+    for name, weight in _weights(finding.nodes).items():
+        alike = {other: old for other, old in _weights(others).items() if old.type == weight.type}
+        found = {other: constant_change(old, weight) for other, old in alike.items()}
+        if found and all(found.values()):
+            sole = found.get(name) or (len(found) == 1 and next(iter(found.values())))
+            yield f"the weight {name!r} {sole or 'equals none of ' + listed(found)}"
+
+
+def _weights(nodes: Sequence[Node]) -> dict[str, Stored]:
+    return {tensor.name: weight for node in nodes for tensor in node.inputs if (weight := stored(tensor))}
+
+
 def _reason(study: Study, finding: Finding, way: list[Tensor]) -> str:
     if finding.kind == "fusion":
         ops, side = (
@@ -82,8 +112,8 @@ def _reason(study: Study, finding: Finding, way: list[Tensor]) -> str:
         return f"no one node is at fault: small errors add up{passes}. This node adds the most"
     if len(finding.nodes) > 1:
         return (
-            f"the reference has no counterpart of what lies between {len(finding.nodes)} nodes, from this one to the "
-            f"one that makes {finding.tensor.name!r}. Together they are wrong even on the reference's inputs"
+            f"it is one of {len(finding.nodes)} nodes that together are wrong even on the reference's inputs. "
+            "The reference has nothing to compare the tensors between them with"
         )
     ours, theirs = study.candidate.form(finding.tensor), study.reference.form(study.pairs[finding.tensor])
     if ours and theirs and ours[1] != theirs[1]:

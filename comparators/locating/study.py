@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -49,8 +50,9 @@ class Study:
 
     def find(self) -> Finding:
         case = self.case
-        if case.judge(_reader(self.reference), _reader(self.candidate))[0]:
-            return self._find_among_tensors()
+        fails, output_error = case.judge(_reader(self.reference), _reader(self.candidate))
+        if fails:
+            return self._find_among_tensors(output_error)
         # With every tensor exposed the sides agree, so one of them computes something else when it fuses nodes.
         in_reference = case.judge(case.expected.__getitem__, _reader(self.reference))[0]
         return self._find_fusion(self.reference if in_reference else self.candidate)
@@ -67,17 +69,19 @@ class Study:
                     pending.append(source)
         return [tensor for tensor in self.pairs if tensor in reached and tensor in self.candidate]
 
-    def _find_among_tensors(self) -> Finding:
+    def _find_among_tensors(self, output_error: float) -> Finding:
         limit, suspects = self.case.limit, [tensor for tensor in self.on_the_way() if self.own[tensor]]
         if not suspects:
             raise NotLocatedError("no node computes the output that differs")
-        large = [tensor for tensor in suspects if self.own[tensor] > limit]
+        # In a low precision every node has an error of its own, and only one that stands out is a fault.
+        usual = 10 * statistics.median_low(self.own[tensor] for tensor in self.on_the_way())
+        large = [tensor for tensor in suspects if self.own[tensor] > max(limit, usual)]
         by_size = sorted(suspects, key=self.own.__getitem__, reverse=True)
         small = [tensor for tensor in by_size if self.own[tensor] <= limit]
         effects: dict[Tensor, float] = {}
         for tensor in dict.fromkeys(large[:_MOST_LARGE] + by_size[:_MOST_SMALL] + small[:_MOST_SMALL]):
             fails, effects[tensor] = self._effect(tensor)
-            if fails:
+            if fails and (self.own[tensor] > usual or effects[tensor] >= output_error / 2):
                 return self._finding("node", tensor, suspects, effects)
         worst = max(effects, key=effects.__getitem__)
         # Errors that only look small are no drift: one node is still all that differs.
