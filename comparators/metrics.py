@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,6 +13,8 @@ from onnxchain.loaders.graph.dtypes import Array
 _CHUNK = 1 << 20
 _SHORT_ROW = 16
 _LEAST_FILL, _FILL_GAP = 1e4, 1e3
+ERROR_BINS = ("0", *(f"1e{power}" for power in range(-9, 4)), "inf")
+"""The upper bound of each."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,23 @@ def distance(reference: Array, candidate: Array) -> Distance:
         max(rest.max_abs, apart.max_abs),
         min(rest.cosine, apart.cosine),
     )
+
+
+def error_histogram(reference: Array, candidate: Array) -> Counter[str]:
+    """How many absolute errors between two flat arrays of floats fall in each of the `ERROR_BINS`."""
+    counts: Counter[str] = Counter()
+    for start in range(0, reference.size, _CHUNK):
+        a, b = reference[start : start + _CHUNK], candidate[start : start + _CHUNK]
+        with np.errstate(all="ignore"):
+            gap = np.abs(a - b)
+        if not np.isfinite(gap.max()):
+            gap = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))
+        below = 0
+        for bound in ERROR_BINS:
+            if below < gap.size and (within := int(np.count_nonzero(gap <= float(bound)))) > below:
+                counts[bound] += within - below
+                below = within
+    return counts
 
 
 def _fill_value(reference: Array) -> float | None:

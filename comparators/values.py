@@ -3,19 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from onnxchain.comparators.metrics import Distance, distance
+from onnxchain.comparators.metrics import ERROR_BINS, Distance, distance, error_histogram
 from onnxchain.comparators.results import OutputResult, Verdict, worst
 from onnxchain.comparators.tolerance import Tolerance
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 
 _Place = Callable[[int], list[int]]
+
+
+def with_histogram(result: OutputResult, reference: Any, candidate: Any, keep: Array | None) -> OutputResult:
+    """The result with the spread of its errors, if it is that of two float tensors of one shape."""
+    pair = reference, candidate
+    if result.tolerance is None or not all(isinstance(a, np.ndarray) and dtypes.is_float(a.dtype) for a in pair):
+        return result
+    a, b = (_native(array if keep is None else array[keep]).ravel() for array in pair)
+    return replace(result, histogram=error_histogram(a, b))
 
 
 def compare_values(reference: Any, candidate: Any, tolerance: Tolerance, keep: Array | None = None) -> OutputResult:
@@ -45,8 +55,10 @@ def merge(results: Iterable[OutputResult]) -> OutputResult:
     def figures(name: str) -> list[float]:
         return [figure for result in results if (figure := getattr(result, name)) is not None]
 
+    counts = sum((Counter(result.histogram) for result in results), Counter[str]())
     return replace(
         first,
+        histogram={bound: counts[bound] for bound in ERROR_BINS if counts[bound]},
         rel_l2=max(figures("rel_l2"), default=None),
         worst_row=max(figures("worst_row"), default=None),
         max_abs=max(figures("max_abs"), default=None),

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 from onnxchain import _lazy
 
 if TYPE_CHECKING:
+    from onnxchain.pipeline.asserting import assert_models_agree as assert_models_agree
     from onnxchain.pipeline.report import Report as Report
-    from onnxchain.pipeline.running import Pipeline as Pipeline
+    from onnxchain.pipeline.suite.pipeline import Pipeline as Pipeline
 else:
     __getattr__, __dir__ = _lazy.attach(__name__)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,7 +14,7 @@ from onnx import ModelProto
 
 from onnxchain.comparators.tolerance import Tolerance, parse_tolerances
 from onnxchain.loaders import hub
-from onnxchain.pipeline.declarations import parameters
+from onnxchain.pipeline.declarations import dataclasses_in, members, parameters
 from onnxchain.pipeline.document import Entry
 from onnxchain.runners.base import Backend
 
@@ -31,7 +30,7 @@ class Binder:
     find_runner: Callable[[Entry], Backend]
     """The backend that a name, or a mapping with a `type`, stands for."""
 
-    def build(self, declaration: type[_T], entry: Entry, what: str, *leading: object) -> _T:
+    def build(self, declaration: type[_T], entry: Entry, what: str, *leading: Any) -> _T:
         """An instance with the entry's arguments. A lone value or a list is the first of them."""
         declared = parameters(declaration)
         if declared and entry.value is not None and not isinstance(entry.value, dict) and _is_step(declaration):
@@ -45,24 +44,26 @@ class Binder:
             name: self.convert(item, declared[name].hint, f"{name!r} of {what}") for name, item in given.items()
         }
         with entry.blamed():
-            return declaration(*leading, **arguments)
+            return typing.cast(_T, leading[0].then(declaration, **arguments)) if leading else declaration(**arguments)
 
     def convert(self, entry: Entry, hint: Any, what: str) -> Any:
-        members = list(_members(hint))
-        if entry.value is None and type(None) in members:
+        kinds = list(members(hint))
+        if entry.value is None and type(None) in kinds:
             return None
-        if ModelProto in members:
+        if ModelProto in kinds:
             return self.find_model(entry)
-        if Backend in members and not isinstance(entry.value, list):
+        if Backend in kinds and not isinstance(entry.value, list):
             return self.find_runner(entry)
-        if Tolerance in members:
+        if Tolerance in kinds:
             with entry.blamed():
                 return parse_tolerances(entry.plain())
-        nested = [m for m in typing.get_args(hint) or [hint] if isinstance(m, type) and dataclasses.is_dataclass(m)]
+        if typing.get_origin(hint) in (Sequence, list) and (items := dataclasses_in(typing.get_args(hint)[0])):
+            return [self.build(items[0], item, what) for item in entry.items()]
+        nested = dataclasses_in(hint)
         if nested and (isinstance(entry.value, dict) or hint in nested):
             return self.build(nested[0], entry, what)
         value = _validate(entry, hint, what)
-        return self._resolved(value) if os.PathLike in members else value
+        return self._resolved(value) if os.PathLike in kinds else value
 
     def path(self, text: str) -> str:
         return text if hub.is_address(text) else str(self.folder / os.path.expanduser(text))
@@ -77,15 +78,8 @@ def _is_step(declaration: type) -> bool:
     return hasattr(declaration, "then")
 
 
-def _members(hint: Any) -> Iterator[Any]:
-    """All types that a hint is made of."""
-    yield typing.get_origin(hint) or hint
-    for argument in typing.get_args(hint):
-        yield from _members(argument)
-
-
 @functools.cache
-def _adapter(hint: Any) -> Any:
+def adapter(hint: Any) -> Any:
     import pydantic  # slow to import, and a chain of steps without arguments never needs it
 
     config = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
@@ -99,7 +93,7 @@ def _validate(entry: Entry, hint: Any, what: str) -> Any:
     problems: list[Any] = []
     for attempt in attempts:
         try:
-            return _adapter(hint).validate_python(attempt)
+            return adapter(hint).validate_python(attempt)
         except ValueError as error:
             problems = problems or error.errors()  # type: ignore[attr-defined]
     depth = max(len(problem["loc"]) for problem in problems)

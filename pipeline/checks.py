@@ -10,12 +10,13 @@ from onnxchain.comparators.checking import Criteria
 from onnxchain.comparators.tolerance import ToleranceLike
 from onnxchain.pipeline.binding import Binder
 from onnxchain.pipeline.document import Entry
+from onnxchain.pipeline.report import title
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import find_feed_files
 from onnxchain.runners.inputs import Inputs, file_patterns
 
-_KEYS = {
-    "reference": ("candidate", "tolerance", "mask", "inputs", "max_slowdown"),
+KINDS = {
+    "reference": ("candidate", "tolerance", "mask", "inputs", "max_slowdown", "locate"),
     "golden": ("candidate", "tolerance", "mask", "inputs"),
     "builds": ("inputs",),
 }
@@ -54,6 +55,16 @@ class Check:
     criteria: Criteria
     shares_inputs: bool = False
     """Whether its inputs are the config's, which may name dimensions of other models too."""
+    locate: bool = True
+    """Whether a mismatch is traced to its node."""
+    name: str = ""
+    """What selects it. No other check of its config file has the same."""
+    records: bool = False
+    """Whether an update of its golden is recorded from its candidate."""
+
+    @property
+    def title(self) -> str:
+        return title(self.candidate, self.reference)
 
     @property
     def targets(self) -> list[Target]:
@@ -70,12 +81,12 @@ def read_inputs(entry: Entry, binder: Binder) -> Inputs:
 
 def read_checks(entry: Entry, binder: Binder, shared: Inputs, target: Callable[[Entry], Target]) -> list[Check]:
     """One check for each candidate of an entry under `checks`."""
-    keys = entry.mapping("a check", [*_KEYS, *_KEYS["reference"]])
-    kind = next((key for key in _KEYS if key in keys and keys[key].items()), None)
+    keys = entry.mapping("a check", [*KINDS, *KINDS["reference"]])
+    kind = next((key for key in KINDS if key in keys and keys[key].items()), None)
     if kind is None:
         raise entry.error("a check needs a reference, a golden or `builds`.")
     for key, value in keys.items():
-        if key != kind and key not in _KEYS[kind] and value.value is not None:
+        if key != kind and key not in KINDS[kind] and value.value is not None:
             raise value.error(f"a check with `{kind}` cannot have `{key}`.")
     candidates = keys.get("builds" if kind == "builds" else "candidate", Entry(None, "")).items()
     if not candidates:
@@ -84,7 +95,8 @@ def read_checks(entry: Entry, binder: Binder, shared: Inputs, target: Callable[[
     reference: Target | Stored | None = target(keys[kind]) if kind == "reference" else None
     if kind == "golden":
         reference = Stored(keys[kind].text(kind), Path(binder.path(keys[kind].text(kind))))
-    return [Check(reference, target(candidate), criteria, "inputs" not in keys) for candidate in candidates]
+    locate = binder.convert(keys.get("locate", Entry(None, "")), bool | None, "locate") is not False
+    return [Check(reference, target(candidate), criteria, "inputs" not in keys, locate) for candidate in candidates]
 
 
 def _read_criteria(keys: Mapping[str, Entry], binder: Binder, shared: Inputs) -> Criteria:

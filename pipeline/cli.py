@@ -9,12 +9,23 @@ import sys
 import click
 
 from onnxchain import __version__
-from onnxchain.pipeline.commands import apply, compare, diff, inspect, locate, reduce, run, steps
+from onnxchain.pipeline.commands import apply, cache, compare, diff, inspect, locate, reduce, run, schema, steps
 from onnxchain.pipeline.commands.common import DEBUG
 
 
 @click.group(
-    commands=[run.run, apply.apply, compare.compare, locate.locate, reduce.reduce, diff.diff, inspect.inspect, steps.steps],
+    commands=[
+        run.run,
+        apply.apply,
+        compare.compare,
+        locate.locate,
+        reduce.reduce,
+        diff.diff,
+        inspect.inspect,
+        steps.steps,
+        schema.schema,
+        cache.cache,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="onnxchain")

@@ -1,27 +1,23 @@
-"""A config file, checked whole and turned into chains and checks."""
+"""The sections of a config, checked whole and turned into chains and checks."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from onnxchain.loaders import hub
-from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.errors import nearest
 from onnxchain.loaders.graph.reading import require_file
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline import document
 from onnxchain.pipeline.binding import Binder
 from onnxchain.pipeline.checks import Check, Target, read_checks, read_inputs
-from onnxchain.pipeline.declarations import find_step, takes_input
+from onnxchain.pipeline.declarations import find_step, takes_input, takes_input_optionally
 from onnxchain.pipeline.document import Entry
-from onnxchain.pipeline.variables import Variables
 from onnxchain.runners.base import Backend
 from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
-
-FORMAT = 1
-_SECTIONS = ("format", "vars", "models", "inputs", "runners", "checks")
 
 
 @dataclass(frozen=True)
@@ -41,45 +37,24 @@ class Config:
     checks: list[Check] = field(default_factory=list)
     sources: list[tuple[Entry, OnnxFromPath]] = field(default_factory=list)
     """The model files that it reads, with where it names them."""
-
-
-def read_configs(paths: Sequence[Path], overrides: Mapping[str, Entry]) -> list[Config]:
-    """Each override must be a variable of at least one of the files."""
-    files = [_read_sections(path) for path in paths]
-    declared = [sections.pop("vars", Entry(None, "")).mapping("vars") for sections in files]
-    known = [name for names in declared for name in names]
-    for name in overrides:
-        if name not in known:
-            raise InputError(
-                f"{', '.join(map(str, paths))}: there is no variable {name!r} to set.{nearest(name, known)}"
-            )
-    configs = []
-    for path, sections, own in zip(paths, files, declared, strict=True):
-        variables = Variables({name: overrides.get(name, entry) for name, entry in own.items()})
-        configs.append(ConfigBuilder(path.parent, {n: variables.expand(e) for n, e in sections.items()}).build())
-        if not configs[-1].models:
-            raise InputError(f"{path} has neither models nor checks, so there is nothing to do.")
-    return configs
-
-
-def _read_sections(path: Path) -> dict[str, Entry]:
-    require_file(path)
-    try:
-        root = document.parse(path.read_bytes(), str(path))
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from error
-    if isinstance(root.value, dict) and (version := root.value.get("format")) and str(version.value) != str(FORMAT):
-        raise version.error(f"this onnxchain reads configs of format {FORMAT}, not {version.value!r}. Upgrade it.")
-    return root.mapping("the config", _SECTIONS)
+    path: str | None = None
+    """Its file, as the user named it."""
+    matrix: Mapping[str, str] = field(default_factory=dict)
+    """Which entry of that file's matrix it is."""
+    variables: Collection[str] = ()
+    """The names that an override can set in that file."""
 
 
 class ConfigBuilder:
-    def __init__(self, folder: Path, sections: Mapping[str, Entry]) -> None:
+    def __init__(self, folder: Path, sections: Mapping[str, Entry], needs_files: bool = True) -> None:
+        """Without `needs_files`, a model file that is missing is found only when it is read."""
+
         def section(name: str) -> Entry:
             return sections.get(name, Entry(None, ""))
 
         self._binder = Binder(folder, lambda entry: self._chain_of(entry, "a model"), self._runner)
         self._config = Config()
+        self._needs_files = needs_files
         self._declared = section("models").mapping("models")
         self._building: list[str] = []
         self._files: dict[str, OnnxFromPath] = {}
@@ -116,7 +91,8 @@ class ConfigBuilder:
             origin, entries = (None, entry.items()) if isinstance(entry.value, list) else (entry, [])
         chain = None if origin is None else self._chain_of(origin, f"the source of {what}")
         steps = []
-        for step in entries:
+        # A list within the list is a variable that holds several steps.
+        for step in (step for listed in entries for step in listed.items()):
             chain = self._step(step, chain)
             steps.append(chain)
         if chain is None:
@@ -139,7 +115,7 @@ class ConfigBuilder:
         with entry.blamed():
             if hub.is_address(loader.path):
                 hub.parse_address(str(loader.path))
-            else:
+            elif self._needs_files:
                 require_file(Path(loader.path))
         self._config.sources.append((entry, loader))
         return loader
@@ -153,7 +129,7 @@ class ConfigBuilder:
             name, arguments = entry.text("a step"), Entry(None, entry.place)
         with entry.blamed():
             step = find_step(name)
-        if takes_input(step) == (chain is None):
+        if takes_input(step) == (chain is None) and not takes_input_optionally(step):
             problem = (
                 "needs a model. Give `from`, or start with OnnxFromPath" if chain is None else "can only come first"
             )

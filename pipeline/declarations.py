@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
 import importlib
 import inspect
 import itertools
 import textwrap
 import typing
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
@@ -20,6 +21,7 @@ from onnxchain.loaders.graph.errors import InputError, nearest
 
 _GROUP = "onnxchain.steps"
 _PACKAGES = ("onnxchain.loaders", "onnxchain.comparators")
+_hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Parameter:
 
 def parameters(declaration: type) -> dict[str, Parameter]:
     """What a config can set. The model that a step is handed is not among it."""
-    hints = typing.get_type_hints(declaration)
+    hints = _hints(declaration)
     fields = [field for field in dataclasses.fields(declaration) if field.init and "python_only" not in field.metadata]
     return {
         field.name: Parameter(
@@ -50,10 +52,27 @@ def parameters(declaration: type) -> dict[str, Parameter]:
 
 def takes_input(step: type) -> bool:
     """Whether a step's first argument is the result of the step before it."""
-    if not issubclass(step, Loader):
+    if not issubclass(step, Loader) or takes_input_optionally(step):
         return False
     first = [field.name for field in dataclasses.fields(step)][:1]  # type: ignore[arg-type]
     return step.sources is not Loader.sources or first == ["model"]
+
+
+def members(hint: Any) -> Iterator[Any]:
+    """All types that a hint is made of."""
+    yield typing.get_origin(hint) or hint
+    for argument in typing.get_args(hint):
+        yield from members(argument)
+
+
+def dataclasses_in(hint: Any) -> list[type]:
+    """The dataclasses that a hint is, or has directly inside it."""
+    return [m for m in typing.get_args(hint) or [hint] if isinstance(m, type) and dataclasses.is_dataclass(m)]
+
+
+def takes_input_optionally(step: type) -> bool:
+    """Whether a step can come first in a chain, and also after another."""
+    return hasattr(step, "_after")
 
 
 def field_docs(declaration: type) -> dict[str, str]:

@@ -26,6 +26,26 @@ class ModelResult:
     name: str
     steps: tuple[StepRecord, ...] = ()
     error: str | None = None
+    config: str | None = None
+    """The config file."""
+    matrix: Mapping[str, str] = field(default_factory=dict)
+    """Which entry of its matrix this belongs to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineCheck(CheckResult):
+    """A check's result, with its place in a pipeline."""
+
+    name: str
+    """What `-k` selects it by."""
+    config: str | None = None
+    matrix: Mapping[str, str] = field(default_factory=dict)
+    cached: bool = False
+    command: str | None = None
+    """What repeats it, if it did not pass."""
+    _seconds: float = field(default=0.0, repr=False, compare=False)
+    _models: tuple[str, ...] = field(default=(), repr=False)
+    """The names of those that it judges."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +78,40 @@ class Report:
     def save_json(self, path: FilePath) -> None:
         write_json(Path(path), self.to_dict())
 
+    def save_junit(self, path: FilePath) -> None:
+        """JUnit XML, with one test for each check."""
+        from onnxchain.pipeline.reports.junit import render
+
+        _write_text(path, render(self))
+
+    def save_markdown(self, path: FilePath) -> None:
+        """A summary for a CI job."""
+        from onnxchain.pipeline.reports.markdown import render
+
+        _write_text(path, render(self))
+
+    def save_html(self, path: FilePath) -> None:
+        """One page that needs no other file."""
+        from onnxchain.pipeline.reports.page import render
+
+        _write_text(path, render(self))
+
+
+def title(candidate: object, reference: object) -> str:
+    return f"{candidate} against {reference}" if reference else f"building {candidate}"
+
+
+def placed(check: CheckResult) -> PipelineCheck:
+    """Any result as that of a pipeline."""
+    if isinstance(check, PipelineCheck):
+        return check
+    return PipelineCheck(**vars(check), name=title(check.candidate, check.reference))
+
+
+def labelled(text: str, matrix: Mapping[str, str]) -> str:
+    """A name or message, with the entry of a matrix that it belongs to."""
+    return f"{text} [{', '.join(f'{name}={label}' for name, label in matrix.items())}]" if matrix else text
+
 
 def combine(reports: Iterable[Report]) -> Report:
     reports = list(reports)
@@ -70,6 +124,10 @@ def combine(reports: Iterable[Report]) -> Report:
 
 def write_json(path: Path, content: object) -> None:
     write_file(path.expanduser(), [json.dumps(_jsonable(content), indent=2, allow_nan=False).encode() + b"\n"])
+
+
+def _write_text(path: FilePath, text: str) -> None:
+    write_file(Path(path).expanduser(), [text.encode(errors="backslashreplace")])
 
 
 def _jsonable(value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from pathlib import PurePath
 
 from onnxchain.loaders.graph.errors import nearest
 from onnxchain.pipeline.document import MOST_DEPTH, MOST_VALUES, Entry
@@ -49,6 +50,9 @@ class Variables:
         return _REFERENCE.sub(replacement, text)
 
     def _value(self, name: str, user: Entry) -> Entry:
+        if name not in self._declared and name.partition(".")[0] in self._declared:
+            whole, _, part = name.rpartition(".")
+            return _part(Entry(self._value(whole, user).value, user.place), whole, part)
         if name not in self._declared:
             raise user.error(f"unknown variable {name!r}.{nearest(name, self._declared) or ' Declare it under vars.'}")
         if name in self._expanding or len(self._expanding) > MOST_DEPTH:
@@ -57,3 +61,13 @@ class Variables:
         value = self.expand(self._declared[name])
         self._expanding.pop()
         return value
+
+
+def _part(value: Entry, name: str, part: str) -> Entry:
+    """A key of a mapping, or the `stem` of a path."""
+    parts: dict[str, Entry] = value.value if isinstance(value.value, dict) else {}
+    if isinstance(value.value, str):
+        parts = {"stem": Entry(PurePath(value.value).stem, value.place)}
+    if part not in parts:
+        raise value.error(f"the variable {name!r} has no {part!r}.{nearest(part, parts)}")
+    return parts[part]

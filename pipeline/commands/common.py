@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 _Command = Callable[..., int]
 DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
 JSON = click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON.")
+_REPORTS = (
+    click.option("--junit", metavar="FILE", help="Write the report as JUnit XML."),
+    click.option("--markdown", metavar="FILE", help="Write a summary in Markdown."),
+    click.option("--html", metavar="FILE", help="Write the report as one web page."),
+)
 _CRITERIA = (
     click.option("--inputs", metavar="F.npz", multiple=True, help="Real feeds, in place of generated ones."),
     click.option("--dim", "dims", metavar="NAME=N[,N]", multiple=True, help="Sizes for a dynamic dimension."),
@@ -59,10 +64,26 @@ def with_criteria(function: _Command) -> _Command:
     return function
 
 
-def finish(report: Report, json_path: str | None) -> int:
+def with_reports(function: _Command) -> _Command:
+    for option in reversed(_REPORTS):
+        function = option(function)
+    return function
+
+
+def finish(
+    report: Report,
+    json_path: str | None,
+    junit: str | None = None,
+    markdown: str | None = None,
+    html: str | None = None,
+) -> int:
     from onnxchain.pipeline.display import show_report
 
-    if json_path:
-        report.save_json(json_path)
-    show_report(report)
+    savers = report.save_json, report.save_junit, report.save_markdown, report.save_html
+    try:
+        for path, save in zip((json_path, junit, markdown, html), savers, strict=True):
+            if path:
+                save(path)
+    finally:  # a report that cannot be written must not take the results with it
+        show_report(report)
     return report.exit_code

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, command, finish, with_criteria
+from onnxchain.pipeline.commands.common import JSON, command, finish, with_criteria, with_reports
 
 
 @command
@@ -17,17 +17,22 @@ from onnxchain.pipeline.commands.common import JSON, command, finish, with_crite
 @click.option(
     "--max-slowdown", type=float, metavar="RATIO", help="Fail if the candidate is slower than this, such as 1.1."
 )
+@click.option("--locate", is_flag=True, help="Trace a mismatch to its node, as `run` does.")
 @JSON
-def compare(reference: str, candidate: str, max_slowdown: float | None, json_path: str | None, **options: Any) -> int:
+@with_reports
+def compare(
+    reference: str, candidate: str, max_slowdown: float | None, locate: bool, json_path: str | None, **options: Any
+) -> int:
     """Check that two models, or two backends, agree.
 
     Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
     """
     from onnxchain.pipeline import arguments, terminal
-    from onnxchain.pipeline.running import Pipeline
+    from onnxchain.pipeline.running import run_config
 
+    reports = {name: options.pop(name) for name in ("junit", "markdown", "html")}
     config = arguments.compare_config(reference, candidate, **options)
     config.checks = [replace(one, criteria=replace(one.criteria, max_slowdown=max_slowdown)) for one in config.checks]
     with terminal.progress():
-        report = Pipeline(config).run()
-    return finish(report, json_path)
+        report = run_config(config, locate)
+    return finish(report, json_path, **reports)

@@ -3,32 +3,59 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, command, finish
+from onnxchain.pipeline.commands.common import JSON, command, finish, with_reports
 
 
 @command
 @click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
-@click.option("--set", "assignments", metavar="NAME=VALUE", multiple=True, help="Override one of the config's vars.")
-@click.option("--plan", is_flag=True, help="Check the config and show what would run.")
+@click.option("--set", "assignments", metavar="NAME=VALUE", multiple=True, help="Override a variable of the config.")
+@click.option("-k", "select", metavar="TEXT", help="Only the checks whose names hold this. Join with and, or, not.")
+@click.option("--plan", is_flag=True, help="Check the config, and show what would run and what is cached.")
 @click.option("--update-goldens", is_flag=True, help="Record each golden anew, from its first candidate.")
+@click.option("--no-cache", is_flag=True, help="Neither use nor keep cached results.")
+@click.option("--no-locate", is_flag=True, help="Do not trace a mismatch to its node.")
+@click.option("-j", "--jobs", type=click.IntRange(1), default=1, metavar="N", help="Run on N local Dask workers.")
+@click.option("--scheduler", metavar="ADDRESS", help="Run on an existing Dask cluster.")
 @JSON
+@with_reports
 def run(
-    configs: tuple[str, ...], assignments: tuple[str, ...], plan: bool, update_goldens: bool, json_path: str | None
+    configs: tuple[str, ...],
+    assignments: tuple[str, ...],
+    select: str | None,
+    plan: bool,
+    update_goldens: bool,
+    no_cache: bool,
+    no_locate: bool,
+    jobs: int,
+    scheduler: str | None,
+    json_path: str | None,
+    **reports: Any,
 ) -> int:
     """Run pipelines that are described in YAML."""
     from onnxchain.pipeline import arguments, display, terminal
-    from onnxchain.pipeline.config import read_configs
-    from onnxchain.pipeline.report import combine
-    from onnxchain.pipeline.running import Pipeline
+    from onnxchain.pipeline.report import write_json
+    from onnxchain.pipeline.suite import planning, selection
+    from onnxchain.pipeline.suite.pipeline import Pipeline
 
-    read = read_configs([Path(path).expanduser() for path in configs], arguments.overrides(assignments))
+    pipeline = Pipeline(configs, arguments.overrides(assignments))
     if plan:
-        for config in read:
-            display.show_plan(config)
-        return 0
+        chosen = selection.select(pipeline._configs, select)
+        found = planning.plan(chosen, pipeline._configs, not no_cache, update_goldens)
+        if json_path:
+            write_json(Path(json_path), found)
+        display.show_plan(found)
+        return 2 if found.problems else 0
     with terminal.progress():
-        report = combine(Pipeline(config).run(update_goldens=update_goldens) for config in read)
-    return finish(report, json_path)
+        report = pipeline.run(
+            update_goldens=update_goldens,
+            select=select,
+            cache=not no_cache,
+            locate=not no_locate,
+            jobs=jobs,
+            scheduler=scheduler,
+        )
+    return finish(report, json_path, **reports)

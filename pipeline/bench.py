@@ -1,0 +1,153 @@
+"""The three kinds of work in a config: opening its sources, making its models, and judging them."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from onnxchain.comparators.baseline import record
+from onnxchain.comparators.checking import Recorder
+from onnxchain.comparators.results import CheckResult, Verdict
+from onnxchain.loaders.evaluation import Evaluation, StepRecord, Upstream
+from onnxchain.loaders.graph.errors import InputError, OnnxchainError
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.loading import OnnxFromPath
+from onnxchain.loaders.sources import to_graph
+from onnxchain.pipeline.checks import Check
+from onnxchain.pipeline.config import Model
+from onnxchain.pipeline.document import Entry
+from onnxchain.pipeline.judging import input_names, run_check
+
+_log = logging.getLogger(__name__)
+Held = TypeVar("Held")
+"""A model as it is passed between tasks: `Built` within one process, a reference to the cache between two."""
+
+
+@dataclass(frozen=True)
+class Built:
+    graph: Graph
+    digest: str | None = None
+    """What the cache knows its content by."""
+
+
+@dataclass(frozen=True)
+class Made(Generic[Held]):
+    """What became of one model."""
+
+    steps: tuple[StepRecord, ...] = ()
+    model: Held | None = None
+    """It is kept only if a check needs it."""
+    input_names: frozenset[str] = field(default_factory=frozenset)
+    error: str | None = None
+    exit_code: int = 0
+
+
+@dataclass(frozen=True)
+class Judged:
+    """What became of one check."""
+
+    result: CheckResult
+    cached: bool = False
+    seconds: float = 0.0
+    exit_code: int = 0
+    """That of the error which ended it, if one did."""
+
+
+def failed(check: Check, reason: str, exit_code: int = 0) -> Judged:
+    names = {"reference": str(check.reference or ""), "candidate": str(check.candidate)}
+    return Judged(CheckResult(verdict=Verdict.ERROR, reason=reason, **names), exit_code=exit_code)  # type: ignore[arg-type]
+
+
+class SourcedEvaluation(Evaluation):
+    """Chains whose files are open already."""
+
+    def __init__(
+        self,
+        targets: Iterable[object],
+        observer: Callable[[object, StepRecord], None],
+        sources: Mapping[OnnxFromPath, Built],
+    ) -> None:
+        super().__init__(targets, observer)
+        self._opened = sources
+        self.digests: dict[int, str | None] = {}
+        """Of each step's result, by the step's id."""
+
+    def _perform(self, step: Any, upstream: Upstream) -> object:
+        if step.__class__ is not OnnxFromPath or step not in self._opened:
+            return super()._perform(step, upstream)
+        self.digests[id(step)] = self._opened[step].digest
+        return self._opened[step].graph.copy()
+
+
+class Bench:
+    """Does the work as it is asked for. The cache overrides the last three methods."""
+
+    def open(self, entry: Entry, loader: OnnxFromPath) -> Built:
+        """A source. One that is no usable model raises."""
+        with entry.blamed():
+            try:
+                graph = Evaluation([loader]).graph(loader)
+            except OnnxchainError as error:
+                error.step = None  # the place in the config says more
+                raise
+            try:
+                require_sound(graph)
+            except InputError as error:
+                raise InputError(f"{loader.path}: {error}") from error
+            return Built(graph, self.identify(graph))
+
+    def make(
+        self, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, Built], checked: frozenset[str]
+    ) -> dict[str, Made[Built]]:
+        records: dict[int, StepRecord] = {}
+        chains = [model.chain for model in models.values()]
+        evaluation = self.evaluation(chains, lambda step, record: records.update({id(step): record}), sources)
+        made = {}
+        for name, model in models.items():
+            outcome: dict[str, Any] = {}
+            try:
+                value = evaluation.result(model.chain)
+                if name in checked:
+                    graph = to_graph(value)
+                    built = Built(graph, evaluation.digests.get(id(model.chain)) or self.identify(graph))
+                    outcome = {"model": built, "input_names": input_names(graph)}
+            except OnnxchainError as error:
+                _log.debug("Going on after an error", exc_info=error)
+                outcome = {"error": str(error), "exit_code": error.exit_code}
+            made[name] = Made[Built](tuple(records[id(step)] for step in model.steps if id(step) in records), **outcome)
+        return made
+
+    def judge(self, check: Check, models: Sequence[Built], chain: object) -> Judged:
+        """`models` are those of the check's targets, and `chain` is the candidate's."""
+        started, graphs = time.perf_counter(), [model.graph for model in models]
+
+        def work(recorder: Recorder) -> CheckResult:
+            return run_check(check, graphs, chain, recorder)
+
+        try:
+            result, cached = (work(record), False) if check.records else self.verdict(check, models, work)
+        except OnnxchainError as error:
+            _log.debug("Going on after an error", exc_info=error)
+            return failed(check, str(error), error.exit_code)
+        return Judged(result, cached, time.perf_counter() - started)
+
+    def identify(self, graph: Graph) -> str | None:
+        return None
+
+    def evaluation(
+        self,
+        targets: Iterable[object],
+        observer: Callable[[object, StepRecord], None],
+        sources: Mapping[OnnxFromPath, Built],
+    ) -> SourcedEvaluation:
+        return SourcedEvaluation(targets, observer, sources)
+
+    def verdict(
+        self, check: Check, models: Sequence[Built], work: Callable[[Recorder], CheckResult]
+    ) -> tuple[CheckResult, bool]:
+        """A check's result, and whether it comes from the cache."""
+        return work(record), False

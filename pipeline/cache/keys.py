@@ -1,0 +1,118 @@
+"""The keys of steps, reference outputs and checks. What cannot be keyed raises `NoKeyError`."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxchain.comparators.sides import Side
+from onnxchain.loaders.base import Loader
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.saving import SaveOnnx
+from onnxchain.loaders.scripts import InvokeFromScript
+from onnxchain.loaders.serialized import SaveBytes
+from onnxchain.loaders.surgery.edit import EditGraph
+from onnxchain.pipeline.cache.code import Code
+from onnxchain.pipeline.cache.hashing import Files, NoKeyError, digest_of
+from onnxchain.pipeline.checks import Check, Stored
+from onnxchain.pipeline.declarations import members, parameters
+from onnxchain.pipeline.hardware import needs_gpu
+from onnxchain.runners.base import Backend
+from onnxchain.runners.feeds import find_feed_files, model_inputs
+from onnxchain.runners.inputs import Inputs
+
+SAVES = (SaveOnnx, SaveBytes)
+
+
+class Keys:
+    """A model counts by its digest, so a key holds nothing of where the model came from."""
+
+    def __init__(self, files: Files) -> None:
+        self._files = files
+        self.code = Code()
+
+    def step(self, step: Loader[Any], sources: Sequence[str | None]) -> str:
+        """`sources` are the digests of the results of the step's sources."""
+        if isinstance(step, (*SAVES, InvokeFromScript, EditGraph)) or not step.cacheable or step._has_own_call_impl():
+            raise NoKeyError("it always runs")
+        if None in sources:
+            raise NoKeyError("it takes something other than a model")
+        positions = {id(source): position for position, source in enumerate(step.sources())}
+        # Verify hands its reference on through a step of its own.
+        positions |= {id(source.model): -1 for source in step.sources() if type(source).__name__ == "_Reference"}
+        return digest_of("step", self._declared(step, positions), sources)
+
+    def baseline(self, model: str, side: Side, inputs: Inputs, candidate: Graph) -> str:
+        shapes = [[name, spec.shape] for name, spec in model_inputs(candidate).items()]
+        return digest_of("baseline", model, side.outputs, self._describe([side.backend, inputs], {}), shapes)
+
+    def check(self, check: Check, models: Sequence[str]) -> str:
+        """`models` are the digests of the check's targets."""
+        if check.criteria.max_slowdown is not None:
+            raise NoKeyError("it measures time")
+        golden = None
+        if isinstance(check.reference, Stored):
+            path = check.reference.path
+            golden = self._files.content(path.parent if path.name == "golden.json" else path)
+        backends = [target.backend for target in check.targets]
+        return digest_of("check", models, golden, self._describe([backends, check.criteria], {}))
+
+    def _declared(self, value: Any, sources: Mapping[int, int]) -> object:
+        kind = type(value)
+        is_ours = kind.__module__.startswith("onnxchain.")
+        if isinstance(value, Backend):
+            _require_repeatable(value, is_ours)
+        declared, described = parameters(kind), {}
+        for field in dataclasses.fields(value):
+            item = getattr(value, field.name)
+            is_path = field.name in declared and os.PathLike in members(declared[field.name].hint)
+            if not is_ours and id(item) not in sources and _names_file(item, is_path):
+                raise NoKeyError("it is given a file, which it may write")
+            described[field.name] = self._describe(item, sources, is_path)
+        return [kind.__module__, kind.__qualname__, self.code.of(kind), described]
+
+    def _describe(self, value: Any, sources: Mapping[int, int], is_path: bool = False) -> object:
+        """A value as JSON can hold it, so that no two that differ look the same."""
+        if id(value) in sources:
+            return {"source": sources[id(value)]}
+        if is_path and isinstance(value, str | os.PathLike):
+            return {"files": [self._files.content(path) for path in _matches(value)]}
+        if value is None or isinstance(value, bool | int | float | str | enum.Enum):
+            return repr(value)
+        if isinstance(value, list | tuple):
+            return [self._describe(item, sources, is_path) for item in value]
+        if isinstance(value, Mapping):
+            return {"map": [self._describe(pair, sources) for pair in value.items()]}
+        if dataclasses.is_dataclass(value) and not callable(value):
+            return {"declared": self._declared(value, sources)}
+        raise NoKeyError(f"a {type(value).__name__} has no stable key")
+
+
+def _matches(pattern: str | os.PathLike[str]) -> list[Path]:
+    try:
+        return [Path(pattern)] if os.path.isdir(pattern) else find_feed_files([pattern])
+    except InputError as error:
+        raise NoKeyError(str(error)) from error
+
+
+def _names_file(value: Any, is_path: bool) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(_names_file(item, is_path) for item in (value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, str | os.PathLike) and (is_path or os.path.isfile(value) or os.path.isabs(value))
+
+
+def _require_repeatable(backend: Backend, is_ours: bool) -> None:
+    if not getattr(backend, "cacheable", is_ours):
+        raise NoKeyError("its runner is from another package")
+    if backend.python:
+        raise NoKeyError("its runner is in another environment")
+    if getattr(backend, "custom_op_libraries", None):
+        raise NoKeyError("its runner loads libraries")
+    providers = str(getattr(backend, "providers", None) or "['cpu']").lower().replace("executionprovider", "")
+    if needs_gpu(backend) or providers != "['cpu']" or getattr(backend, "device", "CPU") != "CPU":
+        raise NoKeyError("it runs on a device")

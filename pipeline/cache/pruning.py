@@ -1,0 +1,94 @@
+"""Keeping the cache within its size, and free of what killed runs have left."""
+
+from __future__ import annotations
+
+import fcntl
+import math
+import os
+import re
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxchain.loaders.graph.errors import InputError
+from onnxchain.pipeline.cache.store import ALIVE, locked, read_entry
+
+_LIMIT = "ONNXCHAIN_CACHE_SIZE"
+_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+# The folder may be one that a user keeps other things in, so only files with names like ours are touched.
+_HASH, _RUN = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{16}")
+
+
+@dataclass(frozen=True)
+class Usage:
+    entries: int
+    engines: int
+    bytes: int
+
+
+def parse_size(text: str, what: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)b?", text.strip().lower())
+    if not match:
+        raise InputError(f"{what} must be a size, such as 500MB or 20GB, not {text!r}.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def size_limit() -> int:
+    return parse_size(os.environ.get(_LIMIT) or "10GB", _LIMIT)
+
+
+def usage(root: Path) -> Usage:
+    entries, blobs, engines = (_files(root / name) for name in ("entries", "blobs", "engines"))
+    return Usage(len(entries), len(engines), sum(stat.st_size for stat in (entries | blobs | engines).values()))
+
+
+def prune(root: Path, limit: int, thorough: bool = False) -> None:
+    """Remove what was used longest ago until the rest fits. What a live run has used stays."""
+    with locked(root, fcntl.LOCK_EX):
+        starts = {run: _start(run) for run in root.glob("runs/*") if _RUN.fullmatch(run.name)}
+        dead = [run for run, start in starts.items() if start is None]
+        if thorough or dead or usage(root).bytes > limit:
+            _evict(root, limit, min((start for start in starts.values() if start is not None), default=math.inf))
+        for run in dead:
+            shutil.rmtree(run, ignore_errors=True)
+
+
+def _evict(root: Path, limit: int, in_use_since: float) -> None:
+    blobs = {path.name: stat.st_size for path, stat in _files(root / "blobs").items()}
+    kept: set[str] = set()
+    total = 0
+    files = _files(root / "entries") | _files(root / "engines")
+    for path, stat in sorted(files.items(), key=lambda item: -item[1].st_mtime_ns):
+        entry = read_entry(path) if path.parent.name == "entries" else {"blobs": []}
+        needed = set(entry["blobs"]) - kept if entry else set()
+        size = stat.st_size + sum(blobs.get(name, 0) for name in needed)
+        if entry and all(name in blobs for name in needed) and (total + size <= limit or stat.st_mtime >= in_use_since):
+            kept |= needed
+            total += size
+        else:
+            path.unlink(missing_ok=True)
+    for name in blobs.keys() - kept:
+        (root / "blobs" / name).unlink(missing_ok=True)
+
+
+def _start(run: Path) -> float | None:
+    """When a run began, or None if it is over."""
+    try:
+        with open(run / ALIVE, "rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return os.fstat(file.fileno()).st_mtime
+    except FileNotFoundError:
+        pass
+    return None
+
+
+def _files(folder: Path) -> dict[Path, os.stat_result]:
+    found = {}
+    for path in folder.glob("*"):
+        with suppress(FileNotFoundError):
+            if _HASH.fullmatch(path.name):
+                found[path] = path.stat()
+    return found

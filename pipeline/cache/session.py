@@ -1,0 +1,123 @@
+"""The cache during one run."""
+
+from __future__ import annotations
+
+import io
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+
+from onnxchain.comparators.baseline import Baseline, record
+from onnxchain.comparators.checking import Recorder
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.sides import Side
+from onnxchain.loaders.evaluation import StepRecord
+from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.loading import OnnxFromPath
+from onnxchain.pipeline.bench import Bench, Built, SourcedEvaluation
+from onnxchain.pipeline.binding import adapter
+from onnxchain.pipeline.cache.hashing import Files, NoKeyError
+from onnxchain.pipeline.cache.keys import Keys
+from onnxchain.pipeline.cache.models import describe
+from onnxchain.pipeline.cache.steps import CachedEvaluation
+from onnxchain.pipeline.cache.store import Draft, Store
+from onnxchain.pipeline.checks import Check
+from onnxchain.runners.inputs import Inputs
+from onnxchain.runners.packing import pack, unpack
+from onnxchain.runners.seeding import noise_sources
+
+_log = logging.getLogger(__name__)
+_FLAGS = ("noisy", "unrepeatable", "unresponsive")
+
+
+class CachingBench(Bench):
+    """Does the work that the cache does not have, and stores it. Of verdicts, only a pass is stored."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.files = Files()
+        self.keys = Keys(self.files)
+        self._has_warned = False
+
+    @contextmanager
+    def writing(self) -> Iterator[Draft]:
+        """A block that is given up, with one warning a run, if the cache cannot be written."""
+        try:
+            with self.store.draft() as draft:
+                yield draft
+        except (OSError, ValueError) as error:
+            if not self._has_warned:
+                _log.warning("Some results are not cached in %s: %s", self.store.root, error)
+            self._has_warned = True
+
+    def identify(self, graph: Graph) -> str:
+        return str(describe(graph, self.files)["digest"])
+
+    def evaluation(
+        self,
+        targets: Iterable[object],
+        observer: Callable[[object, StepRecord], None],
+        sources: Mapping[OnnxFromPath, Built],
+    ) -> SourcedEvaluation:
+        return CachedEvaluation(targets, observer, sources, self)
+
+    def verdict(
+        self, check: Check, models: Sequence[Built], work: Callable[[Recorder], CheckResult]
+    ) -> tuple[CheckResult, bool]:
+        key = self._check_key(check, models)
+        if key and (entry := self.store.read(key)):
+            result = adapter(CheckResult).validate_python(entry)
+            return replace(result, reference=str(check.reference or ""), candidate=str(check.candidate)), True
+        result = work(lambda *arguments: self._baseline(models[0].digest, *arguments))
+        if key and result and not _may_be_luck(check, models) and key == self._check_key(check, models):
+            with self.writing() as draft:
+                draft.commit(key, asdict(result))
+        return result, False
+
+    def _check_key(self, check: Check, models: Sequence[Built]) -> str | None:
+        digests = [model.digest for model in models if model.digest]
+        with suppress(NoKeyError):
+            return self.keys.check(check, digests) if len(digests) == len(models) else None
+        return None
+
+    def _baseline(self, model: str | None, side: Side, inputs: Inputs, candidate: Graph) -> Baseline:
+        def find_key() -> str | None:
+            with suppress(NoKeyError):
+                return model and self.keys.baseline(model, side, inputs, candidate)
+            return None
+
+        if not (key := find_key()):
+            return record(side, inputs, candidate)
+        with self.store.claimed(key):
+            if entry := self.store.read(key):
+                with suppress(OSError, ValueError):
+                    return self._read_baseline(entry)
+            baseline = record(side, inputs, candidate)
+            if not baseline.unrepeatable and key == find_key():
+                self._write_baseline(key, baseline)
+        return baseline
+
+    def _read_baseline(self, entry: dict[str, Any]) -> Baseline:
+        arrays = dict(np.load(io.BytesIO(self.store.read_blob(entry["arrays"])), allow_pickle=False))
+        return Baseline(**unpack(entry["values"], arrays) | {flag: set(entry[flag]) for flag in _FLAGS})
+
+    def _write_baseline(self, key: str, baseline: Baseline) -> None:
+        arrays: dict[str, Any] = {}
+        values = pack({name: value for name, value in vars(baseline).items() if name not in _FLAGS}, arrays)
+        archive = io.BytesIO()
+        np.savez(archive, **arrays)
+        with self.writing() as draft:
+            flags = {flag: sorted(getattr(baseline, flag)) for flag in _FLAGS}
+            draft.commit(key, {"arrays": draft.add([archive.getbuffer()]), "values": values, **flags})
+
+
+def _may_be_luck(check: Check, models: Sequence[Built]) -> bool:
+    """Whether a side draws numbers that no seed fixes, and that the other has not shown to be without effect."""
+    noise = [noise_sources(model.graph) for model in models]
+    seeded = [target.backend.seeds_random_ops for target in check.targets]
+    harmless = noise[0] if len(noise) > 1 else frozenset()
+    return bool(check.reference) and not seeded[-1] and not noise[-1] <= harmless

@@ -1,0 +1,146 @@
+"""The cache's folder, which several runs may use at once.
+
+    entries/KEY   JSON that lists its blobs, after a line with its own hash. Its time is that of its last use.
+    blobs/HASH    bytes, named by their SHA-256
+    runs/ID/      the unfinished files of one run, which holds a lock in there for as long as it lives
+
+A file takes its name by renaming, and is held against its hash whenever it is read.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+ALIVE = "alive"
+
+
+@dataclass(frozen=True)
+class Store:
+    root: Path
+    scratch: Path | None = None
+    """The folder of the run. Without one, the store is only read."""
+
+    def read(self, key: str) -> Any:
+        """An entry's content, or None if it is absent or damaged."""
+        path = self.root / "entries" / key
+        entry = read_entry(path)
+        if entry and self.scratch:
+            with suppress(OSError):
+                os.utime(path)
+        return entry and entry["content"]
+
+    def blob(self, digest: str) -> Path:
+        return self.root / "blobs" / digest
+
+    def read_blob(self, digest: str) -> bytes:
+        data = self.blob(digest).read_bytes()
+        if hashlib.sha256(data).hexdigest() != digest:
+            raise ValueError(f"the blob {digest} is damaged")
+        return data
+
+    @contextmanager
+    def draft(self) -> Iterator[Draft]:
+        draft = Draft(self)
+        try:
+            yield draft
+        finally:
+            for path in draft.files:
+                path.unlink(missing_ok=True)
+
+    @contextmanager
+    def claimed(self, key: str) -> Iterator[None]:
+        """Wait while another process works on a key. This only spares work, so it may as well fail."""
+        with ExitStack() as stack:
+            with suppress(OSError):
+                file = stack.enter_context(open(self.root / "claims", "ab"))
+                fcntl.lockf(file, fcntl.LOCK_EX, 1, int(key[:15], 16))
+            yield
+
+
+@dataclass
+class Draft:
+    """An entry in the making."""
+
+    store: Store
+    files: list[Path] = field(default_factory=list)
+    blobs: dict[str, Path | None] = field(default_factory=dict)
+    """Those that it needs, each with its new file unless the store has it already."""
+
+    def add(self, parts: Iterable[bytes | memoryview]) -> str:
+        """Add a blob, and give its hash."""
+        path, digest = self._write(parts)
+        self.blobs[digest] = path
+        return digest
+
+    def commit(self, key: str, content: object) -> None:
+        body = json.dumps({"format": FORMAT, "key": key, "blobs": sorted(self.blobs), "content": content}).encode()
+        entry, _ = self._write([hashlib.sha256(body).hexdigest().encode(), b"\n", body])
+        with locked(self.store.root, fcntl.LOCK_SH):
+            for folder in ("blobs", "entries"):
+                (self.store.root / folder).mkdir(exist_ok=True)
+            for digest, path in self.blobs.items():
+                # A sound blob stays, since a backend may be reading it by its name.
+                if path and not _has_digest(self.store.blob(digest), digest):
+                    os.replace(path, self.store.blob(digest))
+            os.replace(entry, self.store.root / "entries" / key)
+
+    def _write(self, parts: Iterable[bytes | memoryview]) -> tuple[Path, str]:
+        assert self.store.scratch is not None
+        path, digest = self.store.scratch / os.urandom(8).hex(), hashlib.sha256()
+        self.files.append(path)
+        with open(path, "xb") as file:
+            for part in parts:
+                digest.update(part)
+                file.write(part)
+        return path, digest.hexdigest()
+
+
+def read_entry(path: Path) -> Any:
+    try:
+        digest, _, body = path.read_bytes().partition(b"\n")
+    except OSError:
+        return None
+    entry = json.loads(body) if hashlib.sha256(body).hexdigest().encode() == digest else {}
+    return entry if (entry.get("format"), entry.get("key")) == (FORMAT, path.name) else None
+
+
+@contextmanager
+def locked(root: Path, mode: int) -> Iterator[None]:
+    """Writers share this lock, and whoever deletes has it alone."""
+    with open(root / "lock", "a+b") as file:
+        fcntl.flock(file, mode)
+        yield
+
+
+@contextmanager
+def running(root: Path) -> Iterator[Path]:
+    """A folder for a run's unfinished files. If the run is killed, the next finds its lock free and clears up."""
+    folder = root / "runs" / os.urandom(8).hex()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with locked(root, fcntl.LOCK_SH):
+        folder.mkdir()
+        alive = open(folder / ALIVE, "wb")  # noqa: SIM115
+        fcntl.flock(alive, fcntl.LOCK_EX)
+    try:
+        yield folder
+    finally:
+        alive.close()
+        # What a killed worker has left stays, as the sign that there may be blobs without an entry.
+        if [path.name for path in folder.glob("*")] == [ALIVE]:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _has_digest(path: Path, digest: str) -> bool:
+    with suppress(OSError), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() == digest
+    return False

@@ -1,0 +1,39 @@
+"""`onnxchain cache`."""
+
+from __future__ import annotations
+
+import dataclasses
+from pathlib import Path
+
+import click
+
+from onnxchain.pipeline.commands.common import JSON, command
+
+
+@command
+@click.argument("action", type=click.Choice(["show", "prune", "clear"]), default="show")
+@click.option("--max-size", metavar="SIZE", help="Prune to this size, such as 2GB, and not to the usual limit.")
+@JSON
+def cache(action: str, max_size: str | None, json_path: str | None) -> int:
+    """Show the cache, prune it to its limit, or clear it.
+
+    ONNXCHAIN_CACHE_DIR is its folder, and ONNXCHAIN_CACHE_SIZE its limit. What a running job uses is kept.
+    """
+    from onnxchain.pipeline.cache import pruning
+    from onnxchain.pipeline.report import FORMAT, write_json
+    from onnxchain.pipeline.terminal import file_size, say
+    from onnxchain.runners.cache_folder import cache_folder
+
+    root, limit = cache_folder(), pruning.size_limit()
+    target = 0 if action == "clear" else pruning.parse_size(max_size, "--max-size") if max_size else limit
+    usage = pruning.usage(root)
+    if (action != "show" or max_size) and root.is_dir():
+        pruning.prune(root, target, thorough=True)
+        before, usage = usage, pruning.usage(root)
+        say(f"Freed {file_size(max(before.bytes - usage.bytes, 0))}")
+    if json_path:
+        write_json(
+            Path(json_path), {"format": FORMAT, "folder": str(root), "limit": limit, **dataclasses.asdict(usage)}
+        )
+    say(f"{root}: {file_size(usage.bytes)} of {file_size(limit)}, {usage.entries:,} results, {usage.engines:,} engines")
+    return 0

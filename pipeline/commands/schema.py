@@ -1,0 +1,18 @@
+"""`onnxchain schema`."""
+
+from __future__ import annotations
+
+import json
+
+import click
+
+from onnxchain.pipeline.commands.common import command
+
+
+@command
+def schema() -> int:
+    """Print the JSON Schema of a config, for completion in editors."""
+    from onnxchain.pipeline.schema import config_schema
+
+    click.echo(json.dumps(config_schema(), indent=1))
+    return 0

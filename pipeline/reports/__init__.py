@@ -1,0 +1,1 @@
+"""A report as JUnit XML, as Markdown and as a web page."""

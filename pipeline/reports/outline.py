@@ -1,0 +1,91 @@
+"""What all forms of a report show: its cases, and the grid of their verdicts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from onnxchain.comparators.results import Verdict
+from onnxchain.pipeline.display import check_text, worst_error
+from onnxchain.pipeline.report import ModelResult, PipelineCheck, Report, labelled, placed
+from onnxchain.pipeline.terminal import printable
+
+
+@dataclass(frozen=True)
+class Case:
+    """A check, or a model that no check speaks for."""
+
+    number: int
+    name: str
+    config: str
+    verdict: Verdict
+    reason: str
+    seconds: float
+    check: PipelineCheck | None = None
+
+    @property
+    def text(self) -> str:
+        """All that there is to say, in lines of printable text."""
+        if self.check and self.verdict is not Verdict.ERROR:
+            return check_text(self.check)
+        repeat = [f"to repeat it: {self.check.command}"] if self.check and self.check.command else []
+        return "\n".join(map(printable, [self.name, self.reason, *repeat]))
+
+    @property
+    def error(self) -> str:
+        return worst_error(self.check) if self.check else ""
+
+
+@dataclass(frozen=True)
+class Outline:
+    cases: list[Case]
+    columns: list[str]
+    """The runners of the candidates."""
+    rows: dict[str, dict[str, Case]]
+
+    @property
+    def failures(self) -> list[Case]:
+        return [case for case in self.cases if case.verdict is not Verdict.PASS]
+
+
+def outline(report: Report) -> Outline:
+    cases = list(_cases(report.models, list(map(placed, report.checks))))
+    has_several = len({case.config for case in cases}) > 1
+    rows: dict[str, dict[str, Case]] = {}
+    seen: Counter[tuple[str, str]] = Counter()
+    for case in cases:
+        row, column = _cell(case)
+        row = f"{case.config}: {row}" if has_several else row
+        seen[row, column] += 1
+        rows.setdefault(f"{row} #{seen[row, column]}" if seen[row, column] > 1 else row, {})[column] = case
+    return Outline(cases, list(dict.fromkeys(column for _, column in seen)), rows)
+
+
+def _cases(models: Sequence[ModelResult], checks: Sequence[PipelineCheck]) -> Iterator[Case]:
+    by_name = {(model.config, labelled(model.name, model.matrix)): model for model in models}
+    unjudged = dict(by_name)
+    for number, check in enumerate(checks):
+        keys = [(check.config, labelled(name, check.matrix)) for name in check._models]
+        errors = dict.fromkeys(by_name[key].error for key in keys if key in by_name)
+        reason = " ".join(filter(None, [check.reason, *errors]))
+        yield Case(number, check.name, check.config or "", check.verdict, reason, check._seconds, check)
+        for key in keys:
+            unjudged.pop(key, None)
+    with_checks = {check.config for check in checks}
+    for number, ((config, name), model) in enumerate(unjudged.items(), len(checks)):
+        if model.error or config not in with_checks:
+            verdict, seconds = Verdict.ERROR if model.error else Verdict.PASS, sum(s.seconds for s in model.steps)
+            yield Case(number, f"making {name}", config or "", verdict, model.error or "", seconds)
+
+
+def _cell(case: Case) -> tuple[str, str]:
+    """The row and the column."""
+    if case.check is None or "@" not in case.check.candidate:
+        return case.name, "verdict"
+    model, _, runner = case.check.candidate.rpartition("@")
+    matrix = {name: label for name, label in case.check.matrix.items() if label != runner}
+    reference = case.check.reference
+    if len(matrix) < len(case.check.matrix):  # the runner varies, and the reference's may vary with it
+        reference = reference.rpartition("@")[0] or reference
+    return labelled(f"{model} against {reference}" if reference else f"building {model}", matrix), runner

@@ -1,0 +1,109 @@
+"""Config files, each read into one config for each entry of its matrix."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.reading import require_file
+from onnxchain.loaders.saving import SaveOnnx
+from onnxchain.loaders.serialized import SaveBytes
+from onnxchain.pipeline import document
+from onnxchain.pipeline.checks import Stored
+from onnxchain.pipeline.config import Config, ConfigBuilder
+from onnxchain.pipeline.document import Entry
+from onnxchain.pipeline.report import labelled
+from onnxchain.pipeline.suite.matrix import EXCLUDE, combinations
+from onnxchain.pipeline.variables import Variables
+
+FORMAT = 1
+SECTIONS = ("format", "vars", "matrix", "models", "inputs", "runners", "checks")
+
+
+def read_configs(paths: Sequence[Path], overrides: Mapping[str, Entry]) -> list[Config]:
+    """Each override must be a variable of at least one of the files."""
+    files = {path: _read_sections(path) for path in paths}
+    known = [name for sections in files.values() for name in _variable_names(sections)]
+    for name in overrides:
+        if name not in known:
+            raise InputError(
+                f"{', '.join(map(str, paths))}: there is no variable {name!r} to set.{nearest(name, known)}"
+            )
+    return [config for path, sections in files.items() for config in _expand(path, sections, overrides)]
+
+
+def saves(config: Config) -> Iterator[tuple[str, object]]:
+    """The real path of each file that a config's steps write, with the step."""
+    for model in config.models.values():
+        for step in model.steps:
+            if isinstance(step, SaveOnnx | SaveBytes):
+                yield os.path.realpath(step.path), step
+
+
+def _read_sections(path: Path) -> dict[str, Entry]:
+    require_file(path)
+    try:
+        root = document.parse(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+    if isinstance(root.value, dict) and (version := root.value.get("format")) and str(version.value) != str(FORMAT):
+        raise version.error(f"this onnxchain reads configs of format {FORMAT}, not {version.value!r}. Upgrade it.")
+    return dict.fromkeys(("vars", "matrix"), Entry(None, "")) | root.mapping("the config", SECTIONS)
+
+
+def _variable_names(sections: Mapping[str, Entry]) -> list[str]:
+    return [
+        *sections["vars"].mapping("vars"),
+        *(name for name in sections["matrix"].mapping("matrix") if name != EXCLUDE),
+    ]
+
+
+def _expand(path: Path, sections: dict[str, Entry], overrides: Mapping[str, Entry]) -> list[Config]:
+    # A worker may have another working folder, and so may this process by the time that it runs them.
+    folder, names = path.parent.absolute(), _variable_names(sections)
+    own = {name: overrides.get(name, entry) for name, entry in sections.pop("vars").mapping("vars").items()}
+    matrix, configs = sections.pop("matrix"), []
+    for entry in combinations(matrix, Variables(own), overrides, folder):
+        variables = Variables(own | entry.variables)
+        try:
+            expanded = {name: variables.expand(section) for name, section in sections.items()}
+            config = ConfigBuilder(folder, expanded, needs_files=not entry.labels).build()
+        except InputError as error:
+            raise InputError(labelled(str(error), entry.labels)) from error
+        if not config.models:
+            raise InputError(f"{path} has neither models nor checks, so there is nothing to do.")
+        configs.append(replace(config, path=str(path), matrix=entry.labels, variables=names))
+    _require_own_files(configs, matrix)
+    _name_checks(configs)
+    return configs
+
+
+def _require_own_files(configs: list[Config], matrix: Entry) -> None:
+    writers: dict[str, tuple[Config, object]] = {}
+    for config in configs:
+        for path, step in dict(saves(config)).items():
+            first, other = writers.setdefault(path, (config, step))
+            if first is not config and other != step:
+                name = next(name for name, label in config.matrix.items() if label != first.matrix[name])
+                raise matrix.error(
+                    f"entries of the matrix save different models as {path}. "
+                    f"Put ${{{name}.name}} in that path, or ${{{name}.stem}} for a file's name."
+                )
+
+
+def _name_checks(configs: list[Config]) -> None:
+    """Also, an update records a golden from its first check, and the later ones are judged by that."""
+    seen: Counter[str] = Counter()
+    goldens: set[Path] = set()
+    for config in configs:
+        for position, check in enumerate(config.checks):
+            name = labelled(check.title, config.matrix)
+            seen[name] += 1
+            golden = {check.reference.path.resolve()} if isinstance(check.reference, Stored) else set()
+            name += f" #{seen[name]}" if seen[name] > 1 else ""
+            config.checks[position] = replace(check, name=name, records=not golden <= goldens)
+            goldens |= golden
