@@ -98,7 +98,8 @@ class Alignment:
             ours, theirs = computed_inputs(new), computed_inputs(old)
             by_place = list(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else []
             # Inputs that are computed alike belong together even if they have changed places.
-            anywhere = by_place + [(a, b) for a in ours if a not in self.pairs for b in theirs]
+            signed = {self._signature(b): b for b in reversed(theirs)}
+            anywhere = by_place + [(a, signed[self._signature(a)]) for a in ours if self._signature(a) in signed]
             pending += self._pair_all((a, b) for a, b in anywhere if self._signature(a) == self._signature(b))
             pending += self._pair_all((a, b) for a, b in by_place if self._resemble(a.producer, b.producer))
 
@@ -151,6 +152,8 @@ def _namesakes(old: Scope, new: Scope) -> list[tuple[Tensor, Tensor]]:
     """Tensors of one name, unless a tool has numbered them anew, which gives old names to other tensors."""
     named = {tensor.name: tensor for tensor in _results(old) + old.inputs}
     found = [(tensor, named[tensor.name]) for tensor in _results(new) + new.inputs if tensor.name in named]
-    makers = [(a.producer, b.producer) for a, b in found if a.producer and b.producer]
-    alike = sum(a.op == b.op for a, b in makers)
-    return found if alike >= 0.6 * len(makers) else []
+    makers = [(a.producer, b.producer) for a, b in found if a.producer and b.producer and not a.is_output]
+    alike = sum(
+        a.op == b.op and any(x.name == y.name for x, y in zip(a.inputs, b.inputs, strict=False)) for a, b in makers
+    )
+    return found if 2 * alike >= len(makers) else []

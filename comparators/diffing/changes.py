@@ -118,7 +118,7 @@ class Differ:
     def _same_role(self, old: Tensor, new: Tensor) -> bool:
         if not (old and new):
             return not (old or new)
-        if constant_of(old) is not None and constant_of(new) is not None:
+        if constant_of(old) is not None and constant_of(new) is not None and not (old.is_fed and new.is_fed):
             return True
         both_sparse = old.sparse is not None and new.sparse is not None
         return both_sparse or self._alignment.pairs.get(new) is old

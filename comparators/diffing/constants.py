@@ -68,7 +68,7 @@ def constant_change(old: Stored, new: Stored) -> str | None:
         if wrong.size and not has_text:
             error += _squares(_wide(a[wrong]), _wide(b[wrong]))
     if not count:
-        return retyped
+        return retyped and f"{retyped}, with the same values"
     if new.size <= _FEW and not retyped:
         return f"is {new}, was {old}"
     place = [int(index) for index in np.unravel_index(first, tuple(new.message.dims))]

@@ -11,6 +11,7 @@ from onnxchain.comparators.diffing.alignment import Alignment
 from onnxchain.comparators.diffing.changes import Change, Differ, type_text
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.ir import Index, Port
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.validation import require_sound
@@ -91,4 +92,7 @@ def _signature(function: FunctionProto) -> str:
 def _body(graph: Graph, function: FunctionProto) -> Index:
     inputs, outputs = ([ValueInfoProto(name=name) for name in names] for names in (function.input, function.output))
     body = GraphProto(node=function.node, input=inputs, output=outputs)
+    for node in protos.walk_nodes(body.node):
+        if node.op_type == "Constant" and any(attribute.ref_attr_name for attribute in node.attribute):
+            node.domain = function.domain  # its value comes from the call, so it is no weight
     return Index(ModelProto(ir_version=8, opset_import=function.opset_import, graph=body), graph.weights)

@@ -118,6 +118,10 @@ def _reason(study: Study, finding: Finding, way: list[Tensor]) -> str:
     ours, theirs = study.candidate.form(finding.tensor), study.reference.form(study.pairs[finding.tensor])
     if ours and theirs and ours[1] != theirs[1]:
         return f"its result has the shape {list(ours[1])}, and the reference's {list(theirs[1])}"
+    if _turns_non_finite(study, finding.tensor):
+        expected = study.reference[study.pairs[finding.tensor]].astype(float)
+        peak = np.abs(expected).max(initial=0, where=np.isfinite(expected))
+        return f"it gives NaN or infinity, where the reference has values of up to {peak:.3g}"
     return "its result is wrong even on the reference's inputs"
 
 

@@ -76,7 +76,8 @@ def test_looks_into_subgraphs_and_functions():
         "the constant 'k' is 2.0, was 1.0"
     ]
     text = """<ir_version: 8, opset_import: ["": 18, "f": 1]> g (float[2] x) => (float[2] y) { y = f.F<a = 1.0>(x) }
-        <domain: "f", opset_import: ["": 18]> F <a> (p) => (q) { q = OP<alpha: float = @a>(p) }"""
+        <domain: "f", opset_import: ["": 18]> F <a> (p) => (q) {
+            k = Constant<value_float: float = @a>() s = Mul(p, k) q = OP<alpha: float = @a>(s) }"""
     assert details(*(parser.parse_model(text.replace("OP", op)) for op in ("Elu", "Celu"))) == [
         "in the function f::F, the Celu node that makes 'q' was Elu"
     ]
