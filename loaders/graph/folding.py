@@ -60,6 +60,7 @@ class Folder:
     def replace_constants(self, analysis: Analysis) -> None:
         main = self._graph.index.main
         nodes = [node for node in running_order(main) if _is_constant(analysis, node)]
+        nodes = [node for node in nodes if not _bypassed(node)]
         declined = self._declined(analysis, nodes)
         for node in reversed(nodes):
             if is_dead(node):
@@ -98,6 +99,15 @@ class Folder:
                 inliner = inliner or BranchInliner(self._graph.index)
                 inliner.inline(node, node.subgraph(branch))
         return inliner is not None
+
+
+def _bypassed(node: Node) -> bool:
+    """Exporters give a shared weight its other names by Identity nodes, which go without a copy."""
+    if node.op != "Identity" or node.outputs[0].is_output:
+        return False
+    editing.remove_node(node)
+    editing.alias(node.outputs[0], node.inputs[0])
+    return True
 
 
 def _is_constant(analysis: Analysis, node: Node) -> bool:

@@ -23,11 +23,15 @@ def mend_before(graph: Graph, old: int, new: int) -> None:
 
 def mend_after(graph: Graph, old: int, new: int) -> None:
     """Correct what the converter made."""
-    if old == 10 and new > 10:
+    if old <= 10 < new:
         analysis = Analysis(graph)
-        for node in graph.nodes():
-            if node.op == "Resize" and node.attribute("mode", "nearest") == "nearest":
-                _round_as_before(analysis, node)
+        for node in (node for node in graph.nodes() if node.op == "Resize"):
+            # The defaults changed in opset 11.
+            editing.set_attribute(node, "coordinate_transformation_mode", "asymmetric")
+            if node.attribute("mode", "nearest") == "nearest":
+                editing.set_attribute(node, "nearest_mode", "floor")
+                if old == 10:
+                    _round_as_before(analysis, node)
 
 
 def _require_last_axis(analysis: Analysis, node: Node) -> None:

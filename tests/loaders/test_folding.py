@@ -133,6 +133,11 @@ def test_a_weight_is_not_stored_twice_but_may_be_split():
     folds_to(graph(body, w=weight, s0=[0], s1=[150], s2=[300], one=[1]), "MatMul MatMul Add")
 
 
+def test_another_name_for_a_weight_goes_without_a_copy():
+    model = graph("v = Identity(w) p = MatMul(x, w) q = MatMul(x, v) y = Add(p, q)", w=noise(4, 300))
+    assert names(folds_to(model, "MatMul MatMul Add").graph.initializer) == ["w"]
+
+
 def test_a_size_that_backends_round_in_their_own_way_is_not_built_in():
     model = graph(
         'r = Resize(x, "", s) y = Shape(r)', "float[1, 1, 10, 10] x", "int64[4] y", s=np.float32([1, 1, 0.7, 2])

@@ -327,6 +327,11 @@ def test_equal_weights_are_stored_once_and_nearly_equal_ones_are_not():
     assert len(oc.simplify(model, skip=["share_weights"]).graph.initializer) == 3
 
 
+def test_a_fold_that_sharing_makes_affordable_is_done(caplog):
+    model = build("a = Transpose(u) b = Transpose(u) c = MatMul(x, a) d = MatMul(z, b) y = Add(c, d)", u=noise(300, 6))
+    assert simplified(model, caplog)[0] == "MatMul MatMul Add"
+
+
 def test_a_rule_can_be_skipped(caplog):
     assert simplified(build("a = Abs(x) y = Abs(a)"), caplog, skip=["drop_repetition"])[0] == "Abs Abs"
     with pytest.raises(oc.InputError, match="Did you mean 'drop_repetition'"):

@@ -33,7 +33,8 @@ def test_dynamic_dimensions_get_several_sizes_most_above_one():
 
 
 def test_sizes_follow_sums_in_names_and_weights():
-    for feed in feeds('float[b, "past + s"] m, float[b, past] p, float[b, s] x'):
+    model = parse("g (float[b, t] m, float[b, past] p, float[b, s] x) => (float[b, s] y) { y = Neg(x) }")
+    for feed in oc.generate_feeds(oc.SetInputShapes(model, dims={"t": "past + s"})):
         assert feed["m"].shape[1] == feed["p"].shape[1] + feed["x"].shape[1]
     assert {feed["x"].shape[1] for feed in feeds("float[b, c, h, w] x", "y = Conv(x, k)", k=noise(2, 5, 3, 3))} == {5}
 

@@ -91,6 +91,10 @@ class Analysis:
     def call(self, node: Node) -> Call:
         return Call(node, [self[tensor] for tensor in node.inputs], self._opsets.get(node.domain, 0), self.symbols)
 
+    def types_if_fed(self, node: Node, inputs: list[Fact]) -> list[Fact]:
+        """The types that a node's outputs would have with other inputs."""
+        return self._types(replace(self.call(node), inputs=inputs), schema_of(node, self._opsets))
+
     def visit(self, node: Node) -> None:
         """Work out a node's outputs from what is known of its inputs."""
         for tensor in node.outputs:

@@ -28,7 +28,7 @@ def apply_plan(plan: Plan, keep_io_types: bool) -> None:
                 if plan.is_float(tensor) and not plan.takes_either(node, position):
                     uses = half_uses if position in plan.half_inputs.get(node, ()) else full_uses
                     uses.setdefault(tensor, []).append((node, position))
-                elif plan.is_float(tensor) and stored_value(tensor) is not None and node in plan.kept:
+                elif plan.is_float(tensor) and stored_value(tensor) is not None and _needs_digits(plan, node):
                     full_uses.setdefault(tensor, []).append((node, position))
         for port in scope.output_ports:
             if plan.is_float(port.tensor):
@@ -49,6 +49,11 @@ def apply_plan(plan: Plan, keep_io_types: bool) -> None:
             _serve(tensor, _FULL, wants_full)
         else:
             _serve(tensor, _HALF, wants_half)
+
+
+def _needs_digits(plan: Plan, node: Node) -> bool:
+    """Whether a node that takes either type would give another result for a rounded constant."""
+    return node.op not in ("Shape", "Size") and node.outputs[0] not in plan.half
 
 
 def _set_result_type(plan: Plan, node: Node) -> None:

@@ -9,6 +9,7 @@ from onnx import TensorProto
 from onnx.defs import OpSchema
 
 from onnxchain.loaders.graph.analysis.constants import literal, stored_value
+from onnxchain.loaders.graph.analysis.facts import Fact
 from onnxchain.loaders.graph.analysis.inference import SMALL, Analysis
 from onnxchain.loaders.graph.analysis.kernels import MOVERS
 from onnxchain.loaders.graph.fp16.ranges import Ranges
@@ -63,8 +64,8 @@ def plan_fp16(graph: Graph, keep: Collection[Node] = ()) -> Plan:
             continue
         schema = schema_of(node, graph.opsets)
         reason = ASKED if node in keep else _EXACT if node in exact else _obstacle(plan, node, schema)
-        if reason is None and schema is not None:
-            reason = _convert(plan, node, schema)
+        if reason is None:
+            reason = _convert_contrib(plan, node) if schema is None else _convert(plan, node, schema)
         if reason is not None and node.op not in ("Shape", "Size"):
             plan.kept[node] = reason
     _spare_round_trips(plan, order)
@@ -87,9 +88,9 @@ def _follow_ranges(plan: Plan, order: list[Node]) -> None:
 
 
 def _obstacle(plan: Plan, node: Node, schema: OpSchema | None) -> str | None:
-    if schema is None or node.domain:
+    if (schema is None or node.domain) and node.domain != "com.microsoft":
         return "it is not a standard op"
-    if node.op in QUANTIZING_OPS or node.op.startswith("QLinear"):
+    if node.op_type in QUANTIZING_OPS or node.op_type.startswith("QLinear"):
         return "it quantizes"
     facts = [plan.analysis[tensor] for tensor in _crossing(node) if tensor]
     if not all(fact.is_typed for fact in facts):
@@ -121,16 +122,33 @@ def _convert(plan: Plan, node: Node, schema: OpSchema) -> str | None:
     return None
 
 
+def _convert_contrib(plan: Plan, node: Node) -> str | None:
+    """The like for one of ONNX Runtime's own ops, whose schema shows only in what it accepts."""
+    floats = {position for position, tensor in enumerate(node.inputs) if plan.is_float(tensor)}
+    facts = [plan.analysis[tensor] for tensor in node.inputs]
+    halves = [Fact(TensorProto.FLOAT16, fact.shape) if i in floats else fact for i, fact in enumerate(facts)]
+    results = dict(zip(node.outputs, plan.analysis.types_if_fed(node, halves), strict=True))
+    if not floats or not all(fact.is_typed for tensor, fact in results.items() if tensor):
+        return _NO_HALF
+    plan.half_inputs[node] = floats
+    plan.half.update(t for t, fact in results.items() if plan.is_float(t) and fact.dtype == TensorProto.FLOAT16)
+    return None
+
+
 def _exact_nodes(plan: Plan, order: list[Node]) -> set[Node]:
     """The side computations, in which no weight takes part, that end in a size, an integer or an angle."""
     weighty: set[Tensor] = set()
+    looked_up: set[Tensor] = set()
 
-    def is_weighty(tensor: Tensor) -> bool:
-        is_weight = stored_value(tensor) is not None and (plan.analysis[tensor].nbytes or 0) >= SMALL
-        return tensor in weighty or (is_weight and plan.is_float(tensor))
+    def is_weight(tensor: Tensor) -> bool:
+        is_large = stored_value(tensor) is not None and (plan.analysis[tensor].nbytes or 0) >= SMALL
+        return tensor in looked_up or (is_large and plan.is_float(tensor))
 
-    for node in order:
-        if node.op not in ("Shape", "Size") and any(map(is_weighty, _read_by(node))):
+    for node in (node for node in order if node.op not in ("Shape", "Size")):
+        sources = _read_by(node)
+        if node.op in MOVERS and any(map(is_weight, sources)) and weighty.isdisjoint(sources):
+            looked_up.update(node.outputs)  # it may be a table of whole numbers
+        elif any(tensor in weighty or is_weight(tensor) for tensor in sources):
             weighty.update(node.outputs)
             weighty.update(tensor for scope in node.subgraphs for tensor in scope.inputs)
 
@@ -141,8 +159,8 @@ def _exact_nodes(plan: Plan, order: list[Node]) -> set[Node]:
         if producer is not None and producer not in exact and plan.is_float(tensor) and tensor not in weighty:
             exact.add(producer)
             pending += _read_by(producer)
-    angles = (node for node in order if node.op in ("Sin", "Cos") and node.inputs[0].producer in exact)
-    return exact.union(angles)
+    ends = (node for node in order if node.op in ("Cos", "Equal", "Sin"))
+    return exact.union([node for node in ends if any(tensor.producer in exact for tensor in node.inputs)])
 
 
 def _read_by(node: Node) -> list[Tensor]:
@@ -152,7 +170,7 @@ def _read_by(node: Node) -> list[Tensor]:
 def _needs_every_digit(plan: Plan, node: Node, position: int) -> bool:
     if node.op == "Cast":
         return TensorProto.DataType.Name(plan.analysis[node.outputs[0]].dtype).startswith(("INT", "UINT"))
-    return node.op in ("Sin", "Cos") or (node.op, position) in _SIZE_INPUTS
+    return node.op in ("Cos", "Equal", "Sin") or (node.op, position) in _SIZE_INPUTS
 
 
 def _spare_round_trips(plan: Plan, order: list[Node]) -> None:

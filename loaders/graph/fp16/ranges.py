@@ -8,6 +8,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph.analysis.constants import stored_value
+from onnxchain.loaders.graph.analysis.dims import terms_of
 from onnxchain.loaders.graph.analysis.inference import Analysis
 from onnxchain.loaders.graph.fp16.values import LARGEST, SMALLEST, Extent, extent
 from onnxchain.loaders.graph.ir import Node, Tensor
@@ -18,6 +19,8 @@ _BOUNDED = {
     "RMSNormalization",
 }
 """Ops whose result is of ordinary size even if a mask or a huge scale goes in."""
+_COUNT_OF_ELEMENTS = 1e6
+"""What a product of dynamic sizes is taken to reach."""
 _GUARDING = {"Add", "Clip", "Max"}
 _SINGULAR_AT_ZERO = {"Div", "Log", "Pow", "Reciprocal", "Sqrt"}
 
@@ -75,6 +78,8 @@ class Ranges:
         if node.op == "Pad" and node.attribute("value"):
             return float(abs(node.attribute("value")))
         if node.op in ("Cast", "CastLike") and (fact := self._analysis[node.inputs[0]]).dtype != TensorProto.FLOAT:
+            if any(len(symbols) > 1 for size in fact.elements or () for symbols in terms_of(size)):
+                return _COUNT_OF_ELEMENTS
             is_number = fact.value is not None and fact.value.dtype.kind in "iuf"
             return float(np.abs(np.asarray(fact.value, float)).max(initial=0)) if is_number else None
         if node.op in _BOUNDED or self.offender(node) is None:

@@ -69,6 +69,8 @@ class Simplifier:
                     more_to_fold = True
                 more_to_fold |= node.op == "If" and taken_branch(analysis[node.inputs[0]]) is not None
             self._try_rules(g, node)
+        # Where one large fold has been merged with another, the file may have room for it now.
+        more_to_fold |= 0 < sum(node in node.scope.nodes for node in left) < len(left)
         return more_to_fold and self.fired.total() > fired_before
 
     def _try_rules(self, g: Rewriter, node: Node) -> None:
