@@ -22,6 +22,8 @@ ASKED = "as asked"
 _EXACT = "sizes, positions or integers follow from it"
 _OUT_OF_RANGE = "it works on values beyond the range of float16"
 _NO_HALF = "the op has no float16 form"
+_FLOAT32_ONLY = RANDOM_OPS | {"BitCast", "Constant", "MeanVarianceNormalization"}
+"""Though their schemas allow float16. The last is defined by a function with float32 constants in it."""
 _SETS_TYPE = {"Cast", "ConstantOfShape"}
 """Ops with an attribute for their result's type that the conversion rewrites."""
 _SIZE_INPUTS = {("OneHot", 0), ("OneHot", 1), ("Range", 0), ("Range", 1), ("Range", 2), ("Resize", 1), ("Resize", 2)}
@@ -95,7 +97,7 @@ def _obstacle(plan: Plan, node: Node, schema: OpSchema | None) -> str | None:
     facts = [plan.analysis[tensor] for tensor in _crossing(node) if tensor]
     if not all(fact.is_typed for fact in facts):
         return "the types around it are not known"
-    if node.op in RANDOM_OPS or node.op in ("BitCast", "Constant") or any(fact.container is not None for fact in facts):
+    if node.op in _FLOAT32_ONLY or any(fact.container is not None for fact in facts):
         return _NO_HALF
     if plan.ranges.offender(node) or any(plan.ranges.outlier(tensor) for tensor in node.outputs):
         return _OUT_OF_RANGE
