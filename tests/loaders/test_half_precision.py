@@ -108,3 +108,21 @@ def test_minilm_passes_at_the_fp16_preset(minilm):
     result = oc.compare(minilm, oc.ConvertToFp16(minilm))
     assert result
     assert str(result.outputs["last_hidden_state"].tolerance) == "fp16"
+
+
+@pytest.mark.parametrize("body", ["y = Cast<to = 7>(table)", "r = Gather(table, x) y = Cast<to = 7>(r)"])
+def test_a_table_of_whole_numbers_is_not_rounded(body):
+    table = np.arange(3001, 4001, dtype=np.float32)
+    assert types(oc.convert_to_fp16(graph(body, "int64[2] x", "int64[?] y", table=table))) == {"table": "FLOAT"}
+
+
+def test_a_count_of_elements_does_not_overflow():
+    body = "n = Size(x) f = Cast<to = 1>(n) s = ReduceSum<keepdims = 0>(x) y = Div(s, f)"
+    converted(graph(body, "float[h, w] x", "float y"), {"x": np.full((400, 400), 0.125, np.float32)})
+
+
+def test_the_ops_of_onnx_runtime_are_converted_too():
+    model = graph("h = com.microsoft.FusedMatMul(x, w) y = com.microsoft.Gelu(h)", domains=["com.microsoft"], w=W)
+    half = oc.convert_to_fp16(model)
+    assert (ops(half), types(half)) == (["Cast", "FusedMatMul", "Gelu", "Cast"], {"w": "FLOAT16"})
+    assert oc.compare(model, half)
