@@ -5,7 +5,7 @@ READY := .venv/.ready
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
 
-.PHONY: demo test test-all lint docs
+.PHONY: extras demo test test-all lint docs
 
 demo: $(READY)
 	$(BIN)/onnxchain run configs/demo.yaml
@@ -14,8 +14,10 @@ test: $(READY)
 	$(BIN)/python -m pytest
 
 # The same tests, with the extras for whose lack `make test` skips some.
-test-all: $(READY)-all
-	$(BIN)/python -m pytest
+test-all: extras
+	$(MAKE) test
+
+extras: $(READY)-all
 
 lint: $(READY)
 	$(BIN)/ruff check .

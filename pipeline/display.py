@@ -27,9 +27,12 @@ def show_report(report: Report) -> None:
     """Of a large suite, only what failed is shown in full, and then a line for each check."""
     checks = list(map(placed, report.checks))
     is_large = len(checks) > _MOST_CHECKS
+    told = set()
     for model in report.models:
-        if model.error or not is_large:
+        failure = labelled(model.error or "", model.matrix)
+        if (model.error and failure not in told) or not (model.error or is_large):
             show_model(model)
+        told.add(failure)  # the models that come from one that failed have its error
     for check in checks:
         if not (check and is_large):
             show_check(check)

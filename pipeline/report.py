@@ -123,11 +123,16 @@ def combine(reports: Iterable[Report]) -> Report:
 
 
 def write_json(path: Path, content: object) -> None:
-    write_file(path.expanduser(), [json.dumps(_jsonable(content), indent=2, allow_nan=False).encode() + b"\n"])
+    _write_text(path, json.dumps(_jsonable(content), indent=2, allow_nan=False) + "\n")
 
 
 def _write_text(path: FilePath, text: str) -> None:
-    write_file(Path(path).expanduser(), [text.encode(errors="backslashreplace")])
+    target, data = Path(path).expanduser(), text.encode(errors="backslashreplace")
+    if target.is_char_device() or target.is_fifo() or target.parent in (Path("/dev"), Path("/dev/fd")):
+        with open(target, "ab") as stream:  # such as /dev/stdout, which must not be replaced
+            stream.write(data)
+    else:
+        write_file(target, [data])
 
 
 def _jsonable(value: Any) -> Any:

@@ -176,8 +176,9 @@ def _of(hint: Any) -> Schema:
         return _any(_ref("tolerance"), _each(_ref("tolerance")))
     if origin in (typing.Union, types.UnionType):
         # Beside a dataclass, a mapping is read as that.
-        shadowed = (Mapping,) if dataclasses_in(hint) else ()
-        return _any(*(_of(one) for one in arguments if typing.get_origin(one) not in shadowed))
+        nested = dataclasses_in(hint)
+        others = _any(*(_of(one) for one in arguments if one not in nested))
+        return _any(_declared(nested[0]), {"allOf": [others, {"not": {"type": "object"}}]}) if nested else others
     if origin is typing.Literal:
         return _any({"enum": list(arguments)})
     if origin in (Mapping, dict):

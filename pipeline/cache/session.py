@@ -70,7 +70,7 @@ class CachingBench(Bench):
     ) -> tuple[CheckResult, bool]:
         key = self._check_key(check, models)
         if key and (entry := self.store.read(key)):
-            result = adapter(CheckResult).validate_python(entry)
+            (result,) = adapter(list[CheckResult]).validate_python([entry])
             return replace(result, reference=str(check.reference or ""), candidate=str(check.candidate)), True
         result = work(lambda *arguments: self._baseline(models[0].digest, *arguments))
         if key and result and not _may_be_luck(check, models) and key == self._check_key(check, models):

@@ -27,14 +27,14 @@ class Case:
     @property
     def text(self) -> str:
         """All that there is to say, in lines of printable text."""
-        if self.check and self.verdict is not Verdict.ERROR:
+        if self.check is not None and self.verdict is not Verdict.ERROR:
             return check_text(self.check)
-        repeat = [f"to repeat it: {self.check.command}"] if self.check and self.check.command else []
+        repeat = [f"to repeat it: {self.check.command}"] if self.check is not None and self.check.command else []
         return "\n".join(map(printable, [self.name, self.reason, *repeat]))
 
     @property
     def error(self) -> str:
-        return worst_error(self.check) if self.check else ""
+        return "" if self.check is None else worst_error(self.check)
 
 
 @dataclass(frozen=True)

@@ -65,4 +65,4 @@ class CheckItem(pytest.Item):
             pytest.fail("\n\n".join(failures), pytrace=False)
 
     def reportinfo(self) -> tuple[Path, int, str]:
-        return self.path, 0, self.name
+        return self.path, 0, f"{self.name} in {self.path.name}"

@@ -38,7 +38,8 @@ class Site:
         with self.store.draft() as draft:
             manifest = describe(model.graph, cache_at(self.store).files, draft, copy_all)
             draft.commit(manifest["digest"], {"model": manifest})
-        return Reference(manifest["digest"], model.digest, model.graph.origin.path)
+        # A copy goes by its own digest, since results that are cached for the original refer to the original's file.
+        return Reference(manifest["digest"], manifest["digest"] if copy_all else model.digest, model.graph.origin.path)
 
     def get(self, reference: Reference) -> Built:
         try:

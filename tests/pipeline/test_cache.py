@@ -87,7 +87,7 @@ def test_a_change_reruns_what_follows_it_and_nothing_else(project, recordings):
 
 @pytest.mark.parametrize("name", ["a.onnx", "copy/a.onnx", "a.bin", "copy/a.bin"])
 def test_a_file_that_keeps_its_size_and_time_cannot_pass_again(project, name):
-    for path in ("a.onnx", "copy/a.onnx"):
+    for path in ("copy/a.onnx", "a.onnx"):
         project.model(path, save_as_external_data=name.endswith(".bin"), location="a.bin")
     project.write(PAIR)
     assert [project.outcomes(), project.outcomes()] == [["pass"], ["cached"]]
@@ -136,7 +136,7 @@ def test_a_script_always_runs_and_what_follows_goes_by_its_result(project):
     project.write(
         """
         def edit(graph):
-            graph.get_nodes()[-1].proto.op_type = open("op.txt").read()
+            graph.get_nodes()[-1].op_type = open("op.txt").read()
         """,
         "s.py",
     )

@@ -15,7 +15,7 @@ SUITE = """
     matrix: {model: [a.onnx, b.onnx], runner: [onnxruntime, reference]}
     models:
       folded: {from: "${model}", steps: [FoldConstants, EditGraph: {func: edit, script: s.py}]}
-      broken: {from: "${model}", steps: [ConvertOpset: 1]}
+      broken: {from: "${model}", steps: [Rewrite: [{pattern: y = Sin(x), replacement: y = Cos(x), expect: 1}]]}
     checks:
       - {reference: a.onnx, candidate: ["folded@${runner}", broken]}
       - {golden: g, candidate: "folded@${runner}"}
@@ -32,15 +32,19 @@ KILLS_ITS_WORKER_ONCE = """
 
 
 def substance(report):
-    """All but how long it took, and whether it came from the cache."""
+    """All but times, whether it came from the cache, and sizes, which are estimates."""
     if isinstance(report, dict):
-        return {key: substance(value) for key, value in report.items() if key not in ("seconds", "cached", "result")}
+        return {
+            key: substance(value)
+            for key, value in report.items()
+            if key not in ("seconds", "cached", "result", "bytes")
+        }
     return list(map(substance, report)) if isinstance(report, list) else report
 
 
 @pytest.fixture(scope="module")
 def dask(tmp_path_factory):
-    """A scheduler's address, and its two workers, and what starts another. They work in another folder than the client."""
+    """A scheduler's address, and its two workers, and what starts another. None has the client's working folder."""
     folder, started = tmp_path_factory.mktemp("dask"), []
 
     def start(*arguments):

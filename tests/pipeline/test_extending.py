@@ -24,7 +24,7 @@ class EndWith(Transform):
     """What to note in the model."""
 
     def transform(self, graph):
-        graph.get_nodes()[-1].proto.op_type = OP
+        graph.get_nodes()[-1].op_type = OP
         graph.header.doc_string = self.doc
 
 class Scaled(OnnxrtRunner):

@@ -19,7 +19,7 @@ SUITE = """
     models:
       folded: {from: odd.onnx, steps: [FoldConstants]}
       wrong: {from: folded, steps: [Rewrite: [{pattern: y = Relu(x), replacement: y = Abs(x)}], InferShapes]}
-      unmade: {from: a.onnx, steps: [ConvertOpset: 1]}
+      unmade: {from: a.onnx, steps: [Rewrite: [{pattern: y = Sin(x), replacement: y = Cos(x), expect: 1}]]}
     checks:
       - {reference: odd.onnx, candidate: ["folded@${runner}", "wrong@${runner}", "unmade@${runner}"]}
       - {reference: still.onnx, candidate: "still.onnx@${runner}"}
@@ -68,11 +68,11 @@ def test_junit_has_a_test_for_each_check_and_none_that_failed_looks_passed(suite
     assert [body.get("type") for body in bodies] == [None, "mismatch", "error", "inconclusive"] * 2
     assert all(part in bodies[1].text for part in ("culprit: Abs", "broke it: Rewrite", "onnxchain run p.yaml -k"))
     assert SHOWN in bodies[0].text
-    assert "ConvertOpset: " in bodies[2].get("message")
+    assert "Rewrite: rule 1 expects" in bodies[2].get("message")
 
 
 def test_a_model_that_fails_without_a_check_is_an_error_in_junit(project):
-    project.write("models: {good: a.onnx, bad: {from: good, steps: [ConvertOpset: 1]}}")
+    project.write("models: {good: a.onnx, bad: {from: good, steps: [ModifyOutputs: absent]}}")
     project.run("--junit", "r.xml")
     cases = {case.get("name"): case[0].tag for case in ElementTree.parse("r.xml").iter("testcase")}
     assert cases == {"making good": "system-out", "making bad": "error"}
@@ -130,3 +130,10 @@ def test_the_histogram_counts_every_value_once():
     reference = np.array([1, np.nan, np.inf, 0, 0, 0, 0, 0], np.float32)
     candidate = np.array([1, np.nan, np.inf, 1e-20, 0.05, -0.07, 5e3, np.nan], np.float32)
     assert error_histogram(reference, candidate) == {"0": 3, "1e-9": 1, "1e-1": 2, "inf": 2}
+
+
+def test_a_report_can_go_into_a_pipe(project):
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        assert command("compare", "a.onnx", "a.onnx", "--markdown", "pipe").exit_code == 0
+        assert "1 pass" in reader.read()
