@@ -84,7 +84,16 @@ class SourcedEvaluation(Evaluation):
 
 
 class Bench:
-    """Does the work as it is asked for. The cache overrides the last three methods."""
+    """Does the work as it is asked for. The cache is a subclass."""
+
+    def __init__(self) -> None:
+        self.names: dict[str | None, frozenset[str]] = {}
+        """The `input_names` of models by their digests, which spares indexing one that no check has to run."""
+
+    def input_names(self, model: Built) -> frozenset[str]:
+        if model.digest is None or model.digest not in self.names:
+            self.names[model.digest] = input_names(model.graph)
+        return self.names[model.digest]
 
     def open(self, entry: Entry, loader: OnnxFromPath) -> Built:
         """A source. One that is no usable model raises."""
@@ -114,7 +123,7 @@ class Bench:
                 if name in checked:
                     graph = to_graph(value)
                     built = Built(graph, evaluation.digests.get(id(model.chain)) or self.identify(graph))
-                    outcome = {"model": built, "input_names": input_names(graph)}
+                    outcome = {"model": built, "input_names": self.input_names(built)}
             except OnnxchainError as error:
                 _log.debug("Going on after an error", exc_info=error)
                 outcome = {"error": str(error), "exit_code": error.exit_code}

@@ -108,7 +108,7 @@ class Execution:
             lost = dict.fromkeys(config.models, Made[Any](error=str(error), exit_code=error.exit_code))
             return lambda: lost
         for source in sources.values():
-            self.known.add(config, input_names(source.graph))
+            self.known.add(config, self.executor.bench.input_names(source))
         return self.executor.make(config, sources)
 
     def _judge(self, config: Config, models: Mapping[str, Made[Any]]) -> list[CheckTask]:

@@ -19,6 +19,11 @@ def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
+def state_of(stat: os.stat_result) -> tuple[int, ...]:
+    """It changes whenever the file does, since no writer can put the change time back."""
+    return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 class Files:
     """Open files by their content."""
 
@@ -33,7 +38,7 @@ class Files:
             with file.opened() as descriptor:
                 now = os.fstat(descriptor)
             file.check_unchanged()
-            state = now.st_dev, now.st_ino, now.st_size, now.st_mtime_ns, now.st_ctime_ns
+            state = state_of(now)
             if state not in self._by_state:
                 digest = hashlib.sha256()
                 for part in Span(file, 0, file.size).chunks() if file.size else ():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import logging
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
@@ -15,33 +16,38 @@ from onnxchain.comparators.baseline import Baseline, record
 from onnxchain.comparators.checking import Recorder
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.sides import Side
+from onnxchain.loaders import hub
 from onnxchain.loaders.evaluation import StepRecord
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.bench import Bench, Built, SourcedEvaluation
 from onnxchain.pipeline.binding import adapter
-from onnxchain.pipeline.cache.hashing import Files, NoKeyError
+from onnxchain.pipeline.cache.hashing import Files, NoKeyError, state_of
 from onnxchain.pipeline.cache.keys import Keys
 from onnxchain.pipeline.cache.models import describe
 from onnxchain.pipeline.cache.steps import CachedEvaluation
 from onnxchain.pipeline.cache.store import Draft, Store
 from onnxchain.pipeline.checks import Check
+from onnxchain.pipeline.document import Entry
 from onnxchain.runners.inputs import Inputs
 from onnxchain.runners.packing import pack, unpack
 from onnxchain.runners.seeding import noise_sources
 
 _log = logging.getLogger(__name__)
 _FLAGS = ("noisy", "unrepeatable", "unresponsive")
+_MOST_RECENT = 4
 
 
 class CachingBench(Bench):
     """Does the work that the cache does not have, and stores it. Of verdicts, only a pass is stored."""
 
     def __init__(self, store: Store) -> None:
+        super().__init__()
         self.store = store
         self.files = Files()
         self.keys = Keys(self.files)
         self._has_warned = False
+        self._recent: dict[object, Built] = {}
 
     @contextmanager
     def writing(self) -> Iterator[Draft]:
@@ -53,6 +59,18 @@ class CachingBench(Bench):
             if not self._has_warned:
                 _log.warning("Some results are not cached in %s: %s", self.store.root, error)
             self._has_warned = True
+
+    def open(self, entry: Entry, loader: OnnxFromPath) -> Built:
+        """The entries of a matrix that follow each other mostly have one source, so the last few stay open."""
+        is_remote = hub.is_address(loader.path)
+        try:
+            key = loader, None if is_remote else state_of(os.stat(loader.path))
+        except OSError:
+            return super().open(entry, loader)
+        source = self._recent.get(key) or super().open(entry, loader)
+        if is_remote or not source.graph.origin.external_data:
+            self._recent = dict(list((self._recent | {key: source}).items())[-_MOST_RECENT:])
+        return source
 
     def identify(self, graph: Graph) -> str:
         return str(describe(graph, self.files)["digest"])

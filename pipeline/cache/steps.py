@@ -79,6 +79,7 @@ class CachedEvaluation(SourcedEvaluation):
             return None
         graph.notes, upstream.first_size = entry["notes"], entry["before"] and Size(*entry["before"])
         self.digests[id(step)] = entry["model"]["digest"]
+        self._bench.names[entry["model"]["digest"]] = frozenset(entry["names"])
         self._hits.add(id(step))
         return graph
 

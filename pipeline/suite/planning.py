@@ -17,7 +17,6 @@ from onnxchain.pipeline.cache.store import Store
 from onnxchain.pipeline.checks import Check
 from onnxchain.pipeline.config import Config
 from onnxchain.pipeline.execution import KnownNames
-from onnxchain.pipeline.judging import input_names
 from onnxchain.pipeline.report import FORMAT, labelled
 from onnxchain.pipeline.suite.selection import steps_behind
 from onnxchain.runners.cache_folder import cache_folder
@@ -85,7 +84,7 @@ class _Planner:
             try:
                 if local := _local(loader):
                     source = self._bench.open(entry, local)
-                    self._digests[id(loader)], self.names[id(loader)] = source.digest, input_names(source.graph)
+                    self._digests[id(loader)], self.names[id(loader)] = source.digest, self._bench.input_names(source)
             except OnnxchainError as error:
                 yield labelled(str(error), config.matrix)
         for step in steps_behind(model.chain for model in config.models.values()):

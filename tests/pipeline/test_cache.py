@@ -267,3 +267,11 @@ def test_the_other_commands_import_nothing_of_it(project, arguments):
     result = python("-X", "importtime", "-m", "onnxchain", *arguments)
     assert result.returncode == 0
     assert not any(name in result.stderr for name in ("pipeline.cache.", "pipeline.suite", "jinja2", "locating"))
+
+
+def test_a_source_that_an_earlier_config_saves_over_is_read_anew(project):
+    project.model("copy/a.onnx")
+    project.write(PAIR)
+    project.write(PAIR, "again.yaml")
+    project.write("models: {m: {from: b.onnx, steps: [SaveOnnx: copy/a.onnx]}}", "save.yaml")
+    assert project.outcomes("save.yaml", "again.yaml") == ["pass", "mismatch"]
