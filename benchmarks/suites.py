@@ -24,9 +24,9 @@ from click.testing import CliRunner
 from onnxchain.pipeline.cli import cli
 
 SUITE = Path(__file__).resolve().parent.parent / "configs" / "suite.yaml"
-SIZES = (125, 250, 500, 1000)
+SIZES = (100, 1000)
 MOST_GROWTH = 1.5
-"""Of the time for one check, from the smallest suite to the largest. Quadratic work would make it 8."""
+"""Of the time for one check, from the smallest suite to the largest. Quadratic work would make it 10."""
 MODEL = """<ir_version: 8, opset_import: ["": 18]> g (float[n, 4] x) => (float[n, 4] y) {
     a = Constant<value_float=%d.0>()  b = Sqrt(a)  y = Mul(x, b) }"""
 

@@ -103,7 +103,7 @@ def _matches(pattern: str | os.PathLike[str]) -> list[Path]:
 def _names_file(value: Any, is_path: bool) -> bool:
     if isinstance(value, Mapping | list | tuple):
         return any(_names_file(item, is_path) for item in (value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, str | os.PathLike) and (is_path or os.path.isfile(value) or os.path.isabs(value))
+    return isinstance(value, str | os.PathLike) and (is_path or os.path.exists(value) or os.path.isabs(value))
 
 
 def _require_repeatable(backend: Backend, is_ours: bool) -> None:

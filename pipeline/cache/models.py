@@ -34,7 +34,8 @@ def describe(graph: Graph, files: Files, draft: Draft | None = None, copy_all: b
     places: dict[str, str | None] = {}
     digests: dict[DataFile, str] = {}
     for file in dict.fromkeys(weight.span.file for _, _, weight in stubs):
-        if isinstance(file, SourceFile) and not copy_all:
+        # A file that has lost its name, such as a step's temporary one, cannot be found again.
+        if isinstance(file, SourceFile) and file.current_path() and not copy_all:
             digest = digests[file] = files.digest(file)
             is_blob = draft is not None and file.path == draft.store.blob(digest).resolve()
             places[digest] = None if is_blob else os.fspath(file.path)

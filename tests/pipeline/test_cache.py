@@ -275,3 +275,12 @@ def test_a_source_that_an_earlier_config_saves_over_is_read_anew(project):
     project.write(PAIR, "again.yaml")
     project.write("models: {m: {from: b.onnx, steps: [SaveOnnx: copy/a.onnx]}}", "save.yaml")
     assert project.outcomes("save.yaml", "again.yaml") == ["pass", "mismatch"]
+
+
+def test_every_step_that_only_computes_is_cached_with_all_it_made(project):
+    steps = "Simplify, InferShapes, ConvertOpset: 19, QuantizeDynamic, Verify, ModifyOutputs: all, CheckModel"
+    project.write(f"models: {{m: {{from: a.onnx, steps: [{steps}, SaveOnnx: o.onnx]}}}}")
+    assert project.run("--no-cache")["verdict"] == "pass"
+    saved = onnx.load("o.onnx")
+    project.run()
+    assert (cached_steps(project.run()), onnx.load("o.onnx")) == ([True] * 7 + [False], saved)

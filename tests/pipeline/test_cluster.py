@@ -83,7 +83,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_report(project, dask):
 
 def test_saving_over_a_source_and_timing_work_without_the_cache_too(project, dask):
     project.write("""
-        models: {old: a.onnx, new: {from: old, steps: [FoldConstants, SaveOnnx: a.onnx]}}
+        models: {old: a.onnx, new: {from: old, steps: [FoldConstants, QuantizeDynamic, SaveOnnx: a.onnx]}}
         checks: [{reference: old, candidate: new, max_slowdown: 1000}]
     """)
     assert project.outcomes("--scheduler", dask[0], "--no-cache") == ["pass"]
