@@ -3,6 +3,8 @@
 import inspect
 from pathlib import Path
 
+from onnxchain.loaders.graph.rules.duplicates import SHARE_WEIGHTS
+from onnxchain.loaders.graph.rules.engine import RULES
 from onnxchain.pipeline.declarations import field_docs, find_step, parameters, step_names, takes_input
 
 HEAD = """\
@@ -29,8 +31,16 @@ def section(name: str) -> str:
     return f"\n## {name}{start}\n\n{inspect.getdoc(step)}\n{table}"
 
 
+def rules() -> str:
+    summaries = {name: rule.summary for name, rule in RULES.items()}
+    summaries[SHARE_WEIGHTS] = "Weights with the same values are stored once."
+    rows = "".join(f"| `{name}` | {summary} |\n" for name, summary in summaries.items())
+    return f"\n## The rules of Simplify\n\n| Rule | What it does or removes |\n| --- | --- |\n{rows}"
+
+
 def render() -> str:
-    return HEAD + "".join(section(name) for name in step_names() if find_step(name).__module__.startswith("onnxchain."))
+    ours = (name for name in step_names() if find_step(name).__module__.startswith("onnxchain."))
+    return HEAD + "".join(map(section, ours)) + rules()
 
 
 if __name__ == "__main__":

@@ -332,6 +332,11 @@ def test_a_fold_that_sharing_makes_affordable_is_done(caplog):
     assert simplified(model, caplog)[0] == "MatMul MatMul Add"
 
 
+def test_an_empty_batch_still_works():
+    model = build(SIZE.format("x") + "t = Concat<axis = 0>(n, i3, i2, i4) y = Reshape(x, t)")
+    assert_same_outputs(model, oc.simplify(model), {"x": noise(0, 4, 6), "z": noise(0, 4, 6), "p": noise(0, 6)})
+
+
 def test_a_rule_can_be_skipped(caplog):
     assert simplified(build("a = Abs(x) y = Abs(a)"), caplog, skip=["drop_repetition"])[0] == "Abs Abs"
     with pytest.raises(oc.InputError, match="Did you mean 'drop_repetition'"):

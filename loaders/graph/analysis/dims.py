@@ -113,6 +113,7 @@ class Symbols:
         self._caps: dict[Dim, Dim] = {}
         self._names: set[str] = set()
         self._signed: set[str] = set()
+        self._inputs: set[Dim] = set()
         self._sizes: set[Dim] = set()
         self._derived: dict[Hashable, Expression] = {}
         self._broadcast_of: dict[Dim, frozenset[Dim]] = {}
@@ -142,6 +143,22 @@ class Symbols:
         if isinstance(dim, int):
             return dim >= 0
         return dim in self._sizes or all(n > 0 and self._signed.isdisjoint(names) for names, n in dim.terms.items())
+
+    def note_input(self, size: Dim) -> Dim:
+        self._inputs.add(size)
+        return size
+
+    def is_positive(self, dim: Dim, shape: Iterable[Dim]) -> bool:
+        """Whether a size is sure to be above zero as long as no input is empty, nor a tensor of the given shape."""
+        given = list(shape)
+
+        def is_given(name: str) -> bool:
+            symbol = Expression({(name,): 1})
+            return symbol in given or self._inputs.issuperset(self.broadcast_parts(symbol))
+
+        terms = terms_of(dim)
+        has_positive_term = min(terms.values()) > 0 and any(all(map(is_given, names)) for names in terms)
+        return has_positive_term or divide_exactly(product(given), dim) is not None
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         """The size that two sizes broadcast to, given that they do."""

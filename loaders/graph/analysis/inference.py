@@ -121,8 +121,9 @@ class Analysis:
 
     def _input_size(self, name: str) -> Dim:
         if _PLACEHOLDER_NAME.fullmatch(name):
-            return self.symbols.fresh()
-        return self.symbols.derived(name, name) if self._assume.names_are_sizes else self.symbols.fresh(name)
+            name = ""
+        is_shared = name and self._assume.names_are_sizes
+        return self.symbols.note_input(self.symbols.derived(name, name) if is_shared else self.symbols.fresh(name))
 
     def _stored_fact(self, stored: TensorProto | None) -> Fact:
         if stored is None or not dtypes.is_known(stored.data_type):

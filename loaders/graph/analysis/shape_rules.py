@@ -87,7 +87,10 @@ def _reshape(call: Call) -> Fact:
         if size == 0 and copies_zero:
             sizes.append(None if source is None else source[axis])
         else:
-            sizes.append(size if call.symbols.is_size(size) else None)
+            # A computed size that comes to zero would mean the input's size instead.
+            is_literal = not copies_zero or (source is not None and axis >= len(source))
+            is_sure = call.symbols.is_size(size) and (is_literal or call.symbols.is_positive(size, source or ()))
+            sizes.append(size if is_sure else None)
     if source is not None and sizes.count(None) == 1:
         total, rest = product(source), product(size for size in sizes if size is not None)
         missing = divide_exactly(total, rest)

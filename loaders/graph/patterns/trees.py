@@ -48,8 +48,6 @@ class Tree:
         self._first_named: dict[str, int] = {}
         self.template.outputs.append(self._add_node(pattern))
         self.matcher = Matcher(self.template)
-        self.root_ops = self.template.specs[0].ops.names
-        """The ops that the root may have, or None for any."""
 
     def match(self, node: Node, accept: Callable[[MatchResult], object] | None = None) -> MatchResult | None:
         """The match with this root. If `accept` turns one down, other orders of the inputs are tried."""
