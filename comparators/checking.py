@@ -163,7 +163,9 @@ def _conclude(
     verdict = worst(result.verdict for result in outputs.values())
     for name, result in outputs.items():
         if result.verdict is verdict is Verdict.MISMATCH:
-            return verdict, f"output {name!r}: {result.reason}", outputs
+            # The table has the worst figures of all feeds, and the reason has those of the first that failed.
+            where = f", on feed {result.feed}" if len(baseline.feeds) > 1 and result.feed is not None else ""
+            return verdict, f"output {name!r}: {result.reason}{where}", outputs
         if result.verdict is verdict is Verdict.INCONCLUSIVE:
             advice = "that turn its noise off, or compare a part of the model that draws none."
             return verdict, f"output {name!r}: {result.reason}. {_SUPPLY} {advice}", outputs

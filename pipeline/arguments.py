@@ -58,12 +58,12 @@ def criteria_entries(
     }
 
 
-def _shapes(specs: Sequence[str]) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
+def _shapes(specs: Sequence[str]) -> dict[str, list[int | None]]:
+    shapes: dict[str, list[int | None]] = {}
     for spec in specs:
         names, given = split_nodename_and_shape(spec)
-        if given is None or len(given) < len(names):
-            raise InputError(f"--shape takes NAME[1,3,224,224], with a shape for each name, not {spec!r}.")
+        if given is None or len(given) < len(names) or any(None in shape for shape in given.values()):
+            raise InputError(f"--shape takes NAME[1,3,224,224], with all sizes for each name, not {spec!r}.")
         shapes |= given
     return shapes
 

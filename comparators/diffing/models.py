@@ -12,7 +12,8 @@ from onnxchain.comparators.diffing.changes import Change, Differ, type_text
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.ir import Index, Port
+from onnxchain.loaders.graph.index import Index
+from onnxchain.loaders.graph.ir import Port
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.validation import require_sound
 

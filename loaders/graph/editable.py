@@ -11,7 +11,8 @@ from onnx.defs import OpSchema
 from onnxchain.loaders.graph import attributes, editing
 from onnxchain.loaders.graph.creating import create_node
 from onnxchain.loaders.graph.errors import InputError, one_line
-from onnxchain.loaders.graph.ir import Index, Node, Tensor
+from onnxchain.loaders.graph.index import Index
+from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.lending import Loan, innermost, is_within
 from onnxchain.loaders.graph.ordering import sorted_nodes
 

@@ -8,7 +8,8 @@ from typing import Any
 from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.ir import Index, Node, Port, Scope, Tensor
+from onnxchain.loaders.graph.index import Index
+from onnxchain.loaders.graph.ir import Node, Port, Scope, Tensor
 
 
 def new_tensor(scope: Scope, stem: str) -> Tensor:

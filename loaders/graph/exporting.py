@@ -5,7 +5,8 @@ from __future__ import annotations
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.ir import Index, Node, Scope, Tensor
+from onnxchain.loaders.graph.index import Index
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 from onnxchain.loaders.graph.ordering import sorted_nodes
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections import Counter
 
 from onnxchain.loaders.graph import editing
-from onnxchain.loaders.graph.ir import Index, Node, Scope, Tensor
+from onnxchain.loaders.graph.index import Index
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 
 
 class BranchInliner:

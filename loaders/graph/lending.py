@@ -7,7 +7,8 @@ from collections.abc import Container, Iterable, Sequence
 
 from onnxchain.loaders.graph import editing
 from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.ir import Index, Node, Scope, Tensor
+from onnxchain.loaders.graph.index import Index
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 
 
 class Loan:

@@ -13,7 +13,8 @@ from onnxchain.loaders.graph.dot import to_dot
 from onnxchain.loaders.graph.editable import Editable
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.exporting import export_model
-from onnxchain.loaders.graph.ir import Index, Node, Port, Tensor
+from onnxchain.loaders.graph.index import Index
+from onnxchain.loaders.graph.ir import Node, Port, Tensor
 from onnxchain.loaders.graph.weights import WeightStore
 
 

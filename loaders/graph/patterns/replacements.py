@@ -10,7 +10,8 @@ from onnxchain.loaders.graph import attributes
 from onnxchain.loaders.graph.analysis.constants import stored_value
 from onnxchain.loaders.graph.creating import create_node
 from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.ir import Index, Tensor
+from onnxchain.loaders.graph.index import Index
+from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.lending import Loan
 from onnxchain.loaders.graph.patterns.matching import Match
 from onnxchain.loaders.graph.patterns.syntax import OTHERS, Snippet
