@@ -4,6 +4,11 @@ import onnxchain as oc
 from support import python
 
 
+@pytest.fixture(autouse=True)
+def default_options(monkeypatch):
+    monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
+
+
 def test_each_check_is_a_test_and_shared_models_are_made_once(project):
     project.write("def count(graph): open('runs.txt', 'a').write('x')", "s.py")
     project.write(
