@@ -94,7 +94,8 @@ def show_check(result: CheckResult) -> None:
         say(f"  and {len(ranked) - len(shown)} more outputs, which --json lists")
     for name in ranked[:_MOST_OUTPUTS]:
         output = check.outputs[name]
-        if output.verdict is Verdict.MISMATCH and (line := f"output {name!r}: {output.reason}") != check.reason:
+        line = f"output {name!r}: {output.reason}"
+        if output.verdict is Verdict.MISMATCH and not (check.reason or "").startswith(line):
             say(f"  {line}")
         for warning in output.warnings:
             say(f"  warning: output {name!r}: {warning}", fg="yellow")

@@ -49,7 +49,7 @@ class WeightStore:
 
     def attach(self, tensor: TensorProto, weight: Weight) -> None:
         """Make a tensor without data a stub."""
-        token = f"{TOKEN_PREFIX}{next(_serial)}"
+        token = f"{TOKEN_PREFIX}{next(_serial):08x}"
         self._weights[token] = weight
         point_to(tensor, token)
 
