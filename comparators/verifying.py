@@ -59,7 +59,7 @@ class Verify(Transform):
 
     @functools.cached_property
     def _reference(self) -> Loader[Any]:
-        return _Reference(_chain_source(self.model) if self.reference is None else self.reference)
+        return TakeReference(_chain_source(self.model) if self.reference is None else self.reference)
 
     def load(self, upstream: Upstream) -> Graph:
         graph, backend = upstream.graph(self.model), as_backend(self.runner)
@@ -82,9 +82,11 @@ verify = immediate(Verify)
 
 
 @dataclass(frozen=True)
-class _Reference(Transform):
+class TakeReference(Transform):
+    """Reads the reference of a `Verify`."""
+
     def transform(self, graph: Graph) -> None:
-        """Reading it is all."""
+        pass
 
 
 def _chain_source(model: Any) -> Any:

@@ -121,7 +121,8 @@ class Evaluation:
                 raise result
         upstream = Upstream([(s, r) for s, r in given if isinstance(r, _Result)], self._observer is not None)
         name = type(step).__name__ if _is_loader(step) else getattr(step, "__name__", type(step).__name__)
-        _log.info("%s", name)
+        # The chains that a runner or a check evaluates for itself are not the user's progress.
+        _log.log(logging.INFO if self._observer else logging.DEBUG, "%s", name)
         started = time.perf_counter()
         try:
             value = self._perform(step, upstream)

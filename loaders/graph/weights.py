@@ -24,7 +24,7 @@ LARGE = 4096
 
 RAW_DATA, FLOAT_DATA, DOUBLE_DATA = 9, 4, 10
 
-# Random, so that no file can hold a token by accident or by design.
+# Random, so that no file can hold a token by accident or by design. For ONNX's checker, # means "held in memory".
 TOKEN_PREFIX = f"#{os.urandom(8).hex()}:"
 _serial = itertools.count()
 

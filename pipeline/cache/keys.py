@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxchain.comparators.sides import Side
+from onnxchain.comparators.verifying import TakeReference
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.model import Graph
@@ -44,7 +45,7 @@ class Keys:
             raise NoKeyError("it takes something other than a model")
         positions = {id(source): position for position, source in enumerate(step.sources())}
         # Verify hands its reference on through a step of its own.
-        positions |= {id(source.model): -1 for source in step.sources() if type(source).__name__ == "_Reference"}
+        positions |= {id(source.model): -1 for source in step.sources() if isinstance(source, TakeReference)}
         return digest_of("step", self._declared(step, positions), sources)
 
     def baseline(self, model: str, side: Side, inputs: Inputs, candidate: Graph) -> str:

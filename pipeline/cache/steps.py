@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
+from onnxchain.comparators.verifying import TakeReference
 from onnxchain.loaders.evaluation import StepRecord, Upstream
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.summary import Size
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 def hands_on(step: object) -> bool:
     """Whether a step's result is the model that it was given."""
-    return type(step) in SAVES or type(step).__name__ == "_Reference"
+    return type(step) in (*SAVES, TakeReference)
 
 
 class CachedEvaluation(SourcedEvaluation):

@@ -37,7 +37,7 @@ def substance(report):
         return {
             key: substance(value)
             for key, value in report.items()
-            if key not in ("seconds", "cached", "result", "bytes")
+            if key not in ("seconds", "cached", "result")
         }
     return list(map(substance, report)) if isinstance(report, list) else report
 

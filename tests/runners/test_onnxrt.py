@@ -46,3 +46,12 @@ def test_a_runner_checks_its_feed_and_its_state():
         runner.infer({})
     with pytest.raises(oc.BackendError, match="not active"):
         runner.infer({"x": noise(2)})
+
+
+@pytest.mark.parametrize("shift", range(8))
+def test_a_weight_may_start_at_any_byte_of_its_file(tmp_path, shift):
+    weight, x = noise(64, 64), noise(64, 64, seed=1)
+    model = parse("g (float[64, 64] x) => (float[64, 64] y) { a = Mul(x, w) y = MatMul(w, a) }", w=weight)
+    model.producer_name = "x" * (shift + 1)
+    with oc.OnnxrtRunner(save(model, tmp_path / "m.onnx")) as runner:
+        np.testing.assert_allclose(runner.infer({"x": x})["y"], weight @ (x * weight), atol=1e-4)
