@@ -50,11 +50,11 @@ def judge(model: Path, result: Path, cost: Cost, scratch: Path) -> Outcome:
     return Outcome(cost, nodes, size, {0: "pass", 1: "mismatch", 4: "inconclusive"}.get(code, "does not run"))
 
 
-def race(model: Path, python: str, runs: int) -> dict[str, Outcome | None]:
+def race(model: Path, python: str, runs: int, peers: list[str]) -> dict[str, Outcome | None]:
     with tempfile.TemporaryDirectory() as folder:
         results = {tool: Path(folder, tool, "out.onnx") for tool in (*OURS, *PEERS)}
         commands = {step: [*ONNXCHAIN, "apply", model, results[step], step] for step in OURS}
-        commands |= {peer: [python, "-c", PRELUDE + code, model, results[peer]] for peer, code in PEERS.items()}
+        commands |= {peer: [python, "-c", PRELUDE + PEERS[peer], model, results[peer]] for peer in peers}
 
         def clear(tool: str) -> None:
             shutil.rmtree(results[tool].parent, ignore_errors=True)
@@ -70,7 +70,7 @@ def race(model: Path, python: str, runs: int) -> dict[str, Outcome | None]:
 def against_the_best(outcomes: dict[str, dict[str, Outcome | None]]) -> None:
     rows, speedups = [], {step: [] for step in OURS}
     for name, found in outcomes.items():
-        peers, ours = [found[peer] for peer in PEERS if found[peer]], [found[step] for step in OURS]
+        peers, ours = [found[peer] for peer in PEERS if found.get(peer)], [found[step] for step in OURS]
         if not (peers and all(ours)):
             continue
         for step in OURS:
@@ -87,14 +87,15 @@ def main() -> None:
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--peers", default=sys.executable)
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=PEERS, default=list(PEERS), help="the peers to run")
     arguments = parser.parse_args()
     outcomes = {}
     for model in arguments.models:
-        outcomes[model.stem] = race(model, arguments.peers, arguments.runs)
+        outcomes[model.stem] = race(model, arguments.peers, arguments.runs, arguments.only)
         print(model.stem, *outcomes[model.stem].values(), sep="; ", file=sys.stderr)
     print("Seconds / peak MB / nodes / MB on disk\n")
     rows = [[name, *(outcome or "fails" for outcome in found.values())] for name, found in outcomes.items()]
-    print_table(["Model", *OURS, *PEERS], rows)
+    print_table(["Model", *OURS, *arguments.only], rows)
     against_the_best(outcomes)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import types
 import typing
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -88,6 +89,9 @@ def adapter(hint: Any) -> Any:
 
 def _validate(entry: Entry, hint: Any, what: str) -> Any:
     value = entry.plain()
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    if isinstance(value, str) and (hint is str or (is_union and str in typing.get_args(hint))):
+        return value  # as pydantic would, and `apply` need not import that for its own path
     # Where a list is wanted, a lone value is a list of one.
     attempts = [value] if value is None or isinstance(value, list) else [value, [value]]
     problems: list[Any] = []

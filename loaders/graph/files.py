@@ -6,10 +6,12 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import numpy as np
 
 from onnxchain.loaders.graph.errors import InputError, StepError
 
@@ -22,6 +24,10 @@ class DataFile:
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill the buffer with the bytes that start at `offset`."""
         raise NotImplementedError
+
+    def copy_to(self, descriptor: int, offset: int, length: int) -> int:
+        """Append a range to another file within the kernel, as far as that works. Returns the bytes copied."""
+        return 0
 
     def current_path(self) -> Path | None:
         """A path under which another program finds these same bytes, if there is one."""
@@ -60,6 +66,15 @@ class SourceFile(DataFile):
             if not complete or self._differs(os.fstat(descriptor)):
                 raise self._changed()
 
+    def copy_to(self, descriptor: int, offset: int, length: int) -> int:
+        done = 0
+        # Not every system can, nor between any two file systems. A true fault shows again when the rest is written.
+        with self.opened() as source, suppress(AttributeError, OSError):
+            while done < length and (count := os.copy_file_range(source, descriptor, length - done, offset + done)):
+                done += count
+        self.check_unchanged()
+        return done
+
     def check_unchanged(self) -> None:
         """Raise if the bytes are no longer those that the model was read with."""
         self.read_into(memoryview(bytearray()), 0)
@@ -94,14 +109,16 @@ class ScratchFile(DataFile):
         self._lock = threading.Lock()
         self._end = 0
 
-    def append(self, data: memoryview) -> Span:
+    def append(self, parts: Iterable[memoryview], length: int) -> Span:
         with self._lock:
-            span = Span(self, self._end, data.nbytes)
-            self._end += data.nbytes
-        done = 0
+            span = Span(self, self._end, length)
+            self._end += length
+        position = span.offset
         try:
-            while done < span.length:
-                done += os.pwrite(self._file.fileno(), data[done:], span.offset + done)
+            for part in parts:
+                while part.nbytes:
+                    count = os.pwrite(self._file.fileno(), part, position)
+                    part, position = part[count:], position + count
         except OSError as error:
             raise StepError(
                 f"cannot write new weights to {tempfile.gettempdir()}: {error.strerror}. "
@@ -137,6 +154,26 @@ class Span:
             part = buffer[: self.length - start]
             self.file.read_into(part, self.offset + start)
             yield part
+
+
+class JoinedRows(DataFile):
+    """Matrices of one height side by side, put together as they are read."""
+
+    def __init__(self, matrices: Sequence[Span], height: int) -> None:
+        self._matrices = matrices
+        self._widths = [matrix.length // height for matrix in matrices]
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        width, done = sum(self._widths), 0
+        while done < buffer.nbytes:
+            top, skip = divmod(offset + done, width)
+            count = min(buffer.nbytes - done, _CHUNK)
+            rows = -(-(skip + count) // width)
+            parts = zip(self._matrices, self._widths, strict=True)
+            blocks = [Span(matrix.file, matrix.offset + top * own, rows * own).read() for matrix, own in parts]
+            joined = np.hstack([np.frombuffer(block, np.uint8).reshape(rows, -1) for block in blocks])
+            buffer[done : done + count] = joined.reshape(-1)[skip : skip + count].data
+            done += count
 
 
 def _fill(descriptor: int, buffer: memoryview, offset: int) -> bool:

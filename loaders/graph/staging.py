@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from onnxchain.loaders.graph.errors import InputError, StepError
+from onnxchain.loaders.graph.files import Span
 
 
 class Staging:
@@ -23,12 +24,17 @@ class Staging:
         self._prefix = f".onnxchain-{zlib.crc32(os.fsencode(target.name)):08x}-"
         self._durable = durable
 
-    def write(self, parts: Iterable[bytes | memoryview]) -> Path:
+    def write(self, parts: Iterable[bytes | memoryview | Span]) -> Path:
         """A new temporary file with this content."""
         path = self._new_name()
         with open(path, "xb") as file:
             for part in parts:
-                file.write(part)
+                if isinstance(part, Span):
+                    file.flush()
+                    done = part.file.copy_to(file.fileno(), part.offset, part.length)
+                    file.writelines(Span(part.file, part.offset + done, part.length - done).chunks())
+                else:
+                    file.write(part)
             if self._durable:
                 file.flush()
                 os.fsync(file.fileno())

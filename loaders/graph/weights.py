@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,12 +17,13 @@ from onnx import TensorProto, numpy_helper
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.files import ScratchFile, Span
+from onnxchain.loaders.graph.files import JoinedRows, ScratchFile, Span
 from onnxchain.loaders.graph.protos import clone
 
 LARGE = 4096
 """From this many bytes on, a tensor stays out of the model."""
 
+_BLOCK = 1 << 19
 RAW_DATA, FLOAT_DATA, DOUBLE_DATA = 9, 4, 10
 
 # Random, so that no file can hold a token by accident or by design. For ONNX's checker, # means "held in memory".
@@ -63,8 +65,11 @@ class WeightStore:
 
     def spill(self, data: memoryview) -> Span:
         """Put bytes on disk."""
+        return self._spill([data], data.nbytes)
+
+    def _spill(self, parts: Iterable[memoryview], length: int) -> Span:
         scratch = self._scratch = self._scratch or ScratchFile()
-        return scratch.append(data)
+        return scratch.append(parts, length)
 
     def lift(self, tensor: TensorProto) -> None:
         """Move a tensor's raw data to disk if it is large."""
@@ -81,7 +86,20 @@ class WeightStore:
             self.lift(tensor)
             return tensor
         tensor = TensorProto(name=name, data_type=dtype, dims=value.shape)
-        self.attach(tensor, Weight(self.spill(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)))
+        # In blocks, so that a transposed or broadcast view is never copied whole.
+        blocks = np.array_split(value, min(len(value), value.nbytes // _BLOCK + 1))
+        parts = (np.ascontiguousarray(block).reshape(-1).view(np.uint8).data for block in blocks)
+        self.attach(tensor, Weight(self._spill(parts, value.nbytes)))
+        return tensor
+
+    def join_columns(self, matrices: Sequence[TensorProto]) -> TensorProto:
+        """Matrices of one plain type and height, side by side. Large ones are not read for it."""
+        spans = [weight.span for matrix in matrices if (weight := self.find(matrix))]
+        if len(spans) < len(matrices):
+            return self.make_tensor(np.hstack([self.read(matrix) for matrix in matrices]))
+        height, width = matrices[0].dims[0], sum(matrix.dims[1] for matrix in matrices)
+        tensor = TensorProto(data_type=matrices[0].data_type, dims=[height, width])
+        self.attach(tensor, Weight(Span(JoinedRows(spans, height), 0, sum(map(len, spans)))))
         return tensor
 
     def read(self, tensor: TensorProto) -> Array:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from onnx import ModelProto, TensorProto
 
-from onnxchain.loaders.graph import protos, serializing
+from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.errors import InputError, StepError
 from onnxchain.loaders.graph.files import SourceFile, Span
 from onnxchain.loaders.graph.model import Graph
@@ -43,7 +43,7 @@ def write_model(graph: Graph, path: Path, layout: Layout) -> None:
         if layout.data_name is None and not graph.origin.external_data:
             pieces = serialize(skeleton, graph.weights)
             if length(pieces) <= PROTOBUF_LIMIT:
-                stage.publish(stage.write(serializing.stream(pieces)), path)
+                stage.publish(stage.write(pieces), path)
                 return
         _write_with_data(graph, skeleton, path, layout, stage)
 
@@ -86,10 +86,10 @@ def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Lay
         pieces = serialize(skeleton, graph.weights)
         if length(pieces) > PROTOBUF_LIMIT:
             raise StepError("the model is above 2 GB even without its external data. Lower size_threshold.")
-        return stage.write(serializing.stream(pieces))
+        return stage.write(pieces)
 
     names = _choose_names(graph, skeleton, path, layout, len(files))
-    staged = [stage.write(serializing.stream(file.pieces)) for file in files]
+    staged = [stage.write(file.pieces) for file in files]
     model = stage_model(names)
     if _locations(path).intersection(names):
         # Two files cannot be replaced at once. So the model first moves on to a temporary copy of the new

@@ -236,6 +236,12 @@ CASES = [
         "a = MatMul(x, m) b = Add(row, a) y = Mul(b, column)",
     ),
     ("join_projections", "s = ReduceSum(x, i0) " + QKV, "ReduceSum MatMul Add Split Sub Mul", "s = Neg(x) " + QKV),
+    (
+        "join_products",
+        "a = MatMul(x, m) b = MatMul(x, m2) c = MatMul(x, m3) d = Sub(a, b) y = Mul(d, c)",
+        "MatMul Split Sub Mul",
+        "a = MatMul(x, m) b = MatMul(x, m2) c = MatMul(z, m3) d = Sub(a, b) y = Mul(d, c)",
+    ),
     ("fuse_gemm", "a = MatMul(p, m) y = Add(row, a)", "Gemm", "a = MatMul(p, m) y = Add(a, wide)"),
     ("fold_transpose", "a = Transpose(p) y = MatMul(p, a)", "Gemm", f"a = {TURN}(x) y = MatMul(x, a)"),
     (
@@ -335,6 +341,14 @@ def test_a_fold_that_sharing_makes_affordable_is_done(caplog):
 def test_an_empty_batch_still_works():
     model = build(SIZE.format("x") + "t = Concat<axis = 0>(n, i3, i2, i4) y = Reshape(x, t)")
     assert_same_outputs(model, oc.simplify(model), {"x": noise(0, 4, 6), "z": noise(0, 4, 6), "p": noise(0, 6)})
+
+
+def test_large_weights_are_joined_as_they_are_saved(tmp_path):
+    weights = {name: noise(6, width, seed=width) for name, width in zip("uto", (50_001, 333, 70_000), strict=True)}
+    model = build("y = MatMul(x, u) a = MatMul(x, t) b = MatMul(x, o)", outputs="y a b", **weights)
+    oc.SaveOnnx(oc.Simplify(model), tmp_path / "m.onnx").run()
+    joined = max(map(onnx.numpy_helper.to_array, onnx.load(tmp_path / "m.onnx").graph.initializer), key=np.size)
+    np.testing.assert_array_equal(joined, np.hstack(list(weights.values())))
 
 
 def test_a_rule_can_be_skipped(caplog):

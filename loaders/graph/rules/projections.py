@@ -5,20 +5,25 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
+from onnxchain.loaders.graph import editing
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.patterns.trees import MatchResult
 from onnxchain.loaders.graph.rules.rewriter import Rewriter
 from onnxchain.loaders.graph.rules.rule import op, rule
 
-_MOST_JOINED_BYTES = 64 << 20
 _PROJECTION = op("Add", op("MatMul", "x", "=weight", name="product"), "=bias", name="sum")
 
 
+def _is_stored_float(g: Rewriter, tensor: Tensor) -> bool:
+    return tensor.is_stored and g.fact(tensor).constant and g.fact(tensor).dtype == TensorProto.FLOAT
+
+
+def _is_matrix(g: Rewriter, weight: Tensor) -> bool:
+    return _is_stored_float(g, weight) and len(g.shape(weight)) == 2
+
+
 def _is_projection(g: Rewriter, weight: Tensor, bias: Tensor) -> bool:
-    facts = g.fact(weight), g.fact(bias)
-    if not all(fact.constant and fact.dtype == TensorProto.FLOAT for fact in facts):
-        return False
-    return weight.is_stored and bias.is_stored and len(g.shape(weight)) == 2 and g.shape(bias) == g.shape(weight)[1:]
+    return _is_matrix(g, weight) and _is_stored_float(g, bias) and g.shape(bias) == g.shape(weight)[1:]
 
 
 @rule(op("Mul", _PROJECTION, "=factor"))
@@ -34,37 +39,58 @@ def scale_projection(g: Rewriter, match: MatchResult) -> bool:
     return g.become("Add", g.emit("MatMul", match["x"], scaled[0]), scaled[1])
 
 
+def _siblings(g: Rewriter, x: Tensor) -> list[Node]:
+    """The products of a tensor with float32 matrices that nothing else reads."""
+    if g.opset < 13 or not 3 <= len(x.readers) <= 16:
+        return []
+    products = [n for n in x.readers if n.op == "MatMul" and n.scope is g.node.scope and n.inputs[0] is x]
+    return [node for node in products if _is_matrix(g, node.inputs[1]) and g.is_private(node.inputs[1])]
+
+
+def _joined_product(g: Rewriter, products: list[Node]) -> Tensor:
+    weights = [node.inputs[1] for node in products]
+    joined = g.analysis.graph.weights.join_columns([g.analysis.message(weight) for weight in weights])
+    return g.emit("MatMul", products[0].inputs[0], editing.add_constant(g.node.scope, weights[0].name, joined))
+
+
+def _split(g: Rewriter, joined: Tensor, products: list[Node], results: list[Tensor]) -> bool:
+    return g.become("Split", joined, g.constant([g.shape(n.inputs[1])[1] for n in products]), outputs=results, axis=-1)
+
+
+def _starts(g: Rewriter, results: list[Tensor]) -> bool:
+    """Whether there are enough to save a node, and the root makes the first."""
+    return len(results) >= 3 and g.result in results and not any(map(g.comes_before_root, results))
+
+
+def _bias_node(g: Rewriter, product: Node) -> tuple[Node, Tensor] | None:
+    """The Add that completes a linear layer, and its bias."""
+    result = product.outputs[0]
+    for total in result.readers if g.is_private(result) else ():
+        biases = [tensor for tensor in total.inputs if tensor is not result]
+        is_add = total.op == "Add" and total.scope is product.scope
+        if is_add and biases and _is_projection(g, product.inputs[1], biases[0]):
+            return total, biases[0]
+    return None
+
+
 @rule(_PROJECTION)
 def join_projections(g: Rewriter, match: MatchResult) -> bool:
     """Three or more linear layers on one input of a fixed shape become one, and a Split."""
-    x = match["x"]
-    # The fused attention kernels for dynamic shapes look for query, key and value apart.
-    if g.fact(x).static_shape is None or g.opset < 13 or not 3 <= len(x.readers) <= 16:
+    # With dynamic shapes, ONNX Runtime's attention fusion wants these layers apart.
+    if g.fact(match["x"]).static_shape is None:
         return False
-    layers = [layer for node in x.readers if node.scope is g.node.scope and (layer := _layer(g, node, x))]
-    if len(layers) < 3 or sum(g.fact(weight).nbytes or 0 for weight, _, _ in layers) > _MOST_JOINED_BYTES:
+    layers = {node: found for node in _siblings(g, match["x"]) if (found := _bias_node(g, node))}
+    results = [total.outputs[0] for total, _ in layers.values()]
+    if not _starts(g, results):
         return False
-    weights, biases, results = zip(*layers, strict=True)
-    if g.result not in results or any(map(g.comes_before_root, results)):
-        return False
-    weight, bias = (
-        g.constant(np.concatenate([*map(g.value, some)], -1), np.float32, some[0]) for some in (weights, biases)
-    )
-    joined = g.emit("Add", g.emit("MatMul", x, weight), bias)
-    return g.become("Split", joined, g.constant([g.shape(one)[0] for one in biases]), outputs=results, axis=-1)
+    biases = [bias for _, bias in layers.values()]
+    bias = g.constant(np.concatenate([g.value(one) for one in biases]), np.float32, biases[0])
+    return _split(g, g.emit("Add", _joined_product(g, list(layers)), bias), list(layers), results)
 
 
-def _layer(g: Rewriter, product: Node, x: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
-    """The weight, bias and result of a linear layer that starts with this node."""
-    if product.op != "MatMul" or product.inputs[0] is not x or not g.is_private(product.inputs[1], product.outputs[0]):
-        return None
-    (total,) = product.outputs[0].readers
-    biases = [tensor for tensor in total.inputs if tensor is not product.outputs[0]]
-    if (
-        total.op == "Add"
-        and total.scope is product.scope
-        and biases
-        and _is_projection(g, product.inputs[1], biases[0])
-    ):
-        return product.inputs[1], biases[0], total.outputs[0]
-    return None
+@rule(op("MatMul", "x", "=weight"))
+def join_products(g: Rewriter, match: MatchResult) -> bool:
+    """Three or more MatMuls of one input, without a bias, become one and a Split."""
+    products = [node for node in _siblings(g, match["x"]) if not _bias_node(g, node)]
+    results = [node.outputs[0] for node in products]
+    return _starts(g, results) and _split(g, _joined_product(g, products), products, results)
