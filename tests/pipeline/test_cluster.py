@@ -34,11 +34,7 @@ KILLS_ITS_WORKER_ONCE = """
 def substance(report):
     """All but times, whether it came from the cache, and sizes, which are estimates."""
     if isinstance(report, dict):
-        return {
-            key: substance(value)
-            for key, value in report.items()
-            if key not in ("seconds", "cached", "result")
-        }
+        return {key: substance(value) for key, value in report.items() if key not in ("seconds", "cached", "result")}
     return list(map(substance, report)) if isinstance(report, list) else report
 
 
