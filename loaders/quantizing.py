@@ -14,7 +14,8 @@ from onnx import TensorProto
 
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import ort, protos
-from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.conformance import type_conflict
+from onnxchain.loaders.graph.errors import InputError, StepError, nearest
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.reading import read_model
 from onnxchain.loaders.graph.validation import require_sound
@@ -63,6 +64,8 @@ class QuantizeDynamic(Transform):
             result = read_model(target)  # its files stay open, and so outlast the folder
         if _op_types(result) == _op_types(graph):
             graph.notes.append("found nothing to quantize")
+        elif (conflict := type_conflict(result)) and not type_conflict(graph):
+            raise StepError(f"the quantizer made an invalid model, as it does of float16 weights: {conflict}")
         else:
             graph.weights = result.weights
             graph.adopt(result.skeleton())

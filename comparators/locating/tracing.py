@@ -66,7 +66,7 @@ class Trace:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
             if value.nbytes > max(self._room, _SMALL):
                 self._scratch = self._scratch or ScratchFile()
-                span = self._scratch.append(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+                span = self._scratch.append([np.ascontiguousarray(value).reshape(-1).view(np.uint8).data], value.nbytes)
                 value = _Spilled(span, value.dtype, value.shape)
             else:
                 value = np.array(value)  # the backend's array may keep all of its session's memory alive

@@ -94,3 +94,8 @@ def test_quantizing_shrinks_the_weights_and_keeps_the_results():
     assert str(oc.compare(model, quantized).outputs["y"].tolerance) == "int8"
     assert oc.compare(model, quantized)
     assert ops(oc.quantize_dynamic(model, keep_nodes=["first"])).count("MatMul") == 1
+
+
+def test_an_invalid_result_of_the_quantizer_is_not_handed_on():
+    with pytest.raises(oc.StepError, match="the quantizer made an invalid model"):
+        oc.quantize_dynamic(oc.ConvertToFp16(oc.FoldConstants(DEMO)))
