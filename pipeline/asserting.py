@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from onnxchain.comparators.checking import Criteria
+from onnxchain.comparators.checking import Criteria, open_sides
 from onnxchain.comparators.results import CheckResult
-from onnxchain.comparators.sides import Side, label
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances
 from onnxchain.loaders.base import ModelSource
-from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.pipeline.display import check_text
 from onnxchain.pipeline.judging import check_and_locate
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs import InputsLike, as_inputs
-from onnxchain.runners.registry import as_backend
 
 
 def assert_models_agree(
@@ -29,9 +26,7 @@ def assert_models_agree(
 ) -> CheckResult:
     """As `compare`, but anything other than a pass raises `AssertionError`, with the table and the culprit."""
     __tracebackhide__ = True  # pytest then points at the caller
-    evaluation = Evaluation([reference, candidate])
-    given = (reference, "reference", reference_runner), (candidate, "candidate", candidate_runner)
-    sides = [Side(label(model, name), evaluation.graph(model), as_backend(runner)) for model, name, runner in given]
+    sides = open_sides(reference, candidate, reference_runner, candidate_runner)
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask, max_slowdown)
     result = check_and_locate(sides, criteria, candidate, locate)
     if not result:

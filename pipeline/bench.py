@@ -12,15 +12,15 @@ from onnxchain.comparators.baseline import record
 from onnxchain.comparators.checking import Recorder
 from onnxchain.comparators.results import CheckResult, Verdict
 from onnxchain.loaders.evaluation import Evaluation, StepRecord, Upstream
-from onnxchain.loaders.graph.errors import InputError, OnnxchainError
+from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
 from onnxchain.pipeline.checks import Check
 from onnxchain.pipeline.config import Model
 from onnxchain.pipeline.document import Entry
 from onnxchain.pipeline.judging import input_names, run_check
+from onnxchain.pipeline.opening import open_source
 
 _log = logging.getLogger(__name__)
 Held = TypeVar("Held")
@@ -98,15 +98,7 @@ class Bench:
     def open(self, entry: Entry, loader: OnnxFromPath) -> Built:
         """A source. One that is no usable model raises."""
         with entry.blamed():
-            try:
-                graph = Evaluation([loader]).graph(loader)
-            except OnnxchainError as error:
-                error.step = None  # the place in the config says more
-                raise
-            try:
-                require_sound(graph)
-            except InputError as error:
-                raise InputError(f"{loader.path}: {error}") from error
+            graph = open_source(Evaluation([loader]), loader, loader.path)
             return Built(graph, self.identify(graph))
 
     def make(

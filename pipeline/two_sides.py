@@ -7,9 +7,8 @@ from typing import Any
 from onnxchain.comparators.checking import Criteria
 from onnxchain.comparators.sides import Side
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.errors import InputError, OnnxchainError
-from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.pipeline.arguments import compare_config
+from onnxchain.pipeline.opening import open_source
 
 
 def read_sides(reference: str, candidate: str, **options: Any) -> tuple[Side, Side, Criteria]:
@@ -19,13 +18,5 @@ def read_sides(reference: str, candidate: str, **options: Any) -> tuple[Side, Si
     chains = [config.models[target.model].chain for target in check.targets]
     evaluation, sides = Evaluation(chains), []
     for target, chain in zip(check.targets, chains, strict=True):
-        try:
-            sides.append(Side(str(target), evaluation.graph(chain), target.backend))
-        except OnnxchainError as error:
-            error.step = None  # the user named no step
-            raise
-        try:
-            require_sound(sides[-1].graph)
-        except InputError as error:
-            raise InputError(f"{target.model}: {error}") from error
+        sides.append(Side(str(target), open_source(evaluation, chain, target.model), target.backend))
     return sides[0], sides[1], check.criteria

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
-from onnx import TensorProto, inliner
+from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE
 from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.errors import StepError
+from onnxchain.loaders.graph.functions import inline_functions
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.model import Graph
 
@@ -72,10 +75,10 @@ def find_roles(graph: Graph) -> dict[str, Role]:
 def _without_functions(graph: Graph) -> Graph:
     if not graph.header.functions:
         return graph
-    try:
-        return Graph(inliner.inline_local_functions(graph.skeleton()), graph.weights)
-    except Exception:  # the roles are only hints, and the main graph may give enough of them
-        return graph
+    inlined = graph.copy()
+    with suppress(StepError):  # the roles are only hints, and the main graph may give enough of them
+        inline_functions(inlined)
+    return inlined
 
 
 def _role_of(analysis: Analysis, source: Tensor) -> Role:

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxchain.comparators.diffing.alignment import constant_of
 from onnxchain.comparators.locating.parts import Cutter
+from onnxchain.loaders.graph.dtypes import raw_bytes
 from onnxchain.loaders.graph.errors import BackendError, InputError
 from onnxchain.loaders.graph.files import ScratchFile, Span
 from onnxchain.loaders.graph.ir import Node, Tensor
@@ -66,7 +67,7 @@ class Trace:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
             if value.nbytes > max(self._room, _SMALL):
                 self._scratch = self._scratch or ScratchFile()
-                span = self._scratch.append([np.ascontiguousarray(value).reshape(-1).view(np.uint8).data], value.nbytes)
+                span = self._scratch.append([raw_bytes(np.asarray(value))], value.nbytes)
                 value = _Spilled(span, value.dtype, value.shape)
             else:
                 value = np.array(value)  # the backend's array may keep all of its session's memory alive

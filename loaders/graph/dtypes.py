@@ -59,6 +59,11 @@ def byte_size(dtype: int, shape: Iterable[int]) -> int:
     return (math.prod(shape) * bits(dtype) + 7) // 8
 
 
+def raw_bytes(value: Array) -> memoryview:
+    """An array's elements in row order, without a copy if they lie so already."""
+    return np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
+
+
 def is_plain(dtype: int) -> bool:
     """Whether a tensor's raw data is laid out as numpy holds it."""
     return dtype != TensorProto.STRING and bits(dtype) >= 8

@@ -15,6 +15,8 @@ import numpy as np
 
 from onnxchain.loaders.graph.errors import InputError, StepError
 
+MOST_FILES_HELD = 32
+"""How many of one model's data files are kept open."""
 _CHUNK = 1 << 20
 
 

@@ -11,7 +11,7 @@ from onnx import ModelProto, TensorProto
 
 from onnxchain.loaders.graph import dtypes, protos, wire
 from onnxchain.loaders.graph.errors import InputError, nearest, one_line
-from onnxchain.loaders.graph.files import DataFile, SourceFile, Span
+from onnxchain.loaders.graph.files import MOST_FILES_HELD, DataFile, SourceFile, Span
 from onnxchain.loaders.graph.model import Graph, Origin
 from onnxchain.loaders.graph.weights import (
     DOUBLE_DATA,
@@ -24,7 +24,6 @@ from onnxchain.loaders.graph.weights import (
     external_entries,
 )
 
-_MOST_FILES_HELD = 32
 _TYPE_OF_PACKED = {FLOAT_DATA: TensorProto.FLOAT, DOUBLE_DATA: TensorProto.DOUBLE}
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the model with `git lfs pull`",
@@ -178,7 +177,7 @@ class _ExternalData:
                 "Put it beside the model, or name its folder as external_data_dir."
             )
         try:
-            return SourceFile(path, hold=len(self._files) < _MOST_FILES_HELD)
+            return SourceFile(path, hold=len(self._files) < MOST_FILES_HELD)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
 

@@ -88,8 +88,7 @@ class WeightStore:
         tensor = TensorProto(name=name, data_type=dtype, dims=value.shape)
         # In blocks, so that a transposed or broadcast view is never copied whole.
         blocks = np.array_split(value, min(len(value), value.nbytes // _BLOCK + 1))
-        parts = (np.ascontiguousarray(block).reshape(-1).view(np.uint8).data for block in blocks)
-        self.attach(tensor, Weight(self._spill(parts, value.nbytes)))
+        self.attach(tensor, Weight(self._spill(map(dtypes.raw_bytes, blocks), value.nbytes)))
         return tensor
 
     def join_columns(self, matrices: Sequence[TensorProto]) -> TensorProto:

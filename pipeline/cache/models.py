@@ -16,13 +16,12 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.files import DataFile, SourceFile, Span
+from onnxchain.loaders.graph.files import MOST_FILES_HELD, DataFile, SourceFile, Span
 from onnxchain.loaders.graph.model import Graph, Origin
 from onnxchain.loaders.graph.weights import LARGE, Weight, WeightStore
 from onnxchain.pipeline.cache.hashing import Files, digest_of
 from onnxchain.pipeline.cache.store import Draft, Store
 
-_MOST_FILES_HELD = 32
 Manifest = dict[str, Any]
 
 
@@ -66,7 +65,7 @@ def assemble(manifest: Manifest, store: Store, files: Files, path: Path | None) 
     """The model again, as if read from `path`. It raises OSError or ValueError if a part is gone or has changed."""
     skeleton, weights = ModelProto.FromString(store.read_blob(manifest["skeleton"])), WeightStore()
     opened = [
-        files.find(digest, Path(place) if place else store.blob(digest), hold=number < _MOST_FILES_HELD)
+        files.find(digest, Path(place) if place else store.blob(digest), hold=number < MOST_FILES_HELD)
         for number, (digest, place) in enumerate(zip(manifest["files"], manifest["places"], strict=True))
     ]
     tensors = [tensor for tensor, _ in protos.all_tensors(skeleton)]
