@@ -28,6 +28,8 @@ _log = logging.getLogger(__name__)
 _EXACT = Tolerance(rel_l2=0)
 _REPEATS = Tolerance(rel_l2=2e-5)  # leaves room for a backend that adds in no fixed order
 Outputs = dict[str, Any]
+OUTPUT_SETS = ("noisy", "unrepeatable", "unresponsive")
+"""The fields of a `Baseline` that are sets, which JSON holds as lists."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ from onnxchain.comparators.baseline import Baseline, is_blank, record
 from onnxchain.comparators.latency import with_latency
 from onnxchain.comparators.masking import masks_for, require_mask_input
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict, worst
-from onnxchain.comparators.sides import Pairing, Side, adapt_feed, label, pair
+from onnxchain.comparators.sides import Pairing, Side, label, pair
 from onnxchain.comparators.tolerance import PRESETS, Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.values import compare_values, merge, with_histogram
 from onnxchain.loaders.base import ModelSource
@@ -43,6 +43,10 @@ class Criteria:
     def __post_init__(self) -> None:
         if self.max_slowdown is not None and not 0 < self.max_slowdown < math.inf:
             raise InputError(f"max_slowdown must be a ratio above 0, such as 1.1, not {self.max_slowdown}.")
+
+    def with_default(self, *presets: str) -> Criteria:
+        """With the lowest of some presets for the outputs that have no tolerance."""
+        return replace(self, tolerances={"": PRESETS[precision.lowest(presets)], **self.tolerances})
 
 
 def compare(
@@ -90,8 +94,7 @@ def check(reference: Side, candidate: Side, criteria: Criteria, recorder: Record
 
     if reference.noise != candidate.noise:
         baseline = replace(baseline, unrepeatable=baseline.noisy)
-    preset = precision.lowest([reference.preset, candidate.preset])
-    criteria = replace(criteria, tolerances={"": PRESETS[preset], **criteria.tolerances})
+    criteria = criteria.with_default(reference.preset, candidate.preset)
     result = judge(reference.name, baseline, candidate, pairing, criteria)
     if criteria.max_slowdown is None or result.verdict is Verdict.MISMATCH:
         return result
@@ -126,7 +129,7 @@ def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing,
 def _candidate_feeds(baseline: Baseline, candidate: Side, pairing: Pairing) -> list[Feed]:
     feeds = []
     for feed, outputs in zip(baseline.feeds, baseline.outputs, strict=True):
-        feeds.append(adapt_feed({name: outputs[name] for name in pairing.inner_inputs} | feed, candidate.graph))
+        feeds.append(pairing.feed_for(candidate, feed, outputs))
         check_feed(feeds[-1], model_inputs(candidate.graph), model_inputs(candidate.graph, with_default=True))
     return feeds
 

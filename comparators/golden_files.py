@@ -8,28 +8,23 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
 import re
-import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from onnxchain.comparators.baseline import Baseline
+from onnxchain.comparators.baseline import OUTPUT_SETS, Baseline
 from onnxchain.comparators.tolerance import PRESETS
 from onnxchain.loaders.graph.errors import InputError, one_line
-from onnxchain.loaders.graph.staging import staging
-from onnxchain.runners.feeds import read_feed
+from onnxchain.loaders.graph.staging import PREFIX, staging
+from onnxchain.runners.feeds import read_feed, write_arrays
 from onnxchain.runners.packing import pack, unpack
 
 FORMAT = 1
 MANIFEST = "golden.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.npz")
-_FLAGS = ("noisy", "unrepeatable", "unresponsive")
 _UPDATE = "Record it with `onnxchain run --update-goldens`."
 
 
@@ -53,8 +48,9 @@ def write_golden(folder: Path, golden: Golden) -> None:
         for case in ({"feed": f, "outputs": o} for f, o in zip(baseline.feeds, baseline.outputs, strict=True))
     ]
     with staging(folder / MANIFEST, durable=True) as stage:
-        data = stage.write([])
-        _write_archive(data, arrays)
+        with stage.new_file() as file:
+            write_arrays(file, arrays, compress=True)
+        data = Path(file.name)
         digest = _digest(data)
         manifest = {
             "format": FORMAT,
@@ -62,7 +58,7 @@ def write_golden(folder: Path, golden: Golden) -> None:
             "seed": golden.seed,
             "preset": golden.preset,
             "noise": golden.noise,
-            **{flag: sorted(getattr(baseline, flag)) for flag in _FLAGS},
+            **{flag: sorted(getattr(baseline, flag)) for flag in OUTPUT_SETS},
             "warnings": baseline.warnings,
             "sha256": digest,
             "cases": cases,
@@ -76,7 +72,7 @@ def write_golden(folder: Path, golden: Golden) -> None:
 def read_golden(folder: Path) -> Golden:
     path = folder / MANIFEST
     if not path.is_file():
-        if any(folder.glob(".onnxchain-*")):  # the first update was killed, or is still at work
+        if any(folder.glob(f"{PREFIX}*")):  # the first update was killed, or is still at work
             with staging(path):
                 if not path.exists():
                     _sweep(folder, "")
@@ -105,24 +101,11 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> Golden:
         raise ValueError("it does not have the same outputs for one feed or more")
     if manifest["preset"] not in PRESETS:
         raise ValueError(f"{manifest['preset']!r} is no preset")
-    flags = {flag: set(manifest[flag]) for flag in _FLAGS}
+    flags = {flag: set(manifest[flag]) for flag in OUTPUT_SETS}
     baseline = Baseline(feeds, outputs, warnings=list(manifest["warnings"]), **flags)  # type: ignore[arg-type]
     baseline.version = manifest["origin"]["versions"]["backend"]
     _sweep(folder, manifest["sha256"])
     return Golden(baseline, int(manifest["seed"]), manifest["preset"], manifest["noise"], manifest["origin"])
-
-
-def _write_archive(path: Path, arrays: Mapping[str, Any]) -> None:
-    """Without dates, so that equal arrays give an equal file and version control sees no change."""
-    with open(path, "wb") as file:
-        with zipfile.ZipFile(file, "w") as archive:
-            for key, array in arrays.items():
-                entry = zipfile.ZipInfo(f"{key}.npy")
-                entry.compress_type = zipfile.ZIP_DEFLATED
-                with archive.open(entry, "w", force_zip64=True) as member:
-                    np.lib.format.write_array(member, array, allow_pickle=False)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _arrays_name(digest: str) -> str:

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 import onnx
 
-from onnxchain.comparators import precision
 from onnxchain.comparators.baseline import Baseline, record
 from onnxchain.comparators.checking import Criteria, judge
 from onnxchain.comparators.golden_files import MANIFEST, Golden, read_golden, write_golden
 from onnxchain.comparators.masking import require_mask_input
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.sides import Pairing, Side, label
-from onnxchain.comparators.tolerance import PRESETS, ToleranceLike, parse_tolerances, require_known_outputs
+from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.errors import InputError, listed
@@ -80,12 +79,8 @@ def _judge(name: str, golden: Golden, candidate: Side, criteria: Criteria) -> Ch
         baseline = replace(baseline, unrepeatable=baseline.noisy)
     new = [output for output in candidate.outputs if output not in outputs]
     warnings = [f"not compared, since the golden lacks them: {listed(new, 4)}"] if new else []
-    preset = precision.lowest([golden.preset, candidate.preset])
-    criteria = replace(
-        criteria,
-        inputs=replace(criteria.inputs, seed=golden.seed),
-        tolerances={"": PRESETS[preset], **criteria.tolerances},
-    )
+    criteria = replace(criteria, inputs=replace(criteria.inputs, seed=golden.seed))
+    criteria = criteria.with_default(golden.preset, candidate.preset)
     # Every stored output counts, also one that a step has dropped since: that is what a golden is there to notice.
     return judge(name, baseline, candidate, Pairing(outputs, [], warnings), criteria)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from onnxchain.loaders.graph.errors import BackendError, InputError, listed
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.metadata import TensorSpec
 from onnxchain.runners.base import Backend, BaseRunner
-from onnxchain.runners.feeds import Feed, model_inputs
+from onnxchain.runners.feeds import Feed, all_inputs, model_inputs
 from onnxchain.runners.isolation.isolated import make_runner
 from onnxchain.runners.seeding import noise_sources, seeded
 
@@ -81,6 +82,10 @@ class Pairing:
     """The candidate's inputs that the reference computes, as after a cut."""
     warnings: list[str]
 
+    def feed_for(self, candidate: Side, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
+        """What the candidate gets, given the reference's feed and outputs."""
+        return adapt_feed({name: outputs[name] for name in self.inner_inputs} | feed, candidate.graph)
+
 
 def pair(reference: Side, candidate: Side) -> Pairing:
     dropped = [name for name in reference.outputs if name in candidate.graph.origin.dropped_outputs]
@@ -92,7 +97,7 @@ def pair(reference: Side, candidate: Side) -> Pairing:
     if unjudged := [name for name in extra if name not in replacements]:
         warnings.append(f"not compared, since only the candidate has them as outputs: {listed(unjudged, 4)}")
     defaults = model_inputs(reference.graph, with_default=True)
-    taken = {**model_inputs(candidate.graph), **model_inputs(candidate.graph, with_default=True)}
+    taken = all_inputs(candidate.graph)
     if lost := [name for name in defaults if name not in taken]:
         warnings.append(f"the candidate no longer takes these inputs, which have a default: {listed(lost, 4)}")
     fed = model_inputs(reference.graph)
@@ -102,7 +107,7 @@ def pair(reference: Side, candidate: Side) -> Pairing:
 
 def adapt_feed(feed: Feed, graph: Graph) -> Feed:
     """The part of a feed that a model takes, in the widths that it takes."""
-    return adapt_to(feed, {**model_inputs(graph), **model_inputs(graph, with_default=True)})
+    return adapt_to(feed, all_inputs(graph))
 
 
 def adapt_to(feed: Feed, inputs: Mapping[str, TensorSpec]) -> Feed:

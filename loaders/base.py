@@ -81,7 +81,10 @@ class Loader(Generic[T_co]):
 
     def _work(self, upstream: Upstream, bare: bool) -> object:
         if bare or not self._has_own_call_impl():
-            return self.load(upstream)
+            result = self.load(upstream)
+            if isinstance(result, Graph):
+                result._settle()
+            return result
         token = _implementing.set(self)
         try:
             return self.call_impl()
@@ -108,7 +111,7 @@ class Transform(Loader[ModelProto]):
         graph = upstream.graph(self.model)
         self.transform(graph)
         if getattr(self, "copy", None) is False:
-            upstream.write_back(self.model, graph)
+            upstream._write_back(self.model, graph)
         return graph
 
     def transform(self, graph: Graph) -> None:

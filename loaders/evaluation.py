@@ -135,8 +135,8 @@ class Evaluation:
             raise failure from error
         if not _is_loader(step) and isinstance(value, Graph):
             value = value.copy()  # it is the caller's, and the next step would change it
-        self._report(step, name, time.perf_counter() - started, upstream.first_size, value)
-        return _Result(value, upstream.written_back)
+        self._report(step, name, time.perf_counter() - started, upstream._first_size, value)
+        return _Result(value, upstream._written_back)
 
     def _perform(self, step: Any, upstream: Upstream) -> object:
         """One step's own work. A cache overrides this."""
@@ -163,10 +163,10 @@ class Upstream:
             id(source): result.value if isinstance(result.value, ModelProto) else result.callers_proto
             for source, result in results
         }
-        self.first_size: Size | None = None
-        self.written_back: ModelProto | None = None
+        self._first_size: Size | None = None
+        self._written_back: ModelProto | None = None
 
-    def peek(self, source: object) -> object:
+    def _peek(self, source: object) -> object:
         """The result, without taking it."""
         return next(result.value for listed, result in self._results if listed is source)
 
@@ -178,15 +178,15 @@ class Upstream:
     def graph(self, source: object) -> Graph:
         """The result as a graph that the step may change."""
         graph = to_graph(self.value(source))
-        if self._measured and self.first_size is None:
-            self.first_size = measure(graph)
+        if self._measured and self._first_size is None:
+            self._first_size = measure(graph)
         return graph
 
-    def write_back(self, source: object, graph: Graph) -> None:
+    def _write_back(self, source: object, graph: Graph) -> None:
         """If the source was the caller's own `ModelProto`, make that equal to the graph."""
-        self.written_back = self._protos[id(source)]
-        if self.written_back is not None:
-            self.written_back.CopyFrom(graph.to_onnx())
+        self._written_back = self._protos[id(source)]
+        if self._written_back is not None:
+            self._written_back.CopyFrom(graph.to_onnx())
 
 
 def _is_loader(step: object) -> bool:

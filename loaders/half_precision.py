@@ -14,6 +14,7 @@ from onnxchain.loaders.graph.fp16.converting import apply_plan
 from onnxchain.loaders.graph.fp16.planning import plan_fp16
 from onnxchain.loaders.graph.functions import inline_functions
 from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.validation import require_sound
 
@@ -39,7 +40,7 @@ class ConvertToFp16(Transform):
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
         inline_functions(graph)
-        plan = plan_fp16(graph, select_nodes(graph, self.keep_ops or (), self.keep_nodes or ()))
+        plan = plan_fp16(graph, select_nodes(graph, self.keep_ops, self.keep_nodes))
         by_reason: dict[str, list[Node]] = {}
         for node, reason in plan.kept.items():
             by_reason.setdefault(reason, []).append(node)
@@ -52,12 +53,12 @@ class ConvertToFp16(Transform):
 convert_to_fp16 = immediate(ConvertToFp16)
 
 
-def select_nodes(graph: Graph, op_types: Iterable[str], patterns: Iterable[str]) -> set[Node]:
+def select_nodes(graph: Graph, op_types: Iterable[str] | None, patterns: Iterable[str] | None) -> set[Node]:
     """The nodes with these op types or names, and all in their subgraphs."""
     nodes = list(graph.nodes())
     present = {node.op_type for node in nodes}
     chosen: set[Node] = set()
-    for op_type in [op_types] if isinstance(op_types, str) else op_types:
+    for op_type in as_list(op_types):
         # One list may serve many models, so only a name that is no op at all is a mistake.
         if op_type not in present and not defs.has(op_type):
             raise InputError(f"unknown op type {op_type!r}.{nearest(op_type, present)}")
@@ -66,7 +67,7 @@ def select_nodes(graph: Graph, op_types: Iterable[str], patterns: Iterable[str])
     for node in nodes:
         for name in filter(None, {node.name, *(tensor.name for tensor in node.outputs)}):
             by_name.setdefault(name, []).append(node)
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in as_list(patterns):
         names = [pattern] if pattern in by_name else [name for name in by_name if fnmatch.fnmatchcase(name, pattern)]
         if not names:
             raise InputError(f"unknown node {pattern!r}.{nearest(pattern, by_name)}")

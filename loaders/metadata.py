@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.lists import as_list
 
 
 @dataclass
@@ -43,7 +44,7 @@ class TensorMetadata(OrderedDict[str, TensorSpec]):
 def as_specs(given: Iterable[str] | Mapping[str, Any]) -> dict[str, TensorSpec]:
     """Entries for a name, a list of names, or a mapping to entries, to pairs or to `{dtype, shape}`."""
     if not isinstance(given, Mapping):
-        return {name: TensorSpec() for name in ([given] if isinstance(given, str) else given)}
+        return {name: TensorSpec() for name in as_list(given)}
     return {name: _as_spec(name, entry) for name, entry in given.items()}
 
 

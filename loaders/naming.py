@@ -8,10 +8,8 @@ from dataclasses import dataclass
 from onnx import helper
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import editing
-from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.renaming import rename_all
 from onnxchain.loaders.graph.validation import require_sound
 
 
@@ -24,23 +22,7 @@ class RenameTensors(Transform):
 
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
-        by_name: dict[str, list[Tensor]] = {}
-        for scope in graph.index.main.walk():
-            for tensor in filter(lambda tensor: tensor.is_defined, scope.tensors.values()):
-                by_name.setdefault(tensor.name, []).append(tensor)
-        taken = set(by_name).difference(self.names)
-        for old, new in self.names.items():
-            if old not in by_name:
-                raise InputError(f"unknown tensor {old!r}.{nearest(old, by_name)}")
-            if not new or new in taken:
-                raise InputError(f"cannot rename {old!r} to {new!r}: that name is {'taken' if new else 'empty'}.")
-            taken.add(new)
-        graph.index.names.update(taken)
-        for tensor in (tensor for old in self.names for tensor in by_name[old]):
-            editing.rename(tensor, graph.index.fresh_name("renaming"))
-        for old, new in self.names.items():
-            for tensor in by_name[old]:
-                editing.rename(tensor, new)
+        rename_all(graph.index, self.names)
 
 
 @dataclass(frozen=True)

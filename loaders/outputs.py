@@ -11,6 +11,7 @@ from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.analysis.declaring import output_ports
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.ir import Tensor
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 
 MARK_ALL: Final = "mark-all"
@@ -38,9 +39,9 @@ class ModifyOutputs(Transform):
             optional = [tensor for node in main.nodes if node.op != "Constant" for tensor in node.outputs if tensor]
         elif self.outputs is not None:
             wanted = _select(graph, self.outputs)
-        wanted += _made_by(graph, self.mark_types or ())
+        wanted += _made_by(graph, self.mark_types)
 
-        excluded = set(_select(graph, self.exclude_outputs or ()))
+        excluded = set(_select(graph, self.exclude_outputs))
         required = set(wanted)
         ports = output_ports(graph, [tensor for tensor in dict.fromkeys(wanted + optional) if tensor not in excluded])
         ports = [p for p in ports if p.tensor in required or p.info.type.WhichOneof("value") in ("tensor_type", None)]
@@ -52,24 +53,20 @@ class ModifyOutputs(Transform):
 modify_outputs = immediate(ModifyOutputs)
 
 
-def _select(graph: Graph, patterns: Iterable[str]) -> list[Tensor]:
+def _select(graph: Graph, patterns: Iterable[str] | None) -> list[Tensor]:
     tensors = {name: tensor for name, tensor in graph.index.main.tensors.items() if tensor.is_defined}
     found = []
-    for pattern in _as_list(patterns):
+    for pattern in as_list(patterns):
         matches = [] if pattern in tensors else [t for n, t in tensors.items() if fnmatch.fnmatchcase(n, pattern)]
         found += matches or [graph.tensor(pattern)]
     return found
 
 
-def _made_by(graph: Graph, op_types: Iterable[str]) -> list[Tensor]:
+def _made_by(graph: Graph, op_types: Iterable[str] | None) -> list[Tensor]:
     nodes = graph.index.main.nodes
     present = {node.op_type.lower(): node.op_type for node in nodes}
-    for op_type in _as_list(op_types):
+    for op_type in as_list(op_types):
         if op_type.lower() not in present:
             raise InputError(f"the main graph has no {op_type!r} node.{nearest(op_type, present.values())}")
-    chosen = {op_type.lower() for op_type in _as_list(op_types)}
+    chosen = {op_type.lower() for op_type in as_list(op_types)}
     return [tensor for node in nodes if node.op_type.lower() in chosen for tensor in node.outputs if tensor]
-
-
-def _as_list(names: Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import ort, protos
 from onnxchain.loaders.graph.conformance import type_conflict
 from onnxchain.loaders.graph.errors import InputError, StepError, nearest
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.reading import read_model
 from onnxchain.loaders.graph.validation import require_sound
@@ -53,16 +55,16 @@ class QuantizeDynamic(Transform):
             quantize_dynamic(
                 source,
                 target,
-                op_types_to_quantize=list(self.op_types) if self.op_types else None,
+                op_types_to_quantize=as_list(self.op_types) or None,
                 per_channel=bool(self.per_channel),
                 reduce_range=bool(self.reduce_range),
                 weight_type=QuantType.QUInt8 if self.weight_type == "uint8" else QuantType.QInt8,
-                nodes_to_exclude=list(self.keep_nodes or ()),
+                nodes_to_exclude=as_list(self.keep_nodes),
                 use_external_data_format=True,
                 extra_options={"EnableSubgraph": True, "DefaultTensorType": TensorProto.FLOAT},
             )
             result = read_model(target)  # its files stay open, and so outlast the folder
-        if _op_types(result) == _op_types(graph):
+        if _op_counts(result) == _op_counts(graph):
             graph.notes.append("found nothing to quantize")
         elif (conflict := type_conflict(result)) and not type_conflict(graph):
             raise StepError(f"the quantizer made an invalid model, as it does of float16 weights: {conflict}")
@@ -74,15 +76,17 @@ class QuantizeDynamic(Transform):
         if self.weight_type not in (None, "int8", "uint8"):
             raise InputError(f"weight_type must be 'int8' or 'uint8', not {self.weight_type!r}.")
         names = [node.name for node in graph.nodes() if node.name]
-        for name in set(self.keep_nodes or ()).difference(names):
+        for name in set(as_list(self.keep_nodes)).difference(names):
             raise InputError(f"unknown node {name!r}.{nearest(name, names)}")
 
 
 quantize_dynamic = immediate(QuantizeDynamic)
 
 
-def _op_types(graph: Graph) -> set[str]:
-    return {node.op_type for node in protos.all_nodes(graph.snapshot())}.difference({"Gemm", "MatMul", "Add"})
+def _op_counts(graph: Graph) -> Counter[str]:
+    """Without the ops into which the quantizer spells out a Gemm, whether or not it then quantizes it."""
+    ops = (node.op_type for node in protos.all_nodes(graph.snapshot()))
+    return Counter(op for op in ops if op not in ("Gemm", "MatMul", "Add"))
 
 
 @contextmanager

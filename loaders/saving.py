@@ -6,7 +6,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxchain.loaders import hub
 from onnxchain.loaders.base import FilePath, Transform, immediate
+from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.loaders.graph.writing import Layout, write_model
@@ -25,11 +27,14 @@ class SaveOnnx(Transform):
     """A file for the weights, relative to the model's folder. `""` means the model's name plus `.data`, which is
     also the default for a model that is above 2 GB or had external data."""
     size_threshold: int | None = None
-    """With external data, tensors of fewer bytes stay in the model. The default is 1024."""
+    """With external data, tensors of fewer bytes stay in the model. The default is 1024. Shapes, axes and scales
+    always stay, since backends cannot read them from there."""
     all_tensors_to_one_file: bool | None = None
     """With external data, False gives each tensor a file of its own."""
 
     def transform(self, graph: Graph) -> None:
+        if hub.is_address(self.path):
+            raise InputError(f"cannot save to {self.path}. Save to a file, and upload that with `hf upload`.")
         require_sound(graph)
         layout = Layout(
             data_name=None if self.external_data_path is None else os.fspath(self.external_data_path),

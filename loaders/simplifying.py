@@ -10,6 +10,7 @@ from onnxchain.loaders.folding import is_foldable, note_leftovers
 from onnxchain.loaders.graph.analysis.inference import Assumptions
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.folding import Folder
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.rules.duplicates import SHARE_WEIGHTS
 from onnxchain.loaders.graph.rules.engine import RULES, Simplifier
@@ -29,7 +30,7 @@ class Simplify(Transform):
     """False changes a `ModelProto` that is passed in."""
 
     def transform(self, graph: Graph) -> None:
-        skip = [self.skip] if isinstance(self.skip, str) else list(self.skip or ())
+        skip = as_list(self.skip)
         for name in skip:
             if name not in RULES and name != SHARE_WEIGHTS:
                 raise InputError(f"unknown rule {name!r}.{nearest(name, [*RULES, SHARE_WEIGHTS])}")

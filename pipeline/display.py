@@ -12,8 +12,9 @@ import click
 
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
 from onnxchain.loaders.evaluation import StepRecord
+from onnxchain.pipeline.byte_sizes import file_size
 from onnxchain.pipeline.report import ModelResult, PipelineCheck, Report, labelled, placed
-from onnxchain.pipeline.terminal import complain, file_size, say, say_verdict, table
+from onnxchain.pipeline.terminal import complain, say, say_verdict, table
 
 if TYPE_CHECKING:
     from onnxchain.pipeline.suite.planning import Plan

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from onnx import TypeProto, ValueInfoProto
+from onnx import ValueInfoProto
 
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.analysis.constants import literal
@@ -86,16 +86,7 @@ def inspect_model(location: str) -> Inspection:
 
 
 def _described(info: ValueInfoProto) -> tuple[str, str, tuple[int | str | None, ...] | None]:
-    return info.name, _type_name(info.type), protos.declared_shape(info)
-
-
-def _type_name(kind: TypeProto) -> str:
-    field = kind.WhichOneof("value")
-    if field in ("sequence_type", "optional_type"):
-        return f"{field.removesuffix('_type')} of {_type_name(getattr(kind, field).elem_type)}"
-    if field == "map_type":
-        return f"map from {dtypes.name_of(kind.map_type.key_type)} to {_type_name(kind.map_type.value_type)}"
-    return dtypes.name_of(kind.tensor_type.elem_type)
+    return info.name, protos.type_name(info.type), protos.declared_shape(info)
 
 
 def _weights(graph: Graph) -> Iterator[Weight]:

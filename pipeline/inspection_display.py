@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter
 
+from onnxchain.loaders.graph.dtypes import shape_text
+from onnxchain.pipeline.byte_sizes import file_size
 from onnxchain.pipeline.inspection import Inspection, Value
-from onnxchain.pipeline.terminal import file_size, say, table
+from onnxchain.pipeline.terminal import say, table
 
 _MOST_WEIGHTS = 20
 
@@ -45,5 +47,4 @@ def _heading(text: str) -> None:
 
 
 def _row(value: Value) -> tuple[str, str, str]:
-    sizes = ("?" if size is None else str(size) for size in value.shape or ())
-    return value.name, value.type, "" if value.shape is None else f"[{', '.join(sizes)}]"
+    return value.name, value.type, shape_text(value.shape)

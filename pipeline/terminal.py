@@ -44,13 +44,6 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[i
         click.echo(click.style(text, dim=True) if line is lines[0] else text)
 
 
-def file_size(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
-
-
 class _Progress(logging.Handler):
     """A spinner on a terminal. Elsewhere, a line for each stage once the work proves to be long."""
 

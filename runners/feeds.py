@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import glob
+import io
 import os
 import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
 import numpy as np
 
@@ -32,6 +33,11 @@ def model_inputs(graph: Graph, with_default: bool = False) -> TensorMetadata:
             numpy_type = dtypes.to_numpy(dtype) if dtypes.is_known(dtype) else None
             metadata.add(port.tensor.name, numpy_type, protos.declared_shape(port.info))
     return metadata
+
+
+def all_inputs(graph: Graph) -> TensorMetadata:
+    """Those with a default and those without."""
+    return TensorMetadata(model_inputs(graph) | model_inputs(graph, with_default=True))
 
 
 def feed_shapes(feed: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -64,6 +70,25 @@ def read_feed(path: Path) -> Feed:
         if "allow_pickle" in str(error):
             raise InputError(f"{path} holds pickled objects, which could run code. Save plain arrays.") from error
         raise InputError(f"cannot read {path}: {one_line(error)}") from error
+
+
+def write_arrays(file: IO[bytes], arrays: Mapping[str, Any], compress: bool = False) -> None:
+    """Write an `.npz` file without dates, so that equal arrays give equal bytes. `savez` also reserves some names."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            entry = zipfile.ZipInfo(f"{name}.npy")
+            entry.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+            with archive.open(entry, "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def feed_file(feed: Mapping[str, dtypes.Array]) -> bytes:
+    """A feed as the `.npz` file that gives it back when it is read and accepted."""
+    buffer = io.BytesIO()
+    texts = {name: value.astype(str) for name, value in feed.items() if value.dtype.kind == "O"}
+    foreign = {name: value.view(f"V{value.itemsize}") for name, value in feed.items() if value.dtype.isbuiltin == 2}
+    write_arrays(buffer, {**feed, **texts, **foreign})
+    return buffer.getvalue()
 
 
 def accept_feed(feed: Mapping[str, Any], graph: Graph, label: str) -> Feed:

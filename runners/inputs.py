@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.runners.feeds import Feed, accept_feed, find_feed_files, read_feeds
 
@@ -56,7 +57,7 @@ InputsLike: TypeAlias = Inputs | FilePath | Mapping[str, Any] | Sequence[Mapping
 def as_inputs(inputs: InputsLike) -> Inputs:
     if inputs is None or isinstance(inputs, Inputs):
         return inputs or Inputs()
-    items = inputs if isinstance(inputs, Sequence) and not isinstance(inputs, str) else [inputs]
+    items = as_list(inputs)
     if not items:
         raise InputError("the list of feeds is empty. Give None to have them generated.")
     return Inputs(
@@ -66,12 +67,11 @@ def as_inputs(inputs: InputsLike) -> Inputs:
 
 
 def dim_choices(inputs: Inputs) -> dict[str, list[int]]:
-    return {name: list(sizes) if isinstance(sizes, Sequence) else [sizes] for name, sizes in inputs.dims.items()}
+    return {name: as_list(sizes) for name, sizes in inputs.dims.items()}
 
 
 def file_patterns(inputs: Inputs) -> list[FilePath]:
-    files = inputs.files
-    return list(files) if isinstance(files, Sequence) and not isinstance(files, str) else [files]
+    return as_list(inputs.files)
 
 
 def given_feeds(inputs: Inputs, graph: Graph) -> list[Feed]:

@@ -10,11 +10,9 @@ import numpy as np
 import onnx
 
 from onnxchain.loaders.base import ModelSource
-from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.errors import BackendError, one_line
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.ordering import sorted_nodes
-from onnxchain.loaders.graph.weights import absent_error
+from onnxchain.loaders.graph.ordering import sort_nodes
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.model_runner import ModelRunner
@@ -30,13 +28,8 @@ class ReferenceRunner(ModelRunner):
     def _load(self, graph: Graph) -> None:
         from onnx.reference import ReferenceEvaluator
 
-        for tensor, _ in protos.all_tensors(graph.snapshot()):
-            if graph.weights.is_absent(tensor):
-                raise absent_error(tensor)
-        # It runs the nodes in the order in which they are listed.
-        for scope in graph.index.main.walk():
-            scope.nodes = dict.fromkeys(sorted_nodes(scope))
-        graph.index.edited = True
+        graph.weights.require_present(graph.snapshot())
+        sort_nodes(graph.index)  # it runs them in the order in which they are listed
         try:
             self._evaluator = ReferenceEvaluator(graph.to_onnx(), new_ops=_missing_ops(graph))
         except Exception as error:

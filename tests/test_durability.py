@@ -14,7 +14,9 @@ import onnx
 import pytest
 
 import onnxchain as oc
-from support import noise, parse
+from onnxchain.pipeline.cache.store import Store, read_entry
+from onnxchain.runners.cache_folder import cache_folder
+from support import noise, parse, save
 
 # A forked child saves a second's start-up for each of a few hundred deaths. It uses none of the parent's threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -33,8 +35,19 @@ class Swap(oc.Transform):
 
 
 @dataclass
-class Save:
+class Writer:
     folder: Path
+
+    def start(self):
+        self.write()
+
+    def litter(self):
+        """The same after every run that was not disturbed."""
+        return len(list(self.folder.iterdir()))
+
+
+@dataclass
+class Save(Writer):
     data: str | None
 
     def start(self):
@@ -48,13 +61,7 @@ class Save:
             assert tensor.raw_data == WEIGHTS[tensor.name].tobytes()
 
 
-@dataclass
-class Golden:
-    folder: Path
-
-    def start(self):
-        self.write()
-
+class Golden(Writer):
     def write(self):
         inputs = oc.Inputs(seed=time.monotonic_ns(), count=1)
         oc.compare_golden(self.folder, MODEL, update=True, inputs=inputs, runner="reference")
@@ -63,10 +70,48 @@ class Golden:
         assert oc.compare_golden(self.folder, MODEL, runner="reference")
 
 
+class Cache(Writer):
+    """Each write is for a new model, so that it stores two steps, a reference's outputs and a verdict."""
+
+    def start(self):
+        text = "g (float[512, 64] x) => (float[512, 32] y) { t = Transpose(v) y = MatMul(x, t) }"
+        save(parse(text, v=noise(32, 64)), self.folder / "m.onnx")
+        (self.folder / "p.yaml").write_text("""
+            vars: {doc: first}
+            models:
+              tagged: {from: m.onnx, steps: [{SetMetadata: {doc_string: "${doc}"}}]}
+              folded: {from: tagged, steps: [FoldConstants]}
+            checks: [{reference: tagged@reference, candidate: folded@reference, inputs: {count: 1}}]
+        """)
+        self.run("first")
+
+    def run(self, doc):
+        report = oc.Pipeline.from_yaml(self.folder / "p.yaml", doc=doc).run()
+        if not report:
+            raise oc.StepError(report.verdict)
+        return report.checks[0].cached
+
+    def write(self):
+        self.run(str(time.monotonic_ns()))
+
+    def needed_blobs(self):
+        return {blob for path in cache_folder().glob("entries/*") for blob in read_entry(path)["blobs"]}
+
+    def assert_whole(self):
+        for blob in self.needed_blobs():
+            Store(cache_folder()).read_blob(blob)
+        assert self.run("first")
+
+    def litter(self):
+        blobs = {path.name for path in cache_folder().glob("blobs/*")}
+        return blobs - self.needed_blobs(), list(cache_folder().glob("runs/*"))
+
+
 WRITERS = {
     "one file": lambda folder: Save(folder, None),
     "external data": lambda folder: Save(folder, ""),
     "golden": Golden,
+    "cache": Cache,
 }
 
 
@@ -74,11 +119,11 @@ WRITERS = {
 def writer(request, tmp_path):
     made = WRITERS[request.param](tmp_path / "folder")
     made.start()
-    files = len(list(made.folder.iterdir()))
+    before = made.litter()
     yield made
     made.write()
     made.assert_whole()
-    assert len(list(made.folder.iterdir())) == files, "the next run left litter"
+    assert made.litter() == before, "the next run left litter"
 
 
 @contextlib.contextmanager
@@ -109,11 +154,13 @@ def child(work):
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT], ids=["kill", "ctrl-c"])
 def test_a_death_at_any_moment_leaves_a_whole_version(writer, blow):
     def keep_writing():
-        end = time.monotonic() + 2  # Python drops a Ctrl-C that arrives within a finalizer
+        end = time.monotonic() + 0.5  # Python drops a Ctrl-C that arrives within a finalizer
         for _ in itertools.takewhile(lambda _: time.monotonic() < end, itertools.count()):
             writer.write()
 
-    for delay in np.random.default_rng(0).uniform(0, 0.04, 30):
+    started = time.monotonic()
+    writer.write()
+    for delay in np.random.default_rng(0).uniform(0, 0.02 + 2 * (time.monotonic() - started), 30):
         with child(keep_writing) as (pid, _):
             time.sleep(delay)
             os.kill(pid, blow)
@@ -121,7 +168,7 @@ def test_a_death_at_any_moment_leaves_a_whole_version(writer, blow):
 
 
 @pytest.mark.parametrize("room", [0, 10_000, 60_000])
-def test_a_full_disk_is_an_error_that_loses_nothing(writer, room):
+def test_a_full_disk_loses_nothing(writer, room):
     def write_with_little_room():
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (room, room))
@@ -130,5 +177,7 @@ def test_a_full_disk_is_an_error_that_loses_nothing(writer, room):
     before = {file.name: file.read_bytes() for file in writer.folder.iterdir()}
     with child(write_with_little_room) as (_, ended):
         pass
-    assert ended == [3]
+    # The cache only spares work, so a run goes on without it, given room for its steps' new weights.
+    assert ended == [0 if isinstance(writer, Cache) and room else 3]
+    writer.assert_whole()
     assert {file.name: file.read_bytes() for file in writer.folder.iterdir()} == before

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from onnx import AttributeProto, TensorProto, ValueInfoProto, helper
+from onnx import AttributeProto, TensorProto, helper
 
 from onnxchain.comparators.diffing.alignment import Alignment, computing_nodes, constant_of
 from onnxchain.comparators.diffing.constants import Stored, constant_change
-from onnxchain.loaders.graph import attributes, dtypes, protos
+from onnxchain.loaders.graph import attributes
 from onnxchain.loaders.graph.errors import listed
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 
@@ -49,14 +49,6 @@ def attribute_text(node: Node, attribute: AttributeProto) -> str:
     value = attributes.decode(attribute, node.scope.index.weights)
     text = f"{value:.7g}" if isinstance(value, float) else " ".join(repr(value).split())
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
-
-
-def type_text(info: ValueInfoProto) -> str:
-    if not info.type.HasField("tensor_type"):
-        return " ".join(str(info.type).split()) or "untyped"
-    shape = protos.declared_shape(info)
-    sizes = "" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
-    return dtypes.name_of(info.type.tensor_type.elem_type) + sizes
 
 
 class Differ:

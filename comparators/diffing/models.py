@@ -8,10 +8,10 @@ from typing import Literal
 from onnx import FunctionProto, GraphProto, ModelProto, ValueInfoProto
 
 from onnxchain.comparators.diffing.alignment import Alignment
-from onnxchain.comparators.diffing.changes import Change, Differ, type_text
+from onnxchain.comparators.diffing.changes import Change, Differ
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.index import Index
 from onnxchain.loaders.graph.ir import Port
 from onnxchain.loaders.graph.model import Graph
@@ -60,13 +60,18 @@ def _header(graph: Graph) -> dict[str, str]:
 
 
 def _ports(kind: Literal["input", "output"], old: list[Port], new: list[Port]) -> Iterator[Change]:
-    before, after = (
-        {p.tensor.name: type_text(p.info) + " with a default" * (kind == "input" and p.tensor.is_stored) for p in ports}
-        for ports in (old, new)
-    )
+    before, after = ({p.tensor.name: _port_text(p, kind == "input") for p in ports} for ports in (old, new))
     yield from _entries(kind, before, after)
     if [name for name in before if name in after] != [name for name in after if name in before]:
         yield Change(kind, "changed", "", f"the {kind}s are in another order")
+
+
+def _port_text(port: Port, is_input: bool) -> str:
+    kind, shape = port.info.type, ""
+    while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        kind = getattr(kind, field).elem_type
+        shape = dtypes.shape_text(protos.declared_shape(ValueInfoProto(type=kind)))
+    return protos.type_text(port.info) + shape + " with a default" * (is_input and port.tensor.is_stored)
 
 
 def _functions(old: Graph, new: Graph) -> Iterator[Change]:

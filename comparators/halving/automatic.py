@@ -13,7 +13,7 @@ from onnxchain.comparators.halving.versions import Keep, Keeps, Version, key
 from onnxchain.comparators.masking import require_mask_input
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.sides import Side
-from onnxchain.comparators.tolerance import PRESETS, ToleranceLike, parse_tolerances, require_known_outputs
+from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.verifying import MismatchError
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.errors import InputError, listed
@@ -60,14 +60,12 @@ class AutoFp16(Transform):
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
         inline_functions(graph)
-        criteria = Criteria(
-            as_inputs(self.inputs), {"": PRESETS["fp16"], **parse_tolerances(self.tolerance)}, self.mask
-        )
+        criteria = Criteria(as_inputs(self.inputs), parse_tolerances(self.tolerance), self.mask).with_default("fp16")
         # Seeded here, random ops draw the same noise for every set of feeds.
         reference = Side("the float32 model", seeded(graph.copy(), criteria.inputs.seed), as_backend(None))
         require_known_outputs(criteria.tolerances, reference.outputs)
         require_mask_input(self.mask, model_inputs(graph))
-        asked = select_nodes(graph, self.keep_ops or (), self.keep_nodes or ())
+        asked = select_nodes(graph, self.keep_ops, self.keep_nodes)
         keeps: Keeps = {key(node): Keep(ASKED, with_weights=True) for node in asked}
         tuner = Tuner(graph, reference, criteria, self.keep_io_types is not False, self.min_fp16_share)
         batches = _batches(graph, criteria.inputs)

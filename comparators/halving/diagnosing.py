@@ -147,9 +147,4 @@ class Diagnosis:
 
 def _around(tensor: Tensor) -> list[Node | None]:
     """The nodes of the main graph that make or read a tensor."""
-    nodes: list[Node | None] = [tensor.producer]
-    for node in tensor.readers:
-        while node.scope.owner is not None:
-            node = node.scope.owner
-        nodes.append(node)
-    return nodes
+    return [tensor.producer, *(node.holder_in(tensor.scope.index.main) for node in tensor.readers)]

@@ -6,14 +6,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnxchain.comparators import precision
 from onnxchain.comparators.baseline import record
 from onnxchain.comparators.checking import Criteria
 from onnxchain.comparators.locating.gaps import error_of
 from onnxchain.comparators.masking import masks_for
 from onnxchain.comparators.results import CheckResult, Verdict
-from onnxchain.comparators.sides import Side, adapt_feed, pair
-from onnxchain.comparators.tolerance import PRESETS, Tolerance
+from onnxchain.comparators.sides import Side, pair
+from onnxchain.comparators.tolerance import Tolerance
 from onnxchain.comparators.values import compare_values
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import OnnxchainError
@@ -68,17 +67,16 @@ def open_case(reference: Side, candidate: Side, criteria: Criteria, result: Chec
         raise NotLocatedError("the models differ in their inputs or outputs, which `onnxchain diff` lists")
     number = result.outputs[failed[0]].feed or 0
     pairing = pair(reference, candidate)
-    preset = PRESETS[precision.lowest([reference.preset, candidate.preset])]
+    default = criteria.with_default(reference.preset, candidate.preset).tolerances[""]
     reference = reference.exposing(pairing.outputs + pairing.inner_inputs)
     baseline = record(reference, criteria.inputs, candidate.graph)
     feed, outputs = baseline.feeds[number], baseline.outputs[number]
-    default = criteria.tolerances.get("", preset)
     return Case(
         reference,
         candidate,
         number,
         feed,
-        adapt_feed({name: outputs[name] for name in pairing.inner_inputs} | feed, candidate.graph),
+        pairing.feed_for(candidate, feed, outputs),
         {name: outputs[name] for name in failed},
         {name: masks_for(baseline, name, criteria.mask)[number] for name in failed},
         {"": default} | {name: criteria.tolerances.get(name, default) for name in failed},

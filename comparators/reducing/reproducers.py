@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import io
 import os
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +24,7 @@ from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.staging import write_file
 from onnxchain.loaders.graph.writing import Layout, write_model
 from onnxchain.runners.base import Backend
-from onnxchain.runners.feeds import Feed
+from onnxchain.runners.feeds import Feed, feed_file
 from onnxchain.runners.registry import backend_names, backend_type
 
 CONFIG, FEED = "config.yaml", "feed.npz"
@@ -91,7 +89,7 @@ def write_reproducer(found: Reproducer, folder: Path) -> None:
             write_model(side.graph, folder / name, Layout())
         else:
             (folder / name).unlink(missing_ok=True)
-    write_file(folder / FEED, [_archive(feed)])
+    write_file(folder / FEED, [feed_file(feed)])
     targets = {role: f"{model}@{role}_runner" for role, model in models.items()}
     judging = {"tolerance": _tolerances(found.criteria.tolerances), "mask": found.criteria.mask}
     config = {
@@ -107,16 +105,6 @@ def write_reproducer(found: Reproducer, folder: Path) -> None:
     }
     text = yaml.safe_dump(_plain(config), sort_keys=False, default_flow_style=None, allow_unicode=True)
     write_file(folder / CONFIG, [f"{_MARK}\n{text}".encode()])
-
-
-def _archive(feed: Mapping[str, Any]) -> bytes:
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as archive:  # `savez` would take some names for its own arguments
-        for name, value in feed.items():
-            array = value.astype(str) if value.dtype.kind == "O" else value
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array, False)
-    return buffer.getvalue()
 
 
 def _tolerances(tolerances: Mapping[str, Tolerance]) -> object:

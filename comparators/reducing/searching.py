@@ -16,7 +16,7 @@ from onnxchain.comparators.reducing.crashes import Crash, find_crash, reduce_cra
 from onnxchain.comparators.reducing.mismatches import reduce_mismatch
 from onnxchain.comparators.reducing.reproducers import CONFIG, Reproducer, require_room, write_reproducer
 from onnxchain.comparators.results import Verdict
-from onnxchain.comparators.sides import Side, adapt_feed, pair
+from onnxchain.comparators.sides import Side, pair
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances
 from onnxchain.comparators.verifying import InconclusiveError
 from onnxchain.loaders.base import FilePath, ModelSource
@@ -104,13 +104,13 @@ def _is_one_model(reference: Side, candidate: Side) -> bool:
 
 def _crash_of(reference: Side, candidate: Side, criteria: Criteria) -> Crash | None:
     """The failure that stopped a check, on whichever side it is."""
-    inputs, exposed = criteria.inputs, reference.exposing(pair(reference, candidate).inner_inputs)
+    inputs, pairing = criteria.inputs, pair(reference, candidate)
     try:
-        baseline = record(exposed, inputs, candidate.graph)
+        baseline = record(reference.exposing(pairing.inner_inputs), inputs, candidate.graph)
     except BackendError:
         return find_crash(reference, generate_feeds(reference.graph, inputs), inputs.seed)
-    runs = zip(baseline.outputs, baseline.feeds, strict=True)
-    return find_crash(candidate, [adapt_feed(outputs | feed, candidate.graph) for outputs, feed in runs], inputs.seed)
+    runs = zip(baseline.feeds, baseline.outputs, strict=True)
+    return find_crash(candidate, [pairing.feed_for(candidate, *run) for run in runs], inputs.seed)
 
 
 def _reduce_crash(crash: Crash, helpers: list[Backend], folder: Path, memory: int) -> Reduction:

@@ -24,8 +24,7 @@ def create_node(
     """Add a node with these attribute values. A domain that the model does not import yet gets version 1."""
     index = scope.index
     proto = NodeProto(op_type=op_type, name=name, input=[""] * len(inputs), output=outputs, domain=domain or None)
-    version = index.opset(domain)
-    schema = find_schema(op_type, version or 1, domain)
+    schema = find_schema(op_type, index.opset(domain) or 1, domain)
     for key, value in values.items():
         if value is not None:
             kind = attributes.declared_type(schema, key)
@@ -33,6 +32,5 @@ def create_node(
     node = editing.insert_node(scope, proto)
     for position, tensor in enumerate(inputs):
         editing.set_input(node, position, tensor)
-    if domain and not version:
-        index.model.opset_import.add(domain=domain, version=1)
+    index.import_domain(domain)
     return node

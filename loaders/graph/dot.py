@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from onnxchain.loaders.graph import dtypes, protos
@@ -74,12 +74,7 @@ def _label(*lines: str) -> str:
 
 
 def _type(tensor: Tensor) -> str:
-    shape: Sequence[int | str | None] | None
-    if tensor.initializer is not None:
-        dtype, shape = tensor.initializer.data_type, tensor.initializer.dims
-    elif (info := tensor.scope.declared(tensor)) and info.type.tensor_type.elem_type:
-        dtype, shape = info.type.tensor_type.elem_type, protos.declared_shape(info)
-    else:
-        return ""
-    dims = "" if shape is None else f"[{', '.join('?' if dim is None else str(dim) for dim in shape)}]"
-    return dtypes.name_of(dtype) + dims
+    if (stored := tensor.initializer) is not None:
+        return dtypes.name_of(stored.data_type) + dtypes.shape_text(stored.dims)
+    info = tensor.scope.declared(tensor)
+    return protos.type_text(info) if info and info.HasField("type") else ""

@@ -35,6 +35,11 @@ def name_of(dtype: int) -> str:
     return "string" if dtype == TensorProto.STRING else to_numpy(dtype).name
 
 
+def shape_text(shape: Iterable[int | str | None] | None) -> str:
+    """Such as `[batch, ?, 8]`. It is empty for an unknown rank."""
+    return "" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
 @functools.cache
 def is_float(dtype: np.dtype[Any]) -> bool:
     """Whether the type is a real floating-point one, those that numpy lacks included."""

@@ -14,7 +14,9 @@ from onnxchain.loaders.graph.errors import InputError, one_line
 from onnxchain.loaders.graph.index import Index
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.lending import Loan, innermost, is_within
-from onnxchain.loaders.graph.ordering import sorted_nodes
+from onnxchain.loaders.graph.lists import as_list
+from onnxchain.loaders.graph.ordering import sort_nodes
+from onnxchain.loaders.graph.renaming import rename_all
 
 TensorLike: TypeAlias = Tensor | str
 
@@ -61,12 +63,12 @@ class Editable:
         `outputs` are new names, or tensors whose node was removed. `dtypes` and `shapes` declare their types.
         """
         loan = self._loan
-        read = [loan.tensor(item) for item in _as_list(inputs)]
+        read = [loan.tensor(item) for item in as_list(inputs)]
         name = loan.node_name(name, op_type)
         if outputs is None:
             outputs = [loan.index.fresh_name(f"{name}:{position}") for position in range(output_count)]
-        names = [item.name if isinstance(item, Tensor) else item for item in _as_list(outputs)]
-        scope = loan.home(read, _as_list(outputs))
+        names = [item.name if isinstance(item, Tensor) else item for item in as_list(outputs)]
+        scope = loan.home(read, as_list(outputs))
         if (shapes and not dtypes) or any(given and len(given) != len(names) for given in (shapes, dtypes)):
             raise InputError(f"{name!r} has {len(names)} outputs. Give as many dtypes, and as many shapes or none.")
         node = create_node(scope, op_type, read, names, attr or {}, name, domain or "")
@@ -98,7 +100,7 @@ class Editable:
         A list is all the new node's inputs. It takes the place of the first, or of the input at `input_index`.
         """
         node = self._loan.node(node)
-        read = [self._loan.tensor(item, node.scope) for item in _as_list(input_name)]
+        read = [self._loan.tensor(item, node.scope) for item in as_list(input_name)]
         position = _position(node, read[0] if input_index is None and read else None, input_index)
         name = self._loan.node_name(name, op_type)
         new = create_node(node.scope, op_type, read, [self.index.fresh_name(f"{name}:0")], kwargs, name, domain or "")
@@ -167,18 +169,16 @@ class Editable:
         """Take a node out. What still reads its outputs must be dealt with before the graph is used."""
         editing.remove_node(self._loan.node(node_name))
 
+    def rename(self, old: TensorLike, new: str) -> None:
+        """Give a tensor another name, wherever it is defined or read. So it goes for its namesakes in subgraphs."""
+        rename_all(self.index, {old.name if isinstance(old, Tensor) else old: new})
+
     def topological_sort(self, ops: Iterable[Node] | None = None) -> None:
         """Put every node after those that it reads from. An edited graph is written in that order anyway.
 
         `ops` has no effect: all nodes are sorted, and none is dropped.
         """
-        for scope in list(self._loan.index.main.walk()):
-            scope.nodes = dict.fromkeys(sorted_nodes(scope))
-        self.index.edited = True
-
-
-def _as_list(tensors: TensorLike | Sequence[TensorLike]) -> list[TensorLike]:
-    return [tensors] if isinstance(tensors, Tensor | str) else list(tensors)
+        sort_nodes(self._loan.index)
 
 
 def _position(node: Node, tensor: Tensor | None, wanted: int | None) -> int:

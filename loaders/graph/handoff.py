@@ -14,7 +14,7 @@ from onnx import TensorProto
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.files import DataFile, Span
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.weights import LARGE, absent_error, point_to
+from onnxchain.loaders.graph.weights import LARGE, point_to
 
 
 @dataclass(frozen=True)
@@ -30,10 +30,9 @@ class Handoff:
 def handoff(graph: Graph) -> Iterator[Handoff]:
     """The model for a backend to load within the block. Weights in no named file are put in a temporary one."""
     skeleton = graph.skeleton()
+    graph.weights.require_present(skeleton)
     spans: dict[DataFile, list[tuple[TensorProto, Span]]] = {}
     for tensor, holder in protos.all_tensors(skeleton):
-        if graph.weights.is_absent(tensor):
-            raise absent_error(tensor)
         weight = graph.weights.find(tensor)
         if weight and weight.span.length >= LARGE and protos.may_be_external(tensor, holder):
             spans.setdefault(weight.span.file, []).append((tensor, weight.span))

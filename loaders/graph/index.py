@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from onnx import (
-    ModelProto,
-)
+from onnx import ModelProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.ir import Node, Port, Scope, Tensor
@@ -38,6 +36,11 @@ class Index:
         """The version of a domain that the model imports, or 0."""
         names = (domain or "ai.onnx", domain)
         return next((entry.version for entry in self.model.opset_import if entry.domain in names), 0)
+
+    def import_domain(self, domain: str) -> None:
+        """Import a custom domain at version 1, unless the model has it."""
+        if domain and not self.opset(domain):
+            self.model.opset_import.add(domain=domain, version=1)
 
     def fresh_name(self, stem: str) -> str:
         """A tensor name that no scope uses, as near to `stem` as can be."""

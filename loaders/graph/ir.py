@@ -80,13 +80,12 @@ class Tensor:
 class Node:
     """An operation in a graph."""
 
-    __slots__ = ("domain", "inputs", "op_type", "outputs", "proto", "scope", "subgraphs")
+    __slots__ = ("_domain", "_op_type", "inputs", "op", "outputs", "proto", "scope", "subgraphs")
 
     def __init__(self, proto: NodeProto, scope: Scope) -> None:
         self.proto = proto
         self.scope = scope
-        self.op_type: str = proto.op_type
-        self.domain: str = "" if proto.domain == "ai.onnx" else proto.domain
+        self._read_op()
         self.inputs: list[Tensor] = []
         self.outputs: list[Tensor] = []
         self.subgraphs: list[Scope] = []
@@ -106,6 +105,32 @@ class Node:
         self.proto.name = name
         if loan := self.scope.index.loan:
             loan.enter(self)
+
+    @property
+    def op_type(self) -> str:
+        return self._op_type
+
+    @op_type.setter
+    def op_type(self, op_type: str) -> None:
+        self.proto.op_type, self.scope.index.edited = op_type, True
+        self._read_op()
+
+    @property
+    def domain(self) -> str:
+        """Empty for a standard op. One that the model does not import yet gets version 1."""
+        return self._domain
+
+    @domain.setter
+    def domain(self, domain: str) -> None:
+        self.proto.domain, self.scope.index.edited = domain, True
+        self._read_op()
+        self.scope.index.import_domain(self._domain)
+
+    def _read_op(self) -> None:
+        self._op_type: str = self.proto.op_type
+        self._domain: str = "" if self.proto.domain == "ai.onnx" else self.proto.domain
+        self.op: str = f"{self._domain}::{self._op_type}" if self._domain else self._op_type
+        """The op type, qualified unless it is standard: another domain's `Add` is not `Add`."""
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
@@ -135,9 +160,13 @@ class Node:
         return self.outputs[0].get_tensor_value(as_list)
 
     @property
-    def op(self) -> str:
-        """The op type, qualified unless it is standard: another domain's `Add` is not `Add`."""
-        return f"{self.domain}::{self.op_type}" if self.domain else self.op_type
+    def is_present(self) -> bool:
+        """Whether neither it nor a node that holds it was removed."""
+        return self in self.scope.nodes and (self.scope.owner is None or self.scope.owner.is_present)
+
+    def holder_in(self, scope: Scope) -> Node:
+        """The node of an outer scope in whose subgraphs this one lies, or in that scope this one itself."""
+        return self if self.scope is scope or self.scope.owner is None else self.scope.owner.holder_in(scope)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         """An attribute's value, with a single string decoded."""

@@ -40,12 +40,12 @@ class Loan:
             self._holders[node.scope.owner] = None
 
     def named(self, name: str) -> Node | None:
-        found = [node for node in self._nodes.get(name, ()) if name and node.name == name and is_present(node)]
+        found = [node for node in self._nodes.get(name, ()) if name and node.name == name and node.is_present]
         return min(found, key=lambda node: node.scope.owner is not None, default=None)
 
     def node(self, node: Node | str) -> Node:
         if isinstance(node, Node):
-            if node.scope.index is not self.index or not is_present(node):
+            if node.scope.index is not self.index or not node.is_present:
                 raise InputError(f"{node} is not in this graph. It was removed, or it is another graph's.")
             return node
         if (found := self.named(node)) is None:
@@ -106,16 +106,11 @@ class Loan:
     def _find(self, name: str, scope: Scope) -> Tensor | None:
         if (tensor := scope.find(name)) or name not in self.index.names:
             return tensor
-        scopes = (inner for holder in self._holders if is_present(holder) for inner in holder.subgraphs)
+        scopes = (inner for holder in self._holders if holder.is_present for inner in holder.subgraphs)
         found = [inner.tensors[name] for inner in scopes if name in inner.tensors]
         if len(found) > 1:
             raise InputError(f"{len(found)} subgraphs have a tensor {name!r}. Give the Tensor, not its name.")
         return found[0] if found else None
-
-
-def is_present(node: Node) -> bool:
-    """Whether neither a node nor one that holds it was removed."""
-    return node in node.scope.nodes and (node.scope.owner is None or is_present(node.scope.owner))
 
 
 def is_within(node: Node, nodes: Container[Node | None]) -> bool:

@@ -64,11 +64,15 @@ class Graph(Editable):
 
     def skeleton(self) -> ModelProto:
         """A new message for the model, with stubs in place of its large tensors."""
+        self._settle(keep_loan=True)
+        return protos.clone(self._skeleton) if self._index is None else export_model(self._index)
+
+    def _settle(self, keep_loan: bool = False) -> None:
+        """Check and complete a user's edits, if there may be any."""
         if self._index is not None and self._index.loan is not None:
             from onnxchain.loaders.graph.settling import settle  # the analysis that it uses imports this module
 
-            settle(self, keep_loan=True)
-        return protos.clone(self._skeleton) if self._index is None else export_model(self._index)
+            settle(self, keep_loan)
 
     def snapshot(self) -> ModelProto:
         """The same, only to be read, and only until the next edit."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.index import Index
 from onnxchain.loaders.graph.ir import Node, Scope
 
 
@@ -35,6 +36,13 @@ def sorted_nodes(scope: Scope, wanted: Iterable[Node] | None = None) -> list[Nod
                 done[path.pop()] = None
                 del waiting[node]
     return list(done)
+
+
+def sort_nodes(index: Index) -> None:
+    """Put the nodes of every scope in order."""
+    for scope in list(index.main.walk()):
+        scope.nodes = dict.fromkeys(sorted_nodes(scope))
+    index.edited = True
 
 
 def running_order(scope: Scope) -> Iterator[Node]:

@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import Message
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
+from onnx import (
+    AttributeProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    ValueInfoProto,
+)
 
+from onnxchain.loaders.graph import dtypes
+
+Holder: TypeAlias = NodeProto | GraphProto | None
 _M = TypeVar("_M", bound=Message)
 
 
@@ -41,36 +53,51 @@ def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
         yield from walk_nodes(function.node)
 
 
-def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, NodeProto | GraphProto | None]]:
-    """Every stored tensor, with the graph or node that holds it, or None for a part of a sparse tensor."""
+def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, Holder]]:
+    """Every stored tensor, with the graph or node that holds it.
+
+    That is None in the places that never have a stub: in a sparse tensor, a training graph or an attribute's default.
+    """
     yield from _graph_tensors(model.graph)
     for function in model.functions:
         yield from _node_tensors(function.node)
+        yield from ((tensor, None) for tensor, _ in _attribute_tensors(function.attribute_proto, None))
+    for graph in (graph for info in model.training_info for graph in (info.initialization, info.algorithm)):
+        yield from ((tensor, None) for tensor, _ in _graph_tensors(graph))
 
 
-def _graph_tensors(graph: GraphProto) -> Iterator[tuple[TensorProto, NodeProto | GraphProto | None]]:
+def _graph_tensors(graph: GraphProto) -> Iterator[tuple[TensorProto, Holder]]:
     for tensor in graph.initializer:
         yield tensor, graph
-    for sparse in graph.sparse_initializer:
-        yield from ((sparse.values, None), (sparse.indices, None))
+    yield from _sparse_parts(graph.sparse_initializer)
     yield from _node_tensors(graph.node)
 
 
-def _node_tensors(nodes: Iterable[NodeProto]) -> Iterator[tuple[TensorProto, NodeProto | GraphProto | None]]:
+def _node_tensors(nodes: Iterable[NodeProto]) -> Iterator[tuple[TensorProto, Holder]]:
     for node in nodes:
-        for attribute in node.attribute:
-            if attribute.type in _WITHOUT_TENSORS:
-                continue
-            if attribute.HasField("t"):
-                yield attribute.t, node
-            elif attribute.HasField("g"):
-                yield from _graph_tensors(attribute.g)
-            elif attribute.HasField("sparse_tensor"):
-                yield from ((attribute.sparse_tensor.values, None), (attribute.sparse_tensor.indices, None))
-            else:
-                yield from ((tensor, node) for tensor in attribute.tensors)
-                for graph in attribute.graphs:
-                    yield from _graph_tensors(graph)
+        if attributes := node.attribute:
+            yield from _attribute_tensors(attributes, node)
+
+
+def _attribute_tensors(attributes: Iterable[AttributeProto], holder: Holder) -> Iterator[tuple[TensorProto, Holder]]:
+    for attribute in attributes:
+        if attribute.type in _WITHOUT_TENSORS:
+            continue
+        if attribute.HasField("t"):
+            yield attribute.t, holder
+        elif attribute.HasField("g"):
+            yield from _graph_tensors(attribute.g)
+        elif attribute.HasField("sparse_tensor"):
+            yield from _sparse_parts([attribute.sparse_tensor])
+        else:
+            yield from ((tensor, holder) for tensor in attribute.tensors)
+            yield from _sparse_parts(attribute.sparse_tensors)
+            for graph in attribute.graphs:
+                yield from _graph_tensors(graph)
+
+
+def _sparse_parts(tensors: Iterable[SparseTensorProto]) -> Iterator[tuple[TensorProto, None]]:
+    return ((part, None) for sparse in tensors for part in (sparse.values, sparse.indices))
 
 
 _WITHOUT_TENSORS = frozenset({AttributeProto.INT, AttributeProto.INTS, AttributeProto.FLOAT, AttributeProto.STRING})
@@ -87,16 +114,31 @@ def declared_shape(info: ValueInfoProto) -> tuple[int | str | None, ...] | None:
     )
 
 
-def may_be_external(tensor: TensorProto, holder: NodeProto | GraphProto | None) -> bool:
+def type_name(kind: TypeProto) -> str:
+    """Such as `float32` or `sequence of int64`."""
+    field = kind.WhichOneof("value")
+    if field in ("sequence_type", "optional_type"):
+        return f"{field.removesuffix('_type')} of {type_name(getattr(kind, field).elem_type)}"
+    if field == "map_type":
+        return f"map from {dtypes.name_of(kind.map_type.key_type)} to {type_name(kind.map_type.value_type)}"
+    return dtypes.name_of(kind.tensor_type.elem_type)
+
+
+def type_text(info: ValueInfoProto) -> str:
+    """Such as `float32[batch, 8]`."""
+    return type_name(info.type) + dtypes.shape_text(declared_shape(info))
+
+
+def may_be_external(tensor: TensorProto, holder: Holder) -> bool:
     """Whether backends accept a tensor as external data.
 
     They look for it behind initializers and Constant nodes only, and their shape inference cannot read it. So a
-    short list of numbers, which may be a shape, axes or scales, has to stay in the model.
+    short list of integers, which may be a shape or axes, has to stay in the model.
     """
     if holder is None or (isinstance(holder, NodeProto) and holder.op_type != "Constant"):
         return False
     is_short_list = len(tensor.dims) <= 1 and all(size <= 65536 for size in tensor.dims)
-    return not (is_short_list and tensor.data_type == TensorProto.INT64)
+    return not (is_short_list and tensor.data_type in (TensorProto.INT32, TensorProto.INT64))
 
 
 def without_shapes(kind: TypeProto) -> TypeProto:

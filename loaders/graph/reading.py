@@ -63,9 +63,9 @@ def read_bytes(data: bytes) -> Graph:
 def open_external_data(graph: Graph, folder: Path) -> None:
     """Open the external data that a model refers to and that is still closed."""
     skeleton, external = graph.skeleton(), _ExternalData(folder, folder.resolve() / "model")
-    for tensor, _ in protos.all_tensors(skeleton):
+    for tensor, holder in protos.all_tensors(skeleton):
         if graph.weights.is_absent(tensor):
-            graph.weights.attach(tensor, Weight(external.span(tensor), states_location=True))
+            external.link(tensor, holder, graph.weights)
     graph.adopt(skeleton)
 
 
@@ -121,7 +121,7 @@ def _not_onnx(head: bytes, label: str, reason: str) -> InputError:
 
 def _link(skeleton: ModelProto, weights: WeightStore, external: _ExternalData | None, path: Path | None) -> Graph:
     has_external = False
-    for tensor, _ in protos.all_tensors(skeleton):
+    for tensor, holder in protos.all_tensors(skeleton):
         if not tensor.external_data:
             continue
         if any(entry.value.startswith(TOKEN_PREFIX) for entry in tensor.external_data):
@@ -132,7 +132,7 @@ def _link(skeleton: ModelProto, weights: WeightStore, external: _ExternalData | 
         elif tensor.data_location == TensorProto.EXTERNAL:
             has_external = True
             if external is not None:
-                weights.attach(tensor, Weight(external.span(tensor), states_location=True))
+                external.link(tensor, holder, weights)
     return Graph(skeleton, weights, Origin(path, has_external and external is not None))
 
 
@@ -145,7 +145,13 @@ class _ExternalData:
         self._allowed = (folder.resolve(), model.parent)
         self._files: dict[str, SourceFile] = {}
 
-    def span(self, tensor: TensorProto) -> Span:
+    def link(self, tensor: TensorProto, holder: protos.Holder, weights: WeightStore) -> None:
+        """Make a tensor a stub for its data or, in a place that has no stubs, give it that data."""
+        weights.attach(tensor, Weight(self._span(tensor), states_location=True))
+        if holder is None:
+            weights.fill(tensor)
+
+    def _span(self, tensor: TensorProto) -> Span:
         entries = external_entries(tensor)
         location = entries.get("location", "")
         if location not in self._files:

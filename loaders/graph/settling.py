@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx import ValueInfoProto
 
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.declaring import describe
+from onnxchain.loaders.graph.analysis.declaring import describe, free_sizes, has_stale_shape
 from onnxchain.loaders.graph.analysis.dims import Dim
 from onnxchain.loaders.graph.analysis.facts import Fact
 from onnxchain.loaders.graph.analysis.inference import Analysis
@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.ir import Scope, Tensor
 from onnxchain.loaders.graph.model import Graph
 
 
-def settle(graph: Graph, keep_loan: bool = False) -> None:
+def settle(graph: Graph, keep_loan: bool) -> None:
     """Make a graph that was lent to a user fit for use. Keep the loan if the user may go on editing."""
     index = graph.index
     loan, index.loan = index.loan, None
@@ -32,15 +32,13 @@ def settle(graph: Graph, keep_loan: bool = False) -> None:
 def _reconcile(scope: Scope, excused: set[Tensor]) -> None:
     for name, tensor in scope.tensors.items():
         if tensor.name != name:
-            raise InputError(f"the name of tensor {name!r} was assigned to. Use the step RenameTensors.")
+            raise InputError(f"the name of tensor {name!r} was assigned to. Use graph.rename(old, new).")
         if tensor.is_used and not tensor.is_defined and tensor not in excused:
             use = f"is read by {next(iter(tensor.readers))}" if tensor.readers else "is an output"
             raise InputError(
                 f"tensor {name!r} {use}, but its node was removed. Use replace_all_inputs, or make a node for it."
             )
     for node in scope.nodes:
-        if node.op_type != node.proto.op_type:
-            node.proto.op_type, scope.index.edited = node.op_type, True
         if [getattr(t, "name", None) for t in node.inputs + node.outputs] != [*node.proto.input, *node.proto.output]:
             raise InputError(
                 f"the inputs or outputs of {node} were changed in place. Use the graph's methods, such as "
@@ -50,8 +48,8 @@ def _reconcile(scope: Scope, excused: set[Tensor]) -> None:
 
 def _correct_declarations(graph: Graph) -> None:
     """A backend refuses a model that declares a wrong type, and may build on a wrong shape."""
-    analysis = Analysis(graph)
-    free = {dim for tensor in graph.index.main.inputs for dim in analysis[tensor].shape or ()}
+    analysis = Analysis(graph)  # which refuses a cycle
+    free = free_sizes(analysis)
     for scope in graph.index.main.walk():
         for tensor, info in list(scope.value_info.items()):
             if _contradicts(info, analysis[tensor], free):
@@ -70,12 +68,5 @@ def _corrected(tensor: Tensor, old: ValueInfoProto, fact: Fact) -> ValueInfoProt
 
 
 def _contradicts(info: ValueInfoProto, fact: Fact, free: set[Dim]) -> bool:
-    dtype, shape = info.type.tensor_type.elem_type, protos.declared_shape(info)
-    if dtype and fact.dtype and dtype != fact.dtype:
-        return True
-    if shape is None or fact.shape is None:
-        return False
-    return len(shape) != len(fact.shape) or any(
-        isinstance(stated, int) and stated != found and (isinstance(found, int) or found in free)
-        for stated, found in zip(shape, fact.shape, strict=True)
-    )
+    dtype = info.type.tensor_type.elem_type
+    return bool(dtype and fact.dtype and dtype != fact.dtype) or has_stale_shape(info, fact, free)

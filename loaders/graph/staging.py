@@ -10,9 +10,13 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from onnxchain.loaders.graph.errors import InputError, StepError
 from onnxchain.loaders.graph.files import Span
+
+PREFIX = ".onnxchain-"
+"""What the name of every temporary file starts with."""
 
 
 class Staging:
@@ -21,13 +25,21 @@ class Staging:
     def __init__(self, target: Path, durable: bool) -> None:
         self._folder = target.parent
         # A hash, since the target's own name may already be as long as a name can be.
-        self._prefix = f".onnxchain-{zlib.crc32(os.fsencode(target.name)):08x}-"
+        self._prefix = f"{PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}-"
         self._durable = durable
+
+    @contextmanager
+    def new_file(self) -> Iterator[BinaryIO]:
+        """A new temporary file to write within the block."""
+        with open(self._folder / f"{self._prefix}{os.urandom(6).hex()}", "xb") as file:
+            yield file
+            if self._durable:
+                file.flush()
+                os.fsync(file.fileno())
 
     def write(self, parts: Iterable[bytes | memoryview | Span]) -> Path:
         """A new temporary file with this content."""
-        path = self._new_name()
-        with open(path, "xb") as file:
+        with self.new_file() as file:
             for part in parts:
                 if isinstance(part, Span):
                     file.flush()
@@ -35,10 +47,7 @@ class Staging:
                     file.writelines(Span(part.file, part.offset + done, part.length - done).chunks())
                 else:
                     file.write(part)
-            if self._durable:
-                file.flush()
-                os.fsync(file.fileno())
-        return path
+        return Path(file.name)
 
     def duplicate(self, staged: Path) -> Path:
         """A temporary copy of a file. A hard link will not do: onnx refuses data that has one."""
@@ -59,9 +68,6 @@ class Staging:
             for path in found:
                 if path.name not in keep:
                     path.unlink(missing_ok=True)
-
-    def _new_name(self) -> Path:
-        return self._folder / f"{self._prefix}{os.urandom(6).hex()}"
 
 
 @contextmanager
@@ -89,6 +95,13 @@ def write_file(target: Path, parts: Iterable[bytes | memoryview]) -> None:
     """Replace one file, whole or not at all."""
     with staging(target) as stage:
         stage.publish(stage.write(parts), target)
+
+
+def sweep_folder(folder: Path) -> None:
+    """Remove the temporary files of all targets, from a folder in which no model can need one."""
+    with suppress(FileNotFoundError), _locked(folder):
+        for path in folder.glob(f"{PREFIX}*"):
+            path.unlink(missing_ok=True)
 
 
 @contextmanager

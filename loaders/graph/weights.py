@@ -12,13 +12,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import ModelProto, TensorProto, numpy_helper
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.files import JoinedRows, ScratchFile, Span
-from onnxchain.loaders.graph.protos import clone
+from onnxchain.loaders.graph.protos import all_tensors, clone
 
 LARGE = 4096
 """From this many bytes on, a tensor stays out of the model."""
@@ -63,6 +63,12 @@ class WeightStore:
         """Whether the tensor refers to external data that was not opened."""
         return tensor.data_location == TensorProto.EXTERNAL and self.find(tensor) is None
 
+    def require_present(self, model: ModelProto) -> None:
+        """Raise if the model refers to external data that was not opened."""
+        for tensor, _ in all_tensors(model):
+            if self.is_absent(tensor):
+                raise _absent_error(tensor)
+
     def spill(self, data: memoryview) -> Span:
         """Put bytes on disk."""
         return self._spill([data], data.nbytes)
@@ -104,7 +110,7 @@ class WeightStore:
     def read(self, tensor: TensorProto) -> Array:
         """A tensor's values. Strings come as `str`, or as `bytes` if they are not UTF-8."""
         if self.is_absent(tensor):
-            raise absent_error(tensor)
+            raise _absent_error(tensor)
         weight = self.find(tensor)
         if tensor.data_type == TensorProto.STRING:
             return np.array([text_of(item) for item in tensor.string_data], dtype=object).reshape(tensor.dims)
@@ -158,7 +164,7 @@ def external_entries(tensor: TensorProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in tensor.external_data}
 
 
-def absent_error(tensor: TensorProto) -> InputError:
+def _absent_error(tensor: TensorProto) -> InputError:
     return InputError(
         f"the values of {tensor.name!r} are in {external_entries(tensor).get('location')!r}, which was not opened. "
         "Load the model from its path, without ignore_external_data."

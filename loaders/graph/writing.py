@@ -8,7 +8,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.errors import InputError, StepError
@@ -22,6 +22,8 @@ from onnxchain.loaders.graph.wire import Piece
 
 _log = logging.getLogger(__name__)
 _PAGE = 4096  # a backend can map a tensor that starts on a page
+_SIZED_BY_FLOATS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
+"""Shape inference reads the small inputs of these ops whatever their type, and fails on one that is external."""
 
 
 @dataclass(frozen=True)
@@ -70,15 +72,16 @@ class _DataFile:
 
 def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Layout, stage: Staging) -> None:
     files: list[_DataFile] = []
+    sizes = {name for node in protos.all_nodes(skeleton) if node.op_type in _SIZED_BY_FLOATS for name in node.input}
     for tensor, holder in protos.all_tensors(skeleton):
         weight = graph.weights.find(tensor)
         data: Piece = weight.span if weight else tensor.raw_data
-        if len(data) >= max(layout.size_threshold, 1) and protos.may_be_external(tensor, holder):
+        names = holder.output if isinstance(holder, NodeProto) else [tensor.name]
+        is_size = len(tensor.dims) <= 1 and not sizes.isdisjoint(names)
+        if len(data) >= max(layout.size_threshold, 1) and protos.may_be_external(tensor, holder) and not is_size:
             if not (files and layout.one_file):
                 files.append(_DataFile())
             files[-1].add(tensor, data)
-        elif holder is None:
-            graph.weights.fill(tensor)
 
     def stage_model(locations: list[str]) -> Path:
         for file, location in zip(files, locations, strict=True):

@@ -12,8 +12,6 @@ from onnxchain.loaders.base import FilePath, Transform, immediate
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.lending import Loan
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.ordering import sorted_nodes
-from onnxchain.loaders.graph.settling import settle
 from onnxchain.loaders.scripts import load_attribute
 
 
@@ -42,9 +40,6 @@ class EditGraph(Transform):
         result = function(graph)
         if isinstance(result, Graph | ModelProto) and result is not graph:
             raise InputError("func returned another model. It must edit the graph that it is given, in place.")
-        settle(graph)
-        for scope in graph.index.main.walk():
-            sorted_nodes(scope)
 
 
 edit_graph = immediate(EditGraph)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from onnxchain.loaders.graph.errors import InputError, import_extra
+from onnxchain.loaders.graph.lists import as_list
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -28,9 +29,7 @@ def mark(
     if not isinstance(func_name, str | None):
         raise InputError('mark takes a name. Write @mark("name"), or @mark() for the name of the function.')
     torch = import_extra("torch", "torch")
-    input_names, output_names = (
-        [names] if isinstance(names, str) else list(names or ()) for names in (inputs, outputs)
-    )
+    input_names, output_names = as_list(inputs), as_list(outputs)
 
     def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
         @functools.wraps(function)

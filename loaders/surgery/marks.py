@@ -12,6 +12,7 @@ from onnx import AttributeProto, NodeProto
 from onnxchain.loaders.graph import attributes, editing, protos
 from onnxchain.loaders.graph.errors import InputError, listed, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.weights import WeightStore
 
@@ -55,7 +56,7 @@ def find_marks(graph: Graph) -> list[Mark]:
 def select(marks: Sequence[Mark], selectors: str | Sequence[str], notes: list[str]) -> list[Mark]:
     """The marks that `add:input`, `add[1]:output` and so on stand for, in order."""
     chosen: dict[Node, Mark] = {}
-    for selector in [selectors] if isinstance(selectors, str) else selectors:
+    for selector in as_list(selectors):
         parts = _SELECTOR.fullmatch(selector.strip())
         if not parts:
             raise InputError(f"cannot read the mark {selector!r}. Write NAME:input, NAME:output or NAME[1]:input.")

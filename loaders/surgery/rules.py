@@ -10,6 +10,7 @@ from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.errors import InputError, StepError, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.lending import Loan
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.ordering import sorted_nodes
 from onnxchain.loaders.graph.patterns.dags import Dag
@@ -19,7 +20,6 @@ from onnxchain.loaders.graph.patterns.rewriting import Rewriter, Tally
 from onnxchain.loaders.graph.patterns.syntax import parse_snippet
 from onnxchain.loaders.graph.patterns.texts import TextPattern
 from onnxchain.loaders.graph.patterns.trees import MatchResult, OpTypePattern, Tree
-from onnxchain.loaders.graph.settling import settle
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.loaders.surgery.graph_pattern import GraphPattern
 
@@ -77,7 +77,6 @@ class Rewrite(Transform):
             if rule.expect not in (None, replaced):
                 raise StepError(f"{label} expects {_matches(rule.expect or 0)}, but {report}.")
             graph.notes.append(f"{label} {report}")
-        settle(graph)
 
 
 rewrite = immediate(Rewrite)
@@ -145,7 +144,7 @@ class _Application:
 
 
 def _as_rules(given: Any) -> list[Rule]:
-    return [_as_rule(item) for item in (given if isinstance(given, list | tuple) else [given])]
+    return [_as_rule(item) for item in as_list(given)]
 
 
 def _as_rule(item: Any) -> Rule:

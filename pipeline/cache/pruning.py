@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxchain.loaders.graph.errors import InputError
+from onnxchain.loaders.graph.staging import sweep_folder
+from onnxchain.pipeline.byte_sizes import parse_size
 from onnxchain.pipeline.cache.store import ALIVE, locked, read_entry
 
 _LIMIT = "ONNXCHAIN_CACHE_SIZE"
-_UNITS = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 # The folder may be one that a user keeps other things in, so only files with names like ours are touched.
 _HASH, _RUN = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{16}")
 
@@ -25,13 +25,6 @@ class Usage:
     entries: int
     engines: int
     bytes: int
-
-
-def parse_size(text: str, what: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)b?", text.strip().lower())
-    if not match:
-        raise InputError(f"{what} must be a size, such as 500MB or 20GB, not {text!r}.")
-    return int(float(match[1]) * _UNITS[match[2]])
 
 
 def size_limit() -> int:
@@ -45,6 +38,7 @@ def usage(root: Path) -> Usage:
 
 def prune(root: Path, limit: int, thorough: bool = False) -> None:
     """Remove what was used longest ago until the rest fits. What a live run has used stays."""
+    sweep_folder(root / "engines")
     with locked(root, fcntl.LOCK_EX):
         starts = {run: _start(run) for run in root.glob("runs/*") if _RUN.fullmatch(run.name)}
         dead = [run for run, start in starts.items() if start is None]

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxchain.comparators.baseline import Baseline, record
+from onnxchain.comparators.baseline import OUTPUT_SETS, Baseline, record
 from onnxchain.comparators.checking import Recorder
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.sides import Side
@@ -29,12 +29,12 @@ from onnxchain.pipeline.cache.steps import CachedEvaluation
 from onnxchain.pipeline.cache.store import Draft, Store
 from onnxchain.pipeline.checks import Check
 from onnxchain.pipeline.document import Entry
+from onnxchain.runners.feeds import write_arrays
 from onnxchain.runners.inputs import Inputs
 from onnxchain.runners.packing import pack, unpack
 from onnxchain.runners.seeding import noise_sources
 
 _log = logging.getLogger(__name__)
-_FLAGS = ("noisy", "unrepeatable", "unresponsive")
 _MOST_RECENT = 4
 
 
@@ -121,15 +121,15 @@ class CachingBench(Bench):
 
     def _read_baseline(self, entry: dict[str, Any]) -> Baseline:
         arrays = dict(np.load(io.BytesIO(self.store.read_blob(entry["arrays"])), allow_pickle=False))
-        return Baseline(**unpack(entry["values"], arrays) | {flag: set(entry[flag]) for flag in _FLAGS})
+        return Baseline(**unpack(entry["values"], arrays) | {flag: set(entry[flag]) for flag in OUTPUT_SETS})
 
     def _write_baseline(self, key: str, baseline: Baseline) -> None:
         arrays: dict[str, Any] = {}
-        values = pack({name: value for name, value in vars(baseline).items() if name not in _FLAGS}, arrays)
+        values = pack({name: value for name, value in vars(baseline).items() if name not in OUTPUT_SETS}, arrays)
         archive = io.BytesIO()
-        np.savez(archive, **arrays)
+        write_arrays(archive, arrays)
         with self.writing() as draft:
-            flags = {flag: sorted(getattr(baseline, flag)) for flag in _FLAGS}
+            flags = {flag: sorted(getattr(baseline, flag)) for flag in OUTPUT_SETS}
             draft.commit(key, {"arrays": draft.add([archive.getbuffer()]), "values": values, **flags})
 
 

@@ -78,7 +78,7 @@ class CachedEvaluation(SourcedEvaluation):
             graph = assemble(entry["model"], self._bench.store, self._bench.files, path)
         except (OSError, ValueError):
             return None
-        graph.notes, upstream.first_size = entry["notes"], entry["before"] and Size(*entry["before"])
+        graph.notes, upstream._first_size = entry["notes"], entry["before"] and Size(*entry["before"])
         self.digests[id(step)] = entry["model"]["digest"]
         self._bench.names[entry["model"]["digest"]] = frozenset(entry["names"])
         self._hits.add(id(step))
@@ -96,7 +96,7 @@ class CachedEvaluation(SourcedEvaluation):
         continued = [n for n, path in enumerate(self._source_paths(step)) if path and path == value.origin.path]
         with bench.writing() as draft:
             model = describe(value, bench.files, draft)
-            before = upstream.first_size and astuple(upstream.first_size)
+            before = upstream._first_size and astuple(upstream._first_size)
             entry = {"model": model, "notes": value.notes, "before": before, "continues": max(continued, default=None)}
             draft.commit(key or model["digest"], entry | {"names": sorted(input_names(value))})
             # From here on its new weights are in a file that the next step's entry can refer to.

@@ -19,13 +19,14 @@ def cache(action: str, max_size: str | None, json_path: str | None) -> int:
 
     ONNXCHAIN_CACHE_DIR is its folder, and ONNXCHAIN_CACHE_SIZE its limit. What a running job uses is kept.
     """
+    from onnxchain.pipeline.byte_sizes import file_size, parse_size
     from onnxchain.pipeline.cache import pruning
     from onnxchain.pipeline.report import FORMAT, write_json
-    from onnxchain.pipeline.terminal import file_size, say
+    from onnxchain.pipeline.terminal import say
     from onnxchain.runners.cache_folder import cache_folder
 
     root, limit = cache_folder(), pruning.size_limit()
-    target = 0 if action == "clear" else pruning.parse_size(max_size, "--max-size") if max_size else limit
+    target = 0 if action == "clear" else parse_size(max_size, "--max-size") if max_size else limit
     usage = pruning.usage(root)
     if (action != "show" or max_size) and root.is_dir():
         pruning.prune(root, target, thorough=True)

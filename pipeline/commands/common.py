@@ -15,6 +15,13 @@ if TYPE_CHECKING:
 _Command = Callable[..., int]
 DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
 JSON = click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON.")
+MAX_MEMORY = click.option(
+    "--max-memory",
+    metavar="SIZE",
+    default="1GB",
+    show_default=True,
+    help="The memory for comparing layers. The rest goes to disk.",
+)
 _REPORTS = (
     click.option("--junit", metavar="FILE", help="Write the report as JUnit XML."),
     click.option("--markdown", metavar="FILE", help="Write a summary in Markdown."),

@@ -6,8 +6,7 @@ from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, command, finish, with_criteria
-from onnxchain.pipeline.commands.sizes import MAX_MEMORY
+from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, finish, with_criteria
 
 
 @command
@@ -16,23 +15,26 @@ from onnxchain.pipeline.commands.sizes import MAX_MEMORY
 @with_criteria
 @MAX_MEMORY
 @JSON
-def locate(reference: str, candidate: str, max_memory: int, json_path: str | None, **options: Any) -> int:
+def locate(reference: str, candidate: str, max_memory: str, json_path: str | None, **options: Any) -> int:
     """Name the node where two models, or two backends, part.
 
     Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
     """
     from onnxchain.comparators.checking import check
     from onnxchain.comparators.locating.explaining import with_culprit
+    from onnxchain.comparators.locating.tracing import memory_budget
     from onnxchain.comparators.results import CheckResult, Verdict
     from onnxchain.loaders.graph.errors import BackendError
     from onnxchain.pipeline import terminal
+    from onnxchain.pipeline.byte_sizes import parse_size
     from onnxchain.pipeline.report import Report
     from onnxchain.pipeline.two_sides import read_sides
 
+    memory = memory_budget(parse_size(max_memory, "--max-memory"))
     with terminal.progress():
         theirs, ours, criteria = read_sides(reference, candidate, **options)
         try:
-            result = with_culprit(theirs, ours, criteria, check(theirs, ours, criteria), max_memory=max_memory)
+            result = with_culprit(theirs, ours, criteria, check(theirs, ours, criteria), max_memory=memory)
         except BackendError as error:
             reason = f"{str(error).rstrip('.')}. `onnxchain reduce` finds the nodes that cause this."
             result = CheckResult(reference=theirs.name, candidate=ours.name, verdict=Verdict.ERROR, reason=reason)

@@ -9,8 +9,7 @@ from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, command, with_criteria
-from onnxchain.pipeline.commands.sizes import MAX_MEMORY
+from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, with_criteria
 
 _MOST_OPS = 12
 
@@ -23,21 +22,24 @@ _MOST_OPS = 12
 @MAX_MEMORY
 @JSON
 def reduce(
-    reference: str, candidate: str | None, folder: str, max_memory: int, json_path: str | None, **options: Any
+    reference: str, candidate: str | None, folder: str, max_memory: str, json_path: str | None, **options: Any
 ) -> int:
     """Shrink a failure to the smallest model that shows it.
 
     Each side is PATH or PATH@RUNNER. One side is enough for a model that does not build or run.
     It ends with 0 once it has written the models, the feed and a config.yaml that `run` fails on.
     """
+    from onnxchain.comparators.locating.tracing import memory_budget
     from onnxchain.comparators.reducing.searching import reduce_sides
     from onnxchain.pipeline import terminal
+    from onnxchain.pipeline.byte_sizes import parse_size
     from onnxchain.pipeline.report import FORMAT, write_json
     from onnxchain.pipeline.two_sides import read_sides
 
+    memory = memory_budget(parse_size(max_memory, "--max-memory"))
     with terminal.progress():
         theirs, ours, criteria = read_sides(reference, candidate or reference, **options)
-        found = reduce_sides(theirs if candidate else None, ours, criteria, Path(folder), max_memory)
+        found = reduce_sides(theirs if candidate else None, ours, criteria, Path(folder), memory)
     if json_path:
         write_json(Path(json_path), {"format": FORMAT, **asdict(found), "config": str(found.config)})
     ops = ", ".join(found.op_types[:_MOST_OPS]) + ", …" * (len(found.op_types) > _MOST_OPS)

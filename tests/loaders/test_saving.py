@@ -1,8 +1,10 @@
 import itertools
 import os
 
+import numpy as np
 import onnx
 import pytest
+from onnx import helper, numpy_helper
 
 import onnxchain as oc
 from support import noise, parse, save
@@ -126,3 +128,61 @@ def test_a_save_that_stops_at_any_rename_leaves_a_whole_model(tmp_path, monkeypa
             patch.setattr(os, "replace", failing)
             oc.SaveOnnx(model(7), path, external_data_path="").run()
         assert weights(path) == (new if stop else old)
+
+
+def test_an_address_of_the_hub_is_not_taken_for_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(oc.InputError, match="cannot save to hf://"):
+        oc.save_onnx(model(), "hf://owner/repo/m.onnx")
+    assert listing(tmp_path) == []
+
+
+def test_what_shape_inference_reads_stays_in_the_model_whatever_the_threshold(tmp_path):
+    sized = parse(
+        """g (float[1, 1, 2, 2] x, int64[4] i) => (float[1, 1, 4, 4] y) {
+            scales = Constant<value = float[4] {0, 0, 0, 0}>()
+            big = Resize(x, , scales)  steps = Range(zero, four, one)  hot = OneHot(i, four, values)
+            row = Slice(steps, start, end)  y = Sum(big, hot, row, bias) }""",
+        zero=np.float32(0),
+        one=np.float32(1),
+        four=np.float32(4),
+        values=np.float32([0, 1]),
+        start=np.int32([0]),
+        end=np.int32([4]),
+        bias=noise(4),
+    )
+    sized.graph.node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(np.float32([1, 1, 2, 2])))
+    oc.SaveOnnx(sized, tmp_path / "m.onnx", "", size_threshold=0).run()
+    onnx.checker.check_model(tmp_path / "m.onnx", full_check=True)
+    assert (tmp_path / "m.onnx.data").read_bytes() == noise(4).tobytes()
+
+
+def paths_to_tensors(descriptor, seen=()):
+    """Every way from a message to a tensor that the installed onnx.proto has, through at most one subgraph."""
+    if descriptor.name == "TensorProto":
+        yield ()
+    elif seen.count(descriptor.name) < 1 + (descriptor.name == "GraphProto"):
+        for field in (field for field in descriptor.fields if field.message_type):
+            yield from ((field.name, *rest) for rest in paths_to_tensors(field.message_type, (*seen, descriptor.name)))
+
+
+@pytest.mark.parametrize("path", list(paths_to_tensors(onnx.ModelProto.DESCRIPTOR)), ids=".".join)
+def test_external_data_is_carried_over_from_wherever_a_tensor_can_be(path, tmp_path):
+    def tensor_at(message, make):
+        for field in path:
+            message = getattr(message, field)
+            if hasattr(message, "add"):
+                message = message.add() if make else message[0]
+        return message
+
+    source, data = helper.make_model(helper.make_graph([], "g", [], [])), noise(2048).tobytes()
+    tensor = tensor_at(source, make=True)
+    tensor.CopyFrom(onnx.TensorProto(data_type=tensor.FLOAT, dims=[2048], data_location=tensor.EXTERNAL))
+    tensor.external_data.add(key="location", value="data")
+    (tmp_path / "data").write_bytes(data)
+    (tmp_path / "m.onnx").write_bytes(source.SerializeToString())
+    for result in (
+        oc.onnx_from_path(tmp_path / "m.onnx"),
+        onnx.load_from_string(oc.bytes_from_onnx(tmp_path / "m.onnx")),
+    ):
+        assert tensor_at(result, make=False).raw_data == data

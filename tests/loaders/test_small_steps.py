@@ -94,6 +94,7 @@ def test_quantizing_shrinks_the_weights_and_keeps_the_results():
     assert str(oc.compare(model, quantized).outputs["y"].tolerance) == "int8"
     assert oc.compare(model, quantized)
     assert ops(oc.quantize_dynamic(model, keep_nodes=["first"])).count("MatMul") == 1
+    assert "MatMul" not in ops(oc.quantize_dynamic(oc.QuantizeDynamic(model, keep_nodes="first")))
 
 
 def test_an_invalid_result_of_the_quantizer_is_not_handed_on():

@@ -284,3 +284,10 @@ def test_every_step_that_only_computes_is_cached_with_all_it_made(project):
     saved = onnx.load("o.onnx")
     project.run()
     assert (cached_steps(project.run()), onnx.load("o.onnx")) == ([True] * 7 + [False], saved)
+
+
+def test_pruning_removes_what_a_killed_build_left_of_an_engine():
+    (cache_folder() / "engines").mkdir(parents=True)
+    (cache_folder() / "engines" / ".onnxchain-0badc0de-0123").write_bytes(b"half an engine")
+    assert command("cache", "prune").exit_code == 0
+    assert stored("engines/*") == stored("engines/.*") == []

@@ -41,23 +41,25 @@ def output_ports(graph: Graph, tensors: Sequence[Tensor]) -> list[Port]:
 def drop_stale_shapes(analysis: Analysis) -> int:
     """Remove each `value_info` that the inputs prove wrong, lest a backend build on it. Returns their number."""
     main = analysis.graph.index.main
-    free, count = _free_sizes(analysis), 0
-    for tensor, info in list(main.value_info.items()):
-        declared, found = protos.declared_shape(info), analysis[tensor].shape
-        if declared is None or found is None or not tensor.is_defined:
-            continue
-        if len(declared) != len(found) or any(
-            _contradicts(stated, dim, free) for stated, dim in zip(declared, found, strict=True)
-        ):
-            editing.describe(tensor, None)
-            count += 1
-    return count
+    free = free_sizes(analysis)
+    stale = [t for t, info in main.value_info.items() if t.is_defined and has_stale_shape(info, analysis[t], free)]
+    for tensor in stale:
+        editing.describe(tensor, None)
+    return len(stale)
+
+
+def has_stale_shape(info: ValueInfoProto, fact: Fact, free: set[Dim]) -> bool:
+    """Whether a declaration states another rank or size than was found, or fixes one that the caller chooses."""
+    declared, found = protos.declared_shape(info), fact.shape
+    if declared is None or found is None:
+        return False
+    return len(declared) != len(found) or any(_contradicts(*pair, free) for pair in zip(declared, found, strict=True))
 
 
 def declare_all(analysis: Analysis) -> list[Tensor]:
     """State what was found of every computed tensor. Returns those of the main graph whose shape is unknown."""
     main, unknown = analysis.graph.index.main, []
-    free = _free_sizes(analysis)
+    free = free_sizes(analysis)
     for scope in main.walk():
         for tensor in (tensor for node in sorted_nodes(scope) for tensor in node.outputs if tensor):
             fact = analysis[tensor]
@@ -115,7 +117,7 @@ def _complete(info: ValueInfoProto, fact: Fact, free: set[Dim]) -> None:
     protos.set_shape(info, list(sizes))
 
 
-def _free_sizes(analysis: Analysis) -> set[Dim]:
+def free_sizes(analysis: Analysis) -> set[Dim]:
     """The sizes that the caller chooses."""
     inputs = analysis.graph.index.main.inputs
     return {dim for tensor in inputs for dim in analysis[tensor].shape or () if isinstance(dim, Expression)}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from onnxchain.loaders.graph import editing
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor
-from onnxchain.loaders.graph.lending import Loan, innermost, is_present, is_within
+from onnxchain.loaders.graph.lending import Loan, innermost, is_within
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.ordering import sorted_nodes
 from onnxchain.loaders.graph.patterns.matching import Match, Matcher, Objection
@@ -46,7 +46,7 @@ class Rewriter:
         for found in self._matcher.match_all(list(self._levels), self._objection):
             # The tensors of a match may have been replaced since, and its root may now have other partners.
             root = found.nodes[found.template.root]
-            match = self._matcher.match(root, self._object) if is_present(root) else None
+            match = self._matcher.match(root, self._object) if root.is_present else None
             if match is None:
                 tally.overlapping += 1
             elif (between := self._between(match)) is None:
@@ -105,12 +105,7 @@ def outputs_of(match: Match) -> list[Tensor]:
 
 def _readers(tensors: Iterable[Tensor], scope: Scope) -> list[Node]:
     """The nodes of a scope that read the tensors, themselves or in a subgraph."""
-    found = []
-    for node in (reader for tensor in tensors for reader in tensor.readers):
-        while node.scope is not scope and node.scope.owner is not None:
-            node = node.scope.owner
-        found.append(node)
-    return found
+    return [reader.holder_in(scope) for tensor in tensors for reader in tensor.readers]
 
 
 def _connect(outputs: Sequence[Tensor], results: Sequence[Tensor], matched: set[Node], added: set[Node]) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.lending import is_present
 from onnxchain.loaders.graph.patterns.matching import Match, Matcher
 from onnxchain.loaders.graph.patterns.template import NodeSpec, OpSet, Reorder, Template, is_constant
 
@@ -144,7 +143,7 @@ class GraphMatcher:
         for holder in [node for node in nodes if node.subgraphs]:
             nodes |= {node: None for body in holder.subgraphs for scope in body.walk() for node in scope.nodes}
         for node in nodes:
-            if is_present(node) and (match := self._tree.match(node)):
+            if node.is_present and (match := self._tree.match(node)):
                 yield match
 
     def explain(self, op: Node) -> str | None:

@@ -25,7 +25,7 @@ class WorkList:
         while self._heap:
             node = heapq.heappop(self._heap)[2]
             self._waiting.discard(node)
-            if _is_live(node):
+            if node.is_present:
                 yield node
 
     def add(self, node: Node, *replaced: Node) -> None:
@@ -51,11 +51,3 @@ class WorkList:
                 editing.remove_node(node)
             elif len(tensor.readers) == 1:
                 self.revisit(tensor.readers)
-
-
-def _is_live(node: Node) -> bool:
-    while node in node.scope.nodes:
-        if node.scope.owner is None:
-            return True
-        node = node.scope.owner
-    return False

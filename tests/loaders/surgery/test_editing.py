@@ -12,9 +12,11 @@ from onnxchain import (
     InputError,
     SaveOnnx,
     StepError,
+    Transform,
     are_shapes_compatible,
     are_shapes_equal,
     edit_graph,
+    fold_constants,
     merge_shapes,
 )
 from onnxchain.loaders.graph.files import Span
@@ -184,7 +186,7 @@ def test_only_a_standard_op_loses_unknown_attributes():
         (lambda g: g.get_tensor_value("a"), "not a dense constant"),
         (lambda g: g.replace_all_inputs("x", "b"), "has a cycle"),
         (lambda g: g.get_nodes()[0].inputs.clear(), "were changed in place"),
-        (lambda g: setattr(g.get_nodes()[0].outputs[0], "name", "z"), "RenameTensors"),
+        (lambda g: setattr(g.get_nodes()[0].outputs[0], "name", "z"), "graph.rename"),
         (lambda g: parse(DIAMOND), "returned another model"),
     ],
 )
@@ -260,3 +262,28 @@ def test_shapes_merge_to_what_is_known():
 def test_shapes_compare(one, other, compatible, equal):
     for pair in ((one, other), (other, one)):
         assert (are_shapes_compatible(*pair), are_shapes_equal(*pair)) == (compatible, equal)
+
+
+def test_the_next_step_sees_all_that_a_users_step_has_changed():
+    class ToCosine(Transform):
+        def transform(self, graph):
+            graph.get_nodes()[0].op_type = "Cos"
+            graph.insert_new_node_on_output("Cast", "y", to=TensorProto.DOUBLE)
+
+    model = parse("g (float[2] x) => (float[2] y) { a = Sin(k) y = Add(a, x) }", k=np.zeros(2, np.float32))
+    assert infer(fold_constants(ToCosine(model)), x=X)["y"].tolist() == [0, 3]
+
+
+def test_a_node_can_be_moved_to_another_domain():
+    model = edit_graph(parse(DIAMOND), lambda graph: setattr(graph.get_node_by_name("n2"), "domain", "my.ops"))
+    assert [node.domain for node in model.graph.node] == ["", "my.ops", "", ""]
+    onnx.checker.check_model(model)
+
+
+def test_a_tensor_is_renamed_in_subgraphs_too_but_not_to_a_name_in_use():
+    graph = Graph.from_onnx(parse(BRANCHES))
+    graph.rename("a", "size")
+    assert [tensor.name for tensor in graph.get_node_by_name("inner").inputs] == ["size"]
+    with pytest.raises(InputError, match="that name is taken"):
+        graph.rename(graph.get_node_by_name("outer").outputs[0], "r")
+    assert infer(graph.to_onnx(), x=X, flag=np.array(True))["y"].tolist() == [-1, -2]

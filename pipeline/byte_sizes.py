@@ -1,0 +1,24 @@
+"""Numbers of bytes as people write and read them."""
+
+from __future__ import annotations
+
+import re
+
+from onnxchain.loaders.graph.errors import InputError
+
+_SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?")
+
+
+def parse_size(text: str, what: str) -> int:
+    """The bytes of `500MB`, `2 GiB` or `4096`. `what` names the setting in a message."""
+    found = _SIZE.fullmatch(text.strip().lower())
+    if not found:
+        raise InputError(f"{what} must be a size, such as 500MB or 2GB, not {text!r}.")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def file_size(count: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} B"
