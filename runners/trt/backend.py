@@ -7,20 +7,20 @@ import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph.errors import BackendError, InputError
 from onnxchain.loaders.graph.fingerprint import fingerprint
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.reading import require_file
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.trt import library
 from onnxchain.runners.trt.config import CreateConfig
 from onnxchain.runners.trt.engine_cache import CachedEngine
 from onnxchain.runners.trt.engines import deserialize, engine_bytes_from_network
-from onnxchain.runners.trt.network import load_plugins, network_from_onnx_bytes
+from onnxchain.runners.trt.network import load_plugins, network_from_onnx_bytes, plugin_paths
 from onnxchain.runners.trt.profiles import profile_for
 from onnxchain.runners.trt.runner import TrtRunner
 
@@ -73,13 +73,16 @@ class TrtBackend(Backend):
 
     def _plan(self, model: Graph, feeds: Sequence[Feed], rebuild: bool = False) -> tuple[bytes, bool]:
         """The serialized engine, and whether it comes from the cache."""
-        load_plugins(self.plugins)
+        paths = plugin_paths(self.plugins)
+        for path in paths:  # their bytes are part of the key
+            require_file(path)
+        load_plugins(paths)
         # Only the parser knows which inputs are shapes, whose values belong in the profile and so in the key.
         network = network_from_onnx_bytes(model, strongly_typed=self.precision in ("fp32", "tf32"))
         profile = profile_for(network[1], feeds)
         cached = None
         if self.cache:
-            plugins = [hashlib.sha256(Path(path).read_bytes()).hexdigest() for path in self.plugins or ()]
+            plugins = [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
             options = self.precision, self.optimization_level, self.workspace
             cached = CachedEngine([fingerprint(model), profile, options, plugins])
             if not rebuild and (plan := cached.read()) is not None:

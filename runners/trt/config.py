@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from onnxchain.loaders.graph.errors import InputError
 from onnxchain.runners.trt import library
 from onnxchain.runners.trt.profiles import Profile
 
+_log = logging.getLogger(__name__)
 _PRECISIONS = ("fp16", "int8", "fp8", "bf16")
 _FLAGS = {
     **{name: name.upper() for name in _PRECISIONS},
@@ -65,14 +67,21 @@ class CreateConfig:
             config.set_memory_pool_limit(pool, size)
         for number, given in enumerate(self.profiles or [Profile()]):
             profile = Profile(given).fill_defaults(network)
-            library.forget_errors()
-            if profile and config.add_optimization_profile(profile.to_trt(builder, network)) < 0:
-                raise library.failure(f"refuses profile {number}")
+            with library.explained(refusal := f"refuses profile {number}"):
+                if profile and config.add_optimization_profile(profile.to_trt(builder, network)) < 0:
+                    raise library.failure(refusal)
         if not library.is_rtx():
-            path = self.load_timing_cache
-            timings = Path(path).read_bytes() if path and Path(path).is_file() else b""
-            config.set_timing_cache(config.create_timing_cache(timings), False)
+            self._attach_timing_cache(config)
         return config
+
+    def _attach_timing_cache(self, config: Any) -> None:
+        """Even an empty one, since a build keeps its timings only in a cache that it was given."""
+        if self.load_timing_cache and (path := Path(self.load_timing_cache).expanduser()).is_file():
+            timings = config.create_timing_cache(path.read_bytes())
+            if timings is not None and config.set_timing_cache(timings, False):
+                return
+            _log.warning("The timing cache %s is not used: it is damaged, or from another GPU or TensorRT.", path)
+        config.set_timing_cache(config.create_timing_cache(b""), False)
 
 
 def create_config(builder: Any, network: Any, *arguments: Any, **options: Any) -> Any:

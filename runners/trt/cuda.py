@@ -18,6 +18,11 @@ def require_gpu(purpose: str = "run a model") -> None:
     """Raise unless there is a GPU. Without one, some calls into TensorRT end the process."""
     try:
         status, count = runtime().cudaGetDeviceCount()
+        if status.name == "cudaErrorInsufficientDriver" and (driver := _call("cudaDriverGetVersion") // 1000):
+            raise BackendError(
+                f"the NVIDIA driver is for CUDA {driver}, which is too old for the installed cuda-bindings. "
+                f"Update it, or install cuda-bindings {driver} and a TensorRT for CUDA {driver}."
+            )
         cause = status.name if int(status) else None if count else "no device"
     except RuntimeError:
         cause = "no CUDA library"

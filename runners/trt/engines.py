@@ -137,8 +137,9 @@ def deserialize(plan: Any, runtime: Any = None) -> Any:
     trt = library.tensorrt()
     cuda.require_gpu("load an engine")
     trt.init_libnvinfer_plugins(library.logger(), "")
-    library.forget_errors()
-    engine = (runtime or trt.Runtime(library.logger())).deserialize_cuda_engine(plan)
+    with library.explained("cannot start"):
+        runtime = runtime or trt.Runtime(library.logger())
+    engine = runtime.deserialize_cuda_engine(plan)
     if engine is None:
         raise library.failure("cannot load the engine")
     return engine

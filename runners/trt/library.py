@@ -7,9 +7,11 @@ import importlib.util
 import logging
 import os
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from onnxchain.loaders.graph.errors import BackendError, InputError, import_extra
+from onnxchain.loaders.graph.errors import BackendError, InputError, import_extra, one_line
 
 _log = logging.getLogger(__name__)
 _STANDARD, _RTX = "tensorrt", "tensorrt_rtx"
@@ -28,7 +30,10 @@ def tensorrt() -> Any:
         )
     if name not in (_STANDARD, _RTX):
         raise InputError(f"ONNXCHAIN_TENSORRT must be {_STANDARD} or {_RTX}, not {name!r}.")
-    module = import_extra(name, name.replace("_", "-"))
+    try:
+        module = import_extra(name, name.replace("_", "-"))
+    except (ImportError, OSError) as error:  # its shared libraries come in a package of their own
+        raise BackendError(f"{name} is installed but does not load: {one_line(error)}") from error
     if name == _STANDARD and int(module.__version__.split(".")[0]) < 10:
         raise BackendError(f"TensorRT {module.__version__} is too old. Install version 10 or later.")
     return module
@@ -59,8 +64,18 @@ def forget_errors() -> None:
     _errors.clear()
 
 
-def failure(what: str) -> BackendError:
+def failure(what: str, otherwise: str | None = None) -> BackendError:
     """An error with the first cause that was logged since `forget_errors`. The later ones follow from it."""
-    cause = next(iter(_errors), None)
+    cause = next(iter(_errors), otherwise)
     _errors.clear()
     return BackendError(f"TensorRT {what}: {cause}" if cause else f"TensorRT {what}.")
+
+
+@contextmanager
+def explained(what: str) -> Iterator[None]:
+    """For the calls that fail by raising, with a text that says little. A constructor raises `TypeError`."""
+    forget_errors()
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        raise failure(what, one_line(error)) from error

@@ -6,6 +6,7 @@ import ctypes
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
@@ -32,9 +33,10 @@ class LoadPlugins(Loader[Any]):
 
     def load(self, upstream: Upstream) -> Any:
         library.tensorrt()  # they link to its libraries
-        for path in [self.plugins] if isinstance(self.plugins, str | os.PathLike) else self.plugins or ():
+        for path in plugin_paths(self.plugins):
             try:
-                ctypes.CDLL(os.fspath(path))
+                # A bare name is looked for among the system's libraries, and never in the working folder.
+                ctypes.CDLL(os.fspath(path.absolute() if path.is_file() else path))
             except OSError as error:
                 raise InputError(f"cannot load the plugin library: {one_line(error)}") from error
         return Evaluation([self.obj]).result(self.obj)
@@ -81,14 +83,21 @@ network_from_onnx_bytes = immediate(NetworkFromOnnxBytes)
 network_from_onnx_path = immediate(NetworkFromOnnxPath)
 
 
+def plugin_paths(plugins: FilePath | Sequence[FilePath] | None) -> list[Path]:
+    return [
+        Path(path).expanduser() for path in ([plugins] if isinstance(plugins, str | os.PathLike) else plugins or ())
+    ]
+
+
 def _parse(graph: Graph, options: NetworkFromOnnxBytes | NetworkFromOnnxPath) -> Network:
     trt = library.tensorrt()
     if not library.is_rtx():
         cuda.require_gpu("build an engine (TensorRT-RTX does not)")
     trt.init_libnvinfer_plugins(library.logger(), "")
-    builder = trt.Builder(library.logger())
-    typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
-    network = builder.create_network(1 << int(typed) if options.strongly_typed and typed is not None else 0)
+    with library.explained("cannot start"):
+        builder = trt.Builder(library.logger())
+    typed = 1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
+    network = builder.create_network(typed if options.strongly_typed else 0)
     parser = trt.OnnxParser(network, library.logger())
     for flag in options.flags or ():
         parser.set_flag(flag)
@@ -112,8 +121,10 @@ def _describe(error: Any, graph: Graph) -> str:
         reason = "the op is not supported, and no plugin provides it"
     if error.node() < 0 or not error.node_operator():
         return reason
-    # A node without a name is known by what it makes.
+    # A node without a name is known by what it makes. In a subgraph or a function, the index is the outermost node's.
     nodes = list(graph.index.main.nodes)
-    if not error.node_name() and error.node() < len(nodes) and nodes[error.node()].op_type == error.node_operator():
-        return f"{nodes[error.node()]}: {reason}"
+    if not error.node_name() and error.node() < len(nodes):
+        node = nodes[error.node()]
+        inner = "" if node.op_type == error.node_operator() else f"{error.node_operator()} within "
+        return f"{inner}{node}: {reason}"
     return f"{error.node_operator()} node {error.node_name()!r}: {reason}"

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.loaders.graph.errors import BackendError, InputError, nearest
 from onnxchain.runners.feeds import Feed, fits
 
 _log = logging.getLogger(__name__)
@@ -70,10 +70,14 @@ def profile_for(network: Any, feeds: Sequence[Feed]) -> Profile:
     profile = Profile()
     by_size = sorted(feeds, key=lambda feed: sum(np.size(value) for value in feed.values()))
     for name, tensor in _inputs(network).items():
-        if _needs_range(tensor) and (values := [feed[name] for feed in by_size if name in feed]):
+        values = [feed[name] for feed in by_size if name in feed]
+        if misfits := [np.shape(value) for value in values if not fits(np.shape(value), tensor.shape)]:
+            raise BackendError(
+                f"TensorRT gives {name!r} the shape {list(tensor.shape)}, and a feed has {list(misfits[0])}. "
+                "It takes an input of unknown rank for a scalar: declare the shape with SetInputShapes."
+            )
+        if values and _needs_range(tensor):
             rows = [np.ravel(value) if tensor.is_shape_tensor else np.shape(value) for value in values]
-            if len(set(map(len, rows))) > 1:
-                raise InputError(f"the feeds give {name!r} different ranks, and an engine takes only one.")
             profile.add(name, np.min(rows, axis=0), rows[-1], np.max(rows, axis=0))
     return profile
 

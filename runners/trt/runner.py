@@ -90,11 +90,21 @@ class TrtRunner(BaseRunner):
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         if fixed := [name for name in feed_dict if name not in self._inputs]:
             raise BackendError(f"the engine has no input {listed(fixed)}. An input with a default becomes a constant.")
+        try:
+            return self._run(feed_dict)
+        finally:
+            # The next `infer_shapes` would write to a host output that is now the caller's, or freed.
+            for port in (*self._inputs.values(), *self._outputs):
+                if port.on_host:
+                    self.context.set_tensor_address(port.name, 0)
+
+    def _run(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         library.forget_errors()
         # TensorRT reads and writes host tensors as late as it runs, so these stay alive until the end.
         on_host = {port.name: self._bind_input(name, port, feed_dict[name]) for name, port in self._inputs.items()}
-        if unknown := self.context.infer_shapes():
-            raise library.failure(f"cannot derive shapes without {listed(unknown)}")
+        with library.explained("finds that the inputs' shapes do not go together"):
+            if unknown := self.context.infer_shapes():
+                raise library.failure(f"cannot derive shapes without {listed(unknown)}")
         shapes = {port.name: self._bind_output(port, on_host) for port in self._outputs}
         self._allocator.shapes, self._allocator.error = {}, None
         queued = self.context.execute_async_v3(self._device.stream)
@@ -141,8 +151,8 @@ class TrtRunner(BaseRunner):
     def _select(self, index: int) -> None:
         if not 0 <= index < self.engine.num_optimization_profiles:
             raise InputError(f"there is no profile {index}: the engine has {self.engine.num_optimization_profiles}.")
-        if not self.context.set_optimization_profile_async(index, self._device.stream):
-            raise library.failure(f"cannot switch to profile {index}")
+        with library.explained(f"cannot switch to profile {index}"):
+            self.context.set_optimization_profile_async(index, self._device.stream)
 
     def _port(self, name: str) -> _Port:
         trt, kind = library.tensorrt(), self.engine.get_tensor_dtype(name).name

@@ -61,7 +61,8 @@ def test_a_real_engine_is_saved_loaded_and_run(tensorrt, tmp_path, case):
     profile = Profile()
     for name, shapes in ranges.items():
         profile.add(name, *shapes)
-    SaveEngine(EngineFromNetwork(NetworkFromOnnxBytes(model), CreateConfig(profiles=[profile])), tmp_path / "e").run()
+    network = NetworkFromOnnxBytes(model, strongly_typed=True)
+    SaveEngine(EngineFromNetwork(network, CreateConfig(profiles=[profile])), tmp_path / "e").run()
     cases.assert_runs(TrtRunner(EngineFromPath(tmp_path / "e")), model, feeds)
 
 

@@ -1,6 +1,9 @@
 """Real engines, built by TensorRT-RTX, which needs no GPU."""
 
 import json
+import shutil
+import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from onnxchain import (
     NetworkFromOnnxPath,
     Profile,
     SaveEngine,
+    SetInputShapes,
     TrtBackend,
     TrtRunner,
 )
@@ -62,6 +66,65 @@ def test_a_parser_error_names_the_node(nodes, named):
         NetworkFromOnnxBytes(model)()
 
 
+def test_a_parser_error_in_a_branch_names_the_node_around_it():
+    model = parse(
+        """g (bool c, float[2, 2] x) => (float y) { r = Relu(x) y = If(c) <
+        then_branch = t () => (float a) { a = Det(r) }, else_branch = e () => (float b) { b = Det(x) }> }"""
+    )
+    with pytest.raises(BackendError, match="Det within the If node that makes 'y'"):
+        NetworkFromOnnxBytes(model)()
+
+
+def test_an_input_of_unknown_rank_does_not_build_as_a_scalar():
+    model, feeds = dense(), [{"x": noise(2, 64)}]
+    model.graph.node[0].op_type = "Add"
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(BackendError, match=r"gives 'x' the shape \[\], and a feed has \[2, 64\].*SetInputShapes"):
+        TrtBackend()._plan(to_graph(model), feeds)
+    assert TrtBackend()._plan(to_graph(SetInputShapes(model, {"x": [64, 64]})()), [{"x": noise(64, 64)}])[0]
+
+
+def test_a_builder_that_does_not_start_gives_the_cause_that_was_logged(monkeypatch):
+    def builder(logger):
+        logger.log(trt.ILogger.Severity.ERROR, "CUDA initialization failure with error: 35")
+        raise TypeError("pybind11::init(): factory function returned nullptr")
+
+    monkeypatch.setattr(trt, "Builder", builder)
+    with pytest.raises(BackendError, match="cannot start: CUDA initialization failure"):
+        NetworkFromOnnxBytes(dense())()
+
+
+def test_a_tensorrt_without_its_libraries_is_one_line(tmp_path, monkeypatch):
+    (tmp_path / "tensorrt.py").write_text("raise ImportError('libnvinfer.so.10: cannot open shared object file')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("ONNXCHAIN_TENSORRT", "tensorrt")
+    with pytest.raises(BackendError, match="installed but does not load: libnvinfer"):
+        library.tensorrt.__wrapped__()
+
+
+@pytest.mark.parametrize(("is_accepted", "attached"), [(True, [b"old"]), (False, [b"old", b""])])
+def test_a_timing_cache_from_another_gpu_gives_way_to_an_empty_one(
+    tmp_path, monkeypatch, caplog, is_accepted, attached
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "timings").write_bytes(b"old")
+    config = mock.Mock(trt.IBuilderConfig, create_timing_cache=bytes)  # that of TensorRT-RTX accepts anything
+    config.set_timing_cache.return_value = is_accepted
+    CreateConfig(load_timing_cache="~/timings")._attach_timing_cache(config)
+    assert [call.args[0] for call in config.set_timing_cache.mock_calls] == attached
+    assert ("is not used" in caplog.text) != is_accepted
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="there is no C compiler")
+def test_a_plugin_library_in_the_working_folder_is_loaded_and_is_part_of_the_key(tmp_path, monkeypatch):
+    source = '#include <stdio.h>\n__attribute__((constructor)) void f() { fclose(fopen("seen", "w")); }'
+    monkeypatch.chdir(tmp_path)
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", "p.so"], input=source, text=True, check=True)
+    for plugins, is_cached in [(None, False), (["p.so"], False), ("p.so", True)]:
+        assert TrtBackend(plugins=plugins)._plan(to_graph(dense()), [{"x": noise(2, 64)}])[1] == is_cached
+    assert (tmp_path / "seen").exists()
+
+
 def test_a_build_error_gives_the_cause_that_was_logged():
     model = parse("g (float[N] a, float[M] b) => (float[N] y) { [sum] y = Add(a, b) }")
     config = CreateConfig(profiles=[Profile().add("a", [2], [2], [2]).add("b", [3], [3], [3])])
@@ -78,6 +141,8 @@ def test_bad_settings_are_refused_before_tensorrt_can_ignore_them(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             config(builder, network)
+    with pytest.raises(BackendError, match="refuses profile 0: "):
+        CreateConfig(profiles=[Profile().add("x", [-1, 64], [1, 64], [1, 64])])(builder, network)
     with pytest.raises(InputError, match="min <= opt <= max"):
         Profile().add("x", [2], [1], [3])
     with pytest.raises(InputError, match=r"absent\.so"):

@@ -39,7 +39,7 @@ def test_the_doubles_have_only_methods_of_the_real_classes_with_their_parameters
             original = getattr(getattr(trt, real), name)
             assert isinstance(member, property) == isinstance(original, property), name
             if not isinstance(member, property):
-                overloads = re.findall(rf"{name}\((self.*)\) ->", original.__doc__)
+                overloads = re.findall(rf"{name}\((self.*)\) ->", re.sub(r"<[\w.]+: \d+>", "", original.__doc__))
                 required = [re.findall(r"(\w+): [^,=]+(?:,|$)", overload) for overload in overloads]
                 assert list(inspect.signature(member).parameters) in required, name
 
@@ -72,6 +72,20 @@ def test_a_shape_outside_the_profile_is_an_error_until_another_profile_is_chosen
         assert runner.infer({"x": noise(5, 3)})["y"].shape == (5, 3)
     with pytest.raises(InputError, match="no profile 3"):
         TrtRunner(doubles.Engine(SCALE, device), optimization_profile=3).activate()
+
+
+def test_shapes_that_clash_are_explained_by_what_was_logged(device):
+    model = parse("g (float[N] a, float[M] b) => (float[N] y) { [sum] y = Add(a, b) }")
+    with TrtRunner(doubles.Engine(model, device)) as runner:
+        with pytest.raises(BackendError, match=r"do not go together: .*'sum'"):
+            runner.infer({"a": noise(2), "b": noise(3)})
+        assert_same_value(runner.infer({"a": noise(2), "b": noise(2)})["y"], 2 * noise(2))
+
+
+def test_a_driver_that_is_too_old_is_not_called_a_missing_gpu(device):
+    device.cudaGetDeviceCount = lambda: (real_cuda.cudaError_t.cudaErrorInsufficientDriver, None)
+    with pytest.raises(BackendError, match="driver is for CUDA 12, which is too old"):
+        cuda.require_gpu()
 
 
 def test_bytes_of_another_type_never_reach_the_engine(device):

@@ -12,7 +12,11 @@ CASES = {
     "growing and empty": (SCALE, {"x": [(0, 3), (2, 3), (8, 3)]}, [{"x": noise(n, 3)} for n in (2, 8, 0, 1)]),
     "strided": (SCALE, {"x": [(2, 3)] * 3}, [{"x": noise(3, 2).T}]),
     "bfloat16": (NARROW, {"x": [(3,)] * 3}, [{"x": noise(3)}]),
-    "shape input": (RESHAPE, {"to": [(2, 2), (2, 3), (3, 3)]}, [{"x": noise(6), "to": np.array([3, 2])}]),
+    "shape input": (
+        RESHAPE,
+        {"to": [(2, 2), (2, 3), (3, 3)]},
+        [{"x": noise(6), "to": np.array(to)} for to in ([3, 2], [2, 3])],
+    ),
     "data-dependent": (
         NONZERO,
         {"x": [(1,), (3,), (8,)]},

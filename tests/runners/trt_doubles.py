@@ -8,6 +8,7 @@ import tensorrt_rtx as trt
 from cuda.bindings import runtime as real
 
 from onnxchain.loaders.graph import dtypes, ort, protos
+from onnxchain.runners.trt import library
 
 OK, INVALID = real.cudaError_t.cudaSuccess, real.cudaError_t.cudaErrorInvalidValue
 TYPES = {"float32": "FLOAT", "bfloat16": "BF16", "int64": "INT64", "bool": "BOOL"}
@@ -23,6 +24,9 @@ class Cuda:
 
     def cudaGetDeviceCount(self):
         return OK, 1
+
+    def cudaDriverGetVersion(self):
+        return OK, 12040
 
     def cudaGetDevice(self):
         return OK, 0
@@ -121,8 +125,10 @@ class Context:
     engine = property(lambda self: self._engine)
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
+        if stream_handle not in self._cuda.streams:
+            raise RuntimeError("no such stream")  # the bindings never return False here
         self._profile = profile_index
-        return stream_handle in self._cuda.streams
+        return True
 
     def set_input_shape(self, name, shape):
         declared, most = self._engine.get_tensor_shape(name), self._engine._profiles[self._profile]
@@ -139,7 +145,18 @@ class Context:
         return isinstance(output_allocator, trt.IOutputAllocator)
 
     def infer_shapes(self):
-        return [name for name in self._engine._inputs if name not in self._shapes]
+        """As the real one, it raises for shapes that clash, and writes to each host output that has an address."""
+        if unknown := [name for name in self._engine._inputs if name not in self._shapes]:
+            return unknown
+        try:
+            values = self._compute()
+        except Exception as error:
+            library.logger().log(trt.ILogger.Severity.ERROR, str(error))
+            raise RuntimeError("infer_shapes error code: -1") from None
+        for name, value in values.items():
+            if name in self._engine._on_host and self._addresses.get(name):
+                ctypes.memmove(self._addresses[name], value.tobytes(), value.nbytes)
+        return []
 
     def get_tensor_shape(self, name):
         if "data" in protos.declared_shape(self._engine._all[name]):
