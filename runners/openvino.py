@@ -26,7 +26,12 @@ from onnxchain.runners.model_runner import ModelRunner
 
 _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
-_NOT_IN_NUMPY = {"bf16": ml_dtypes.bfloat16, "f8e4m3": ml_dtypes.float8_e4m3fn, "f8e5m2": ml_dtypes.float8_e5m2}
+_NOT_IN_NUMPY = {
+    "bf16": ml_dtypes.bfloat16,
+    "f8e4m3": ml_dtypes.float8_e4m3fn,
+    "f8e5m2": ml_dtypes.float8_e5m2,
+    "f8e8m0": ml_dtypes.float8_e8m0fnu,
+}
 
 
 @dataclass(frozen=True)
@@ -89,6 +94,7 @@ class OpenVinoRunner(ModelRunner):
         if graph.header.functions:  # which it does not read
             inline_functions(graph)
         compiled = self._compile(graph)
+        self._require_precision(compiled)
         # It merges names, as of an Identity's input and output, so tensors go by position where they can.
         self._outputs, self._inputs = [tensor.name for tensor in graph.index.main.outputs], list(model_inputs(graph))
         if len(compiled.inputs) != len(self._inputs):
@@ -114,6 +120,15 @@ class OpenVinoRunner(ModelRunner):
                 return core.compile_model(model, options.device, {**properties, **options.properties})
             except Exception as error:
                 raise BackendError(f"OpenVINO cannot load the model: {_explain(error)}") from error
+
+    def _require_precision(self, compiled: Any) -> None:
+        """It takes the precision as a hint, and uses another in silence on a device that lacks it."""
+        if _PRECISION_HINT in compiled.get_property("SUPPORTED_PROPERTIES"):  # AUTO and HETERO do not tell
+            used, options = compiled.get_property(_PRECISION_HINT).get_type_name(), self._options
+            if used != _PRECISIONS[options.precision]:
+                raise BackendError(
+                    f"OpenVINO cannot compute in {options.precision} on this {options.device}, and would use {used}."
+                )
 
     def deactivate_impl(self) -> None:
         self._request = None
@@ -161,7 +176,8 @@ def _to_tensor(array: Any) -> Any:
             tensor = library.Tensor(getattr(library.Type, name), library.Shape(array.shape))
             tensor.data.view(dtype)[...] = array
             return tensor
-    return library.Tensor(np.array(array, order="C"))
+    # It does not know `longlong`, and only a view turns that into the equal `int64`.
+    return library.Tensor(np.array(array, array.dtype.name, order="C").view(array.dtype.name))
 
 
 def _to_array(tensor: Any) -> Any:

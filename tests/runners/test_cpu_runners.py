@@ -140,6 +140,41 @@ def test_openvino_computes_in_float32_unless_told_otherwise():
         OpenVinoBackend(properties={"INFERENCE_PRECISION_HINT": "bf16"})
 
 
+@pytest.mark.parametrize(("precision", "name"), [("fp16", "f16"), ("bf16", "bf16")])
+def test_openvino_computes_in_the_precision_asked_for_or_refuses(precision, name):
+    core = pytest.importorskip("openvino").Core()
+    compiled = core.compile_model(DEMO, "CPU", {"INFERENCE_PRECISION_HINT": name})
+    used, backend = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name(), OpenVinoBackend("CPU", precision)
+    if used == name:
+        assert compare(DEMO, DEMO, candidate_runner=backend)
+    else:
+        with pytest.raises(BackendError, match=f"cannot compute in {precision} on this CPU, and would use {used}"):
+            compare(DEMO, DEMO, candidate_runner=backend)
+
+
+def test_openvino_runs_on_a_device_that_does_not_tell_its_precision():
+    pytest.importorskip("openvino")
+    assert compare(DEMO, DEMO, candidate_runner=OpenVinoBackend("HETERO:CPU"))
+
+
+def test_openvino_takes_long_long_for_int64():
+    pytest.importorskip("openvino")
+    with OpenVinoRunner(parse("g (int64[2] x) => (int64[2] y) { y = Neg(x) }")) as runner:
+        assert runner.infer({"x": np.array([1, 2], np.longlong)})["y"].tolist() == [-1, -2]
+
+
+def test_openvino_gives_float8e8m0_as_numbers_and_not_as_their_bits():
+    if pytest.importorskip("openvino").__version__ < "2026.5":
+        pytest.skip("an older OpenVINO may not read the type")
+    model = parse(
+        "g (float[2] a, float8e8m0[2] b) => (float8e8m0[2] x, float[2] y) { x = Cast<to=24>(a) y = Cast<to=1>(b) }", 24
+    )
+    values = np.float32([0.5, 4])
+    with OpenVinoRunner(model) as runner:
+        outputs = runner.infer({"a": values, "b": values.astype(ml_dtypes.float8_e8m0fnu)})
+    assert [outputs[name].astype(np.float32).tolist() for name in "xy"] == [[0.5, 4]] * 2
+
+
 def test_openvino_narrowing_int64_is_a_mismatch_and_not_hidden():
     pytest.importorskip("openvino")
     model = parse("g (int64[2] x) => (int64[2] y) { y = Add(x, x) }")
