@@ -8,8 +8,9 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
 
 from onnxchain.loaders.graph.errors import OnnxchainError, import_extra, one_line
 from onnxchain.loaders.loading import OnnxFromPath
@@ -138,6 +139,8 @@ class _ClusterExecutor(Executor):
         return result
 
     def _submit(self, work: Callable[[], Any], gpu: bool, is_alone: bool = False) -> Callable[[], Any]:
+        if self._client.status != "running":
+            return _lost
         # The scheduler gives a task to another worker when its own dies.
         key = f"onnxchain-{os.urandom(8).hex()}"
         future = self._client.submit(work, key=key, resources={GPU: 1} if gpu else None)
@@ -164,11 +167,13 @@ class _ClusterExecutor(Executor):
         while self._wait(future, gpu):
             try:
                 return future.result(timeout=PATIENCE)
-            except TimeoutError:  # its worker died before handing the result over
-                continue
+            except CancelledError:
+                _lost()
             except OnnxchainError:
                 raise
             except Exception as error:
+                if isinstance(error, TimeoutError) and future.status != "error":
+                    continue  # its worker died before handing the result over
                 if type(error).__name__ == "KilledWorker":
                     raise _KilledError("every worker that took this task died. It may crash its backend.") from error
                 raise OnnxchainError(f"on the cluster: {type(error).__name__}: {one_line(error)}") from error
@@ -186,12 +191,14 @@ class _ClusterExecutor(Executor):
                 self._stranded_since.pop(gpu, None)
             elif time.monotonic() - self._stranded_since.setdefault(gpu, time.monotonic()) > PATIENCE:
                 return False
-            try:
-                with self._client.as_current():
-                    distributed.wait([future], timeout=1)
-            except TimeoutError:
-                continue
+            with suppress(TimeoutError, CancelledError), self._client.as_current():
+                distributed.wait([future], timeout=1)
         return True
+
+
+def _lost() -> NoReturn:
+    """Dask cancels every task when the connection breaks, and does not take them up again."""
+    raise OnnxchainError("the connection to the Dask scheduler was lost.")
 
 
 def _groups(models: Mapping[str, Model]) -> list[dict[str, Model]]:

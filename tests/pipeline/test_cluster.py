@@ -2,10 +2,11 @@ import json
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 
-from onnxchain.pipeline.suite import cluster
+from onnxchain.pipeline.suite import cluster, tasks
 from onnxchain.runners.cache_folder import cache_folder
 from support import command, python
 
@@ -38,10 +39,10 @@ def substance(report):
     return list(map(substance, report)) if isinstance(report, list) else report
 
 
-@pytest.fixture(scope="module")
-def dask(tmp_path_factory):
-    """A scheduler's address, and its two workers, and what starts another. None has the client's working folder."""
-    folder, started = tmp_path_factory.mktemp("dask"), []
+@contextmanager
+def real_cluster(folder, workers):
+    """A scheduler's address, its process and the workers', and what starts another. None has the client's folder."""
+    started = []
 
     def start(*arguments):
         local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
@@ -50,23 +51,29 @@ def dask(tmp_path_factory):
 
     try:
         start("scheduler", "--port", "0")
-        for _ in range(2):
+        for _ in range(workers):
             start("worker", "--no-nanny", "--nthreads", "1")
         deadline = time.monotonic() + 60
         while not (folder / "s.json").exists() and time.monotonic() < deadline:
             time.sleep(0.1)
         with distributed.Client(scheduler_file=str(folder / "s.json"), set_as_default=False) as client:
-            client.wait_for_workers(2, timeout=60)
+            client.wait_for_workers(workers, timeout=60)
             address = client.scheduler.address
-        yield address, started[1:], start
+        yield address, started[:], start
     finally:
         for process in started:
             process.kill()
             process.wait()
 
 
+@pytest.fixture(scope="module")
+def dask(tmp_path_factory):
+    with real_cluster(tmp_path_factory.mktemp("dask"), 2) as parts:
+        yield parts
+
+
 def test_a_cluster_that_loses_a_worker_gives_the_serial_report(project, dask):
-    address, workers, _ = dask
+    address, (_, *workers), _ = dask
     project.write(SUITE)
     project.write(KILLS_ITS_WORKER_ONCE, "s.py")
     project.write("", "armed")
@@ -95,6 +102,30 @@ def test_tensorrt_waits_for_a_worker_with_a_gpu(project, dask, monkeypatch):
     assert ('--resources "GPU=1"' in lacking["reason"], other["verdict"]) == (True, "pass")
     start("worker", "--no-nanny", "--nthreads", "1", "--resources", "GPU=1")
     assert "GPU=1" not in str(project.run("--scheduler", address)["checks"][0]["reason"])
+
+
+def test_a_task_that_raises_a_timeout_is_an_error_and_is_not_waited_for_again(project, dask, monkeypatch):
+    def judge(*arguments):
+        raise TimeoutError("the shared folder does not answer")
+
+    monkeypatch.setattr(tasks, "judge", judge)
+    project.write("checks: [builds: a.onnx]")
+    (check,) = project.run("--scheduler", dask[0])["checks"]
+    assert (check["verdict"], "does not answer" in check["reason"]) == ("error", True)
+
+
+def test_losing_the_scheduler_gives_a_report_of_errors(project, tmp_path_factory):
+    project.write("""
+        models: {m: {from: a.onnx, steps: [EditGraph: {func: edit, script: s.py}, SaveOnnx: b.onnx]}}
+        checks: [builds: m]
+    """)
+    project.write("checks: [builds: b.onnx]", "later.yaml")  # it is handed out only after the loss
+    with real_cluster(tmp_path_factory.mktemp("dask"), 1) as (address, (scheduler, _), _):
+        project.write(f"import os\ndef edit(graph): os.kill({scheduler.pid}, 9)", "s.py")
+        report = project.run("later.yaml", "--scheduler", address)
+    assert [check["verdict"] for check in report["checks"]] == ["error", "error"]
+    assert all("connection to the Dask scheduler was lost" in model["error"] for model in report["models"])
+    assert report["result"].exit_code == 3
 
 
 def test_jobs_gives_the_serial_report(project):
