@@ -48,7 +48,7 @@ def test_a_frozen_graph_agrees_with_tensorflow(tmp_path, opset, optimize):
 
 
 def test_a_config_imports_a_graph_at_a_chosen_output(tmp_path):
-    tf.io.write_graph(frozen(convolve), str(tmp_path), "model.pbtxt")
+    (tmp_path / "model.pbtxt").write_text(str(frozen(convolve).as_graph_def()))
     steps = "[GraphFromFrozen: {path: model.pbtxt, outputs: [Relu]}, OnnxFromTfGraph: {opset: 13}, SaveOnnx: m.onnx]"
     (tmp_path / "c.yaml").write_text(f"models:\n  imported: {steps}\n")
     assert command("run", tmp_path / "c.yaml").exit_code == 0
