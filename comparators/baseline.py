@@ -76,6 +76,8 @@ class _Recorder:
     def record(self, candidate: Graph | None) -> Baseline:
         if feeds := given_feeds(self._inputs, self._side.graph):
             baseline = Baseline(feeds, self._run_all(feeds))
+            if unused := [key for key in ("dims", "shapes", "ranges", "count") if getattr(self._inputs, key)]:
+                baseline.warnings.append(f"real feeds are given, so these have no effect: {', '.join(unused)}")
             self._test_repeats(baseline)
             return baseline
         generator = FeedGenerator(self._side.graph, self._inputs)

@@ -17,6 +17,7 @@ from onnxchain.comparators.tolerance import PRESETS, Tolerance, ToleranceLike, p
 from onnxchain.comparators.values import compare_values, merge, with_histogram
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import BackendError, InputError, listed
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.validation import require_sound
@@ -27,6 +28,8 @@ from onnxchain.runners.registry import as_backend
 
 _log = logging.getLogger(__name__)
 _SUPPLY = "Supply real feeds (`--inputs`, or `files` under `inputs`)"
+_Masks = Mapping[str, list[Array | None]]
+"""For each output to judge, the positions that count in each feed."""
 Recorder = Callable[[Side, Inputs, Graph], Baseline]
 """`record`, or a cache in front of it."""
 
@@ -105,6 +108,9 @@ def check(reference: Side, candidate: Side, criteria: Criteria, recorder: Record
 def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing, criteria: Criteria) -> CheckResult:
     """Run the candidate against a baseline. The tolerances include a default."""
     warnings = pairing.warnings + baseline.warnings
+    for tolerance in set(criteria.tolerances.values()):
+        if (tolerance.rel_l2 or 0) >= 1 and tolerance == Tolerance(tolerance.rel_l2):
+            warnings.append(f"under a relative L2 error of {tolerance.rel_l2:g}, even an output of zeros passes")
     result = CheckResult(
         reference=reference,
         candidate=candidate.name,
@@ -117,12 +123,13 @@ def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing,
         feeds = _candidate_feeds(baseline, candidate, pairing)
     except InputError as error:
         return replace(result, reason=f"the candidate does not take the reference's inputs: {error}")
+    masks = {name: masks_for(baseline, name, criteria.mask, candidate.graph) for name in pairing.outputs}
     _log.info("Loading %s", candidate.name)
     with candidate.start(feeds, criteria.inputs.seed) as runner:
-        outputs = _compare_outputs(baseline, candidate.name, runner, feeds, pairing.outputs, criteria)
+        outputs = _compare_outputs(baseline, candidate.name, runner, feeds, masks, criteria)
         versions = {"reference": baseline.version, "candidate": runner._version()}
     result = replace(result, versions={side: version for side, version in versions.items() if version})
-    verdict, reason, outputs = _conclude(baseline, outputs, criteria.mask)
+    verdict, reason, outputs = _conclude(baseline, outputs, masks)
     return replace(result, verdict=verdict, reason=reason, outputs=outputs)
 
 
@@ -135,10 +142,9 @@ def _candidate_feeds(baseline: Baseline, candidate: Side, pairing: Pairing) -> l
 
 
 def _compare_outputs(
-    baseline: Baseline, candidate: str, runner: BaseRunner, feeds: list[Feed], names: list[str], criteria: Criteria
+    baseline: Baseline, candidate: str, runner: BaseRunner, feeds: list[Feed], masks: _Masks, criteria: Criteria
 ) -> dict[str, OutputResult]:
-    masks = {name: masks_for(baseline, name, criteria.mask) for name in names}
-    results: dict[str, list[OutputResult]] = {name: [] for name in names}
+    results: dict[str, list[OutputResult]] = {name: [] for name in masks}
     _log.info("Running %s", candidate)
     for number, (feed, wanted) in enumerate(zip(feeds, baseline.outputs, strict=True)):
         try:
@@ -146,7 +152,7 @@ def _compare_outputs(
         except BackendError as error:
             shapes = ", ".join(f"{n} {list(shape)}" for n, shape in feed_shapes(feed).items())
             raise BackendError(f"{candidate} fails on feed {number} ({shapes}): {error}") from error
-        for name in names:
+        for name in masks:
             if name not in got:
                 reason = f"the candidate has no such output, only {listed(got, 4)}"
                 results[name].append(OutputResult(verdict=Verdict.MISMATCH, reason=reason))
@@ -161,7 +167,7 @@ def _compare_outputs(
 
 
 def _conclude(
-    baseline: Baseline, outputs: dict[str, OutputResult], mask: str | None
+    baseline: Baseline, outputs: dict[str, OutputResult], masks: _Masks
 ) -> tuple[Verdict, str | None, dict[str, OutputResult]]:
     verdict = worst(result.verdict for result in outputs.values())
     for name, result in outputs.items():
@@ -175,7 +181,7 @@ def _conclude(
     if not outputs:
         return Verdict.INCONCLUSIVE, "the candidate has no output that the reference computes.", outputs
 
-    doubts = {name: doubt for name in outputs if (doubt := _doubt(baseline, name, mask))}
+    doubts = {name: doubt for name in outputs if (doubt := _doubt(baseline, name, masks[name]))}
     if len(doubts) < len(outputs):
         noted = {n: replace(outputs[n], warnings=(*outputs[n].warnings, doubt)) for n, doubt in doubts.items()}
         return Verdict.PASS, None, outputs | noted
@@ -185,9 +191,8 @@ def _conclude(
     return Verdict.INCONCLUSIVE, reason, marked
 
 
-def _doubt(baseline: Baseline, name: str, mask: str | None) -> str | None:
+def _doubt(baseline: Baseline, name: str, keeps: list[Array | None]) -> str | None:
     """Why it means little that an output agrees."""
-    keeps = masks_for(baseline, name, mask)
     values = (out[name] if keep is None else out[name][keep] for out, keep in zip(baseline.outputs, keeps, strict=True))
     if all(map(is_blank, values)):
         return "the reference is empty or NaN on every feed"

@@ -25,7 +25,7 @@ from onnxchain.runners.packing import pack, unpack
 FORMAT = 1
 MANIFEST = "golden.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.npz")
-_UPDATE = "Record it with `onnxchain run --update-goldens`."
+_UPDATE = "Record it with `onnxchain run --update-goldens`, which takes it from its first candidate."
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,11 @@ class Golden:
     """What drew the random numbers. Only the same again draws the same."""
     origin: Mapping[str, Any]
     """The model's hash, the versions and the inputs that it was recorded with."""
+
+
+def golden_folder(path: Path) -> Path:
+    """A golden may also be named by its manifest."""
+    return path.parent if path.name == MANIFEST else path
 
 
 def write_golden(folder: Path, golden: Golden) -> None:

@@ -14,11 +14,12 @@ import onnx
 
 from onnxchain.comparators.baseline import Baseline, record
 from onnxchain.comparators.checking import Criteria, judge
-from onnxchain.comparators.golden_files import MANIFEST, Golden, read_golden, write_golden
+from onnxchain.comparators.golden_files import MANIFEST, Golden, golden_folder, read_golden, write_golden
 from onnxchain.comparators.masking import require_mask_input
-from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.results import CheckResult, Verdict
 from onnxchain.comparators.sides import Pairing, Side, label
-from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances, require_known_outputs
+from onnxchain.comparators.tolerance import Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
+from onnxchain.comparators.values import compare_values
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.errors import InputError, listed
@@ -54,13 +55,13 @@ def compare_golden(
 
 def check_golden(name: str, path: Path, candidate: Side, criteria: Criteria, update: bool) -> CheckResult:
     require_sound(candidate.graph)
-    path = path.parent if path.name == MANIFEST else path
+    path = golden_folder(path)
     if path.suffix == ".json":
         result = _judge(name, _from_polygraphy(path, candidate, criteria.inputs), candidate, criteria)
         return _warn(result, ["a file of Polygraphy's is only read, so it was not updated"] * update)
     if not update:
         golden = read_golden(path)
-        is_stale = criteria.inputs != Inputs() and golden.origin.get("inputs") != _describe(criteria.inputs)
+        is_stale = criteria.inputs != Inputs() and not _was_fed(golden, criteria.inputs, candidate)
         stale = "the golden was recorded with other inputs than are asked for now, and its own feeds were used"
         return _warn(_judge(name, golden, candidate, criteria), [stale] * is_stale)
     golden = _record(candidate, criteria.inputs)
@@ -102,6 +103,17 @@ def _record(side: Side, inputs: Inputs) -> Golden:
         "inputs": _describe(inputs),
     }
     return Golden(baseline, inputs.seed, side.preset, side.noise, origin)
+
+
+def _was_fed(golden: Golden, inputs: Inputs, candidate: Side) -> bool:
+    """Whether the golden's feeds are those that are asked for. Real ones count by their values."""
+    try:
+        real = given_feeds(inputs, candidate.graph)
+    except InputError:  # the golden's own feeds may still suit the candidate
+        return False
+    if real:
+        return compare_values(golden.baseline.feeds, real, Tolerance(rel_l2=0)).verdict is Verdict.PASS
+    return bool(golden.origin.get("inputs") == _describe(inputs))
 
 
 def _describe(inputs: Inputs) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +13,9 @@ from onnxchain.loaders.graph.dtypes import Array
 
 _CHUNK = 1 << 20
 _SHORT_ROW = 16
-_LEAST_FILL, _FILL_GAP = 1e4, 1e3
+_LEAST_FILL = 2.0**13  # the mildest mask in use is -10000, with a logit added
+_FILL_GAP, _MASK_GAP = 10, 5
+"""The powers of two by which fills exceed all other values, and the same if they are all negative."""
 ERROR_BINS = ("0", *(f"1e{power}" for power in range(-9, 4)), "inf")
 """The upper bound of each."""
 
@@ -29,11 +32,10 @@ class Distance:
 
 def distance(reference: Array, candidate: Array) -> Distance:
     """The distance between two matrices with at least one element."""
-    fill = _fill_value(reference)
-    if fill is None:
+    filled = _fills(reference)
+    if filled is None:
         return _distance(reference, candidate)
     # Beside a fill value such as -1e9, which masks logits, every other error would vanish.
-    filled = reference == fill
     rest = _distance(np.where(filled, 0, reference), np.where(filled, 0, candidate))
     apart = _distance(reference[filled][:, None], candidate[filled][:, None])
     return Distance(
@@ -62,13 +64,17 @@ def error_histogram(reference: Array, candidate: Array) -> Counter[str]:
     return counts
 
 
-def _fill_value(reference: Array) -> float | None:
-    """A value that dwarfs all others."""
-    peak = max(float(reference.min()), float(reference.max()), key=abs)
-    if abs(peak) < _LEAST_FILL:
+def _fills(reference: Array) -> Array | None:
+    """The places of values that dwarf all others. They differ where masks are added up, or to logits."""
+    if max(-float(reference.min()), float(reference.max())) < _LEAST_FILL:
         return None
-    others = float(np.abs(reference, where=reference != peak, out=np.zeros_like(reference)).max())
-    return peak if 0 < others < abs(peak) / _FILL_GAP else None
+    blocks = (reference[rows, columns] for rows, columns in _blocks(*reference.shape))
+    powers = sorted({int(power) for block in blocks for power in np.unique(np.frexp(block[block != 0])[1])})
+    for low, high in itertools.pairwise(powers):
+        least = 2.0 ** (high - 1)
+        if least >= _LEAST_FILL and high - low >= (_MASK_GAP if reference.max() < least else _FILL_GAP):
+            return np.asarray(np.abs(reference) >= least)
+    return None
 
 
 def _distance(reference: Array, candidate: Array) -> Distance:

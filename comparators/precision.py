@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 
 from onnxchain.comparators.tolerance import PRESETS
-from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph import editing, protos
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.pruning import prune
 from onnxchain.loaders.graph.schemas import QUANTIZING_OPS
 
 _QUANTIZED_HINTS = ("QLinear", "Integer", "Quantize", "QAttention", "QGemm", "QMoE", "NBits", "Bnb4")
@@ -20,7 +21,18 @@ def lowest(presets: Iterable[str]) -> str:
 
 
 def preset_of(graph: Graph) -> str:
-    model = graph.snapshot()
+    """What no output depends on does not count, or a leftover would loosen the check."""
+    if _preset_of(graph.snapshot()) == "fp32":
+        return "fp32"
+    live = graph.copy()
+    main = live.index.main
+    prune(main)
+    editing.set_inputs(main, [port for port in main.input_ports if port.tensor.is_used])
+    prune(main)
+    return _preset_of(live.skeleton())
+
+
+def _preset_of(model: ModelProto) -> str:
     types = {info.type.tensor_type.elem_type for info in (*model.graph.input, *model.graph.output)}
     types |= {tensor.data_type for tensor, _ in protos.all_tensors(model)}
     for node in protos.all_nodes(model):

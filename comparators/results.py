@@ -23,6 +23,11 @@ class Verdict(enum.StrEnum):
         return {"pass": 0, "mismatch": 1, "error": 3, "inconclusive": 4}[self]
 
 
+def verdict_of(exit_code: int) -> Verdict:
+    """What an error with this exit code amounts to. That of a `Verify` is a mismatch or inconclusive."""
+    return next((verdict for verdict in Verdict if verdict.exit_code == exit_code), Verdict.ERROR)
+
+
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
     return max(verdicts, key=list(Verdict).index, default=Verdict.PASS)
 

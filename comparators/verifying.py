@@ -14,6 +14,7 @@ from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph.errors import InputError, OnnxchainError
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graphsurgeon import OnnxFromGs
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs import InputsLike, as_inputs
 from onnxchain.runners.registry import as_backend
@@ -90,11 +91,11 @@ class TakeReference(Transform):
 
 
 def _chain_source(model: Any) -> Any:
-    source = model
+    source = first = model
     while isinstance(source, Loader) and source._continues and source.sources():
-        source = source.model if isinstance(source, Transform) else source.sources()[0]
-    # Whatever such a loader does to a model of its own is hidden, and would go unchecked.
-    is_opaque = isinstance(source, Loader) and source._has_own_call_impl()
+        first, source = source, source.model if isinstance(source, Transform) else source.sources()[0]
+    # Whatever such a loader, or the user's own surgery, has done to a model is hidden, and would go unchecked.
+    is_opaque = isinstance(first, OnnxFromGs) or (isinstance(source, Loader) and source._has_own_call_impl())
     if source is model or is_opaque:
         error = InputError("cannot tell which model this chain starts from and has changed. Give a reference.")
         error.step = Verify.__name__

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +34,10 @@ class StepRecord:
     """Whether its result came from the cache."""
 
 
+StepLog = dict[int, StepRecord]
+"""By the `id` of the step."""
+
+
 @dataclass
 class _Result:
     value: object
@@ -47,12 +51,14 @@ class Evaluation:
     def __init__(
         self,
         targets: Iterable[object],
-        observer: Callable[[object, StepRecord], None] | None = None,
+        log: StepLog | None = None,
         bare: object = None,
     ) -> None:
-        """`bare` is a loader whose own `call_impl` is already running."""
-        self._observer = observer
+        """Each step is measured and entered in `log`, if there is one. `bare` is a loader in its own `call_impl`."""
+        self.log = log
         self._bare = bare
+        self._recalled: set[int] = set()
+        """The steps whose results a cache has supplied."""
         self._results: dict[int, _Result | OnnxchainError] = {}
         self._sources: dict[int, tuple[object, ...]] = {}
         self._targets = list(targets)  # keeps them, and so their ids, alive
@@ -119,10 +125,10 @@ class Evaluation:
         for _, result in given:
             if isinstance(result, OnnxchainError):
                 raise result
-        upstream = Upstream([(s, r) for s, r in given if isinstance(r, _Result)], self._observer is not None)
+        upstream = Upstream([(s, r) for s, r in given if isinstance(r, _Result)], self.log is not None)
         name = type(step).__name__ if _is_loader(step) else getattr(step, "__name__", type(step).__name__)
         # The chains that a runner or a check evaluates for itself are not the user's progress.
-        _log.log(logging.INFO if self._observer else logging.DEBUG, "%s", name)
+        _log.log(logging.DEBUG if self.log is None else logging.INFO, "%s", name)
         started = time.perf_counter()
         try:
             value = self._perform(step, upstream)
@@ -148,9 +154,9 @@ class Evaluation:
             notes, value.notes = value.notes, []
         for note in notes:
             _log.info("%s: %s", name, note)
-        if self._observer is not None:
+        if self.log is not None:
             after = measure(value) if isinstance(value, Graph) else None
-            self._observer(step, StepRecord(name, seconds, before, after, tuple(notes)))
+            self.log[id(step)] = StepRecord(name, seconds, before, after, tuple(notes), id(step) in self._recalled)
 
 
 class Upstream:
@@ -190,4 +196,4 @@ class Upstream:
 
 
 def _is_loader(step: object) -> bool:
-    return hasattr(step, "_work") and not isinstance(step, type)
+    return hasattr(type(step), "_work")

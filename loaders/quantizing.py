@@ -20,6 +20,7 @@ from onnxchain.loaders.graph.errors import InputError, StepError, nearest
 from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.reading import read_model
+from onnxchain.loaders.graph.selecting import select_nodes
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.loaders.graph.writing import Layout, write_model
 
@@ -75,6 +76,7 @@ class QuantizeDynamic(Transform):
     def _check_arguments(self, graph: Graph) -> None:
         if self.weight_type not in (None, "int8", "uint8"):
             raise InputError(f"weight_type must be 'int8' or 'uint8', not {self.weight_type!r}.")
+        select_nodes(graph, self.op_types, None)
         names = [node.name for node in graph.nodes() if node.name]
         for name in set(as_list(self.keep_nodes)).difference(names):
             raise InputError(f"unknown node {name!r}.{nearest(name, names)}")

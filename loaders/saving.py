@@ -35,6 +35,8 @@ class SaveOnnx(Transform):
     def transform(self, graph: Graph) -> None:
         if hub.is_address(self.path):
             raise InputError(f"cannot save to {self.path}. Save to a file, and upload that with `hf upload`.")
+        if os.fspath(self.path).endswith("/"):
+            raise InputError(f"cannot write {self.path}: it names a folder. Give the path of a file.")
         require_sound(graph)
         layout = Layout(
             data_name=None if self.external_data_path is None else os.fspath(self.external_data_path),

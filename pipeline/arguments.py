@@ -9,6 +9,7 @@ from typing import Any
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.pipeline import document
 from onnxchain.pipeline.config import Config, ConfigBuilder
+from onnxchain.pipeline.declarations import step_names
 from onnxchain.pipeline.document import Entry, wrap
 from onnxchain.runners.shape_specs import split_nodename_and_shape
 
@@ -23,6 +24,11 @@ def overrides(assignments: Iterable[str]) -> dict[str, Entry]:
 
 
 def apply_config(source: str, target: str, steps: Sequence[str], verify: Mapping[str, Entry] | None) -> Config:
+    name = target.partition(":")[0]
+    if name.isidentifier() and not name.islower() and name in step_names():
+        raise InputError(f"{target!r} is a step, where the file to write should be. The order is IN OUT STEP…")
+    if ".onnx@" in target:
+        raise InputError(f"OUT takes no runner, as {target!r} has. For that, add the step 'Verify: {{runner: NAME}}'.")
     entries = [document.parse(step, f"step {number}", with_lines=False) for number, step in enumerate(steps, 1)]
     if verify is not None:
         entries.append(Entry({"Verify": Entry({"reference": Entry(source, ""), **verify}, "")}, ""))
@@ -41,7 +47,7 @@ def criteria_entries(
     dims: Sequence[str],
     shapes: Sequence[str],
     ranges: Sequence[str],
-    seed: int,
+    seed: int | None,
     tolerance: str | None,
     mask: str | None,
 ) -> dict[str, Entry]:
@@ -50,7 +56,7 @@ def criteria_entries(
     for name, value in _assignments("--dim", dims):
         sizes.setdefault(name, []).extend(value.split(","))
     spans = {name: value.split(",") for name, value in _assignments("--range", ranges)}
-    hints = {"files": list(inputs), "dims": sizes, "shapes": _shapes(shapes), "ranges": spans, "seed": seed}
+    hints = {"files": list(inputs), "dims": sizes, "shapes": _shapes(shapes), "ranges": spans, "seed": seed or 0}
     return {
         "inputs": wrap(hints, ""),
         "tolerance": document.parse(tolerance or "", "--tolerance", with_lines=False),

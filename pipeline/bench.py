@@ -10,8 +10,8 @@ from typing import Any, Generic, TypeVar
 
 from onnxchain.comparators.baseline import record
 from onnxchain.comparators.checking import Recorder
-from onnxchain.comparators.results import CheckResult, Verdict
-from onnxchain.loaders.evaluation import Evaluation, StepRecord, Upstream
+from onnxchain.comparators.results import CheckResult, verdict_of
+from onnxchain.loaders.evaluation import Evaluation, StepLog, StepRecord, Upstream
 from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.loading import OnnxFromPath
@@ -57,9 +57,9 @@ class Judged:
     """That of the error which ended it, if one did."""
 
 
-def failed(check: Check, reason: str, exit_code: int = 0) -> Judged:
+def failed(check: Check, reason: str, exit_code: int) -> Judged:
     names = {"reference": str(check.reference or ""), "candidate": str(check.candidate)}
-    return Judged(CheckResult(verdict=Verdict.ERROR, reason=reason, **names), exit_code=exit_code)  # type: ignore[arg-type]
+    return Judged(CheckResult(verdict=verdict_of(exit_code), reason=reason, **names), exit_code=exit_code)  # type: ignore[arg-type]
 
 
 class SourcedEvaluation(Evaluation):
@@ -68,10 +68,10 @@ class SourcedEvaluation(Evaluation):
     def __init__(
         self,
         targets: Iterable[object],
-        observer: Callable[[object, StepRecord], None],
+        log: StepLog,
         sources: Mapping[OnnxFromPath, Built],
     ) -> None:
-        super().__init__(targets, observer)
+        super().__init__(targets, log)
         self._opened = sources
         self.digests: dict[int, str | None] = {}
         """Of each step's result, by the step's id."""
@@ -104,9 +104,9 @@ class Bench:
     def make(
         self, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, Built], checked: frozenset[str]
     ) -> dict[str, Made[Built]]:
-        records: dict[int, StepRecord] = {}
+        log: StepLog = {}
         chains = [model.chain for model in models.values()]
-        evaluation = self.evaluation(chains, lambda step, record: records.update({id(step): record}), sources)
+        evaluation = self.evaluation(chains, log, sources)
         made = {}
         for name, model in models.items():
             outcome: dict[str, Any] = {}
@@ -119,7 +119,7 @@ class Bench:
             except OnnxchainError as error:
                 _log.debug("Going on after an error", exc_info=error)
                 outcome = {"error": str(error), "exit_code": error.exit_code}
-            made[name] = Made[Built](tuple(records[id(step)] for step in model.steps if id(step) in records), **outcome)
+            made[name] = Made[Built](model.records(log), **outcome)
         return made
 
     def judge(self, check: Check, models: Sequence[Built], chain: object) -> Judged:
@@ -142,10 +142,10 @@ class Bench:
     def evaluation(
         self,
         targets: Iterable[object],
-        observer: Callable[[object, StepRecord], None],
+        log: StepLog,
         sources: Mapping[OnnxFromPath, Built],
     ) -> SourcedEvaluation:
-        return SourcedEvaluation(targets, observer, sources)
+        return SourcedEvaluation(targets, log, sources)
 
     def verdict(
         self, check: Check, models: Sequence[Built], work: Callable[[Recorder], CheckResult]

@@ -35,7 +35,12 @@ class Binder:
         """An instance with the entry's arguments. A lone value or a list is the first of them."""
         declared = parameters(declaration)
         if declared and entry.value is not None and not isinstance(entry.value, dict) and _is_step(declaration):
-            given = {next(iter(declared)): entry}
+            first = next(iter(declared.values()))
+            if isinstance(entry.value, bool) or bool in members(first.hint):
+                raise entry.error(
+                    f"{what} takes its arguments by name. To switch a step off, leave it out of the list."
+                )
+            given = {first.name: entry}
         else:
             given = entry.mapping(what, declared, "argument" if _is_step(declaration) else "key")
         for parameter in declared.values():
@@ -67,7 +72,9 @@ class Binder:
         return self._resolved(value) if os.PathLike in kinds else value
 
     def path(self, text: str) -> str:
-        return text if hub.is_address(text) else str(self.folder / os.path.expanduser(text))
+        if hub.is_address(text):
+            return text
+        return str(self.folder / os.path.expanduser(text)) + "/" * text.endswith("/")
 
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -111,9 +118,12 @@ def _validate(entry: Entry, hint: Any, what: str) -> Any:
 def _expectation(message: str) -> str:
     if "Sequence" in message:
         return "a list"
+    if message.startswith(("Field required", "Tuple should")):
+        return "a list of another length"
     return (
         message.removeprefix("Input should be ")
         .split(", unable")[0]
+        .split(", got")[0]
         .replace("a valid ", "a ")
         .replace("a int", "an int")
     )

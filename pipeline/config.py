@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import os
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from onnxchain.loaders import hub
+from onnxchain.loaders.evaluation import StepLog, StepRecord
 from onnxchain.loaders.graph.errors import nearest
 from onnxchain.loaders.graph.reading import require_file
 from onnxchain.loaders.loading import OnnxFromPath
+from onnxchain.loaders.saving import SaveOnnx
+from onnxchain.loaders.serialized import SaveBytes
 from onnxchain.pipeline import document
 from onnxchain.pipeline.binding import Binder
 from onnxchain.pipeline.checks import Check, Target, read_checks, read_inputs
@@ -18,6 +22,8 @@ from onnxchain.pipeline.declarations import find_step, takes_input, takes_input_
 from onnxchain.pipeline.document import Entry
 from onnxchain.runners.base import Backend
 from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
+
+SAVES = (SaveOnnx, SaveBytes)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,10 @@ class Model:
     """The model or file that it starts from, as the config says it."""
     steps: tuple[Any, ...] = ()
     """The loaders that are its own."""
+
+    def records(self, log: StepLog) -> tuple[StepRecord, ...]:
+        """Those of its own steps that have run."""
+        return tuple(log[id(step)] for step in self.steps if id(step) in log)
 
 
 @dataclass
@@ -45,6 +55,19 @@ class Config:
     """The names that an override can set in that file."""
 
 
+def steps_behind(chains: Iterable[Any]) -> list[Any]:
+    """Every step that the chains need, each once and after its sources."""
+    done: dict[int, Any] = {}
+    pending = list(chains)[::-1]
+    while pending:
+        if waiting := [source for source in pending[-1].sources() if id(source) not in done]:
+            pending += waiting
+        else:
+            step = pending.pop()
+            done[id(step)] = step
+    return list(done.values())
+
+
 class ConfigBuilder:
     def __init__(self, folder: Path, sections: Mapping[str, Entry], needs_files: bool = True) -> None:
         """Without `needs_files`, a model file that is missing is found only when it is read."""
@@ -58,6 +81,7 @@ class ConfigBuilder:
         self._declared = section("models").mapping("models")
         self._building: list[str] = []
         self._files: dict[str, OnnxFromPath] = {}
+        self._saved: dict[str, Any] = {}
         self._backends: dict[str, Backend] = {}
         for name, entry in section("runners").mapping("runners").items():
             self._backends[name] = self._backend(name, entry)
@@ -68,7 +92,16 @@ class ConfigBuilder:
         for name, entry in self._declared.items():
             self._model(name, entry)
         for entry in self._checks:
-            self._config.checks += read_checks(entry, self._binder, self._inputs, self._target)
+            checks = read_checks(entry, self._binder, self._inputs, self._target)
+            for check in checks:
+                chain = self._config.models[check.candidate.model].chain
+                if isinstance(chain, OnnxFromPath) and os.path.realpath(chain.path) in self._saved:
+                    raise entry.error(
+                        f"the candidate would be {chain.path} as it is before this config saves over it. "
+                        "Name the model that is saved."
+                    )
+            self._config.checks += checks
+        self._require_fresh_reads()
         return self._config
 
     def _model(self, name: str, user: Entry) -> Model:
@@ -107,6 +140,8 @@ class ConfigBuilder:
         path = self._binder.path(text)
         if self._declared and entry.place and not ("/" in text or "." in text or Path(path).exists()):
             raise entry.error(f"unknown model {text!r}.{nearest(text, self._declared)}")
+        if path not in self._files and (saver := self._saved.get(os.path.realpath(path))):
+            return saver  # the file that is there now is that of an earlier run
         if path not in self._files:
             self._files[path] = self._source(entry, OnnxFromPath(path))
         return self._files[path]
@@ -135,7 +170,22 @@ class ConfigBuilder:
             )
             raise entry.error(f"{name} {problem}.")
         loader: object = self._binder.build(step, arguments, name, *([] if chain is None else [chain]))
+        if isinstance(loader, SAVES):
+            self._note_save(entry, loader)
         return self._source(entry, loader) if isinstance(loader, OnnxFromPath) else loader
+
+    def _note_save(self, entry: Entry, step: SaveOnnx | SaveBytes) -> None:
+        path = os.path.realpath(step.path)
+        if path in self._saved and not any(earlier is self._saved[path] for earlier in steps_behind([step])):
+            raise entry.error(f"another model is saved as {step.path} too. Give each a path of its own.")
+        self._saved[path] = step
+
+    def _require_fresh_reads(self) -> None:
+        """Sources are opened before any step runs. So only a chain's own source may be a file that it saves."""
+        for entry, loader in self._config.sources:
+            saver = self._saved.get(os.path.realpath(loader.path))
+            if saver is not None and loader not in steps_behind([saver]):
+                raise entry.error(f"{loader.path} would be read before this config saves it. Name that model instead.")
 
     def _backend(self, name: str, entry: Entry) -> Backend:
         options = entry.mapping(f"runner {name!r}") if not isinstance(entry.value, str) else {"type": entry}

@@ -131,6 +131,8 @@ class _Parser:
             place = self._place(key.start_mark)
             if not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{place}: a key must be plain text.")
+            if ":" in key.value and not key.style and value.start_mark.index == key.end_mark.index:
+                raise InputError(f"{place}: {key.value!r} has no value. Put a space after the colon.")
             entry, name = self._convert(value, place, depth + 1), key.value.translate(_SHOW_BRACES)
             if key.tag == "tag:yaml.org,2002:merge":
                 for other in entry.items():

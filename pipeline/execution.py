@@ -123,7 +123,7 @@ class Execution:
         needed = [models[target.model] for target in check.targets]
         for target, model in zip(check.targets, needed, strict=True):
             if model.error is not None:
-                lost = failed(check, f"model {target.model!r} could not be made.")
+                lost = failed(check, f"model {target.model!r} could not be made.", model.exit_code)
                 return lambda: lost
         check = replace(check, records=check.records and self.update_goldens, locate=check.locate and self.locate)
         check = self.known.fit(config, check, needed[0].input_names)

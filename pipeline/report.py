@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxchain.comparators.results import CheckResult, Verdict, worst
+from onnxchain.comparators.results import CheckResult, Verdict, verdict_of, worst
 from onnxchain.comparators.tolerance import PRESETS, Tolerance
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.evaluation import StepRecord
@@ -59,9 +59,7 @@ class Report:
     @property
     def verdict(self) -> Verdict:
         """The worst of all."""
-        of_code = {verdict.exit_code: verdict for verdict in Verdict}
-        raised = (of_code.get(code, Verdict.ERROR) for code in self._error_codes)
-        return worst([*raised, *(check.verdict for check in self.checks)])
+        return worst([*map(verdict_of, self._error_codes), *(check.verdict for check in self.checks)])
 
     @property
     def exit_code(self) -> int:

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from onnxchain.loaders.evaluation import Evaluation, StepRecord
+import logging
+
+from onnxchain.loaders.evaluation import Evaluation, StepLog
+from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.pipeline.config import Config, Model
 from onnxchain.pipeline.report import ModelResult, Report
 
+_log = logging.getLogger(__name__)
+
 
 def run_chain(name: str, model: Model) -> Report:
-    """Run one chain by itself, and raise if it fails."""
-    records: dict[int, StepRecord] = {}
-    Evaluation([model.chain], lambda step, record: records.update({id(step): record})).result(model.chain)
-    return Report(models=(ModelResult(name=name, steps=tuple(records[id(step)] for step in model.steps)),))
+    """Run one chain by itself. Its error, if it fails, is in the report."""
+    log: StepLog = {}
+    failure = None
+    try:
+        Evaluation([model.chain], log).result(model.chain)
+    except OnnxchainError as error:
+        _log.debug("The chain failed", exc_info=error)
+        failure = error
+    result = ModelResult(name=name, steps=model.records(log), error=str(failure) if failure else None)
+    return Report(models=(result,), _error_codes=(failure.exit_code,) if failure else ())
 
 
 def run_config(config: Config, locate: bool = False) -> Report:

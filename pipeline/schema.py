@@ -133,8 +133,8 @@ def _step() -> Schema:
         step = find_step(name)
         declared = list(parameters(step).values())
         forms = [_declared(step)]
-        if declared:  # a lone value or a list is the first argument
-            forms.append({"allOf": [_of(declared[0].hint), {"not": {"type": ["object", "null"]}}]})
+        if declared and bool not in members(declared[0].hint):  # a lone value or a list is the first argument
+            forms.append({"allOf": [_of(declared[0].hint), {"not": {"type": ["object", "null", "boolean"]}}]})
         if not any(parameter.is_required for parameter in declared):
             bare.append({"const": name, "description": _summary(step)})
             forms.append(_NULL)

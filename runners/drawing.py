@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,18 +29,21 @@ class Draw:
     """The length of the feed's sequences, as far as it can be told."""
     tame: bool
     """Keep to small positive values, which nearly any model can take."""
+    switches: Mapping[str, int]
+    """The values of the inputs that choose among branches."""
 
     def values(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], role: Role) -> Array:
         if dtype.kind == "O":
             values = self.rng.choice(_WORDS, shape)
+        elif name in self.switches and (dtype.kind == "b" or not self.tame):
+            values = np.full(shape, self.switches[name])
         elif role.is_mask:
             # In a padding mask it is the padding that is marked.
             values = self._mask(shape) ^ ("pad" in name.lower())
         elif role.rows is not None:
             values = self._spanning(role.rows.start, min(role.rows.stop - 1, _limits(dtype)[1]), shape)
         elif dtype.kind == "b":
-            # A switch takes turns, so that both branches run.
-            values = np.full(shape, self.number % 2 == 0) if math.prod(shape) == 1 else self.rng.random(shape) < 0.5
+            values = self.rng.random(shape) < 0.5
         elif dtypes.is_integer(dtype):
             values = self._integers(dtype, shape, role)
         elif role.is_positive or self.tame:

@@ -47,10 +47,14 @@ def feed_shapes(feed: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 def find_feed_files(patterns: Iterable[FilePath]) -> list[Path]:
     found: list[Path] = []
     for pattern in (os.path.expanduser(pattern) for pattern in patterns):
-        matches = [pattern] if os.path.isfile(pattern) else sorted(filter(os.path.isfile, glob.glob(pattern)))
+        # A folder that is there is no pattern, whatever its name holds.
+        folder = next((folder for folder in Path(pattern).parents if folder.is_dir()), Path())
+        names = glob.glob(str(Path(pattern).relative_to(folder)), root_dir=folder)
+        matches = [Path(pattern)] if os.path.isfile(pattern) else [folder / name for name in sorted(names)]
+        matches = [path for path in matches if path.is_file()]
         if not matches:
             raise InputError(f"no feed file matches {pattern}.")
-        found += map(Path, matches)
+        found += matches
     return found
 
 

@@ -21,6 +21,7 @@ from onnxchain.runners.roles import find_roles
 from onnxchain.runners.sizing import WAYS, ShapePlan, Sizes
 
 _MOST_BYTES = 8 << 30
+_USUAL_FEEDS, _MOST_FEEDS_FOR_SWITCHES = 3, 8
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,9 @@ class FeedGenerator:
             if name not in self._types:
                 raise InputError(f"the model has no input {name!r} to give a range.{nearest(name, self._types)}")
         declared = {name: protos.declared_shape(ValueInfoProto(type=kind)) for name, (kind, _) in self._types.items()}
-        self._plan = ShapePlan(declared, inputs)
+        self._switches = {name: self._roles[name].settings for name in self._types if self._roles[name].settings}
+        combinations = math.prod(map(len, self._switches.values()))
+        self._plan = ShapePlan(declared, inputs, min(max(combinations, _USUAL_FEEDS), _MOST_FEEDS_FOR_SWITCHES))
         for name in self._types:
             if name not in inputs.shapes:
                 self._plan.require(name, self._roles[name].sizes)
@@ -90,6 +93,7 @@ class FeedGenerator:
             shortest=min((size for shape in shapes.values() for size in shape), default=1),
             steps=self._steps(timed[0], shapes) if timed else 1,
             tame=attempt.tame,
+            switches=self._switched(number + variant),
         )
         feed: Feed = {}
         for name, (kind, is_sequence) in self._types.items():
@@ -102,6 +106,15 @@ class FeedGenerator:
             ]
             feed[name] = items if is_sequence else items[0]
         return feed
+
+    def _switched(self, number: int) -> dict[str, int]:
+        """Every switch moves from one feed to the next at first, and in the end every combination has come up."""
+        values, rest, turn = {}, number, 0
+        for name, settings in self._switches.items():
+            rest, digit = divmod(rest, len(settings))
+            values[name] = settings[(digit + turn) % len(settings)]
+            turn += digit
+        return values
 
     def _steps(self, data: tuple[int, ...], shapes: dict[str, tuple[int, ...]]) -> int:
         """Time is the second axis, unless the lengths show that axis to be the batch."""

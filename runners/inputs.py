@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -22,7 +24,8 @@ class Inputs:
     seed: int = 0
     """The seed of generated values and of random ops."""
     count: int | None = None
-    """How many feeds to generate. The default is 3. There is at least one for each combination of `dims`."""
+    """How many feeds to generate. The default is 3, or up to 8 for a model with switches.
+    There is at least one for each combination of `dims`."""
     dims: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
     """The size or sizes of named dynamic dimensions."""
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
@@ -35,6 +38,10 @@ class Inputs:
     """Feeds in memory, used in place of generated ones."""
 
     def __post_init__(self) -> None:
+        for name in ("files", "feeds"):  # a generator would be empty at the second look
+            object.__setattr__(self, name, tuple(as_list(getattr(self, name))))
+        if odd := [item for item in file_patterns(self) if not isinstance(item, str | os.PathLike)]:
+            raise InputError(f"a feed is a mapping from input names to arrays, or a file, not {type(odd[0]).__name__}.")
         if self.seed < 0:
             raise InputError(f"seed must not be negative, as {self.seed} is.")
         if self.count is not None and not 0 < self.count <= _MOST_FEEDS:
@@ -46,7 +53,7 @@ class Inputs:
             if min(shape, default=0) < 0:
                 raise InputError(f"the shape of {name!r} needs a size for every axis, not {list(shape)}.")
         for name, (low, high) in self.ranges.items():
-            if not -float("inf") < low <= high < float("inf"):
+            if not 0 <= high - low < math.inf:
                 raise InputError(f"the range of {name!r} must go from low to high, not from {low} to {high}.")
 
 

@@ -35,4 +35,8 @@ def backend_type(name: str) -> type[Backend]:
 
 def as_backend(runner: str | Backend | None) -> Backend:
     """A type's name stands for that backend with its default options."""
+    if not isinstance(runner, str | Backend | None):
+        raise InputError(
+            f"a runner is given as a type's name or a Backend, such as ReferenceBackend(), not {runner!r}."
+        )
     return runner if isinstance(runner, Backend) else backend_type(runner or DEFAULT)()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes, protos
@@ -50,6 +51,8 @@ class Role:
     is_count: bool = False
     is_positive: bool = False
     is_signal: bool = False
+    settings: list[int] = field(default_factory=list)
+    """For a single boolean or integer that chooses among branches, values that between them take each."""
     sizes: dict[int, int] = field(default_factory=dict)
     """The sizes that a weight dictates, by axis."""
 
@@ -68,6 +71,9 @@ def find_roles(graph: Graph) -> dict[str, Role]:
         beside_tokens = is_whole and role.rows is None and rank >= 2 and rank in token_ranks
         role.is_mask = not has_other_use and rank > 0 and ("mask" in name.lower() or beside_tokens)
         role.is_length |= is_whole and rank <= 1 and role.rows is None and bool(_LENGTH_NAME.search(name))
+        is_switch = is_whole and role.rows is None and not (role.is_length or role.is_count or role.is_mask)
+        if is_switch and set(shapes[name]) <= {1} and not role.indexes_dynamic_axis:
+            role.settings = [1, 0] if dtype == TensorProto.BOOL else _settings(analysis, graph.tensor(name))
         role.is_positive |= rank <= 1 and bool(_POSITIVE_NAME.search(name))
     return roles
 
@@ -95,6 +101,21 @@ def _role_of(analysis: Analysis, source: Tensor) -> Role:
         role.is_positive |= use in _POSITIVE
         role.is_length |= use in _LENGTHS or (node.op in _COMPARISONS and _is_range(node.inputs[1 - position]))
     return role
+
+
+def _settings(analysis: Analysis, source: Tensor) -> list[int]:
+    """The numbers that an integer is compared with, and one that lies on their other side."""
+    found, beside = [], []
+    for node, position, offset in _uses(analysis, source):
+        if node.op == "Cast" and node.attribute("to") == TensorProto.BOOL:
+            found += [1 - offset, -offset]
+        elif node.op in _COMPARISONS or node.op == "Equal":
+            numbers = [n - offset for n in analysis[node.inputs[1 - position]].elements or () if isinstance(n, int)]
+            looks_below = node.op != "Equal" and (node.op in ("GreaterOrEqual", "Less")) == (position == 0)
+            found += numbers
+            beside += [min(numbers) - 1 if looks_below else max(numbers) + 1] if numbers else []
+    limits = np.iinfo(dtypes.to_numpy(analysis[source].dtype)) if found else None
+    return [number for number in dict.fromkeys(found + beside) if limits and limits.min <= number <= limits.max]
 
 
 def _uses(analysis: Analysis, source: Tensor) -> Iterator[tuple[Node, int, int]]:

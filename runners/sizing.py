@@ -52,7 +52,7 @@ def dimension_names(shapes: Iterable[Declared | None]) -> list[str]:
 class ShapePlan:
     """The shapes of a model's inputs, feed by feed."""
 
-    def __init__(self, declared: Mapping[str, Declared | None], inputs: Inputs) -> None:
+    def __init__(self, declared: Mapping[str, Declared | None], inputs: Inputs, usual_count: int) -> None:
         self._declared = {name: (None, None) if shape is None else shape for name, shape in declared.items()}
         self._fixed: dict[_Key, int] = {}
         self._choices = dim_choices(inputs)
@@ -65,13 +65,18 @@ class ShapePlan:
                 raise InputError(f"the model has no input {name!r} to give a shape.{nearest(name, declared)}")
             if not fits(tuple(shape), declared[name]):
                 raise InputError(f"input {name!r} has the shape {list(declared[name] or ())}, not {list(shape)}.")
+            for dim, size in zip(declared[name] or (), shape, strict=False):
+                if isinstance(dim, str) and self._choices.get(dim, [size]) != [size]:
+                    raise InputError(
+                        f"the shape of {name!r} has {size} for {dim!r}, and dims has {self._choices[dim]}."
+                    )
             self.require(name, dict(enumerate(shape)), len(shape))
             self._declared[name] = tuple(shape)
         combinations = itertools.islice(itertools.product(*self._choices.values()), _MOST_COMBINATIONS + 1)
         self._combinations = [dict(zip(self._choices, sizes, strict=True)) for sizes in combinations]
         if len(self._combinations) > _MOST_COMBINATIONS:
             raise InputError(f"dims has more than {_MOST_COMBINATIONS} combinations of sizes. List fewer.")
-        self.count = max(inputs.count or 3, len(self._combinations))
+        self.count = max(inputs.count or usual_count, len(self._combinations))
 
     def require(self, name: str, sizes: Mapping[int, int], rank: int | None = None) -> bool:
         """Fix some axes of an input, unless the user has. Returns whether any of them was dynamic."""

@@ -85,7 +85,8 @@ class Differ:
         self._renamed |= {(a.name, b.name): None for a, b in zip(old.outputs, new.outputs, strict=False) if a and b}
         if old.op != new.op or old.proto.overload != new.proto.overload:
             yield Change("node", "changed", name, f"{new} was {old.op}")
-        if _used(old.outputs) != _used(new.outputs):
+        places = [old.outputs.index(t) for t in map(self._alignment.pairs.get, new.outputs) if t and t in old.outputs]
+        if _used(old.outputs) != _used(new.outputs) or places != sorted(places):
             made = [listed(tensor.name for tensor in node.outputs) for node in (new, old)]
             yield Change("node", "changed", name, f"{new} makes {made[0]}, and made {made[1]}")
         yield from self._inputs(old, new)

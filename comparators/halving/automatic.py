@@ -20,8 +20,8 @@ from onnxchain.loaders.graph.errors import InputError, listed
 from onnxchain.loaders.graph.fp16.planning import ASKED
 from onnxchain.loaders.graph.functions import inline_functions
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.selecting import select_nodes
 from onnxchain.loaders.graph.validation import require_sound
-from onnxchain.loaders.half_precision import select_nodes
 from onnxchain.runners.feeds import feed_shapes, model_inputs
 from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs, given_feeds
 from onnxchain.runners.registry import as_backend

@@ -13,7 +13,7 @@ from onnxchain.loaders.graph.fp16.converting import apply_plan
 from onnxchain.loaders.graph.fp16.planning import plan_fp16
 from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.half_precision import select_nodes
+from onnxchain.loaders.graph.selecting import select_nodes
 
 
 @dataclass(frozen=True)

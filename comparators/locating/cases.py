@@ -78,7 +78,7 @@ def open_case(reference: Side, candidate: Side, criteria: Criteria, result: Chec
         feed,
         pairing.feed_for(candidate, feed, outputs),
         {name: outputs[name] for name in failed},
-        {name: masks_for(baseline, name, criteria.mask)[number] for name in failed},
+        {name: masks_for(baseline, name, criteria.mask, candidate.graph)[number] for name in failed},
         {"": default} | {name: criteria.tolerances.get(name, default) for name in failed},
         criteria.mask,
         criteria.inputs.seed,

@@ -37,7 +37,7 @@ def nearest(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message about an unknown name, with a space in front."""
     import difflib
 
-    names = list(known)
+    names = list(dict.fromkeys(known))
     by_lower = {candidate.lower(): candidate for candidate in names}
     for match in difflib.get_close_matches(name.lower(), by_lower, n=1):
         return f" Did you mean {by_lower[match]!r}?"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import os
+import re
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -27,6 +28,7 @@ from onnxchain.loaders.graph.weights import (
 _TYPE_OF_PACKED = {FLOAT_DATA: TensorProto.FLOAT, DOUBLE_DATA: TensorProto.DOUBLE}
 _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the model with `git lfs pull`",
+    b"<ir_version": "the text of one. Convert it with onnx.parser.parse_model",
     b"<": "an HTML or XML page. Download the file itself, not the page about it",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export or unpack the model first",
     b"\x80\x02": "a pickle, such as a PyTorch checkpoint. Export the model with torch.onnx.export",
@@ -112,7 +114,7 @@ def _without_data(buffer: wire.Buffer, start: int, end: int, file: DataFile, wei
 
 def _not_onnx(head: bytes, label: str, reason: str) -> InputError:
     for magic, kind in _LOOKALIKES.items():
-        if head.lstrip().startswith(magic):
+        if re.sub(rb"^\s*(<)?\s*", rb"\1", head).startswith(magic):
             return InputError(f"{label} is not an ONNX model but {kind}.")
     if head.startswith(b"\x08"):  # how a model starts: with its IR version
         return InputError(f"{label} is cut off or damaged: {reason}. Copy or download it again.")

@@ -42,6 +42,8 @@ def write_model(graph: Graph, path: Path, layout: Layout) -> None:
     # Waiting for the disk can take longer than the save. It is worth that where the only copy is at stake.
     over_source = graph.origin.path is not None and graph.origin.path.resolve() == path.resolve()
     with staging(path, lambda: _locations(path), durable=over_source) as stage:
+        if path.suffix != ".onnx" and path.exists():
+            _require_no_data(path)
         if layout.data_name is None and not graph.origin.external_data:
             pieces = serialize(skeleton, graph.weights)
             if length(pieces) <= PROTOBUF_LIMIT:
@@ -121,6 +123,12 @@ def _choose_names(graph: Graph, skeleton: ModelProto, path: Path, layout: Layout
         if asked and users:
             raise InputError(f"{taken[0]} is needed by {users[taken[0].resolve()]}. Choose another external_data_path.")
     return names
+
+
+def _require_no_data(path: Path) -> None:
+    for other in path.parent.glob("*.onnx"):
+        if path.name in _locations(other):
+            raise InputError(f"{path} holds the weights of {other}. Save under another name.")
 
 
 def _inside_folder(name: str, path: Path) -> str:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph.conformance import type_conflict
 from onnxchain.loaders.graph.errors import InputError, StepError, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.lending import Loan
@@ -68,6 +69,7 @@ class Rewrite(Transform):
 
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
+        original = graph.copy()
         for number, rule in enumerate(_as_rules(self.rules), 1):
             label = f"rule {rule.name!r}" if rule.name else f"rule {number}"
             try:
@@ -77,6 +79,8 @@ class Rewrite(Transform):
             if rule.expect not in (None, replaced):
                 raise StepError(f"{label} expects {_matches(rule.expect or 0)}, but {report}.")
             graph.notes.append(f"{label} {report}")
+        if (conflict := type_conflict(graph)) and not type_conflict(original):
+            raise StepError(f"the replacements do not fit the model's types or shapes: {conflict}")
 
 
 rewrite = immediate(Rewrite)

@@ -9,25 +9,23 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.verifying import TakeReference
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.saving import SaveOnnx
 from onnxchain.loaders.scripts import InvokeFromScript
-from onnxchain.loaders.serialized import SaveBytes
 from onnxchain.loaders.surgery.edit import EditGraph
 from onnxchain.pipeline.cache.code import Code
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, digest_of
 from onnxchain.pipeline.checks import Check, Stored
+from onnxchain.pipeline.config import SAVES
 from onnxchain.pipeline.declarations import members, parameters
 from onnxchain.pipeline.hardware import needs_gpu
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import find_feed_files, model_inputs
 from onnxchain.runners.inputs import Inputs
-
-SAVES = (SaveOnnx, SaveBytes)
 
 
 class Keys:
@@ -58,8 +56,7 @@ class Keys:
             raise NoKeyError("it measures time")
         golden = None
         if isinstance(check.reference, Stored):
-            path = check.reference.path
-            golden = self._files.content(path.parent if path.name == "golden.json" else path)
+            golden = self._files.content(golden_folder(check.reference.path))
         backends = [target.backend for target in check.targets]
         return digest_of("check", models, golden, self._describe([backends, check.criteria], {}))
 

@@ -17,7 +17,7 @@ from onnxchain.comparators.checking import Recorder
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.sides import Side
 from onnxchain.loaders import hub
-from onnxchain.loaders.evaluation import StepRecord
+from onnxchain.loaders.evaluation import StepLog
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.bench import Bench, Built, SourcedEvaluation
@@ -78,10 +78,10 @@ class CachingBench(Bench):
     def evaluation(
         self,
         targets: Iterable[object],
-        observer: Callable[[object, StepRecord], None],
+        log: StepLog,
         sources: Mapping[OnnxFromPath, Built],
     ) -> SourcedEvaluation:
-        return CachedEvaluation(targets, observer, sources, self)
+        return CachedEvaluation(targets, log, sources, self)
 
     def verdict(
         self, check: Check, models: Sequence[Built], work: Callable[[Recorder], CheckResult]

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import astuple, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
 from onnxchain.comparators.verifying import TakeReference
-from onnxchain.loaders.evaluation import StepRecord, Upstream
+from onnxchain.loaders.evaluation import StepLog, Upstream
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.summary import Size
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.bench import Built, SourcedEvaluation
 from onnxchain.pipeline.cache.hashing import NoKeyError
-from onnxchain.pipeline.cache.keys import SAVES
 from onnxchain.pipeline.cache.models import assemble, describe
+from onnxchain.pipeline.config import SAVES
 from onnxchain.pipeline.judging import input_names
 from onnxchain.runners.seeding import noise_sources
 
@@ -36,12 +36,11 @@ class CachedEvaluation(SourcedEvaluation):
     def __init__(
         self,
         targets: Iterable[object],
-        observer: Callable[[object, StepRecord], None],
+        log: StepLog,
         sources: Mapping[OnnxFromPath, Built],
         bench: CachingBench,
     ) -> None:
-        self._hits: set[int] = set()
-        super().__init__(targets, lambda s, record: observer(s, replace(record, cached=id(s) in self._hits)), sources)
+        super().__init__(targets, log, sources)
         self._bench = bench
         self._paths: dict[int, Path | None] = {}
 
@@ -81,7 +80,7 @@ class CachedEvaluation(SourcedEvaluation):
         graph.notes, upstream._first_size = entry["notes"], entry["before"] and Size(*entry["before"])
         self.digests[id(step)] = entry["model"]["digest"]
         self._bench.names[entry["model"]["digest"]] = frozenset(entry["names"])
-        self._hits.add(id(step))
+        self._recalled.add(id(step))
         return graph
 
     def _work(self, step: Any, key: str | None, digests: list[str | None], upstream: Upstream) -> object:

@@ -24,12 +24,19 @@ def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_p
     from onnxchain.pipeline import arguments, display, terminal
     from onnxchain.pipeline.running import run_chain
 
-    criteria = arguments.criteria_entries(**options) if verify or any(options.values()) else None
+    criteria = (
+        arguments.criteria_entries(**options)
+        if verify or any(value not in (None, ()) for value in options.values())
+        else None
+    )
     (model,) = arguments.apply_config(source, target, steps, criteria).models.values()
     with terminal.progress():
         report = run_chain(target, model)
     if json_path:
         report.save_json(json_path)
+    if error := report.models[0].error:
+        terminal.complain("error", error)
+        return report.exit_code
     display.show_steps(report.models[0].steps)
     terminal.say(f"Saved {target}")
     return 0

@@ -14,7 +14,18 @@ if TYPE_CHECKING:
 
 _Command = Callable[..., int]
 DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
-JSON = click.option("--json", "json_path", metavar="FILE", help="Write the report as JSON.")
+_PRECIOUS = (".onnx", ".data", ".npz", ".yaml", ".yml", ".py")
+
+
+def _report_path(context: click.Context, option: click.Parameter, path: str | None) -> str | None:
+    """When the file is forgotten, as in `run --json *.yaml`, the option takes the next argument for it."""
+    if path and path.endswith(_PRECIOUS):
+        raise click.BadParameter(f"it takes the file to write the report to, and {path} is named like an input.")
+    return "/dev/stdout" if path == "-" else path
+
+
+_report_option = functools.partial(click.option, metavar="FILE", callback=_report_path)
+JSON = _report_option("--json", "json_path", help="Write the report as JSON.")
 MAX_MEMORY = click.option(
     "--max-memory",
     metavar="SIZE",
@@ -23,16 +34,16 @@ MAX_MEMORY = click.option(
     help="The memory for comparing layers. The rest goes to disk.",
 )
 _REPORTS = (
-    click.option("--junit", metavar="FILE", help="Write the report as JUnit XML."),
-    click.option("--markdown", metavar="FILE", help="Write a summary in Markdown."),
-    click.option("--html", metavar="FILE", help="Write the report as one web page."),
+    _report_option("--junit", help="Write the report as JUnit XML."),
+    _report_option("--markdown", help="Write a summary in Markdown."),
+    _report_option("--html", help="Write the report as one web page."),
 )
 _CRITERIA = (
     click.option("--inputs", metavar="F.npz", multiple=True, help="Real feeds, in place of generated ones."),
     click.option("--dim", "dims", metavar="NAME=N[,N]", multiple=True, help="Sizes for a dynamic dimension."),
     click.option("--shape", "shapes", metavar="NAME[N,N]", multiple=True, help="The whole shape of an input."),
     click.option("--range", "ranges", metavar="NAME=LOW,HIGH", multiple=True, help="The values of an input."),
-    click.option("--seed", type=int, default=0, show_default=True, help="The seed of generated inputs."),
+    click.option("--seed", type=int, help="The seed of generated inputs. The default is 0."),
     click.option("--tolerance", metavar="T", help="fp32, fp16, bf16, int8, a relative L2 error or '{atol: 1e-3}'."),
     click.option("--mask", metavar="INPUT", help="Ignore the positions where this input is zero."),
 )

@@ -27,7 +27,7 @@ class Case:
     @property
     def text(self) -> str:
         """All that there is to say, in lines of printable text."""
-        if self.check is not None and self.verdict is not Verdict.ERROR:
+        if self.check is not None and self.verdict is not Verdict.ERROR and self.reason == (self.check.reason or ""):
             return check_text(self.check)
         repeat = [f"to repeat it: {self.check.command}"] if self.check is not None and self.check.command else []
         return "\n".join(map(printable, [self.name, self.reason, *repeat]))

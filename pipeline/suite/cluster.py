@@ -17,12 +17,11 @@ from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.bench import Bench, Built, Judged, Made, failed
 from onnxchain.pipeline.cache.store import Store
 from onnxchain.pipeline.checks import Check, Stored
-from onnxchain.pipeline.config import Config, Model
+from onnxchain.pipeline.config import Config, Model, steps_behind
 from onnxchain.pipeline.execution import CheckTask, Executor, MakeTask, checked_models
 from onnxchain.pipeline.hardware import needs_gpu
 from onnxchain.pipeline.suite import tasks
 from onnxchain.pipeline.suite.files import saves
-from onnxchain.pipeline.suite.selection import steps_behind
 from onnxchain.runners.base import Backend
 
 _log = logging.getLogger(__name__)

@@ -8,13 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.reading import require_file
-from onnxchain.loaders.saving import SaveOnnx
-from onnxchain.loaders.serialized import SaveBytes
 from onnxchain.pipeline import document
 from onnxchain.pipeline.checks import Stored
-from onnxchain.pipeline.config import Config, ConfigBuilder
+from onnxchain.pipeline.config import SAVES, Config, ConfigBuilder
 from onnxchain.pipeline.document import Entry
 from onnxchain.pipeline.report import labelled
 from onnxchain.pipeline.suite.matrix import EXCLUDE, combinations
@@ -33,19 +32,23 @@ def read_configs(paths: Sequence[Path], overrides: Mapping[str, Entry]) -> list[
             raise InputError(
                 f"{', '.join(map(str, paths))}: there is no variable {name!r} to set.{nearest(name, known)}"
             )
-    return [config for path, sections in files.items() for config in _expand(path, sections, overrides)]
+    configs = [config for path, sections in files.items() for config in _expand(path, sections, overrides)]
+    _name_checks(configs)
+    return configs
 
 
 def saves(config: Config) -> Iterator[tuple[str, object]]:
     """The real path of each file that a config's steps write, with the step."""
     for model in config.models.values():
         for step in model.steps:
-            if isinstance(step, SaveOnnx | SaveBytes):
+            if isinstance(step, SAVES):
                 yield os.path.realpath(step.path), step
 
 
 def _read_sections(path: Path) -> dict[str, Entry]:
     require_file(path)
+    if path.suffix == ".onnx":
+        raise InputError(f"{path} is a model, not a config. `apply`, `compare` and `inspect` take models.")
     try:
         root = document.parse(path.read_bytes(), str(path))
     except OSError as error:
@@ -78,7 +81,6 @@ def _expand(path: Path, sections: dict[str, Entry], overrides: Mapping[str, Entr
             raise InputError(f"{path} has neither models nor checks, so there is nothing to do.")
         configs.append(replace(config, path=str(path), matrix=entry.labels, variables=names))
     _require_own_files(configs, matrix)
-    _name_checks(configs)
     return configs
 
 
@@ -97,13 +99,13 @@ def _require_own_files(configs: list[Config], matrix: Entry) -> None:
 
 def _name_checks(configs: list[Config]) -> None:
     """Also, an update records a golden from its first check, and the later ones are judged by that."""
-    seen: Counter[str] = Counter()
+    seen: Counter[tuple[str | None, str]] = Counter()
     goldens: set[Path] = set()
     for config in configs:
         for position, check in enumerate(config.checks):
             name = labelled(check.title, config.matrix)
-            seen[name] += 1
-            golden = {check.reference.path.resolve()} if isinstance(check.reference, Stored) else set()
-            name += f" #{seen[name]}" if seen[name] > 1 else ""
+            seen[config.path, name] += 1
+            golden = {golden_folder(check.reference.path).resolve()} if isinstance(check.reference, Stored) else set()
+            name += f" #{seen[config.path, name]}" if seen[config.path, name] > 1 else ""
             config.checks[position] = replace(check, name=name, records=not golden <= goldens)
             goldens |= golden

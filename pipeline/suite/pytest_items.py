@@ -15,7 +15,7 @@ from onnxchain.pipeline.config import Config
 from onnxchain.pipeline.report import Report, labelled
 from onnxchain.pipeline.reports.outline import outline
 from onnxchain.pipeline.suite.pipeline import Pipeline, open_executor
-from onnxchain.pipeline.suite.selection import narrow
+from onnxchain.pipeline.suite.selection import narrow, unchecked
 
 
 class ConfigFile(pytest.File):
@@ -25,8 +25,10 @@ class ConfigFile(pytest.File):
         except OnnxchainError as error:
             raise self.CollectError(str(error)) from error
         for config in self._pipeline._configs:
-            for name in [check.name for check in config.checks] or [labelled("making the models", config.matrix)]:
-                yield CheckItem.from_parent(self, name=name, entry=config)
+            for check in config.checks:
+                yield CheckItem.from_parent(self, name=check.name, entry=config)
+            if (rest := unchecked(config)).models:
+                yield CheckItem.from_parent(self, name=labelled("making the models", config.matrix), entry=rest)
 
     def setup(self) -> None:
         option, self._stack = self.config.option, ExitStack()

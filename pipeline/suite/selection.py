@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from onnxchain.loaders.graph.errors import InputError, listed
-from onnxchain.pipeline.config import Config
+from onnxchain.pipeline.checks import Check
+from onnxchain.pipeline.config import Config, steps_behind
 from onnxchain.pipeline.report import labelled
+
+_OPERATOR = re.compile(r"([()]|(?<![^\s()])(?:and|or|not)(?![^\s()]))")
 
 
 def select(configs: Sequence[Config], expression: str | None) -> list[Config]:
@@ -25,10 +28,21 @@ def select(configs: Sequence[Config], expression: str | None) -> list[Config]:
 
 
 def narrow(config: Config, admits: Callable[[str], bool]) -> Config:
-    checks = [check for check in config.checks if admits(check.name)]
-    wanted = {target.model for check in checks for target in check.targets}
     if not config.checks:
-        wanted = {name for name in config.models if admits(labelled(name, config.matrix))}
+        return _only(config, [], (name for name in config.models if admits(labelled(name, config.matrix))))
+    checks = [check for check in config.checks if admits(check.name)]
+    return _only(config, checks, (target.model for check in checks for target in check.targets))
+
+
+def unchecked(config: Config) -> Config:
+    """The config for just those of its models that no check needs."""
+    needed = narrow(config, lambda _: True).models if config.checks else {}
+    return _only(
+        config, [], (n for n, model in config.models.items() if n not in needed and (model.steps or not needed))
+    )
+
+
+def _only(config: Config, checks: list[Check], wanted: Iterable[str]) -> Config:
     needed = {id(step) for step in steps_behind(config.models[name].chain for name in wanted)}
     return replace(
         config,
@@ -38,28 +52,35 @@ def narrow(config: Config, admits: Callable[[str], bool]) -> Config:
     )
 
 
-def steps_behind(chains: Iterable[Any]) -> list[Any]:
-    """Every step that the chains need, each once and after its sources."""
-    done: dict[int, Any] = {}
-    pending = list(chains)[::-1]
-    while pending:
-        if waiting := [source for source in pending[-1].sources() if id(source) not in done]:
-            pending += waiting
-        else:
-            step = pending.pop()
-            done[id(step)] = step
-    return list(done.values())
-
-
 def _names(config: Config) -> list[str]:
     return [check.name for check in config.checks] or [labelled(name, config.matrix) for name in config.models]
 
 
 def _predicate(expression: str) -> Callable[[str], bool]:
-    """Parts of a name, joined by `and`, `or` and `not`. Case does not matter."""
-    choices = [re.split(r"\s+and\s+", choice) for choice in re.split(r"\s+or\s+", expression.strip().lower())]
+    """Parts of a name, joined by `and`, `or`, `not` and parentheses. Case does not matter."""
+    words = [word.strip() for word in _OPERATOR.split(expression.lower()) if word.strip()]
 
-    def holds(term: str, name: str) -> bool:
-        return (term.removeprefix("not ").strip() in name) != term.startswith("not ")
+    def holds(name: str) -> bool:
+        left = ["(", *words, ")"][::-1]
 
-    return lambda name: any(all(holds(term, name.lower()) for term in terms) for terms in choices)
+        def either() -> bool:
+            choices = [[term()]]
+            while (word := left.pop()) != ")":
+                if word not in ("and", "or"):
+                    raise IndexError
+                choices += [[]] * (word == "or")
+                choices[-1].append(term())
+            return any(map(all, choices))
+
+        def term() -> bool:
+            if (word := left.pop()) in ("and", "or", ")"):
+                raise IndexError
+            return not term() if word == "not" else either() if word == "(" else word in name.lower()
+
+        with suppress(IndexError):
+            result = term()
+            if not left:
+                return result
+        raise InputError(f"cannot read -k {expression!r}. Join parts of names with and, or, not and parentheses.")
+
+    return holds

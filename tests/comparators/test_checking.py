@@ -116,3 +116,61 @@ def test_minilm_with_one_layer_blinded_fails(minilm):
 def test_a_model_for_audio_gets_enough_samples():
     model = graph("y = Conv(x, w)", "float[n, 1, samples] x", "float[?, ?, ?] y", w=noise(2, 1, 400))
     assert "the sizes of audio" in oc.compare(model, model).warnings[0]
+
+
+def test_a_fault_behind_any_combination_of_switches_is_found():
+    def gated(a, b):
+        body = f"n = Neg(x) p = {a}(a) q = {b}(b) both = And(p, q) y = Where(both, n, x)"
+        return graph(body, "float[n, 4] x, bool a, bool b")
+
+    plain = graph("y = Identity(x)", "float[n, 4] x, bool a, bool b")
+    verdicts = {oc.compare(plain, gated(a, b)).verdict for a in ("Not", "Identity") for b in ("Not", "Identity")}
+    assert verdicts == {"mismatch"}
+
+
+@pytest.mark.parametrize("test", ["Equal(mode, k)", "Greater(mode, k)", "Greater(k, mode)", "LessOrEqual(mode, k)"])
+def test_an_integer_that_chooses_a_branch_takes_both(test):
+    def branching(yes, no):
+        body = f"c = {test} p = {yes}(x) q = {no}(x) y = Where(c, p, q)"
+        return graph(body, "float[n, 4] x, int64 mode", k=np.int64(500))
+
+    assert not oc.compare(branching("Neg", "Abs"), branching("Exp", "Abs"))
+    assert not oc.compare(branching("Neg", "Abs"), branching("Neg", "Exp"))
+
+
+def test_a_leftover_of_lower_precision_does_not_loosen_the_check():
+    body = "q, s, z = DynamicQuantizeLinear(x) r = Relu(x) y = Mul(r, k)"
+    result = oc.compare(RELU, graph(body, k=np.float32(1.001), unused=np.float16(1)))
+    assert (result.verdict, str(result.outputs["y"].tolerance)) == ("mismatch", "fp32")
+
+
+def test_a_mask_spares_no_features_that_are_as_many_as_its_positions():
+    def pooled(factors):
+        return graph("y = Mul(x, k)", "float[n, 4] x, int64[n, s] mask", "float[n, 4] y", k=np.float32(factors))
+
+    feed = {"x": noise(1, 4), "mask": np.array([[1, 1, 1, 0]])}
+    assert not oc.compare(pooled([1, 1, 1, 1]), pooled([1, 1, 1, -5]), inputs=feed, mask="mask")
+
+
+def test_what_makes_a_setting_idle_is_warned_of():
+    feeds = ({"x": noise(2, 4)} for _ in range(2))
+    result = oc.compare(RELU, RELU, inputs=oc.Inputs(feeds=feeds, dims={"n": 3}), tolerance=1e4)
+    assert len(result.feeds) == 2
+    assert result.warnings == (
+        "real feeds are given, so these have no effect: dims",
+        "under a relative L2 error of 10000, even an output of zeros passes",
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (lambda: {"candidate_runner": oc.ReferenceRunner}, "a type's name or a Backend"),
+        (lambda: {"inputs": noise(2, 4)}, "a feed is a mapping"),
+        (lambda: {"inputs": oc.Inputs(dims={"n": 2}, shapes={"x": [3, 4]})}, "has 3 for 'n', and dims has"),
+        (lambda: {"inputs": oc.Inputs(ranges={"x": (-1e308, 1e308)})}, "the range of 'x'"),
+    ],
+)
+def test_a_slip_in_the_arguments_is_named(options, cause):
+    with pytest.raises(oc.InputError, match=cause):
+        oc.compare(RELU, RELU, **options())

@@ -110,3 +110,8 @@ def test_every_unusual_model_equals_itself():
     paths = sorted(SHARED.glob("cases/*/model.onnx"))
     assert paths
     assert [change for path in paths for change in diff(path, path)] == []
+
+
+def test_outputs_of_a_node_that_change_places_are_no_renaming():
+    text = "g (float[4] x) => (float[2] y) {{ {} = Split<num_outputs = 2>(x) y = Sub(a, b) }}"
+    assert "node" in [change.kind for change in diff(parse(text.format("a, b")), parse(text.format("b, a")))]

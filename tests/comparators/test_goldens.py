@@ -154,3 +154,12 @@ def test_an_update_that_dies_at_any_step_leaves_one_whole_golden_and_then_no_lit
             break
     assert survivors == sorted(survivors)
     assert min(survivors.count(2), survivors.count(3)) > 1
+
+
+def test_real_feeds_that_have_changed_since_the_recording_are_warned_of(tmp_path):
+    model, file = parse("g (float[4] x) => (float[4] y) { y = Neg(x) }"), tmp_path / "feed.npz"
+    np.savez(file, x=noise(4))
+    compare_golden(tmp_path / "golden", model, update=True, inputs=file)
+    assert not compare_golden(tmp_path / "golden", model, inputs={"x": noise(4)}).warnings
+    np.savez(file, x=noise(4, seed=1))
+    assert "other inputs" in compare_golden(tmp_path / "golden", model, inputs=file).warnings[0]

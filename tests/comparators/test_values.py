@@ -93,3 +93,12 @@ def test_masked_positions_are_ignored():
 def test_a_tolerance_that_could_not_fail_or_be_read_is_refused(given):
     with pytest.raises(InputError):
         parse_tolerances(given)
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e5, -1e9, np.finfo(np.float32).min / 2])
+@pytest.mark.parametrize("size", [1, 60])
+def test_masks_that_are_added_to_logits_and_to_each_other_hide_no_error(mask, size):
+    masks = (np.triu(np.ones((32, 32)), 1) + (np.arange(32) > 28)).astype(np.float32) * np.float32(mask)
+    logits = size * noise(32, 32)
+    assert verdict(logits + masks, logits * np.float32(1 + 1e-6) + masks) == "pass"
+    assert verdict(logits + masks, logits * np.float32(1.001) + masks) == "mismatch"

@@ -53,3 +53,10 @@ def test_apply_verifies_before_it_saves(tmp_path):
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
     result = command("apply", DEMO, tmp_path / "m.onnx", "ConvertToFp16", "--verify")
     assert (result.exit_code, "Verify passed on 3 feeds" in result.stdout) == (0, True)
+
+
+def test_surgery_of_ones_own_is_not_verified_against_itself():
+    edited = oc.gs_from_onnx(DEMO)
+    edited.nodes[-1].op = "Sub"
+    with pytest.raises(oc.InputError, match="Give a reference"):
+        oc.verify(oc.OnnxFromGs(edited))

@@ -55,3 +55,16 @@ def test_the_assertion_fails_on_a_check_that_shows_nothing(project):
     still = project.model("still.onnx", text="g (float[2] x) => (float[2] y) { y = Sub(x, x) }")
     with pytest.raises(AssertionError, match="inconclusive"):
         oc.assert_models_agree(still, still)
+
+
+def test_a_model_that_no_check_needs_is_a_test_too(project):
+    project.write(
+        """
+        models: {wrong: {from: b.onnx, steps: [Verify: {reference: a.onnx}]}}
+        checks: [{reference: a.onnx, candidate: a.onnx@reference}]
+        """,
+        "models.onnxchain.yaml",
+    )
+    output = python("-m", "pytest").stdout
+    assert "1 failed, 1 passed" in output, output
+    assert "the model differs from its reference" in output

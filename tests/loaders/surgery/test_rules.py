@@ -217,3 +217,9 @@ def test_the_layer_norm_example_fuses_minilm_and_passes(tmp_path, minilm):
     assert command("run", config, "--set", f"source={minilm}", "--set", f"out={tmp_path}").exit_code == 0
     fused = ops(onnx.load(tmp_path / "minilm_fused.onnx"))
     assert (fused.count("LayerNormalization"), fused.count("ReduceMean")) == (13, 0)
+
+
+def test_a_replacement_of_the_wrong_type_is_not_handed_on():
+    rule = Rule("y = Neg(x)", "k = Constant<value_float=-1.0>() y = Mul(x, k)")
+    with pytest.raises(StepError, match="do not fit the model's types"):
+        rewrite(parse("g (float16[2] x) => (float16[2] y) { y = Neg(x) }"), [rule])
