@@ -23,7 +23,7 @@ from onnxchain.comparators.values import compare_values
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.errors import InputError, listed
-from onnxchain.loaders.graph.fingerprint import fingerprint
+from onnxchain.loaders.graph.storage.fingerprint import fingerprint
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.runners import polygraphy_json
 from onnxchain.runners.base import Backend

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnxchain.loaders.graph.rules.duplicates import SHARE_WEIGHTS
 from onnxchain.loaders.graph.rules.engine import RULES
-from onnxchain.pipeline.declarations import field_docs, find_step, parameters, step_names, takes_input
+from onnxchain.pipeline.config.declarations import field_docs, find_step, parameters, step_names, takes_input
 
 HEAD = """\
 # Steps

@@ -19,10 +19,10 @@ from onnxchain.loaders.graph.conformance import type_conflict
 from onnxchain.loaders.graph.errors import InputError, StepError, nearest
 from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.reading import read_model
 from onnxchain.loaders.graph.selecting import select_nodes
+from onnxchain.loaders.graph.storage.reading import read_model
+from onnxchain.loaders.graph.storage.writing import Layout, write_model
 from onnxchain.loaders.graph.validation import require_sound
-from onnxchain.loaders.graph.writing import Layout, write_model
 
 
 @dataclass(frozen=True)

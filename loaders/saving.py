@@ -10,8 +10,8 @@ from onnxchain.loaders import hub
 from onnxchain.loaders.base import FilePath, Transform, immediate
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.storage.writing import Layout, write_model
 from onnxchain.loaders.graph.validation import require_sound
-from onnxchain.loaders.graph.writing import Layout, write_model
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph.errors import InputError, nearest, one_line
-from onnxchain.loaders.graph.reading import require_file
+from onnxchain.loaders.graph.storage.reading import require_file
 from onnxchain.loaders.sources import to_graph
 
 

@@ -12,11 +12,11 @@ from onnx import ModelProto
 
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph import serializing
 from onnxchain.loaders.graph.errors import InputError, StepError
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.reading import read_bytes, require_file
-from onnxchain.loaders.graph.staging import write_file
+from onnxchain.loaders.graph.storage import serializing
+from onnxchain.loaders.graph.storage.reading import read_bytes, require_file
+from onnxchain.loaders.graph.storage.staging import write_file
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from onnxchain.loaders.graph.conformance import type_conflict
 from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
 from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.reading import open_external_data
+from onnxchain.loaders.graph.storage.reading import open_external_data
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.loaders.sources import open_model
 

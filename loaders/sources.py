@@ -10,7 +10,7 @@ from onnx import ModelProto
 from onnxchain.loaders import hub
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.reading import read_bytes, read_model
+from onnxchain.loaders.graph.storage.reading import read_bytes, read_model
 from onnxchain.loaders.graph.surgeon import from_surgeon, is_surgeon_graph
 
 

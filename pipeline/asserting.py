@@ -6,8 +6,8 @@ from onnxchain.comparators.checking import Criteria, open_sides
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances
 from onnxchain.loaders.base import ModelSource
-from onnxchain.pipeline.display import check_text
-from onnxchain.pipeline.judging import check_and_locate
+from onnxchain.pipeline.display.results import check_text
+from onnxchain.pipeline.running.judging import check_and_locate
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs import InputsLike, as_inputs
 

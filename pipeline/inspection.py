@@ -14,8 +14,8 @@ from onnxchain.loaders.graph.conformance import checker_complaint, type_conflict
 from onnxchain.loaders.graph.errors import InputError, listed
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.pruning import is_dead
+from onnxchain.loaders.graph.storage.weights import LARGE
 from onnxchain.loaders.graph.validation import faults
-from onnxchain.loaders.graph.weights import LARGE
 from onnxchain.loaders.sources import open_model
 
 FORMAT = 1

@@ -10,8 +10,8 @@ from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
 from onnxchain.loaders.graph import dtypes, ort
 from onnxchain.loaders.graph.errors import BackendError
-from onnxchain.loaders.graph.handoff import handoff
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.storage.handoff import handoff
 from onnxchain.loaders.metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, require_threads
 from onnxchain.runners.feeds import Feed

@@ -19,7 +19,7 @@ from onnxchain.loaders.graph import editing
 from onnxchain.loaders.graph.errors import BackendError, InputError, import_extra, nearest, one_line
 from onnxchain.loaders.graph.functions import inline_functions
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.writing import Layout, write_model
+from onnxchain.loaders.graph.storage.writing import Layout, write_model
 from onnxchain.runners.base import Backend, BaseRunner, require_threads
 from onnxchain.runners.feeds import Feed, model_inputs
 from onnxchain.runners.model_runner import ModelRunner

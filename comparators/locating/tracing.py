@@ -13,8 +13,8 @@ from onnxchain.comparators.diffing.alignment import constant_of
 from onnxchain.comparators.locating.parts import Cutter
 from onnxchain.loaders.graph.dtypes import raw_bytes
 from onnxchain.loaders.graph.errors import BackendError, InputError
-from onnxchain.loaders.graph.files import ScratchFile, Span
 from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.storage.files import ScratchFile, Span
 from onnxchain.runners.isolation.process import WorkerLostError
 
 _log = logging.getLogger(__name__)

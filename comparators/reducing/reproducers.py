@@ -21,8 +21,8 @@ from onnxchain.comparators.tolerance import PRESETS, Tolerance
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis.declaring import refresh_outputs
 from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.staging import write_file
-from onnxchain.loaders.graph.writing import Layout, write_model
+from onnxchain.loaders.graph.storage.staging import write_file
+from onnxchain.loaders.graph.storage.writing import Layout, write_model
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import Feed, feed_file
 from onnxchain.runners.registry import backend_names, backend_type

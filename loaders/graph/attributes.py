@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import InputError, one_line
-from onnxchain.loaders.graph.weights import WeightStore, text_of
+from onnxchain.loaders.graph.storage.weights import WeightStore, text_of
 
 if TYPE_CHECKING:
     from onnxchain.loaders.graph.ir import Node

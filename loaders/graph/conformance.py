@@ -7,7 +7,7 @@ from onnx import ModelProto, checker, shape_inference
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.errors import one_line
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.weights import LARGE, TOKEN_PREFIX, point_to
+from onnxchain.loaders.graph.storage.weights import LARGE, TOKEN_PREFIX, point_to
 
 
 def checker_complaint(graph: Graph) -> str | None:

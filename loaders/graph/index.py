@@ -8,7 +8,7 @@ from onnx import ModelProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.ir import Node, Port, Scope, Tensor
-from onnxchain.loaders.graph.weights import WeightStore
+from onnxchain.loaders.graph.storage.weights import WeightStore
 
 if TYPE_CHECKING:
     from onnxchain.loaders.graph.lending import Loan

@@ -15,7 +15,7 @@ from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.exporting import export_model
 from onnxchain.loaders.graph.index import Index
 from onnxchain.loaders.graph.ir import Node, Port, Tensor
-from onnxchain.loaders.graph.weights import WeightStore
+from onnxchain.loaders.graph.storage.weights import WeightStore
 
 
 @dataclass(frozen=True)

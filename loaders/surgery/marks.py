@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.errors import InputError, listed, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.weights import WeightStore
+from onnxchain.loaders.graph.storage.weights import WeightStore
 
 OP_TYPE = "Mark"
 DOMAINS = ("mmcv", "mmdeploy")

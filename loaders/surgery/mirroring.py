@@ -9,8 +9,8 @@ from onnx import AttributeProto, GraphProto, ModelProto
 
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.storage.weights import WeightStore
 from onnxchain.loaders.graph.surgeon import is_surgeon_graph
-from onnxchain.loaders.graph.weights import WeightStore
 
 
 class Mirror:

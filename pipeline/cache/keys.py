@@ -19,10 +19,10 @@ from onnxchain.loaders.scripts import InvokeFromScript
 from onnxchain.loaders.surgery.edit import EditGraph
 from onnxchain.pipeline.cache.code import Code
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, digest_of
-from onnxchain.pipeline.checks import Check, Stored
-from onnxchain.pipeline.config import SAVES
-from onnxchain.pipeline.declarations import members, parameters
-from onnxchain.pipeline.hardware import needs_gpu
+from onnxchain.pipeline.config.checks import Check, Stored
+from onnxchain.pipeline.config.declarations import members, parameters
+from onnxchain.pipeline.config.sections import SAVES
+from onnxchain.pipeline.running.hardware import needs_gpu
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import find_feed_files, model_inputs
 from onnxchain.runners.inputs import Inputs

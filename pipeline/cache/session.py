@@ -20,15 +20,15 @@ from onnxchain.loaders import hub
 from onnxchain.loaders.evaluation import StepLog
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.loading import OnnxFromPath
-from onnxchain.pipeline.bench import Bench, Built, SourcedEvaluation
-from onnxchain.pipeline.binding import adapter
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, state_of
 from onnxchain.pipeline.cache.keys import Keys
 from onnxchain.pipeline.cache.models import describe
 from onnxchain.pipeline.cache.steps import CachedEvaluation
 from onnxchain.pipeline.cache.store import Draft, Store
-from onnxchain.pipeline.checks import Check
-from onnxchain.pipeline.document import Entry
+from onnxchain.pipeline.config.binding import adapter
+from onnxchain.pipeline.config.checks import Check
+from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.running.bench import Bench, Built, SourcedEvaluation
 from onnxchain.runners.feeds import write_arrays
 from onnxchain.runners.inputs import Inputs
 from onnxchain.runners.packing import pack, unpack

@@ -14,11 +14,11 @@ from onnxchain.loaders.evaluation import StepLog, Upstream
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.summary import Size
 from onnxchain.loaders.loading import OnnxFromPath
-from onnxchain.pipeline.bench import Built, SourcedEvaluation
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.models import assemble, describe
-from onnxchain.pipeline.config import SAVES
-from onnxchain.pipeline.judging import input_names
+from onnxchain.pipeline.config.sections import SAVES
+from onnxchain.pipeline.running.bench import Built, SourcedEvaluation
+from onnxchain.pipeline.running.judging import input_names
 from onnxchain.runners.seeding import noise_sources
 
 if TYPE_CHECKING:

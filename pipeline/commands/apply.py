@@ -21,8 +21,9 @@ def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_p
 
     A STEP is written as in YAML: FoldConstants, or 'FoldConstants: {num_passes: 1}'.
     """
-    from onnxchain.pipeline import arguments, display, terminal
-    from onnxchain.pipeline.running import run_chain
+    from onnxchain.pipeline.config import arguments
+    from onnxchain.pipeline.display import results, terminal
+    from onnxchain.pipeline.running.single import run_chain
 
     criteria = (
         arguments.criteria_entries(**options)
@@ -37,6 +38,6 @@ def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_p
     if error := report.models[0].error:
         terminal.complain("error", error)
         return report.exit_code
-    display.show_steps(report.models[0].steps)
+    results.show_steps(report.models[0].steps)
     terminal.say(f"Saved {target}")
     return 0

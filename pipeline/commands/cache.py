@@ -21,8 +21,8 @@ def cache(action: str, max_size: str | None, json_path: str | None) -> int:
     """
     from onnxchain.pipeline.byte_sizes import file_size, parse_size
     from onnxchain.pipeline.cache import pruning
+    from onnxchain.pipeline.display.terminal import say
     from onnxchain.pipeline.report import FORMAT, write_json
-    from onnxchain.pipeline.terminal import say
     from onnxchain.runners.cache_folder import cache_folder
 
     root, limit = cache_folder(), pruning.size_limit()

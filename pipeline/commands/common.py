@@ -55,7 +55,7 @@ def command(function: _Command) -> click.Command:
     @functools.wraps(function)
     def guarded(debug: bool, **arguments: Any) -> None:
         from onnxchain.loaders.graph.errors import OnnxchainError, one_line
-        from onnxchain.pipeline.terminal import complain, tracebacks
+        from onnxchain.pipeline.display.terminal import complain, tracebacks
 
         try:
             with tracebacks(debug or click.get_current_context().find_root().params["debug"]):
@@ -95,7 +95,7 @@ def finish(
     markdown: str | None = None,
     html: str | None = None,
 ) -> int:
-    from onnxchain.pipeline.display import show_report
+    from onnxchain.pipeline.display.results import show_report
 
     savers = report.save_json, report.save_junit, report.save_markdown, report.save_html
     try:

@@ -27,8 +27,9 @@ def compare(
 
     Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
     """
-    from onnxchain.pipeline import arguments, terminal
-    from onnxchain.pipeline.running import run_config
+    from onnxchain.pipeline.config import arguments
+    from onnxchain.pipeline.display import terminal
+    from onnxchain.pipeline.running.single import run_config
 
     reports = {name: options.pop(name) for name in ("junit", "markdown", "html")}
     config = arguments.compare_config(reference, candidate, **options)

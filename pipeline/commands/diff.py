@@ -23,8 +23,8 @@ def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
     It ends with 0 if they are the same, and with 1 if not.
     """
     from onnxchain.comparators.diffing import models
+    from onnxchain.pipeline.display.terminal import say
     from onnxchain.pipeline.report import FORMAT, write_json
-    from onnxchain.pipeline.terminal import say
 
     changes = models.diff(old, new)
     if json_path:

@@ -25,10 +25,10 @@ def locate(reference: str, candidate: str, max_memory: str, json_path: str | Non
     from onnxchain.comparators.locating.tracing import memory_budget
     from onnxchain.comparators.results import CheckResult, Verdict
     from onnxchain.loaders.graph.errors import BackendError
-    from onnxchain.pipeline import terminal
     from onnxchain.pipeline.byte_sizes import parse_size
+    from onnxchain.pipeline.display import terminal
     from onnxchain.pipeline.report import Report
-    from onnxchain.pipeline.two_sides import read_sides
+    from onnxchain.pipeline.running.two_sides import read_sides
 
     memory = memory_budget(parse_size(max_memory, "--max-memory"))
     with terminal.progress():

@@ -31,10 +31,10 @@ def reduce(
     """
     from onnxchain.comparators.locating.tracing import memory_budget
     from onnxchain.comparators.reducing.searching import reduce_sides
-    from onnxchain.pipeline import terminal
     from onnxchain.pipeline.byte_sizes import parse_size
+    from onnxchain.pipeline.display import terminal
     from onnxchain.pipeline.report import FORMAT, write_json
-    from onnxchain.pipeline.two_sides import read_sides
+    from onnxchain.pipeline.running.two_sides import read_sides
 
     memory = memory_budget(parse_size(max_memory, "--max-memory"))
     with terminal.progress():

@@ -36,9 +36,10 @@ def run(
     **reports: Any,
 ) -> int:
     """Run pipelines that are described in YAML."""
-    from onnxchain.pipeline import arguments, display, terminal
+    from onnxchain.pipeline.config import arguments, selection
+    from onnxchain.pipeline.display import results, terminal
     from onnxchain.pipeline.report import write_json
-    from onnxchain.pipeline.suite import planning, selection
+    from onnxchain.pipeline.suite import planning
     from onnxchain.pipeline.suite.pipeline import Pipeline
 
     pipeline = Pipeline(configs, arguments.overrides(assignments))
@@ -47,7 +48,7 @@ def run(
         found = planning.plan(chosen, pipeline._configs, not no_cache, update_goldens)
         if json_path:
             write_json(Path(json_path), found)
-        display.show_plan(found)
+        results.show_plan(found)
         return 2 if found.problems else 0
     with terminal.progress():
         report = pipeline.run(

@@ -12,7 +12,7 @@ from onnxchain.pipeline.commands.common import command
 @command
 def schema() -> int:
     """Print the JSON Schema of a config, for completion in editors."""
-    from onnxchain.pipeline.schema import config_schema
+    from onnxchain.pipeline.config.schema import config_schema
 
     click.echo(json.dumps(config_schema(), indent=1))
     return 0

@@ -9,11 +9,11 @@ from markupsafe import Markup
 
 import onnxchain
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
-from onnxchain.pipeline import display
+from onnxchain.pipeline.display import results
+from onnxchain.pipeline.display.terminal import printable
 from onnxchain.pipeline.report import Report, labelled
 from onnxchain.pipeline.reports import charts
 from onnxchain.pipeline.reports.outline import outline
-from onnxchain.pipeline.terminal import printable
 
 _MOST_OUTPUTS = 100
 
@@ -27,7 +27,7 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = {"charts": charts, "display": display, "labelled": labelled, "shown_outputs": _shown_outputs}
+    helpers = {"charts": charts, "display": results, "labelled": labelled, "shown_outputs": _shown_outputs}
     template = environment.get_template("page.html")
     return template.render(report=report, outline=outline(report), version=onnxchain.__version__, **helpers)
 

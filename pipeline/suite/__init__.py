@@ -1,1 +1,1 @@
-"""Whole config files: their matrices, and running their work in one process or on a cluster."""
+"""Whole config files as something to run or to plan: in one process, on a cluster or under pytest."""

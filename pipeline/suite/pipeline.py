@@ -14,18 +14,17 @@ from typing import Any, Self
 
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph.errors import InputError
-from onnxchain.pipeline import document
-from onnxchain.pipeline.bench import Bench
 from onnxchain.pipeline.cache import pruning
 from onnxchain.pipeline.cache.session import CachingBench
 from onnxchain.pipeline.cache.store import Store, running
-from onnxchain.pipeline.checks import Check
-from onnxchain.pipeline.config import Config
-from onnxchain.pipeline.document import Entry
-from onnxchain.pipeline.execution import Execution, Executor, KnownNames
+from onnxchain.pipeline.config import document, selection
+from onnxchain.pipeline.config.checks import Check
+from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.files import read_configs
+from onnxchain.pipeline.config.sections import Config
 from onnxchain.pipeline.report import Report
-from onnxchain.pipeline.suite import selection
-from onnxchain.pipeline.suite.files import read_configs
+from onnxchain.pipeline.running.bench import Bench
+from onnxchain.pipeline.running.execution import Execution, Executor, KnownNames
 from onnxchain.runners.cache_folder import cache_folder
 
 _log = logging.getLogger(__name__)

@@ -11,11 +11,11 @@ from typing import Any
 import pytest
 
 from onnxchain.loaders.graph.errors import OnnxchainError
-from onnxchain.pipeline.config import Config
+from onnxchain.pipeline.config.sections import Config
+from onnxchain.pipeline.config.selection import narrow, unchecked
 from onnxchain.pipeline.report import Report, labelled
 from onnxchain.pipeline.reports.outline import outline
 from onnxchain.pipeline.suite.pipeline import Pipeline, open_executor
-from onnxchain.pipeline.suite.selection import narrow, unchecked
 
 
 class ConfigFile(pytest.File):

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.loaders.loading import OnnxFromPath
-from onnxchain.pipeline.bench import Bench, Built, Judged, Made
 from onnxchain.pipeline.cache.models import assemble, describe
 from onnxchain.pipeline.cache.session import CachingBench
 from onnxchain.pipeline.cache.store import Store
-from onnxchain.pipeline.checks import Check
-from onnxchain.pipeline.config import Model
+from onnxchain.pipeline.config.checks import Check
+from onnxchain.pipeline.config.sections import Model
+from onnxchain.pipeline.running.bench import Bench, Built, Judged, Made
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ import numpy as np
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.handoff import handoff
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.storage.handoff import handoff
 from onnxchain.loaders.metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, require_timeout
 from onnxchain.runners.feeds import Feed, model_inputs

@@ -9,8 +9,8 @@ from typing import Any
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
 from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.reading import require_file
-from onnxchain.loaders.graph.staging import write_file
+from onnxchain.loaders.graph.storage.reading import require_file
+from onnxchain.loaders.graph.storage.staging import write_file
 from onnxchain.runners.trt import cuda, library
 from onnxchain.runners.trt.config import CreateConfig
 

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
 from onnxchain.loaders.graph.errors import BackendError, InputError, one_line
-from onnxchain.loaders.graph.handoff import handoff
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.storage.handoff import handoff
 from onnxchain.runners.trt import cuda, library
 
 Network: TypeAlias = tuple[Any, Any, Any]

@@ -15,7 +15,7 @@ from support import infer
 
 
 def test_every_model_is_saved_as_it_was_loaded(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxchain.loaders.graph.reading.LARGE", 1)  # so that every tensor stays on disk
+    monkeypatch.setattr("onnxchain.loaders.graph.storage.reading.LARGE", 1)  # so that every tensor stays on disk
     stored = Path(onnx.backend.test.loader.DATA_DIR).rglob("*.onnx") if node_cases() else []
     source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
     for data in [*(case.model.SerializeToString() for case in node_cases()), *map(Path.read_bytes, stored)]:

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.weights import WeightStore
+from onnxchain.loaders.graph.storage.weights import WeightStore
 
 _LITERAL_TYPES = {"value_float": TensorProto.FLOAT, "value_int": TensorProto.INT64, "value_string": TensorProto.STRING}
 

@@ -9,8 +9,8 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.files import DataFile, Span
-from onnxchain.loaders.graph.weights import Weight, WeightStore
+from onnxchain.loaders.graph.storage.files import DataFile, Span
+from onnxchain.loaders.graph.storage.weights import Weight, WeightStore
 
 LARGEST = 65504.0
 SMALLEST = 6e-6

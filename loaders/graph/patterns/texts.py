@@ -20,7 +20,7 @@ from onnxchain.loaders.graph.patterns.dags import Layout
 from onnxchain.loaders.graph.patterns.matching import Match, Matcher
 from onnxchain.loaders.graph.patterns.syntax import OTHERS, Snippet
 from onnxchain.loaders.graph.patterns.template import NodeSpec, OpSet, Template, require_constant
-from onnxchain.loaders.graph.weights import WeightStore
+from onnxchain.loaders.graph.storage.weights import WeightStore
 
 Captured: TypeAlias = dict[str, list[AttributeProto]]
 """What each `@name` stands for: one attribute, none if it is absent, or for `_` any number."""

@@ -7,13 +7,13 @@ from collections.abc import Hashable
 
 from onnxchain.loaders.graph import editing
 from onnxchain.loaders.graph.analysis.inference import SMALL, Analysis
-from onnxchain.loaders.graph.files import Span
 from onnxchain.loaders.graph.ir import Scope, Tensor
 from onnxchain.loaders.graph.patterns.template import COMMUTATIVE
 from onnxchain.loaders.graph.patterns.trees import MatchResult
 from onnxchain.loaders.graph.rules.rewriter import Rewriter, constant_key
 from onnxchain.loaders.graph.rules.rule import op, rule
 from onnxchain.loaders.graph.schemas import RANDOM_OPS, find_schema
+from onnxchain.loaders.graph.storage.files import Span
 
 SHARE_WEIGHTS = "share_weights"
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.files import DataFile, Span
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.weights import LARGE, point_to
+from onnxchain.loaders.graph.storage.files import DataFile, Span
+from onnxchain.loaders.graph.storage.weights import LARGE, point_to
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,17 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxchain.comparators.tolerance import PRESETS, Tolerance
-from onnxchain.pipeline.checks import KINDS
-from onnxchain.pipeline.declarations import dataclasses_in, field_docs, find_step, members, parameters, step_names
-from onnxchain.pipeline.suite.files import FORMAT
-from onnxchain.pipeline.suite.matrix import EXCLUDE
+from onnxchain.pipeline.config.checks import KINDS
+from onnxchain.pipeline.config.declarations import (
+    dataclasses_in,
+    field_docs,
+    find_step,
+    members,
+    parameters,
+    step_names,
+)
+from onnxchain.pipeline.config.files import FORMAT
+from onnxchain.pipeline.config.matrix import EXCLUDE
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs import Inputs
 from onnxchain.runners.registry import DEFAULT, backend_names, backend_type

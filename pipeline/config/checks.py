@@ -8,8 +8,8 @@ from pathlib import Path
 
 from onnxchain.comparators.checking import Criteria
 from onnxchain.comparators.tolerance import ToleranceLike
-from onnxchain.pipeline.binding import Binder
-from onnxchain.pipeline.document import Entry
+from onnxchain.pipeline.config.binding import Binder
+from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.report import title
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import find_feed_files

@@ -10,14 +10,14 @@ from pathlib import Path
 
 from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.reading import require_file
-from onnxchain.pipeline import document
-from onnxchain.pipeline.checks import Stored
-from onnxchain.pipeline.config import SAVES, Config, ConfigBuilder
-from onnxchain.pipeline.document import Entry
+from onnxchain.loaders.graph.storage.reading import require_file
+from onnxchain.pipeline.config import document
+from onnxchain.pipeline.config.checks import Stored
+from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.matrix import EXCLUDE, combinations
+from onnxchain.pipeline.config.sections import SAVES, Config, ConfigBuilder
+from onnxchain.pipeline.config.variables import Variables
 from onnxchain.pipeline.report import labelled
-from onnxchain.pipeline.suite.matrix import EXCLUDE, combinations
-from onnxchain.pipeline.variables import Variables
 
 FORMAT = 1
 SECTIONS = ("format", "vars", "matrix", "models", "inputs", "runners", "checks")

@@ -11,15 +11,15 @@ from typing import Any
 from onnxchain.loaders import hub
 from onnxchain.loaders.evaluation import StepLog, StepRecord
 from onnxchain.loaders.graph.errors import nearest
-from onnxchain.loaders.graph.reading import require_file
+from onnxchain.loaders.graph.storage.reading import require_file
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.loaders.saving import SaveOnnx
 from onnxchain.loaders.serialized import SaveBytes
-from onnxchain.pipeline import document
-from onnxchain.pipeline.binding import Binder
-from onnxchain.pipeline.checks import Check, Target, read_checks, read_inputs
-from onnxchain.pipeline.declarations import find_step, takes_input, takes_input_optionally
-from onnxchain.pipeline.document import Entry
+from onnxchain.pipeline.config import document
+from onnxchain.pipeline.config.binding import Binder
+from onnxchain.pipeline.config.checks import Check, Target, read_checks, read_inputs
+from onnxchain.pipeline.config.declarations import find_step, takes_input, takes_input_optionally
+from onnxchain.pipeline.config.document import Entry
 from onnxchain.runners.base import Backend
 from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
 

@@ -6,7 +6,7 @@ import mmap
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from onnxchain.loaders.graph.files import Span
+from onnxchain.loaders.graph.storage.files import Span
 
 Buffer = bytes | mmap.mmap
 Piece = bytes | Span

@@ -5,8 +5,8 @@ from __future__ import annotations
 import inspect
 
 from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.pipeline.declarations import Parameter, field_docs, find_step, parameters, step_names
-from onnxchain.pipeline.terminal import say, table
+from onnxchain.pipeline.config.declarations import Parameter, field_docs, find_step, parameters, step_names
+from onnxchain.pipeline.display.terminal import say, table
 from onnxchain.runners.registry import backend_names, backend_type
 
 

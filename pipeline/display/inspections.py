@@ -6,8 +6,8 @@ from collections import Counter
 
 from onnxchain.loaders.graph.dtypes import shape_text
 from onnxchain.pipeline.byte_sizes import file_size
+from onnxchain.pipeline.display.terminal import say, table
 from onnxchain.pipeline.inspection import Inspection, Value
-from onnxchain.pipeline.terminal import say, table
 
 _MOST_WEIGHTS = 20
 

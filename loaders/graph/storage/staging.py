@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from onnxchain.loaders.graph.errors import InputError, StepError
-from onnxchain.loaders.graph.files import Span
+from onnxchain.loaders.graph.storage.files import Span
 
 PREFIX = ".onnxchain-"
 """What the name of every temporary file starts with."""

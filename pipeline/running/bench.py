@@ -16,11 +16,11 @@ from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
-from onnxchain.pipeline.checks import Check
-from onnxchain.pipeline.config import Model
-from onnxchain.pipeline.document import Entry
-from onnxchain.pipeline.judging import input_names, run_check
-from onnxchain.pipeline.opening import open_source
+from onnxchain.pipeline.config.checks import Check
+from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.sections import Model
+from onnxchain.pipeline.running.judging import input_names, run_check
+from onnxchain.pipeline.running.opening import open_source
 
 _log = logging.getLogger(__name__)
 Held = TypeVar("Held")

@@ -6,7 +6,7 @@ import math
 
 from onnxchain.comparators.culprits import Culprit
 from onnxchain.loaders.graph.errors import listed
-from onnxchain.pipeline.terminal import say, table
+from onnxchain.pipeline.display.terminal import say, table
 
 _MOST_DIFFERENCES, _MOST_LAYERS = 8, 8
 

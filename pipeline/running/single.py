@@ -6,7 +6,7 @@ import logging
 
 from onnxchain.loaders.evaluation import Evaluation, StepLog
 from onnxchain.loaders.graph.errors import OnnxchainError
-from onnxchain.pipeline.config import Config, Model
+from onnxchain.pipeline.config.sections import Config, Model
 from onnxchain.pipeline.report import ModelResult, Report
 
 _log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def run_chain(name: str, model: Model) -> Report:
 
 
 def run_config(config: Config, locate: bool = False) -> Report:
-    from onnxchain.pipeline.bench import Bench  # a chain alone needs no comparator
-    from onnxchain.pipeline.execution import Execution, Executor, KnownNames
+    from onnxchain.pipeline.running.bench import Bench  # a chain alone needs no comparator
+    from onnxchain.pipeline.running.execution import Execution, Executor, KnownNames
 
     return Execution(Executor(Bench()), KnownNames([config]), locate=locate).report([config])

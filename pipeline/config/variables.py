@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 from onnxchain.loaders.graph.errors import nearest
-from onnxchain.pipeline.document import MOST_DEPTH, MOST_VALUES, Entry
+from onnxchain.pipeline.config.document import MOST_DEPTH, MOST_VALUES, Entry
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
 

@@ -7,8 +7,8 @@ from typing import Any
 from onnxchain.comparators.checking import Criteria
 from onnxchain.comparators.sides import Side
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.pipeline.arguments import compare_config
-from onnxchain.pipeline.opening import open_source
+from onnxchain.pipeline.config.arguments import compare_config
+from onnxchain.pipeline.running.opening import open_source
 
 
 def read_sides(reference: str, candidate: str, **options: Any) -> tuple[Side, Side, Criteria]:

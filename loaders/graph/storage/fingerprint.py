@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 
-from onnxchain.loaders.graph import serializing
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.storage import serializing
 
 
 def fingerprint(graph: Graph) -> str:

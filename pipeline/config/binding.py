@@ -15,8 +15,8 @@ from onnx import ModelProto
 
 from onnxchain.comparators.tolerance import Tolerance, parse_tolerances
 from onnxchain.loaders import hub
-from onnxchain.pipeline.declarations import dataclasses_in, members, parameters
-from onnxchain.pipeline.document import Entry
+from onnxchain.pipeline.config.declarations import dataclasses_in, members, parameters
+from onnxchain.pipeline.config.document import Entry
 from onnxchain.runners.base import Backend
 
 _T = TypeVar("_T")

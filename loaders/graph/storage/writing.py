@@ -12,13 +12,13 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.errors import InputError, StepError
-from onnxchain.loaders.graph.files import SourceFile, Span
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.reading import data_locations
-from onnxchain.loaders.graph.serializing import PROTOBUF_LIMIT, length, serialize
-from onnxchain.loaders.graph.staging import Staging, staging
-from onnxchain.loaders.graph.weights import external_entries, point_to
-from onnxchain.loaders.graph.wire import Piece
+from onnxchain.loaders.graph.storage.files import SourceFile, Span
+from onnxchain.loaders.graph.storage.reading import data_locations
+from onnxchain.loaders.graph.storage.serializing import PROTOBUF_LIMIT, length, serialize
+from onnxchain.loaders.graph.storage.staging import Staging, staging
+from onnxchain.loaders.graph.storage.weights import external_entries, point_to
+from onnxchain.loaders.graph.storage.wire import Piece
 
 _log = logging.getLogger(__name__)
 _PAGE = 4096  # a backend can map a tensor that starts on a page

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from onnxchain.loaders import hub
 from onnxchain.loaders.graph.errors import nearest
-from onnxchain.pipeline.document import Entry
-from onnxchain.pipeline.variables import Variables
+from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.variables import Variables
 
 EXCLUDE = "exclude"
 _MOST_ENTRIES = 20_000

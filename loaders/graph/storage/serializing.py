@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from onnx import ModelProto, TensorProto
 
-from onnxchain.loaders.graph import wire
-from onnxchain.loaders.graph.weights import TOKEN_PREFIX, WeightStore, detach
-from onnxchain.loaders.graph.wire import Piece
+from onnxchain.loaders.graph.storage import wire
+from onnxchain.loaders.graph.storage.weights import TOKEN_PREFIX, WeightStore, detach
+from onnxchain.loaders.graph.storage.wire import Piece
 
 PROTOBUF_LIMIT = 2**31 - 1
 """No parser takes a longer message."""

@@ -10,11 +10,12 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from onnxchain.loaders.graph import dtypes, protos, wire
+from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.errors import InputError, nearest, one_line
-from onnxchain.loaders.graph.files import MOST_FILES_HELD, DataFile, SourceFile, Span
 from onnxchain.loaders.graph.model import Graph, Origin
-from onnxchain.loaders.graph.weights import (
+from onnxchain.loaders.graph.storage import wire
+from onnxchain.loaders.graph.storage.files import MOST_FILES_HELD, DataFile, SourceFile, Span
+from onnxchain.loaders.graph.storage.weights import (
     DOUBLE_DATA,
     FLOAT_DATA,
     LARGE,

@@ -17,8 +17,8 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.files import JoinedRows, ScratchFile, Span
 from onnxchain.loaders.graph.protos import all_tensors, clone
+from onnxchain.loaders.graph.storage.files import JoinedRows, ScratchFile, Span
 
 LARGE = 4096
 """From this many bytes on, a tensor stays out of the model."""

@@ -13,8 +13,8 @@ import click
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
 from onnxchain.loaders.evaluation import StepRecord
 from onnxchain.pipeline.byte_sizes import file_size
+from onnxchain.pipeline.display.terminal import complain, say, say_verdict, table
 from onnxchain.pipeline.report import ModelResult, PipelineCheck, Report, labelled, placed
-from onnxchain.pipeline.terminal import complain, say, say_verdict, table
 
 if TYPE_CHECKING:
     from onnxchain.pipeline.suite.planning import Plan
@@ -111,7 +111,7 @@ def show_check(result: CheckResult) -> None:
     for warning in check.warnings:
         say(f"  warning: {warning}", fg="yellow")
     if check.culprit:
-        from onnxchain.pipeline.culprit_display import show_culprit
+        from onnxchain.pipeline.display.culprits import show_culprit
 
         show_culprit(check.culprit)
     say_verdict(
