@@ -27,6 +27,7 @@ from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs
 from onnxchain.runners.registry import as_backend
 
 _log = logging.getLogger(__name__)
+_ALIKE = 5e-3
 _SUPPLY = "Supply real feeds (`--inputs`, or `files` under `inputs`)"
 _Masks = Mapping[str, list[Array | None]]
 """For each output to judge, the positions that count in each feed."""
@@ -97,12 +98,24 @@ def check(reference: Side, candidate: Side, criteria: Criteria, recorder: Record
 
     if reference.noise != candidate.noise:
         baseline = replace(baseline, unrepeatable=baseline.noisy)
-    criteria = criteria.with_default(reference.preset, candidate.preset)
-    result = judge(reference.name, baseline, candidate, pairing, criteria)
+    result = judge_by_presets(reference.name, baseline, candidate, pairing, criteria, reference.preset)
     if criteria.max_slowdown is None or result.verdict is Verdict.MISMATCH:
         return result
     timed = (reference, baseline.feeds), (candidate, _candidate_feeds(baseline, candidate, pairing))
     return with_latency(result, *timed, criteria.max_slowdown, criteria.inputs.seed)
+
+
+def judge_by_presets(
+    reference: str, baseline: Baseline, candidate: Side, pairing: Pairing, criteria: Criteria, preset: str
+) -> CheckResult:
+    """As `judge`, where the lower of the reference's `preset` and the candidate's is the default tolerance."""
+    presets = preset, candidate.preset
+    result = judge(reference, baseline, candidate, pairing, criteria.with_default(*presets))
+    error = max((output.rel_l2 or 0 for output in result.outputs.values()), default=0)
+    if result and set(presets) == {"int8"} and not criteria.tolerances and error > _ALIKE:
+        slack = f"both sides are quantized, yet {error:.2g} apart. If they should be the same model, give a tolerance"
+        return replace(result, warnings=(*result.warnings, slack))
+    return result
 
 
 def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing, criteria: Criteria) -> CheckResult:

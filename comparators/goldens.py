@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from onnxchain.comparators.baseline import Baseline, record
-from onnxchain.comparators.checking import Criteria, judge
+from onnxchain.comparators.checking import Criteria, judge_by_presets
 from onnxchain.comparators.golden_files import MANIFEST, Golden, golden_folder, read_golden, write_golden
 from onnxchain.comparators.masking import require_mask_input
 from onnxchain.comparators.results import CheckResult, Verdict
@@ -81,9 +81,8 @@ def _judge(name: str, golden: Golden, candidate: Side, criteria: Criteria) -> Ch
     new = [output for output in candidate.outputs if output not in outputs]
     warnings = [f"not compared, since the golden lacks them: {listed(new, 4)}"] if new else []
     criteria = replace(criteria, inputs=replace(criteria.inputs, seed=golden.seed))
-    criteria = criteria.with_default(golden.preset, candidate.preset)
     # Every stored output counts, also one that a step has dropped since: that is what a golden is there to notice.
-    return judge(name, baseline, candidate, Pairing(outputs, [], warnings), criteria)
+    return judge_by_presets(name, baseline, candidate, Pairing(outputs, [], warnings), criteria, golden.preset)
 
 
 def _record(side: Side, inputs: Inputs) -> Golden:

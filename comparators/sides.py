@@ -88,7 +88,8 @@ class Pairing:
 
 
 def pair(reference: Side, candidate: Side) -> Pairing:
-    dropped = [name for name in reference.outputs if name in candidate.graph.origin.dropped_outputs]
+    gone = candidate.graph.origin.dropped_outputs.difference(candidate.outputs)  # a later step may reuse a name
+    dropped = [name for name in reference.outputs if name in gone]
     outputs = [name for name in dict.fromkeys(reference.outputs) if name not in dropped]
     extra = [name for name in candidate.outputs if name not in reference.outputs]
     # New outputs that take the place of dropped ones are all that is left to judge that part of the model by.

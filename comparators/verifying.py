@@ -76,6 +76,7 @@ class Verify(Transform):
         error = max((output.rel_l2 or 0 for output in result.outputs.values()), default=0)
         graph.notes.append(f"passed on {len(result.feeds)} feeds, with a relative L2 error of at most {error:.1e}")
         graph.notes += (f"warns: {warning}" for warning in result.warnings)
+        graph.notes += (f"warns: output {n!r}: {text}" for n, one in result.outputs.items() for text in one.warnings)
         return graph
 
 

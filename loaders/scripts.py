@@ -4,33 +4,62 @@ from __future__ import annotations
 
 import runpy
 import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.errors import InputError, nearest, one_line
+from onnxchain.loaders.graph.errors import InputError, StepError, nearest, one_line
 from onnxchain.loaders.graph.storage.reading import require_file
 from onnxchain.loaders.sources import to_graph
 
+_one_at_a_time = threading.RLock()
 
-def load_attribute(path: FilePath, name: str) -> Any:
-    """Run a Python file, which may import those beside it, and return something that it defines."""
+
+def call_script(path: FilePath, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Run a Python file, which may import those beside it, and call a function that it defines."""
     script = Path(path).expanduser()
     require_file(script)
-    folder = str(script.resolve().parent)
-    sys.path.insert(0, folder)
-    try:
-        defined = runpy.run_path(str(script), run_name=f"onnxchain_script_{script.stem}")
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{script} failed to load: {type(error).__name__}: {one_line(error)}") from error
-    finally:
-        sys.path.remove(folder)
-    if name not in defined:
-        functions = (key for key, value in defined.items() if callable(value))
-        raise InputError(f"{script} defines no {name!r}.{nearest(name, functions)}")
-    return defined[name]
+    with _importing_from(script.resolve().parent):
+        try:
+            defined = runpy.run_path(str(script), run_name=f"onnxchain_script_{script.stem}")
+        except (Exception, SystemExit) as error:
+            raise InputError(f"{script} failed to load: {type(error).__name__}: {one_line(error)}") from error
+        if name not in defined:
+            functions = (key for key, value in defined.items() if callable(value))
+            raise InputError(f"{script} defines no {name!r}.{nearest(name, functions)}")
+        if not callable(defined[name]):
+            raise InputError(f"{name!r} in {script} is not a function.")
+        try:
+            return defined[name](*args, **kwargs)
+        except SystemExit as error:  # which would end the whole run, and perhaps with 0
+            raise StepError(f"{name!r} in {script} called sys.exit({error.code!r}).") from error
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """The modules that come from the folder are forgotten afterwards, since another may have the same names."""
+    with _one_at_a_time:
+        before = set(sys.modules)
+        sys.path.insert(0, str(folder))
+        try:
+            yield
+        finally:
+            sys.path.remove(str(folder))
+            new = set(sys.modules) - before
+            local = {name for name in new if "." not in name and _comes_from(folder, name)}
+            for name in [name for name in new if name.partition(".")[0] in local]:
+                del sys.modules[name]
+
+
+def _comes_from(folder: Path, name: str) -> bool:
+    spec = getattr(sys.modules[name], "__spec__", None)
+    places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
+    return any(Path(place) in (folder / name, folder / f"{name}.py") for place in places)
 
 
 @dataclass(frozen=True)
@@ -52,7 +81,7 @@ class InvokeFromScript(Loader[Any]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Arguments, if there are any, go to the function."""
-        return self._function()(*args, **kwargs) if args or kwargs else super().__call__()
+        return call_script(self.path, self.name, *args, **kwargs) if args or kwargs else super().__call__()
 
     @classmethod
     def _after(cls, model: ModelSource, /, *args: Any, **kwargs: Any) -> InvokeFromScript:
@@ -62,21 +91,14 @@ class InvokeFromScript(Loader[Any]):
         return () if self.model is None else (self.model,)
 
     def load(self, upstream: Upstream) -> Any:
-        function = self._function()
         if self.model is None:
-            return function()
+            return call_script(self.path, self.name)
         graph = upstream.graph(self.model)
         proto = graph.to_onnx()
-        result = function(proto)
+        result = call_script(self.path, self.name, proto)
         changed = to_graph(proto if result is None else result)
         changed.origin = graph.origin
         return changed
-
-    def _function(self) -> Any:
-        function = load_attribute(self.path, self.name)
-        if not callable(function):
-            raise InputError(f"{self.name!r} in {self.path} is not a function.")
-        return function
 
 
 invoke_from_script = immediate(InvokeFromScript)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import signal
-import sys
 
 import click
 
@@ -37,9 +36,13 @@ def cli(debug: bool) -> None:
     """
 
 
+def _interrupt(number: int, frame: object) -> None:
+    """Unwind as on Ctrl-C, which removes temporary files."""
+    raise KeyboardInterrupt(number)
+
+
 def main() -> None:
     # An index holds a few objects for each node, and none becomes garbage: looking for some would only take time.
     gc.set_threshold(200_000)
-    # Unwind as on Ctrl-C, which removes temporary files.
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    signal.signal(signal.SIGTERM, _interrupt)
     cli(prog_name="onnxchain")

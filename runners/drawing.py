@@ -86,10 +86,10 @@ class Draw:
         return lengths
 
     def _mask(self, shape: tuple[int, ...]) -> Array:
-        rows = shape[0] if len(shape) > 1 else 1
+        rows = math.prod(shape[:-1])
         # A lone row is padded in every other feed.
         lengths = self._lengths(shape[-1], 2)[[1 - self.number % 2]] if rows == 1 else self._lengths(shape[-1], rows)
-        return np.broadcast_to(np.arange(shape[-1]) < lengths.reshape(rows, *[1] * (len(shape) - 1)), shape).copy()
+        return np.arange(shape[-1]) < lengths.reshape(*shape[:-1], 1)
 
 
 def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from onnxchain.loaders.base import FilePath, Transform, immediate
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.lending import Loan
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.scripts import load_attribute
+from onnxchain.loaders.scripts import call_script
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,13 @@ class EditGraph(Transform):
             raise InputError("give EditGraph a function, or a function's name as func and its file as script.")
 
     def transform(self, graph: Graph) -> None:
-        function = load_attribute(self.script, str(self.func)) if self.script else self.func
-        if not callable(function):
-            raise InputError(f"func must be a function that takes the graph, not {function!r}.")
         Loan.of(graph.index)
-        result = function(graph)
+        if self.script:
+            result = call_script(self.script, str(self.func), graph)
+        elif callable(self.func):
+            result = self.func(graph)
+        else:
+            raise InputError(f"func must be a function that takes the graph, not {self.func!r}.")
         if isinstance(result, Graph | ModelProto) and result is not graph:
             raise InputError("func returned another model. It must edit the graph that it is given, in place.")
 

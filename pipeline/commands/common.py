@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -60,11 +62,12 @@ def command(function: _Command) -> click.Command:
         try:
             with tracebacks(debug or click.get_current_context().find_root().params["debug"]):
                 code = function(**arguments)
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             complain("error", "interrupted.")
-            code = 130
-        except BrokenPipeError:
-            raise
+            code = 128 + next(iter(interrupt.args), signal.SIGINT)
+        except BrokenPipeError:  # click would end with 1, which means a mismatch
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            code = 128 + signal.SIGPIPE
         except Exception as error:
             is_ours = isinstance(error, OnnxchainError)
             complain(

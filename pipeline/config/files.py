@@ -95,6 +95,10 @@ def _require_own_files(configs: list[Config], matrix: Entry) -> None:
                     f"entries of the matrix save different models as {path}. "
                     f"Put ${{{name}.name}} in that path, or ${{{name}.stem}} for a file's name."
                 )
+    for config in configs:
+        for _, loader in config.sources:
+            if writers.get(os.path.realpath(loader.path), (config,))[0] is not config:
+                raise matrix.error(f"an entry of the matrix saves over {loader.path}, which another reads.")
 
 
 def _name_checks(configs: list[Config]) -> None:

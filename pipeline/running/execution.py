@@ -79,7 +79,7 @@ class Execution:
     def report(self, configs: Sequence[Config]) -> Report:
         reports = []
         for wave in self.executor.waves(configs):
-            making = [(config, self._start(config)) for config in wave]
+            making = [(config, self._start(config, len(configs) == 1)) for config in wave]
             made = [(config, task()) for config, task in making]
             judging = [(config, models, self._judge(config, models)) for config, models in made]
             reports += [self._collect(*work) for work in judging]
@@ -87,7 +87,7 @@ class Execution:
 
     def one_by_one(self, config: Config) -> dict[str, Callable[[], Report]]:
         """Make a config's models, and give for each of its checks a function that carries it out."""
-        models = self._start(config)()
+        models = self._start(config, is_alone=True)()
 
         def carry_out(check: Check) -> Report:
             own = {target.model: config.models[target.model] for target in check.targets}
@@ -97,13 +97,14 @@ class Execution:
         self._note_names(config, models)
         return {check.name: functools.partial(carry_out, check) for check in config.checks}
 
-    def _start(self, config: Config) -> MakeTask:
+    def _start(self, config: Config, is_alone: bool) -> MakeTask:
+        """A source that is no usable model raises, unless there is other work to go on with."""
         if config.matrix:
             _log.info("%s", labelled("Entry", config.matrix))
         try:
             sources = {loader: self.executor.bench.open(entry, loader) for entry, loader in config.sources}
         except OnnxchainError as error:
-            if not config.matrix:
+            if is_alone and not config.matrix:
                 raise
             lost = dict.fromkeys(config.models, Made[Any](error=str(error), exit_code=error.exit_code))
             return lambda: lost

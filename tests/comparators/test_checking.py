@@ -174,3 +174,24 @@ def test_what_makes_a_setting_idle_is_warned_of():
 def test_a_slip_in_the_arguments_is_named(options, cause):
     with pytest.raises(oc.InputError, match=cause):
         oc.compare(RELU, RELU, **options())
+
+
+def test_a_dropped_outputs_name_counts_again_once_it_is_reused():
+    cut = oc.FoldConstants(oc.ModifyOutputs(TWO, ["h", "z"]))
+    assert oc.compare(TWO, oc.RenameTensors(cut, {"h": "y"})).verdict == "mismatch"
+
+
+def test_the_rows_of_a_mask_differ_along_every_axis():
+    def masked(body):
+        return graph(f"{body} y = Mul(x, m)", "float[n, s, s] x, float[n, s, s] mask", "float[?, ?, ?] y", first=[0])
+
+    assert not oc.compare(masked("m = Identity(mask)"), masked("m = Gather<axis = 1>(mask, first)"))
+
+
+def test_two_quantized_models_that_differ_are_warned_of():
+    def quantized(factor):
+        body = "q, s, z = DynamicQuantizeLinear(x) d = DequantizeLinear(q, s, z) y = Mul(d, k)"
+        return graph(body, k=np.float32(factor))
+
+    assert not oc.compare(quantized(1), quantized(1)).warnings
+    assert "both sides are quantized" in oc.compare(quantized(1), quantized(1.1)).warnings[0]

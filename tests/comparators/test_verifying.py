@@ -60,3 +60,10 @@ def test_surgery_of_ones_own_is_not_verified_against_itself():
     edited.nodes[-1].op = "Sub"
     with pytest.raises(oc.InputError, match="Give a reference"):
         oc.verify(oc.OnnxFromGs(edited))
+
+
+def test_the_warnings_of_single_outputs_are_passed_on(caplog):
+    model = parse("g (float[2] x) => (float[2] y, float[2] z) { y = Neg(x) z = Sub(x, x) }")
+    with caplog.at_level("INFO"):
+        oc.verify(oc.FoldConstants(model))
+    assert "warns: output 'z': the reference does not respond" in caplog.text

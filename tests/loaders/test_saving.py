@@ -186,3 +186,15 @@ def test_external_data_is_carried_over_from_wherever_a_tensor_can_be(path, tmp_p
         onnx.load_from_string(oc.bytes_from_onnx(tmp_path / "m.onnx")),
     ):
         assert tensor_at(result, make=False).raw_data == data
+
+
+def test_a_backup_under_any_name_keeps_its_weights_and_a_link_follows_the_model(tmp_path):
+    path = tmp_path / "m.onnx"
+    oc.SaveOnnx(model(), path, "").run()
+    (tmp_path / "latest.onnx").symlink_to("m.onnx")
+    oc.SaveOnnx(model(1), path, "").run()
+    assert listing(tmp_path) == ["latest.onnx", "m.onnx", "m.onnx.data"]
+    (tmp_path / "m.bak").write_bytes(path.read_bytes())
+    before = weights(path)
+    oc.SaveOnnx(oc.ConvertToFp16(path), path).run()
+    assert weights(tmp_path / "m.bak") == before != weights(path)

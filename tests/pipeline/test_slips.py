@@ -1,6 +1,9 @@
 """Configs and command lines that would read a stale file, lose one, or mean something else than they seem to."""
 
 import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -41,6 +44,10 @@ def test_a_model_saved_over_its_source_is_checked_against_the_old_one(project):
         (
             "models: {m: {from: a.onnx, steps: [SaveOnnx: x]}, n: {from: b.onnx, steps: [SaveOnnx: ./x]}}",
             "another model is saved as",
+        ),
+        (
+            "matrix: {m: [a, a2]}\nmodels: {m: {from: '${m}.onnx', steps: [SaveOnnx: '${m}2.onnx']}}",
+            "a2.onnx, which another reads",
         ),
         ("models: {m: {from: a.onnx, steps: [ConvertToFp16: false]}}", "leave it out of the list"),
         ("models: {m: {from: a.onnx, steps: [FoldConstants: false]}}", "leave it out of the list"),
@@ -116,3 +123,37 @@ def test_the_name_of_the_configs_folder_is_no_pattern(project):
     np.savez(project.folder / "run[1]" / "feed.npz", x=noise(2, 64))
     text = "inputs: {files: [f*.npz]}\nchecks: [{reference: ../a.onnx, candidate: ../a.onnx}]"
     assert command("run", project.write(text, "run[1]/p.yaml")).exit_code == 0
+
+
+def test_a_damaged_model_in_one_config_does_not_stop_the_others(project):
+    (project.folder / "empty.onnx").touch()
+    project.write("checks: [{reference: a.onnx, candidate: empty.onnx}]")
+    project.write("checks: [{reference: a.onnx, candidate: b.onnx}]", "q.yaml")
+    report = project.run("q.yaml")
+    assert ([check["verdict"] for check in report["checks"]], report["result"].exit_code) == (["error", "mismatch"], 2)
+
+
+def test_each_script_imports_the_modules_beside_itself(project):
+    for folder, op in (("p", "Relu"), ("q", "Abs")):
+        (project.folder / folder).mkdir()
+        project.write(f"OP = {op!r}", f"{folder}/helper.py")
+        project.write("def edit(model):\n import helper\n model.graph.node[-1].op_type = helper.OP", f"{folder}/s.py")
+    project.write("""
+        matrix: {folder: [p, q]}
+        models: {m: {from: a.onnx, steps: [InvokeFromScript: {path: "${folder}/s.py", name: edit}]}}
+        checks: [{reference: a.onnx, candidate: m}]
+    """)
+    assert project.outcomes() == ["pass", "mismatch"]
+
+
+def test_a_script_that_exits_is_an_error(project):
+    project.write("import sys\ndef edit(graph): sys.exit()", "s.py")
+    result = command("apply", "a.onnx", "x.onnx", "EditGraph: {func: edit, script: s.py}")
+    assert (result.exit_code, "called sys.exit" in result.stderr) == (3, True)
+
+
+def test_a_closed_pipe_is_not_a_mismatch(project):
+    reading, writing = os.pipe()
+    os.close(reading)
+    assert subprocess.run([sys.executable, "-m", "onnxchain", "inspect", "a.onnx"], stdout=writing).returncode == 141
+    os.close(writing)

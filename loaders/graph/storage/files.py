@@ -116,16 +116,11 @@ class ScratchFile(DataFile):
             span = Span(self, self._end, length)
             self._end += length
         position = span.offset
-        try:
+        with writing_to_tmpdir():
             for part in parts:
                 while part.nbytes:
                     count = os.pwrite(self._file.fileno(), part, position)
                     part, position = part[count:], position + count
-        except OSError as error:
-            raise StepError(
-                f"cannot write new weights to {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with more room."
-            ) from error
         return span
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
@@ -176,6 +171,17 @@ class JoinedRows(DataFile):
             joined = np.hstack([np.frombuffer(block, np.uint8).reshape(rows, -1) for block in blocks])
             buffer[done : done + count] = joined.reshape(-1)[skip : skip + count].data
             done += count
+
+
+@contextmanager
+def writing_to_tmpdir() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StepError(
+            f"cannot write new weights to {tempfile.gettempdir()}: {error.strerror}. "
+            "Set TMPDIR to a folder with more room."
+        ) from error
 
 
 def _fill(descriptor: int, buffer: memoryview, offset: int) -> bool:

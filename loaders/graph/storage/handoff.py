@@ -13,7 +13,7 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.files import DataFile, Span
+from onnxchain.loaders.graph.storage.files import DataFile, Span, writing_to_tmpdir
 from onnxchain.loaders.graph.storage.weights import LARGE, point_to
 
 
@@ -45,13 +45,13 @@ def handoff(graph: Graph) -> Iterator[Handoff]:
             if path := file.current_path():
                 placed += [(tensor, path, span.offset, span.length) for tensor, span in held]
                 continue
-            copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="onnxchain-"))
-            for tensor, span in held:
-                copy.write(bytes(-copy.tell() % LARGE))
-                placed.append((tensor, Path(copy.name).resolve(), copy.tell(), span.length))
-                copy.writelines(span.chunks())
-            copy.flush()
-
+            with writing_to_tmpdir():
+                path = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="onnxchain-")).name).resolve()
+                with open(path, "wb") as copy:
+                    for tensor, span in held:
+                        copy.write(bytes(-copy.tell() % LARGE))
+                        placed.append((tensor, path, copy.tell(), span.length))
+                        copy.writelines(span.chunks())
         folder = Path(os.path.commonpath({path.parent for _, path, _, _ in placed} or [tempfile.gettempdir()]))
         for tensor, path, offset, length in placed:
             point_to(tensor, path.relative_to(folder).as_posix(), offset=offset, length=length)

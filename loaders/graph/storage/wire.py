@@ -45,15 +45,15 @@ def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
     while position < end:
         tag, body = _read_varint(buffer, position, end)
         wire_type = tag & 7
+        if tag < 8 or wire_type not in (0, DELIMITED, *_FIXED_SIZES):  # no field has the number 0
+            raise WireError(f"byte {position} does not start a field")
         if wire_type == DELIMITED:
             length, body = _read_varint(buffer, body, end)
             stop = body + length
         elif wire_type == 0:
             stop = _read_varint(buffer, body, end)[1]
-        elif wire_type in _FIXED_SIZES:
-            stop = body + _FIXED_SIZES[wire_type]
         else:
-            raise WireError(f"byte {position} does not start a field")
+            stop = body + _FIXED_SIZES[wire_type]
         if stop > end:
             raise WireError(f"it ends {stop - end:,} bytes too early")
         yield Field(tag >> 3, wire_type, position, body, stop)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.storage.files import SourceFile, Span
 from onnxchain.loaders.graph.storage.reading import data_locations
 from onnxchain.loaders.graph.storage.serializing import PROTOBUF_LIMIT, length, serialize
-from onnxchain.loaders.graph.storage.staging import Staging, staging
+from onnxchain.loaders.graph.storage.staging import PREFIX, Staging, staging
 from onnxchain.loaders.graph.storage.weights import external_entries, point_to
 from onnxchain.loaders.graph.storage.wire import Piece
 
@@ -126,7 +128,7 @@ def _choose_names(graph: Graph, skeleton: ModelProto, path: Path, layout: Layout
 
 
 def _require_no_data(path: Path) -> None:
-    for other in path.parent.glob("*.onnx"):
+    for other in _models_beside(path):
         if path.name in _locations(other):
             raise InputError(f"{path} holds the weights of {other}. Save under another name.")
 
@@ -141,7 +143,7 @@ def _inside_folder(name: str, path: Path) -> str:
 def _data_in_use(graph: Graph, skeleton: ModelProto, path: Path) -> dict[Path, str]:
     """The files that other models need, each with one such model."""
     users: dict[Path, str] = {}
-    others = [*path.parent.glob("*.onnx"), *filter(None, [graph.origin.path])]
+    others = [*_models_beside(path), *filter(None, [graph.origin.path])]
     for other in others:
         if (other.parent.resolve(), other.name) != (path.parent.resolve(), path.name):
             users |= {(other.parent / name).resolve(): str(other) for name in (other.name, *_locations(other))}
@@ -152,6 +154,16 @@ def _data_in_use(graph: Graph, skeleton: ModelProto, path: Path) -> dict[Path, s
         elif (weight := graph.weights.find(tensor)) and (file := _path_of(weight.span)) and file not in own:
             users.setdefault(file, "the source model")
     return users
+
+
+def _models_beside(path: Path) -> Iterator[Path]:
+    """The other files of the folder that start as a model does, with its IR version, whatever they are called."""
+    for other in path.parent.iterdir():
+        is_alias = other.is_symlink() and other.resolve() == path.parent.resolve() / path.name
+        if other.name != path.name and not other.name.startswith(PREFIX) and not is_alias and other.is_file():
+            with suppress(OSError), other.open("rb") as file:
+                if file.read(1) == b"\x08":
+                    yield other
 
 
 def _path_of(span: Span) -> Path | None:
