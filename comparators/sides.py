@@ -12,6 +12,7 @@ import numpy as np
 from onnxchain.comparators import precision
 from onnxchain.loaders.graph import dtypes, editing
 from onnxchain.loaders.graph.analysis.declaring import output_ports
+from onnxchain.loaders.graph.branches import drop_doomed_branches
 from onnxchain.loaders.graph.errors import BackendError, InputError, listed
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.metadata import TensorSpec
@@ -64,6 +65,7 @@ class Side:
         graph = self.graph.copy()
         tensors = [graph.tensor(name) for name in dict.fromkeys(self.outputs + names)]
         editing.set_outputs(graph.index.main, output_ports(graph, tensors))
+        drop_doomed_branches(graph)
         return replace(self, graph=graph)
 
 

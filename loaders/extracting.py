@@ -13,6 +13,7 @@ from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE, describe, forget_shapes, refresh_outputs
 from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.branches import drop_doomed_branches
 from onnxchain.loaders.graph.conformance import type_conflict
 from onnxchain.loaders.graph.errors import InputError, listed
 from onnxchain.loaders.graph.extraction import extract
@@ -68,6 +69,7 @@ class ExtractSubgraph(Loader[Any]):
             refresh_outputs(graph)
         for port in main.output_ports:
             _override(port.info, (outputs or {}).get(port.tensor.name))
+        drop_doomed_branches(graph)
         if self.check_meta is not False:
             _check(graph, fitted)
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.analysis.inference import Assumptions
+from onnxchain.loaders.graph.branches import note_doomed_branch
 from onnxchain.loaders.graph.errors import InputError, StepError
 from onnxchain.loaders.graph.folding import Folder
 from onnxchain.loaders.graph.model import Graph
@@ -82,3 +83,4 @@ def note_leftovers(graph: Graph, folder: Folder) -> None:
         graph.notes.append(f"left {large[0]}{others} unfolded, to keep the file small")
     if folder.stale_shapes:
         graph.notes.append(f"dropped the stated shapes of {folder.stale_shapes} tensors, which the inputs contradict")
+    note_doomed_branch(graph)

@@ -9,6 +9,7 @@ from typing import Final, Literal
 
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.analysis.declaring import output_ports
+from onnxchain.loaders.graph.branches import drop_doomed_branches
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.lists import as_list
@@ -20,7 +21,7 @@ MARK_ALL: Final = "mark-all"
 
 @dataclass(frozen=True)
 class ModifyOutputs(Transform):
-    """Choose which tensors are outputs. No node is removed: `FoldConstants` drops what is then dead."""
+    """Choose which tensors are outputs. Nodes that are then dead stay: `FoldConstants` drops them."""
 
     outputs: Sequence[str] | Literal["all", "mark-all"] | None = None
     """The new outputs, as names or patterns such as `conv_*`. `MARK_ALL` (in YAML, `all`) keeps the present ones
@@ -48,6 +49,7 @@ class ModifyOutputs(Transform):
         if not ports:
             raise InputError("the model would have no outputs left.")
         graph.choose_outputs(ports)
+        drop_doomed_branches(graph)
 
 
 modify_outputs = immediate(ModifyOutputs)

@@ -14,11 +14,12 @@ from typing import Literal
 from onnx import TensorProto
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import ort, protos
+from onnxchain.loaders.graph import editing, ort, protos
 from onnxchain.loaders.graph.conformance import type_conflict
-from onnxchain.loaders.graph.errors import InputError, StepError, nearest
+from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
 from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.ordering import sort_nodes
 from onnxchain.loaders.graph.selecting import select_nodes
 from onnxchain.loaders.graph.storage.reading import read_model
 from onnxchain.loaders.graph.storage.writing import Layout, write_model
@@ -47,6 +48,8 @@ class QuantizeDynamic(Transform):
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
         self._check_arguments(graph)
+        editing.allow_unlisted_initializers(graph.index)
+        defaults = [tensor.name for tensor in graph.index.main.inputs if tensor.is_stored]
         ort.runtime()
         from onnxruntime.quantization import QuantType, quantize_dynamic
 
@@ -65,6 +68,7 @@ class QuantizeDynamic(Transform):
                 extra_options={"EnableSubgraph": True, "DefaultTensorType": TensorProto.FLOAT},
             )
             result = read_model(target)  # its files stay open, and so outlast the folder
+        sort_nodes(result.index)  # it puts what a subgraph needs after that subgraph
         if _op_counts(result) == _op_counts(graph):
             graph.notes.append("found nothing to quantize")
         elif (conflict := type_conflict(result)) and not type_conflict(graph):
@@ -72,6 +76,9 @@ class QuantizeDynamic(Transform):
         else:
             graph.weights = result.weights
             graph.adopt(result.skeleton())
+            inputs = {tensor.name for tensor in graph.index.main.inputs}
+            if fixed := [name for name in defaults if name not in inputs]:
+                graph.notes.append(f"quantized the defaults of {listed(fixed, 4)}, which can no longer be fed")
 
     def _check_arguments(self, graph: Graph) -> None:
         if self.weight_type not in (None, "int8", "uint8"):

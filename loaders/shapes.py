@@ -12,6 +12,7 @@ from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE, declare_all, forget_shapes, refresh_outputs
 from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.branches import drop_doomed_branches
 from onnxchain.loaders.graph.conformance import type_conflict
 from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
 from onnxchain.loaders.graph.ir import Node
@@ -50,6 +51,7 @@ class InferShapes(Transform):
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
         unknown = declare_all(Analysis(graph, replace(DESCRIPTIVE, ask_runtime=self.allow_onnxruntime is not False)))
+        drop_doomed_branches(graph)
         if self.error_ok is False and (conflict := type_conflict(graph)):
             raise StepError(f"the model's types or shapes do not fit together: {conflict}")
         if unknown:
@@ -73,6 +75,7 @@ class SetInputShapes(Transform):
         self._declare(graph)
         forget_shapes(graph)
         refresh_outputs(graph)
+        drop_doomed_branches(graph)
         if fitted and (conflict := type_conflict(graph)):
             raise InputError(f"the model does not work with these shapes: {conflict}")
         for node, why in _pinning_nodes(graph).items():

@@ -21,7 +21,7 @@ class Simplify(Transform):
     """Fold constants and apply rewrite rules until nothing changes.
 
     The result has the same opset, inputs, outputs and dynamic dimensions, gains no op that is not standard, and is
-    at most 1% larger. It can differ from the original by rounding.
+    at most 1% larger. It can differ from the original by rounding, and in the sign of a zero.
     """
 
     skip: Sequence[str] | None = None

@@ -25,6 +25,7 @@ MODELS = {
     "lfs": "Git LFS",
     "html": "HTML",
     "checkpoint": "PyTorch checkpoint",
+    "zeros": "not an ONNX model",
     "folder": "is a folder",
     "missing_data": "is missing",
     "short_data": "too short",
@@ -68,6 +69,8 @@ def write_models(folder):
     }
     for name, content in contents.items():
         (folder / f"{name}.onnx").write_bytes(content)
+    with open(folder / "zeros.onnx", "wb") as file:  # as a download leaves it that has only reserved its room
+        file.truncate(1 << 31)
     for name, body in {"cycle": "a = Neg(y) y = Add(a, x)", "undefined": "y = Add(x, ghost)"}.items():
         save(parse(f"g (float x) => (float y) {{ {body} }}"), folder / f"{name}.onnx")
     model = parse("g (float[64] x) => (float[64] y) { y = MatMul(x, w) }", w=noise(64, 64))

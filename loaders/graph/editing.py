@@ -36,7 +36,7 @@ def add_node(
     for tensor in inputs:
         _unshadow(tensor, scope)
     names = [tensor.name for tensor in outputs]
-    name = scope.index.fresh_name(f"{names[0]}/{op_type}")
+    name = scope.index.fresh_node_name(f"{names[0]}/{op_type}")
     return insert_node(scope, helper.make_node(op_type, [t.name for t in inputs], names, name, **attributes))
 
 
@@ -105,6 +105,9 @@ def store(tensor: Tensor, value: TensorProto) -> None:
     value.name = tensor.name
     tensor.initializer, tensor.sparse = value, None
     tensor.scope.stored[tensor] = None
+    # ONNX would take a declaration without a shape at its word, and misread the value.
+    if (info := tensor.scope.value_info.get(tensor)) and not info.type.tensor_type.HasField("shape"):
+        describe(tensor, None)
 
 
 def add_constant(scope: Scope, stem: str, value: TensorProto) -> Tensor:
@@ -193,6 +196,15 @@ def rename(tensor: Tensor, name: str) -> None:
         for entry in annotation.quant_parameter_tensor_names:
             if entry.value == old:
                 entry.value = name
+
+
+def make_results_unique(index: Index) -> None:
+    """A subgraph may make a name that the outer graph defines only later, which an edit or a new order can undo."""
+    for scope in index.main.walk():
+        outer = scope.parent
+        for tensor in list(scope.tensors.values()) if outer else ():
+            if outer and tensor.producer and (other := outer.find(tensor.name)) and other.is_defined:
+                rename(tensor, index.fresh_name(tensor.name))
 
 
 def _unshadow(tensor: Tensor, reader: Scope) -> None:

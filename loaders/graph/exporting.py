@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
 
-from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph import editing, protos
 from onnxchain.loaders.graph.index import Index
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 from onnxchain.loaders.graph.ordering import sorted_nodes
@@ -14,6 +14,7 @@ def export_model(index: Index) -> ModelProto:
     """A new message for the model as it is now. An edited graph comes out sorted."""
     model = protos.clone(index.model)
     if index.edited:
+        editing.make_results_unique(index)
         _export_scope(index.main, model.graph)
     return model
 

@@ -8,11 +8,10 @@ from typing import Literal
 
 from onnxchain.loaders.graph import editing
 from onnxchain.loaders.graph.analysis.computing import NotComputedError
-from onnxchain.loaders.graph.analysis.control_flow import taken_branch
 from onnxchain.loaders.graph.analysis.declaring import drop_stale_shapes
 from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
 from onnxchain.loaders.graph.growth import GrowthBudget
-from onnxchain.loaders.graph.inlining import BranchInliner
+from onnxchain.loaders.graph.inlining import inline_decided
 from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.ordering import running_order
@@ -48,7 +47,7 @@ class Folder:
         while True:
             analysis = Analysis(self._graph, self._assumptions)
             most_passes -= 1
-            inlined = self._inline_branches(analysis)
+            inlined = inline_decided(analysis)
             if inlined:
                 prune(main)
             if not inlined or most_passes <= 0:
@@ -90,15 +89,6 @@ class Folder:
         for tensor, value in values.items():
             editing.store(tensor, value)
         return True
-
-    def _inline_branches(self, analysis: Analysis) -> bool:
-        inliner = None
-        # Inner ones first, so that each is moved along with the branch around it.
-        for node in reversed([node for node in self._graph.nodes() if node.op == "If" and len(node.subgraphs) == 2]):
-            if node.inputs and (branch := taken_branch(analysis[node.inputs[0]])):
-                inliner = inliner or BranchInliner(self._graph.index)
-                inliner.inline(node, node.subgraph(branch))
-        return inliner is not None
 
 
 def _bypassed(node: Node) -> bool:

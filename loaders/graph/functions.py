@@ -2,19 +2,58 @@
 
 from __future__ import annotations
 
-from onnx import inliner
+from onnx import FunctionProto, ModelProto, inliner
 
+from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.errors import StepError, one_line
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.schemas import find_schema
 
 
 def inline_functions(graph: Graph) -> None:
     """Replace each call by the function's body, for a step that has to treat each call by itself."""
-    if count := len(graph.header.functions):
+    if not (count := len(graph.header.functions)):
+        return
+    model = graph.skeleton()
+    for function in model.functions:
+        _share_opsets(function, model)
+    # ONNX's inliner ignores the defaults of attributes. Which of them apply shows only once a call is in the graph.
+    while left := len(model.functions):
+        _spell_out_defaults(model)
         try:
-            graph.adopt(inliner.inline_local_functions(graph.skeleton()))
+            model = inliner.inline_selected_functions(model, _outermost(model))
         except Exception as error:
             raise StepError(f"cannot inline the model's local functions: {one_line(error)}") from error
-        if graph.header.functions:
-            raise StepError(f"cannot inline the function {graph.header.functions[0].name!r}: it has another opset.")
-        graph.notes.append(f"inlined {count} local function{'s' * (count > 1)}")
+        if len(model.functions) == left:
+            name = next(iter(_outermost(model)), ("", model.functions[0].name))[1]
+            raise StepError(f"cannot inline the function {name!r}: it has another opset, or calls itself.")
+    graph.adopt(model)
+    graph.notes.append(f"inlined {count} local function{'s' * (count > 1)}")
+
+
+def _share_opsets(function: FunctionProto, model: ModelProto) -> None:
+    """The model gets the domains that it lacks, and the function the model's versions where they mean the same."""
+    versions = {entry.domain: entry.version for entry in model.opset_import}
+    for entry in function.opset_import:
+        if entry.domain not in versions:
+            model.opset_import.append(entry)
+            continue
+        ops = {node.op_type for node in protos.walk_nodes(function.node) if node.domain == entry.domain}
+        pairs = ([find_schema(op, v, entry.domain) for v in (entry.version, versions[entry.domain])] for op in ops)
+        if all(own and other and own.since_version == other.since_version for own, other in pairs):
+            entry.version = versions[entry.domain]
+
+
+def _spell_out_defaults(model: ModelProto) -> None:
+    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    for node in list(protos.walk_nodes(model.graph.node)):
+        given = {attribute.name for attribute in node.attribute}
+        missing = [a for a in defaults.get((node.domain, node.op_type, node.overload), ()) if a.name not in given]
+        node.attribute.extend(missing)
+
+
+def _outermost(model: ModelProto) -> list[tuple[str, str]]:
+    """The functions that no other one calls. Overloads go together."""
+    calls = ((f, node) for f in model.functions for node in protos.walk_nodes(f.node))
+    called = {(node.domain, node.op_type) for f, node in calls if (node.domain, node.op_type) != (f.domain, f.name)}
+    return [(f.domain, f.name) for f in model.functions if (f.domain, f.name) not in called]

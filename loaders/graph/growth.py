@@ -4,9 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from onnx import TensorProto
+
 from onnxchain.loaders.graph.analysis.constants import stored_value
 from onnxchain.loaders.graph.analysis.inference import SMALL, Analysis
 from onnxchain.loaders.graph.ir import Node, Tensor
+
+_NODE_BYTES = 128
+_SMALL_TOTAL = 8 << 10
 
 
 class GrowthBudget:
@@ -20,6 +25,7 @@ class GrowthBudget:
         self._least = small_file_allowance
         self._share = model_bytes // 100
         self._spent = 0
+        self._small_total = 0
 
     def declined(self, analysis: Analysis, nodes: list[Node]) -> set[Node]:
         """Those of the constant nodes, given in running order, that are to stay."""
@@ -27,7 +33,17 @@ class GrowthBudget:
         for group in _groups(analysis, nodes):
             if not self._afford(analysis, group):
                 stay |= _growing(analysis, group)
-        return stay
+        return stay | set(self._one_too_many(analysis, nodes))
+
+    def _one_too_many(self, analysis: Analysis, nodes: list[Node]) -> Iterator[Node]:
+        """A small result is free, but not a thousand of them."""
+        members = set(nodes)
+        for node in nodes:
+            added = sum(_size(analysis, t) for t in node.outputs if t.is_output or not members.issuperset(t.readers))
+            if node.inputs and _NODE_BYTES < added <= SMALL and added > sum(_size(analysis, t) for t in node.inputs):
+                self._small_total += added - _NODE_BYTES
+                if self._small_total > max(self._share, _SMALL_TOTAL):
+                    yield node
 
     def _afford(self, analysis: Analysis, group: list[Node]) -> bool:
         members = set(group)
@@ -87,4 +103,7 @@ def _large(analysis: Analysis, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _size(analysis: Analysis, tensor: Tensor) -> int:
-    return analysis[tensor].nbytes or 0
+    fact = analysis[tensor]
+    if fact.value is not None and fact.dtype == TensorProto.STRING:
+        return sum(map(len, fact.value.flat))
+    return fact.nbytes or 0

@@ -27,6 +27,7 @@ class Index:
         self.names: set[str] = set()
         """Every tensor name that any scope has had."""
         self.defined_twice: list[str] = []
+        self._node_names: set[str] = set()
         self._suffixes: dict[str, int] = {}
         self.main = Scope(self, model.graph)
         self.omitted = Tensor("", self.main)
@@ -51,6 +52,11 @@ class Index:
         self.names.add(name)
         return name
 
+    def fresh_node_name(self, stem: str) -> str:
+        while (name := self.fresh_name(stem)) in self._node_names:
+            pass
+        return name
+
     def local(self, scope: Scope, name: str) -> Tensor:
         """The scope's own tensor of this name, made if there is none."""
         tensor = scope.tensors.get(name)
@@ -66,6 +72,7 @@ class Index:
     def define_outputs(self, node: Node) -> None:
         """Enter a node, and the tensors that it makes, into its scope."""
         node.scope.nodes[node] = None
+        self._node_names.add(node.name)
         if self.loan is not None:
             self.loan.enter(node)
         for name in node.proto.output:

@@ -5,11 +5,30 @@ from __future__ import annotations
 from collections import Counter
 
 from onnxchain.loaders.graph import editing
+from onnxchain.loaders.graph.analysis.control_flow import taken_branch
+from onnxchain.loaders.graph.analysis.inference import Analysis
 from onnxchain.loaders.graph.index import Index
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 
 
-class BranchInliner:
+def inline_decided(analysis: Analysis) -> int:
+    """Inline each If whose condition is known. Returns their number."""
+    graph = analysis.graph
+    ifs = (node for node in graph.nodes() if node.op == "If" and node.inputs and len(node.subgraphs) == 2)
+    decided = {node: branch for node in ifs if (branch := taken_branch(analysis[node.inputs[0]]))}
+    # An output may need an Identity to keep its name, which took no sequence or optional before opset 16.
+    if graph.opsets.get("", 0) < 16:
+        decided = {
+            n: b for n, b in decided.items() if not any(t.is_output and analysis[t].container for t in n.outputs)
+        }
+    if decided:
+        inliner = _BranchInliner(graph.index)
+        for node, branch in reversed(decided.items()):  # inner ones first, to be moved along with those around them
+            inliner.inline(node, node.subgraph(branch))
+    return len(decided)
+
+
+class _BranchInliner:
     """Moves branches out into the scopes around them, renaming only what would collide there."""
 
     def __init__(self, index: Index) -> None:
@@ -40,9 +59,7 @@ class BranchInliner:
         for node in branch.nodes:
             if node.name and self._node_names[node.name] > 1:
                 self._node_names[node.name] -= 1
-                while self._node_names[name := scope.index.fresh_name(node.name)]:
-                    pass
-                node.proto.name = name
+                node.proto.name = scope.index.fresh_node_name(node.name)
             node.scope = scope
         scope.nodes |= branch.nodes
         scope.stored |= branch.stored

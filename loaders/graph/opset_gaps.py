@@ -17,6 +17,8 @@ def mend_before(graph: Graph, old: int, new: int) -> None:
     for node in graph.nodes():
         if node.op in ("Softmax", "LogSoftmax") and new < 13 <= old:
             _require_last_axis(analysis, node)
+        elif node.op in ("Softmax", "LogSoftmax") and old < 13 <= new:
+            _shield_from_subgraphs(node)
         elif node.op == "GroupNormalization" and old < 21 <= new:
             _spread_over_channels(analysis, node)
 
@@ -39,6 +41,14 @@ def _require_last_axis(analysis: Analysis, node: Node) -> None:
     axis, shape = node.attribute("axis", -1), analysis[node.inputs[0]].shape
     if axis != -1 and (shape is None or any(size != 1 for size in shape[axis + 1 :])):
         raise StepError(f"{node} runs over axis {axis} alone, which no opset before 13 can say.")
+
+
+def _shield_from_subgraphs(node: Node) -> None:
+    """The converter puts a Reshape after these ops, and fails to tell a reader in a subgraph."""
+    result = node.outputs[0]
+    if any(reader.scope is not node.scope for reader in result.readers):
+        editing.set_output(node, 0, editing.new_tensor(node.scope, result.name))
+        editing.add_node(node.scope, "Identity", node.outputs, [result])
 
 
 def _spread_over_channels(analysis: Analysis, node: Node) -> None:

@@ -159,3 +159,28 @@ def test_a_long_reversed_chain_is_folded_and_sorted():
     model = graph("y = Add(x, t5000)", t0=noise(4))
     model.graph.node.extend(nodes)
     folds_to(model, "Add")
+
+
+@pytest.mark.parametrize("equation", ["ij,ij->ij", "...j,...j->j...", "ij,ik", "i...,ij"])
+def test_an_einsum_broadcasts_along_any_letter(equation):
+    body = f'e = Einsum<equation = "{equation}">(x, z) y = Shape(e)'
+    folds_to(graph(body, "float[1, 3] x, float[4, 3] z", "int64[2] y"), "", {"x": noise(1, 3), "z": noise(4, 3)})
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_the_size_behind_a_pool_or_a_resize_is_folded_right_or_not_at_all(seed):
+    size, kernel, stride, pad, ceil = np.random.default_rng(seed).integers([5, 3, 1, 0, 0], [12, 6, 4, 2, 2]).tolist()
+    window = f"kernel_shape = [{kernel}], strides = [{stride}], ceil_mode = {ceil}"
+    body = f"""a = MaxPool<{window}, pads = [{pad}, {pad}]>(x) b = AveragePool<{window}, auto_pad = "SAME_UPPER">(x)
+        c = Resize(x, , scales) p = Shape(a) q = Shape(b) r = Shape(c) y = Concat<axis = 0>(p, q, r)"""
+    model = graph(body, f"float[1, 1, {size}] x", "int64[9] y", scales=np.float32([1, 1, (kernel + 3 * stride) / 10]))
+    assert_same_outputs(model, oc.fold_constants(model), {"x": noise(1, 1, size)})
+
+
+@pytest.mark.parametrize("step", [oc.fold_constants, oc.simplify])
+def test_many_small_folds_or_long_strings_do_not_bloat_a_file(step):
+    layer = "k{0} = ConstantOfShape<value = float[1] {{{1}}}>(s) x{1} = PRelu(x{0}, k{0})"
+    many = graph(" ".join(layer.format(i, i + 1) for i in range(200)), "float[256] x0", "float[256] x200", s=[256])
+    text = np.array(["a" * 5000], object)
+    long = graph("t = Tile(k, r) y = Concat<axis = 0>(x, t)", "string[n] x", "string[?] y", k=text, r=[100])
+    assert max(step(model).ByteSize() - model.ByteSize() for model in (many, long)) < 16 << 10

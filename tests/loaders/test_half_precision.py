@@ -5,7 +5,7 @@ from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
 import onnxchain as oc
-from support import noise, ops, parse
+from support import assert_same_outputs, noise, ops, parse
 
 W = noise(32, 32) / 6
 
@@ -126,3 +126,97 @@ def test_the_ops_of_onnx_runtime_are_converted_too():
     half = oc.convert_to_fp16(model)
     assert (ops(half), types(half)) == (["Cast", "FusedMatMul", "Gelu", "Cast"], {"w": "FLOAT16"})
     assert oc.compare(model, half)
+
+
+MASKED = {"x": noise(2, 3), "m": np.array([[0, 0, 1], [1, 1, 1]])}
+SCORES = "b = Add(x, a) y = Softmax(b)"
+BEYOND_RANGE = {
+    "a limit that catches -inf": "c = Cast<to = 9>(m) w = Where(c, minus_inf, x) a = Max(w, low) y = Softmax(a)",
+    "a limit behind a Log": "p = Cast<to = 1>(m) l = Log(p) a = Clip(l, low) y = Mul(p, a)",
+    "an epsilon that is moved": "d = Cast<to = 1>(m) s = Clip(d, eps) t = Identity(s) n = Mul(d, x) y = Div(n, t)",
+    "an epsilon in a branch": """d = Cast<to = 1>(m) n = Mul(d, x) s = If(yes) <
+        then_branch = a () => (float[2, 3] p) { p = Add(d, eps) }, else_branch = b () => (float[2, 3] q) { q = Abs(d) }>
+        y = Div(n, s)""",
+    "one tiny divisor": "y = Div(x, some_tiny)",
+    "one tiny variance": "y = BatchNormalization<epsilon = 1e-12>(x, scale, zeros, zeros, some_tiny)",
+    "a product of constants": "k = Mul(many, many) l = Mul(x, many) y = Div(l, k)",
+    "a mask of integers": f"i = Mul(m, whole_mask) a = Cast<to = 1>(i) {SCORES}",
+    "a mask in a sequence": f"""f = Cast<to = 1>(m) i = Mul(f, low) s = SequenceConstruct(i) a = SequenceAt(s, first)
+        {SCORES}""",
+    "a limit just below one": "p = Cast<to = 1>(m) c = Clip(p, small, almost) s = Sub(one, c) d = Div(c, s) y = Log(d)",
+    "whole numbers that are compared": "i = Add(m, big) f = Cast<to = 1>(i) c = Less(f, odd) y = Cast<to = 1>(c)",
+    "a remainder": "i = Add(m, big) f = Cast<to = 1>(i) y = Mod<fmod = 1>(f, many)",
+}
+CONSTANTS = {
+    "minus_inf": -np.inf,
+    "low": -3e38,
+    "eps": 1e-9,
+    "many": 500,
+    "one": 1,
+    "small": 1e-5,
+    "almost": 0.99999,
+    "some_tiny": [1, 1, 1e-8],
+    "scale": [1, 1, 1e-4],
+    "zeros": [0, 0, 0],
+    "odd": 4097,
+}
+
+
+@pytest.mark.parametrize("body", BEYOND_RANGE.values(), ids=BEYOND_RANGE)
+def test_what_float16_would_turn_into_zero_or_infinity_stays(body):
+    weights = {name: np.array(value, np.float32) for name, value in CONSTANTS.items()}
+    weights |= {"yes": True, "whole_mask": -(10**9), "first": 0, "big": 4096}
+    converted(graph(body, "float[2, 3] x, int64[2, 3] m", "float[2, 3] y", **weights), MASKED)
+
+
+def test_a_huge_default_of_an_input_stays():
+    model = graph("l = Mul(x, many) y = Div(l, k)", "float[2, 32] x, float k", k=np.float32(1e5), many=np.float32(1e4))
+    converted(model)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "k = CastLike(scales, x) y = Resize(x, , k)",
+        "s = Shape(x) f = Cast<to = 1>(s) u = Mul(f, scales) i = CastLike(u, s) y = Resize(x, , , i)",
+        "s = Shape(x) f = Cast<to = 1>(s) u = Mul(f, scales) d = Cast<to = 11>(u) i = Cast<to = 7>(d) "
+        "y = Resize(x, , , i)",
+        """k, all = Loop(once, , scales) <
+            body = b (int64 i, bool c, float[2] s) => (bool d, float[2] t, float[?, ?] r) {
+            d = Identity(c) t = Identity(s) r = Resize(x, , s) }> y = Flatten<axis = 2>(all)""",
+    ],
+)
+def test_scales_keep_their_digits_on_any_way_to_a_resize(body):
+    model = graph(body, outputs="float[?, ?] y", scales=np.float32([1, 1.03124]), once=1)
+    assert_same_outputs(model, oc.convert_to_fp16(model), {"x": noise(2, 32)}, rtol=2e-2, atol=2e-2)
+
+
+def test_arithmetic_on_a_place_that_a_network_found_is_exact():
+    body = "h = MatMul(x, w) a = ArgMax<axis = 1>(h) f = Cast<to = 1>(a) j = Add(f, k) y = Cast<to = 7>(j)"
+    model = graph(body, outputs="int64[2, 1] y", w=W, k=np.float32(4097))
+    assert types(converted(model)) == {"w": "FLOAT16", "k": "FLOAT"}
+
+
+def test_a_mask_table_that_is_subtracted_is_halved_too():
+    table = np.triu(np.full((32, 32), 1e9, np.float32), 1)
+    model = graph("b = Sub(x, k) y = Softmax(b)", "float[32, 32] x", "float[32, 32] y", k=table)
+    assert types(converted(model, {"x": noise(32, 32)}))["k"] == "FLOAT16"
+
+
+def test_stale_shapes_go():
+    model = parse("g (float[n, 32] x) => (float[n, 32] y) <float[1, 32] h> { h = MatMul(x, w) y = Relu(h) }", w=W)
+    assert not converted(model).graph.value_info
+
+
+def test_a_tensor_that_was_widened_is_not_narrowed_again():
+    body = """f = Cast<to = 1>(h) i = Cast<to = 7>(f) y = If(c) <
+        then_branch = a () => (float[3] p) { p = Mul(x, f) }, else_branch = b () => (float[3] q) { q = Add(x, f) }>"""
+    model = graph(body, "float[3] x, float16[3] h, bool c", "float[3] y, int64[3] i")
+    feed = {"x": noise(3), "h": np.ones(3, np.float16), "c": np.array(True)}
+    assert_same_outputs(model, oc.convert_to_fp16(model), feed, rtol=2e-2)
+
+
+def test_converting_twice_repeats_no_nodes_name():
+    model = graph("y = Relu(x) z = Add(y, x)", outputs="float[2, 32] y, float[2, 32] z")
+    twice = oc.convert_to_fp16(oc.ConvertToFp16(model, keep_ops="Add"))
+    assert_same_outputs(model, twice, {"x": noise(2, 32)}, rtol=2e-2, atol=2e-2)

@@ -1,5 +1,6 @@
 import logging
 
+import onnx
 import pytest
 from onnx import TensorProto, helper
 
@@ -88,3 +89,22 @@ def test_a_size_that_is_built_in_is_pointed_out(caplog):
     with caplog.at_level(logging.INFO):
         oc.set_input_shapes(model, {"x": [-1, 4]})
     assert "has the shape [1, 2, 2] built in" in caplog.text
+
+
+def test_a_model_passes_the_full_check_once_its_sizes_are_fixed_and_folded():
+    body = "e = Constant<value = int64[1] {4}>() y = Slice(x, s, e, a)"
+    model = parse(f"g (float[n, 8] x) => (float[?, ?] y) <int64[1] s> {{ {body} }}", s=[0], a=[1])
+    fixed = oc.SetInputShapes(onnx.shape_inference.infer_shapes(model), {"x": [3, 8]})
+    onnx.checker.check_model(oc.fold_constants(fixed), full_check=True)
+
+
+def test_a_new_output_takes_no_name_that_another_size_has():
+    body = "a = Concat<axis = 0>(x, x) y = ReduceSum(a) c = Greater(z, y) d = Compress(z, c)"
+    model = parse(f"g (float[n] x, float[k] z) => (float[1] y) <float[unk__0] a> {{ {body} }}")
+    assert oc.modify_outputs(model, ["d"]).graph.output[0].type.tensor_type.shape.dim[0].dim_param != "unk__0"
+
+
+def test_a_cut_does_not_take_a_stale_batch_for_fixed():
+    body = "r = Relu(x) a = Reshape(r, s) y = Neg(a)"
+    model = parse(f"g (float[n, 3] x, int64[k] s) => (float[n, 3] y) <float[1, 3] r, float[1, 3] a> {{ {body} }}")
+    assert oc.extract_subgraph(model, ["a"], ["y"]).graph.input[0].type.tensor_type.shape.dim[0].dim_param

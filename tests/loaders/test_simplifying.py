@@ -366,3 +366,20 @@ def test_minilm_gets_smaller_once_and_for_all_and_stays_right(minilm):
     assert len(simple().graph.node) <= 321
     assert oc.simplify(simple) == simple()
     assert oc.compare(minilm, simple, inputs=oc.Inputs(dims={"batch_size": [1, 3], "sequence_length": [1, 12, 200]}))
+
+
+def test_a_bias_of_one_number_is_not_spread_over_thousands_of_channels():
+    text = "g (float[n, 9, 2, 2] x) => (float[?, ?, ?, ?] y) { a = Conv(x, w) y = Add(a, k) }"
+    assert ops(oc.simplify(parse(text, w=noise(2000, 9, 1, 1), k=np.float32(0.1)))) == ["Conv", "Add"]
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        ("s = SplitToSequence<keepdims = 0>(x, first) y = SequenceAt(s, first)", noise(3, 2)),
+        ("a = Relu(x) y = Clip(a, one)", np.full((3, 2), np.inf, np.float32)),
+    ],
+)
+def test_corners_in_which_a_rule_must_follow_the_backend(body, x):
+    model = parse(f"g (float[3, 2] x) => (float[?, ?] y) {{ {body} }}", first=1, one=np.float32(1))
+    assert_same_outputs(model, oc.simplify(model), {"x": x})

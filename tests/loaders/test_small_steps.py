@@ -100,3 +100,13 @@ def test_quantizing_shrinks_the_weights_and_keeps_the_results():
 def test_an_invalid_result_of_the_quantizer_is_not_handed_on():
     with pytest.raises(oc.StepError, match="the quantizer made an invalid model"):
         oc.quantize_dynamic(oc.ConvertToFp16(oc.FoldConstants(DEMO)))
+
+
+@pytest.mark.parametrize("ir", [3, 8])
+def test_weights_that_are_listed_as_inputs_are_quantized(ir, caplog):
+    model = parse(
+        "g (float[n, 16] x, float[16, 16] w) => (float[n, 16] y) { y = MatMul(x, w) }", 8, ir, w=noise(16, 16)
+    )
+    with caplog.at_level("INFO"):
+        assert "MatMulInteger" in ops(oc.quantize_dynamic(model))
+    assert ("'w', which can no longer be fed" in caplog.text) == (ir > 3)

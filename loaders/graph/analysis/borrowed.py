@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, helper, numpy_helper, shape_inference
 from onnx.checker import ValidationError
@@ -12,6 +13,7 @@ from onnxchain.loaders.graph import ort, protos
 from onnxchain.loaders.graph.analysis.computing import anonymous, lone_node_model
 from onnxchain.loaders.graph.analysis.dims import Dim
 from onnxchain.loaders.graph.analysis.facts import UNKNOWN, Call, Fact
+from onnxchain.loaders.graph.analysis.spatial_rules import CORRECTIONS
 from onnxchain.loaders.graph.model import Graph
 
 _MOST_ELEMENTS = 1024
@@ -53,7 +55,14 @@ class BorrowedInference:
             return sizes[name] if name in sizes else call.symbols.fresh()
 
         outputs = model.graph.node[0].output
-        return [Fact.from_type(types[name], symbol) if name in types else UNKNOWN for name in outputs]
+        facts = [Fact.from_type(types[name], symbol) if name in types else UNKNOWN for name in outputs]
+        # Our own rules do not reach into a function.
+        inner = [node for function in self._called_by(call.node.proto) for node in function.node]
+        if any(any(protos.subgraphs(node)) for node in inner):
+            return [fact.type_alone() for fact in facts]
+        if any(node.op_type in CORRECTIONS or node.op_type == "Einsum" for node in inner):
+            return [replace(fact, shape=fact.shape and tuple(symbol("") for _ in fact.shape)) for fact in facts]
+        return facts
 
     def _ask(self, model: ModelProto, schema: OpSchema | None) -> Types:
         node, graph = model.graph.node[0], model.graph
@@ -61,10 +70,11 @@ class BorrowedInference:
         try:
             if self.defines(node) or (schema and not infers and not node.domain):
                 model.functions.extend(self._called_by(node))
+                for function in model.functions:
+                    function.ClearField("value_info")
                 inferred = shape_inference.infer_shapes(model, data_prop=True).graph
-                return {
-                    info.name: info.type for info in (*inferred.value_info, *inferred.output) if info.HasField("type")
-                }
+                found = {i.name: i.type for i in (*inferred.value_info, *inferred.output) if i.type.WhichOneof("value")}
+                return found or (_ask_runtime(model) if self._runtime_domains else {})
             if schema and infers:
                 types = {info.name: info.type for info in graph.input}
                 data = {tensor.name: tensor for tensor in graph.initializer}
@@ -80,8 +90,7 @@ class BorrowedInference:
             caller = pending.pop()
             key = (caller.domain, caller.op_type, caller.overload)
             if key in self._functions and key not in found:
-                found[key] = protos.clone(self._functions[key])
-                found[key].ClearField("value_info")
+                found[key] = self._functions[key]
                 pending += protos.walk_nodes(found[key].node)
         return list(found.values())
 
@@ -92,7 +101,7 @@ def _ask_runtime(model: ModelProto) -> Types:
     fed = [info for info in model.graph.input if info.name not in stored]
     model.graph.ClearField("input")
     model.graph.input.extend(fed)
-    if model.graph.node[0].domain:
+    if model.graph.node[0].domain and not model.functions:
         for opset in model.opset_import:
             opset.version = opset.version if opset.domain else min(opset.version, 21)
     try:

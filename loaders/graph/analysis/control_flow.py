@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from onnxchain.loaders.graph.analysis.dims import Dim, Symbols
 from onnxchain.loaders.graph.analysis.facts import UNKNOWN, Call, Fact, normal_axis
 from onnxchain.loaders.graph.ir import Scope
-from onnxchain.loaders.graph.protos import without_shapes
 
 Walk = Callable[[Scope, Sequence[Fact]], list[Fact]]
 """Analyses a subgraph, given what is known of its inputs, and returns what is known of its outputs."""
@@ -25,8 +24,11 @@ def infer_control_flow(call: Call, walk: Walk) -> list[Fact]:
         return _loop(call, walk)
     if op == "Scan" and call.opset >= 9:
         return _scan(call, walk)
-    for scope in call.node.subgraphs:
-        walk(scope, [UNKNOWN] * len(scope.input_ports))
+    results = [walk(scope, [UNKNOWN] * len(scope.input_ports)) for scope in call.node.subgraphs]
+    if op == "Scan":
+        return [fact.type_alone() for fact in results[0]]
+    if op == "SequenceMap" and all(fact.dtype for fact in results[0]):
+        return [Fact(container=helper.make_sequence_type_proto(fact.type_alone().to_type())) for fact in results[0]]
     return [UNKNOWN] * len(call.node.outputs)
 
 
@@ -48,16 +50,10 @@ def _if(call: Call, walk: Walk) -> list[Fact]:
 def _either(symbols: Symbols, a: Fact, b: Fact) -> Fact:
     """What holds for a tensor that is one of two."""
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
-        return _type_alone(a if a.is_typed else b)
+        return (a if a.is_typed else b).type_alone()
     return Fact(
         a.dtype or b.dtype, tuple(m if m == n else symbols.fresh() for m, n in zip(a.shape, b.shape, strict=True))
     )
-
-
-def _type_alone(fact: Fact) -> Fact:
-    if fact.container is None:
-        return Fact(fact.dtype)
-    return Fact(container=without_shapes(fact.container))
 
 
 def _iterate(
@@ -68,7 +64,7 @@ def _iterate(
     The first guess is that the state keeps its shape. What the body then changes is given up.
     """
     skip = 1 if before else 0  # a Loop's body returns the condition first
-    state[:] = [fact.without_value() if fact.container is None else _type_alone(fact) for fact in state]
+    state[:] = [fact.without_value() if fact.container is None else fact.type_alone() for fact in state]
     loose: set[Dim] = set()
     for _ in range(3 if _depth(body) <= _DEEPEST_RETRY else 0):
         results = walk(body, before + state + after)
@@ -77,13 +73,13 @@ def _iterate(
             if old.shape is None:
                 continue
             if new.shape is None or len(new.shape) != len(old.shape):
-                state[position], settled = _type_alone(old), False
+                state[position], settled = old.type_alone(), False
             elif any(m != n and m not in loose for m, n in zip(old.shape, new.shape, strict=True)):
                 state[position], settled = _either(call.symbols, old, new), False
                 loose |= set(state[position].shape or ()) - set(old.shape)
         if settled:
             return results
-    state[:] = map(_type_alone, state)
+    state[:] = map(Fact.type_alone, state)
     return walk(body, before + state + after)
 
 

@@ -42,9 +42,11 @@ def drop_stale_shapes(analysis: Analysis) -> int:
     """Remove each `value_info` that the inputs prove wrong, lest a backend build on it. Returns their number."""
     main = analysis.graph.index.main
     free = free_sizes(analysis)
-    stale = [t for t, info in main.value_info.items() if t.is_defined and has_stale_shape(info, analysis[t], free)]
-    for tensor in stale:
-        editing.describe(tensor, None)
+    stated = ((scope, tensor, info) for scope in main.walk() for tensor, info in scope.value_info.items())
+    stale = [(scope, t) for scope, t, info in stated if t.is_defined and has_stale_shape(info, analysis[t], free)]
+    for scope, tensor in stale:
+        del scope.value_info[tensor]
+        scope.index.edited = True
     return len(stale)
 
 
@@ -88,7 +90,7 @@ def forget_shapes(graph: Graph, types_too: bool = False) -> None:
     """Drop the sizes that are stated inside a model. The types of what custom ops make have no other source."""
     for scope in graph.index.main.walk():
         for tensor, info in list(scope.value_info.items()):
-            if types_too and tensor.producer is not None and not tensor.producer.domain:
+            if tensor.is_stored or (types_too and tensor.producer is not None and not tensor.producer.domain):
                 editing.describe(tensor, None)
             else:
                 info.type.CopyFrom(protos.without_shapes(info.type))

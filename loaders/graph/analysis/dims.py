@@ -148,6 +148,9 @@ class Symbols:
         self._inputs.add(size)
         return size
 
+    def is_input(self, size: Dim) -> bool:
+        return size in self._inputs
+
     def is_positive(self, dim: Dim, shape: Iterable[Dim]) -> bool:
         """Whether a size is sure to be above zero as long as no input is empty, nor a tensor of the given shape."""
         given = list(shape)

@@ -12,6 +12,7 @@ from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis.dims import Dim, Shape, Symbols
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.protos import without_shapes
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -65,6 +66,9 @@ class Fact:
 
     def without_value(self) -> Fact:
         return Fact(self.dtype, self.shape, container=self.container)
+
+    def type_alone(self) -> Fact:
+        return Fact(self.dtype) if self.container is None else Fact(container=without_shapes(self.container))
 
     @property
     def is_typed(self) -> bool:

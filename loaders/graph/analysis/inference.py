@@ -58,10 +58,11 @@ class Analysis:
 
     def __init__(self, graph: Graph, assumptions: Assumptions | None = None) -> None:
         self.graph = graph
-        self.symbols = Symbols(reserved=_dimension_names(graph))
+        self._assume = assumptions or Assumptions()
+        self.symbols = Symbols(reserved=_dimension_names(graph, inner_too=self._assume.names_are_sizes))
         self.failures: dict[Node, str] = {}
         """The nodes with constant inputs that could not be computed, and why."""
-        self._assume = assumptions or Assumptions()
+        self._saw_stale_size = False
         self._opsets = graph.opsets
         self._facts: dict[Tensor, Fact] = {}
         self._borrowed = BorrowedInference(graph, self._assume.ask_runtime)
@@ -105,6 +106,7 @@ class Analysis:
         for position, tensor in enumerate(node.outputs):
             if tensor:
                 fact = facts[position] if position < len(facts) else UNKNOWN
+                self._saw_stale_size |= self._assume.declared_shapes and self._pins_an_input(tensor, fact)
                 self._facts[tensor] = (
                     fact if fact.shape is not None and fact.dtype else self._with_declared(tensor, fact)
                 )
@@ -143,7 +145,15 @@ class Analysis:
         if declared.container is not None:
             return fact if fact.is_typed else Fact(container=protos.without_shapes(declared.container))
         shape = declared.shape if fact.shape is None and self._assume.declared_shapes else fact.shape
+        if shape and fact.shape is None and self._saw_stale_size:
+            shape = tuple(self.symbols.fresh() for _ in shape)
         return replace(fact, dtype=fact.dtype or declared.dtype, shape=shape)
+
+    def _pins_an_input(self, tensor: Tensor, fact: Fact) -> bool:
+        """Whether `value_info` states a number for a size that the caller chooses. Then its others are no better."""
+        info = tensor.scope.value_info.get(tensor)
+        sizes = zip((info and protos.declared_shape(info)) or (), fact.shape or (), strict=False)
+        return any(isinstance(stated, int) and self.symbols.is_input(found) for stated, found in sizes)
 
     def _outputs(self, node: Node) -> list[Fact]:
         if node.op == "Constant" and (stored := literal(node)) is not None:
@@ -245,7 +255,9 @@ class Analysis:
             raise
 
 
-def _dimension_names(graph: Graph) -> set[str]:
-    main = graph.index.main
-    shapes = (protos.declared_shape(port.info) or () for port in main.input_ports + main.output_ports)
-    return {size for shape in shapes for size in shape if isinstance(size, str)}
+def _dimension_names(graph: Graph, inner_too: bool) -> set[str]:
+    """A backend takes two sizes of one name for equal, so a new declaration must use none of these by chance."""
+    scopes = list(graph.index.main.walk()) if inner_too else [graph.index.main]
+    infos = [port.info for scope in scopes for port in scope.input_ports + scope.output_ports]
+    infos += (info for scope in scopes if inner_too for info in scope.value_info.values())
+    return {size for info in infos for size in protos.declared_shape(info) or () if isinstance(size, str)}

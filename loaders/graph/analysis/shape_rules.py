@@ -165,6 +165,20 @@ def _matmul(call: Call) -> Fact:
     return _like_input(call, batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
 
 
+def _einsum(call: Call) -> Fact:
+    """Backends broadcast a size of 1 along any letter, where ONNX takes the first size that it meets."""
+    terms, arrow, result = call.node.attribute("equation").replace(" ", "").replace("...", ".").partition("->")
+    sizes: dict[str, list[Shape]] = {".": [()]}
+    for position, term in enumerate(terms.split(",")):
+        rest = call.shape(position)
+        for place, letter in enumerate(term):
+            count = len(rest) - (len(term) - place - 1) if letter == "." else 1
+            sizes.setdefault(letter, []).append(rest[:count])
+            rest = rest[count:]
+    letters = result if arrow else [".", *sorted(c for c in sizes if c != "." and len(sizes[c]) == 1)]
+    return _like_input(call, [size for letter in letters for size in broadcast(call.symbols, sizes.get(letter, []))])
+
+
 def _tile(call: Call) -> Fact:
     if call.opset < 6:
         raise NotKnownError
@@ -221,6 +235,7 @@ RULES: dict[str, Rule] = {
     "Cast": _cast,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
+    "Einsum": _einsum,
     "Expand": lambda call: _like_input(call, broadcast(call.symbols, [call.shape(0), _sizes(call, 1)])),
     "Flatten": _flatten,
     "Gather": _gather,

@@ -1,4 +1,4 @@
-"""Corrections to the image sizes that ONNX infers.
+"""Corrections to the sizes, mostly of images, that ONNX infers.
 
 It knows nothing of a dynamic size, and for a static one it rounds in some cases otherwise than backends do.
 """
@@ -84,9 +84,15 @@ def _counted_in_floats(call: Call, inferred: Shape) -> Shape:
     return (call.symbols.fresh(),)
 
 
+def _non_zero(call: Call, inferred: Shape) -> Shape:
+    """For a scalar, backends differ on the number of rows."""
+    return inferred if inferred[0] != 0 else (call.symbols.fresh(), *inferred[1:])
+
+
 CORRECTIONS: dict[str, Correction] = {
     **dict.fromkeys(["AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool", "QLinearConv"], _windows),
     "ConvTranspose": _transposed,
+    "NonZero": _non_zero,
     "Range": _counted_in_floats,
     "Resize": _resized,
     "Upsample": _resized,

@@ -7,6 +7,7 @@ from onnx import TensorProto, ValueInfoProto, numpy_helper
 
 from onnxchain.loaders.graph import editing
 from onnxchain.loaders.graph.analysis.constants import stored_value
+from onnxchain.loaders.graph.analysis.declaring import drop_stale_shapes
 from onnxchain.loaders.graph.analysis.inference import SMALL
 from onnxchain.loaders.graph.fp16.planning import Plan
 from onnxchain.loaders.graph.fp16.values import halved
@@ -20,6 +21,7 @@ def apply_plan(plan: Plan, keep_io_types: bool) -> None:
     """A tensor keeps its name in the type that it is made in, except that a graph's ports keep theirs."""
     graph = plan.analysis.graph
     main = graph.index.main
+    drop_stale_shapes(plan.analysis)  # among the new Casts a backend would reuse buffers by them
     half_uses: dict[Tensor, list[_Use]] = {}
     full_uses: dict[Tensor, list[_Use]] = {}
     for scope in main.walk():
@@ -48,7 +50,19 @@ def apply_plan(plan: Plan, keep_io_types: bool) -> None:
             _declare(tensor, _HALF)
             _serve(tensor, _FULL, wants_full)
         else:
-            _serve(tensor, _HALF, wants_half)
+            _serve(tensor, _HALF, _bypass_widening(plan, tensor, wants_half))
+
+
+def _bypass_widening(plan: Plan, tensor: Tensor, uses: list[_Use]) -> list[_Use]:
+    """Give nodes the float16 tensor that a Cast has widened. Returns the other uses.
+
+    ONNX Runtime would drop a Cast there and back, and then miss the tensor in a subgraph.
+    """
+    maker = tensor.producer
+    if maker is None or maker.op != "Cast" or plan.analysis[maker.inputs[0]].dtype != _HALF:
+        return uses
+    _connect(maker.inputs[0], _HALF, [use for use in uses if not isinstance(use, Port)])
+    return [use for use in uses if isinstance(use, Port)]
 
 
 def _needs_digits(plan: Plan, node: Node) -> bool:
@@ -67,7 +81,7 @@ def _set_result_type(plan: Plan, node: Node) -> None:
 
 
 def _convert_constant(plan: Plan, tensor: Tensor, wants_half: list[_Use], wants_full: list[_Use]) -> None:
-    stored, extent = stored_value(tensor), plan.ranges.extent(tensor)
+    stored, extent = stored_value(tensor), plan.ranges.constants.extent(tensor)
     assert stored is not None
     assert extent is not None
     is_weight = (plan.analysis[tensor].nbytes or 0) >= SMALL
@@ -93,7 +107,8 @@ def _convert_constant(plan: Plan, tensor: Tensor, wants_half: list[_Use], wants_
         # A mask is stored with an infinity in place of its huge value, and gets the value back.
         scope, fill = tensor.scope, numpy_helper.from_array(np.array(extent.fill, np.float32))
         restored = editing.new_tensor(scope, f"{tensor.name}_restored")
-        editing.add_node(scope, "Max", [widened, editing.add_constant(scope, f"{tensor.name}_fill", fill)], [restored])
+        op = "Max" if extent.fill < 0 else "Min"
+        editing.add_node(scope, op, [widened, editing.add_constant(scope, f"{tensor.name}_fill", fill)], [restored])
         _connect(restored, _FULL, wants_full)
 
 

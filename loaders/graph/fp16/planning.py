@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from onnx import TensorProto
 from onnx.defs import OpSchema
 
-from onnxchain.loaders.graph.analysis.constants import literal, stored_value
+from onnxchain.loaders.graph.analysis.constants import literal
 from onnxchain.loaders.graph.analysis.facts import Fact
-from onnxchain.loaders.graph.analysis.inference import SMALL, Analysis
+from onnxchain.loaders.graph.analysis.inference import Analysis
 from onnxchain.loaders.graph.analysis.kernels import MOVERS
+from onnxchain.loaders.graph.fp16.exactness import SIZE_INPUTS, exact_nodes
 from onnxchain.loaders.graph.fp16.ranges import Ranges
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.model import Graph
@@ -21,13 +23,12 @@ from onnxchain.loaders.graph.schemas import QUANTIZING_OPS, RANDOM_OPS, schema_o
 ASKED = "as asked"
 _EXACT = "sizes, positions or integers follow from it"
 _OUT_OF_RANGE = "it works on values beyond the range of float16"
+_SMALL_DIVISOR = "some of its divisors are too small for float16"
 _NO_HALF = "the op has no float16 form"
 _FLOAT32_ONLY = RANDOM_OPS | {"BitCast", "Constant", "MeanVarianceNormalization"}
 """Though their schemas allow float16. The last is defined by a function with float32 constants in it."""
 _SETS_TYPE = {"Cast", "ConstantOfShape"}
 """Ops with an attribute for their result's type that the conversion rewrites."""
-_SIZE_INPUTS = {("OneHot", 0), ("OneHot", 1), ("Range", 0), ("Range", 1), ("Range", 2), ("Resize", 1), ("Resize", 2)}
-_SIZE_INPUTS |= {("Upsample", 1), ("RoiAlign", 1)}
 
 
 @dataclass
@@ -59,7 +60,7 @@ def plan_fp16(graph: Graph, keep: Collection[Node] = ()) -> Plan:
     analysis = Analysis(graph)
     plan = Plan(analysis, Ranges(analysis))
     order = [node for node in running_order(graph.index.main) if literal(node) is None]
-    exact = _exact_nodes(plan, order)
+    exact = exact_nodes(analysis, order)
     _follow_ranges(plan, order)
     for node in order:
         if not any(map(plan.is_float, _crossing(node))):
@@ -79,8 +80,10 @@ def _crossing(node: Node) -> list[Tensor]:
 
 
 def _follow_ranges(plan: Plan, order: list[Node]) -> None:
-    # A second round takes what goes into a Loop, or around it, through its body.
-    for _ in range(2 if any(node.subgraphs for node in order) else 1):
+    # Each further round takes what goes into a Loop, or around it, through one more body.
+    known = -1.0
+    while known < len(plan.ranges):
+        known = len(plan.ranges) if any(node.subgraphs for node in order) else math.inf
         for node in order:
             if not node.subgraphs:
                 plan.ranges.visit(node)
@@ -99,6 +102,8 @@ def _obstacle(plan: Plan, node: Node, schema: OpSchema | None) -> str | None:
         return "the types around it are not known"
     if node.op in _FLOAT32_ONLY or any(fact.container is not None for fact in facts):
         return _NO_HALF
+    if plan.ranges.constants.least_divisor(node):
+        return _SMALL_DIVISOR
     if plan.ranges.offender(node) or any(plan.ranges.outlier(tensor) for tensor in node.outputs):
         return _OUT_OF_RANGE
     return None
@@ -113,7 +118,7 @@ def _convert(plan: Plan, node: Node, schema: OpSchema) -> str | None:
         return {position: formals[min(position, len(formals) - 1)].type_str for position in floats}
 
     inputs, outputs = slots(node.inputs, list(schema.inputs)), slots(node.outputs, list(schema.outputs))
-    changing = {kind for position, kind in inputs.items() if (node.op, position) not in _SIZE_INPUTS} & allowed
+    changing = {kind for position, kind in inputs.items() if (node.op, position) not in SIZE_INPUTS} & allowed
     if node.op in _SETS_TYPE or node.subgraphs:
         changing |= allowed.intersection(outputs.values())
     elif not changing or not changing.issuperset(allowed.intersection(outputs.values())):
@@ -135,44 +140,6 @@ def _convert_contrib(plan: Plan, node: Node) -> str | None:
     plan.half_inputs[node] = floats
     plan.half.update(t for t, fact in results.items() if plan.is_float(t) and fact.dtype == TensorProto.FLOAT16)
     return None
-
-
-def _exact_nodes(plan: Plan, order: list[Node]) -> set[Node]:
-    """The side computations, in which no weight takes part, that end in a size, an integer or an angle."""
-    weighty: set[Tensor] = set()
-    looked_up: set[Tensor] = set()
-
-    def is_weight(tensor: Tensor) -> bool:
-        is_large = stored_value(tensor) is not None and (plan.analysis[tensor].nbytes or 0) >= SMALL
-        return tensor in looked_up or (is_large and plan.is_float(tensor))
-
-    for node in (node for node in order if node.op not in ("Shape", "Size")):
-        sources = _read_by(node)
-        if node.op in MOVERS and any(map(is_weight, sources)) and weighty.isdisjoint(sources):
-            looked_up.update(node.outputs)  # it may be a table of whole numbers
-        elif any(tensor in weighty or is_weight(tensor) for tensor in sources):
-            weighty.update(node.outputs)
-            weighty.update(tensor for scope in node.subgraphs for tensor in scope.inputs)
-
-    exact: set[Node] = set()
-    pending = [t for node in order for i, t in enumerate(node.inputs) if _needs_every_digit(plan, node, i)]
-    for tensor in pending:
-        producer = tensor.producer
-        if producer is not None and producer not in exact and plan.is_float(tensor) and tensor not in weighty:
-            exact.add(producer)
-            pending += _read_by(producer)
-    ends = (node for node in order if node.op in ("Cos", "Equal", "Sin"))
-    return exact.union([node for node in ends if any(tensor.producer in exact for tensor in node.inputs)])
-
-
-def _read_by(node: Node) -> list[Tensor]:
-    return node.dependencies() + [tensor for scope in node.subgraphs for tensor in scope.outputs]
-
-
-def _needs_every_digit(plan: Plan, node: Node, position: int) -> bool:
-    if node.op == "Cast":
-        return TensorProto.DataType.Name(plan.analysis[node.outputs[0]].dtype).startswith(("INT", "UINT"))
-    return node.op in ("Cos", "Equal", "Sin") or (node.op, position) in _SIZE_INPUTS
 
 
 def _spare_round_trips(plan: Plan, order: list[Node]) -> None:

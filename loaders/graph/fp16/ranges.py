@@ -7,10 +7,11 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.constants import stored_value
 from onnxchain.loaders.graph.analysis.dims import terms_of
 from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.fp16.values import LARGEST, SMALLEST, Extent, extent
+from onnxchain.loaders.graph.analysis.kernels import MOVERS
+from onnxchain.loaders.graph.fp16.constants import Constants
+from onnxchain.loaders.graph.fp16.values import LARGEST, SMALLEST, extent
 from onnxchain.loaders.graph.ir import Node, Tensor
 
 _BOUNDED = {
@@ -21,7 +22,11 @@ _BOUNDED = {
 """Ops whose result is of ordinary size even if a mask or a huge scale goes in."""
 _COUNT_OF_ELEMENTS = 1e6
 """What a product of dynamic sizes is taken to reach."""
-_GUARDING = {"Add", "Clip", "Max"}
+_GUARDING = {"Add", "Clip", "Max", "Sum", "Where"}
+_ARITHMETIC = {"Add", "Mul", "Neg", "Sub"}
+_PASSING = {*MOVERS, "Cast"}
+_WIDE_TYPES = (TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
+_TINY = SMALLEST / 2
 _SINGULAR_AT_ZERO = {"Div", "Log", "Pow", "Reciprocal", "Sqrt"}
 
 
@@ -33,21 +38,18 @@ class Ranges:
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
-        self._extents: dict[Tensor, Extent] = {}
+        self.constants = Constants(analysis)
         self._magnitudes: dict[Tensor, float] = {}
+        self._in_other_types: dict[Tensor, float] = {}
+        """The huge magnitudes of integers and doubles, which count once they are cast."""
 
-    def extent(self, tensor: Tensor) -> Extent | None:
-        """The extent of a stored float32 constant."""
-        if tensor not in self._extents:
-            stored = stored_value(tensor)
-            if stored is None or stored.data_type != TensorProto.FLOAT:
-                return None
-            self._extents[tensor] = extent(self._analysis.graph.weights, stored)
-        return self._extents[tensor]
+    def __len__(self) -> int:
+        """How many tensors are known to be out of range."""
+        return len(self._magnitudes)
 
     def outlier(self, tensor: Tensor) -> float | None:
         """Roughly the magnitude that a tensor reaches, if float16 cannot hold that."""
-        found = self.extent(tensor)
+        found = self.constants.extent(tensor)
         if found is None:
             return self._magnitudes.get(tensor)
         return found.peak if found.is_huge or found.is_tiny else None
@@ -57,7 +59,7 @@ class Ranges:
         if node.op in ("Shape", "Size"):
             return None
         for position, tensor in enumerate(node.inputs):
-            if self.outlier(tensor) is not None and not self._is_idle(node, position):
+            if self.outlier(tensor) is not None and not self.constants.is_idle(node, position):
                 return tensor
         return None
 
@@ -65,12 +67,24 @@ class Ranges:
         """Note that a tensor may be any of some others."""
         if huge := [size for source in sources if (size := self.outlier(source) or 0) > LARGEST]:
             self._magnitudes[tensor] = max(huge)
+        elif guarded := [self._magnitudes[source] for source in sources if source in self._magnitudes]:
+            self._magnitudes[tensor] = min(guarded)
 
     def visit(self, node: Node) -> None:
         size = self._magnitude(node)
         if size is not None and (size > LARGEST or 0 < size < SMALLEST):
-            floats = (tensor for tensor in node.outputs if self._analysis[tensor].dtype == TensorProto.FLOAT)
-            self._magnitudes.update(dict.fromkeys(floats, size))
+            facts = ((tensor, self._analysis[tensor]) for tensor in node.outputs)
+            self._magnitudes |= {t: size for t, fact in facts if fact.dtype == TensorProto.FLOAT or fact.container}
+        if node.outputs and self._analysis[node.outputs[0]].dtype in _WIDE_TYPES:
+            data = node.inputs if node.op in _ARITHMETIC | {"Concat", "Where"} else node.inputs[: node.op in _PASSING]
+            if (peak := max(map(self._other_peak, data), default=0)) > LARGEST:
+                self._in_other_types[node.outputs[0]] = peak
+
+    def _other_peak(self, tensor: Tensor) -> float:
+        value = self._analysis[tensor].value
+        if value is None or value.dtype.kind not in "iuf":
+            return self._in_other_types.get(tensor, 0)
+        return float(np.abs(np.asarray(value, float)).max(initial=0))
 
     def _magnitude(self, node: Node) -> float | None:
         if node.op == "ConstantOfShape" and (fill := node.attribute("value")) and fill.data_type == TensorProto.FLOAT:
@@ -80,14 +94,21 @@ class Ranges:
         if node.op in ("Cast", "CastLike") and (fact := self._analysis[node.inputs[0]]).dtype != TensorProto.FLOAT:
             if any(len(symbols) > 1 for size in fact.elements or () for symbols in terms_of(size)):
                 return _COUNT_OF_ELEMENTS
-            is_number = fact.value is not None and fact.value.dtype.kind in "iuf"
-            return float(np.abs(np.asarray(fact.value, float)).max(initial=0)) if is_number else None
-        if node.op in _BOUNDED or self.offender(node) is None:
-            return None
-        sizes = [self.outlier(t) if not self._is_idle(node, i) else None for i, t in enumerate(node.inputs)]
+            return self._other_peak(node.inputs[0])
+        if least := self.constants.least_divisor(node):
+            return 1 / least if node.op == "Div" else None
+        if self.constants.has_fine_limit(node) or (node.op == "Sub" and any(map(self._is_finely_limited, node.inputs))):
+            return _TINY
+        return None if node.op in _BOUNDED or self.offender(node) is None else self._passed_on(node)
+
+    def _passed_on(self, node: Node) -> float | None:
+        """What becomes of the inputs that are out of range."""
+        sizes = [self.outlier(t) if not self.constants.is_idle(node, i) else None for i, t in enumerate(node.inputs)]
         known = [size for size in sizes if size is not None]
         if node.op == "Sqrt":
             return math.sqrt(known[0])
+        if node.op == "Div" and 0 < (sizes[1] or 1) < 1 and any(r.op == "Log" for r in node.outputs[0].readers):
+            return 1 / known[-1]  # the odds in a logit do reach this
         if node.op in ("Mul", "Div"):
             first, second = (size or self._ordinary(tensor) for size, tensor in zip(sizes, node.inputs, strict=True))
             # What a tiny factor or a huge divisor is applied to is presumably huge.
@@ -95,29 +116,24 @@ class Ranges:
             return None if is_guarded else max(first * second if node.op == "Mul" else first / second, 1)
         if max(known) > LARGEST:
             return max(known)
-        all_tiny = all(size is not None for size in sizes[:1]) and node.op not in _GUARDING | {"Sub", "Sum", "Concat"}
+        all_tiny = all(size is not None for size in sizes[:1]) and node.op not in _GUARDING | {"Sub", "Concat"}
         return min(known) if all_tiny or (node.op in _GUARDING and _meets_singularity(node)) else None
 
-    def _ordinary(self, tensor: Tensor) -> float:
-        found = self.extent(tensor)
-        return (found.peak if found else 0) or 1.0
+    def _is_finely_limited(self, tensor: Tensor) -> bool:
+        return tensor.producer is not None and self.constants.has_fine_limit(tensor.producer)
 
-    def _is_idle(self, node: Node, position: int) -> bool:
-        """Whether a constant is a limit that nothing reaches, or a weight so near zero that it may as well be."""
-        tensor = node.inputs[position]
-        found, value = self.extent(tensor), self._analysis[tensor].value
-        if found is None:
-            return False
-        if found.is_tiny:
-            return node.op in ("Conv", "Gemm", "LayerNormalization") and position == 2
-        if value is None or value.size != 1:
-            return False
-        is_upper = node.op == "Min" or (node.op, position) == ("Clip", 2)
-        is_lower = node.op == "Max" or (node.op, position) == ("Clip", 1)
-        return bool(is_upper if value.item() > 0 else is_lower)
+    def _ordinary(self, tensor: Tensor) -> float:
+        found = self.constants.extent(tensor)
+        return (found.peak if found else 0) or 1.0
 
 
 def _meets_singularity(node: Node) -> bool:
-    readers = list(node.outputs[0].readers)
-    readers += (after for reader in list(readers) if reader.op == "Expand" for after in reader.outputs[0].readers)
-    return any(reader.op in _SINGULAR_AT_ZERO for reader in readers)
+    reached = [node.outputs[0]]
+    for tensor in reached:
+        if any(reader.op in _SINGULAR_AT_ZERO for reader in tensor.readers):
+            return True
+        onward = [reader.outputs[0] for reader in tensor.readers if reader.op in _PASSING]
+        if tensor.is_output and tensor.scope.owner is not None:
+            onward += filter(None, tensor.scope.owner.outputs)
+        reached += (other for other in onward if other not in reached)
+    return False

@@ -22,7 +22,7 @@ class Extent:
     peak: float
     """The largest finite magnitude."""
     fill: float | None = None
-    """The one negative value that is out of range, if there is no other: what a mask is made of."""
+    """The one value that is out of range, if there is no other: what a mask is made of."""
 
     @property
     def is_huge(self) -> bool:
@@ -41,14 +41,24 @@ def extent(weights: WeightStore, tensor: TensorProto) -> Extent:
             beyond.update(np.unique(part[np.abs(part) > LARGEST])[:2].tolist())
             top = float(np.abs(part[np.isfinite(part)]).max(initial=0))
         peak = max(peak, top)
-    return Extent(peak, -peak if beyond == {-peak} else None)
+    return Extent(peak, beyond.pop() if beyond in ({-peak}, {peak}) else None)
+
+
+def least_magnitude(weights: WeightStore, tensor: TensorProto) -> float:
+    return min((float(np.abs(part).min(initial=np.inf)) for part in _parts(weights, tensor)), default=np.inf)
 
 
 def halved(weights: WeightStore, tensor: TensorProto) -> TensorProto:
-    """The tensor in float16, where what is out of range becomes an infinity."""
+    """The tensor in float16, where what is out of range becomes an infinity.
+
+    A lone number becomes the largest finite one instead. It is a limit, and may be there to catch infinities.
+    """
     weight = weights.find(tensor)
     if weight is None:
-        result = weights.make_tensor(_to_half(weights.read(tensor)), tensor.name)
+        values = weights.read(tensor)
+        if values.size == 1 and np.isfinite(values).all():
+            values = np.asarray(values.clip(-LARGEST, LARGEST))
+        result = weights.make_tensor(_to_half(values), tensor.name)
     else:
         result = TensorProto(name=tensor.name, data_type=TensorProto.FLOAT16, dims=tensor.dims)
         weights.attach(result, Weight(Span(_HalvedFile(weight.span), 0, weight.span.length // 2)))

@@ -107,7 +107,8 @@ def _limits(g: Rewriter, node: Node) -> tuple[float, float]:
         return 0, math.inf
     if node.op == "Clip":
         call = g.call(node)
-        low, high = (g.scalar(node.inputs[i]) if call.has(i) else d for i, d in ((1, -math.inf), (2, math.inf)))
+        largest = float(np.finfo(np.float32).max)  # an omitted limit still catches an infinity
+        low, high = (g.scalar(node.inputs[i]) if call.has(i) else d for i, d in ((1, -largest), (2, largest)))
         return low, high
     _, bound = node.inputs
     if g.shape(bound):

@@ -117,6 +117,9 @@ def fold_bias(g: Rewriter, match: MatchResult) -> bool:
     """A term for each channel goes into the bias of the layer before it."""
     layer = match.get_op("layer")
     term = _per_channel(g, layer, match["term"])
+    is_spread = not g.call(layer).has(2) and g.value(match["term"]).size < term.size
+    if is_spread and not g.may_add(term.size * (g.fact(match["term"]).nbytes or 0)):
+        return False
     return _absorb(g, layer, None, term if g.node.op == "Add" else -term)
 
 

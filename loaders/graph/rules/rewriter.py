@@ -66,8 +66,11 @@ class Rewriter:
 
     def may_replace(self, weight: Tensor) -> bool:
         """Whether the file has room for a changed copy of a weight."""
-        size = self.analysis[weight].nbytes or 0
-        return size <= SMALL or self.is_private(weight) or self._budget.spend(size)
+        return self.is_private(weight) or self.may_add(self.analysis[weight].nbytes or 0)
+
+    def may_add(self, size: int) -> bool:
+        """Whether it has room for a new tensor of so many bytes."""
+        return size <= SMALL or self._budget.spend(size)
 
     def earlier(self, key: Hashable) -> Tensor | None:
         """A tensor that was remembered under a key, and that the root can read."""

@@ -33,6 +33,7 @@ def split_items(g: Rewriter, match: MatchResult) -> bool:
         lengths = [min(lengths, size - start) for start in range(0, size, lengths)]
     if (
         g.opset < 13
+        or not match.get_op("items").attribute("keepdims", 1)  # which backends heed, though the standard does not
         or items.is_output
         or any(n.op != "SequenceAt" or n.scope is not items.scope for n in items.readers)
     ):
