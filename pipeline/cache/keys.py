@@ -21,11 +21,12 @@ from onnxchain.pipeline.cache.code import Code
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, digest_of
 from onnxchain.pipeline.config.checks import Check, Stored
 from onnxchain.pipeline.config.declarations import members, parameters
-from onnxchain.pipeline.config.sections import SAVES
+from onnxchain.pipeline.config.saving import SAVES
 from onnxchain.pipeline.running.hardware import needs_gpu
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import find_feed_files, model_inputs
 from onnxchain.runners.inputs import Inputs
+from onnxchain.runners.ort_session import provider_settings
 
 
 class Keys:
@@ -111,6 +112,6 @@ def _require_repeatable(backend: Backend, is_ours: bool) -> None:
         raise NoKeyError("its runner is in another environment")
     if getattr(backend, "custom_op_libraries", None):
         raise NoKeyError("its runner loads libraries")
-    providers = str(getattr(backend, "providers", None) or "['cpu']").lower().replace("executionprovider", "")
-    if needs_gpu(backend) or providers != "['cpu']" or getattr(backend, "device", "CPU") != "CPU":
+    providers = provider_settings(getattr(backend, "providers", None) or ["cpu"])
+    if needs_gpu(backend) or set(providers) != {"cpu"} or getattr(backend, "device", "CPU") != "CPU":
         raise NoKeyError("it runs on a device")

@@ -16,7 +16,7 @@ from onnxchain.loaders.graph.summary import Size
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.models import assemble, describe
-from onnxchain.pipeline.config.sections import SAVES
+from onnxchain.pipeline.config.saving import SAVES
 from onnxchain.pipeline.running.bench import Built, SourcedEvaluation
 from onnxchain.pipeline.running.judging import input_names
 from onnxchain.runners.seeding import noise_sources

@@ -8,9 +8,10 @@ from typing import Any
 
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.pipeline.config import document
+from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.declarations import step_names
 from onnxchain.pipeline.config.document import Entry, wrap
-from onnxchain.pipeline.config.sections import Config, ConfigBuilder
+from onnxchain.pipeline.config.sections import ConfigBuilder
 from onnxchain.runners.shape_specs import split_nodename_and_shape
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,10 +11,12 @@ from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.graph.storage.reading import require_file
 from onnxchain.pipeline.config import document
+from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Stored
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.matrix import EXCLUDE, combinations
-from onnxchain.pipeline.config.sections import SAVES, Config, ConfigBuilder
+from onnxchain.pipeline.config.saving import require_own_files
+from onnxchain.pipeline.config.sections import ConfigBuilder
 from onnxchain.pipeline.config.variables import Variables
 from onnxchain.pipeline.report import labelled
 
@@ -35,14 +36,6 @@ def read_configs(paths: Sequence[Path], overrides: Mapping[str, Entry]) -> list[
     configs = [config for path, sections in files.items() for config in _expand(path, sections, overrides)]
     _name_checks(configs)
     return configs
-
-
-def saves(config: Config) -> Iterator[tuple[str, object]]:
-    """The real path of each file that a config's steps write, with the step."""
-    for model in config.models.values():
-        for step in model.steps:
-            if isinstance(step, SAVES):
-                yield os.path.realpath(step.path), step
 
 
 def _read_sections(path: Path) -> dict[str, Entry]:
@@ -80,25 +73,8 @@ def _expand(path: Path, sections: dict[str, Entry], overrides: Mapping[str, Entr
         if not config.models:
             raise InputError(f"{path} has neither models nor checks, so there is nothing to do.")
         configs.append(replace(config, path=str(path), matrix=entry.labels, variables=names))
-    _require_own_files(configs, matrix)
+    require_own_files(configs, matrix)
     return configs
-
-
-def _require_own_files(configs: list[Config], matrix: Entry) -> None:
-    writers: dict[str, tuple[Config, object]] = {}
-    for config in configs:
-        for path, step in dict(saves(config)).items():
-            first, other = writers.setdefault(path, (config, step))
-            if first is not config and other != step:
-                name = next(name for name, label in config.matrix.items() if label != first.matrix[name])
-                raise matrix.error(
-                    f"entries of the matrix save different models as {path}. "
-                    f"Put ${{{name}.name}} in that path, or ${{{name}.stem}} for a file's name."
-                )
-    for config in configs:
-        for _, loader in config.sources:
-            if writers.get(os.path.realpath(loader.path), (config,))[0] is not config:
-                raise matrix.error(f"an entry of the matrix saves over {loader.path}, which another reads.")
 
 
 def _name_checks(configs: list[Config]) -> None:

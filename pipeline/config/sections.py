@@ -2,70 +2,23 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from onnxchain.loaders import hub
-from onnxchain.loaders.evaluation import StepLog, StepRecord
 from onnxchain.loaders.graph.errors import nearest
 from onnxchain.loaders.graph.storage.reading import require_file
 from onnxchain.loaders.loading import OnnxFromPath
-from onnxchain.loaders.saving import SaveOnnx
-from onnxchain.loaders.serialized import SaveBytes
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.binding import Binder
-from onnxchain.pipeline.config.checks import Check, Target, read_checks, read_inputs
+from onnxchain.pipeline.config.chains import Config, Model
+from onnxchain.pipeline.config.checks import Target, read_checks, read_inputs
 from onnxchain.pipeline.config.declarations import find_step, takes_input, takes_input_optionally
 from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.saving import SAVES, SavedFiles
 from onnxchain.runners.base import Backend
 from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
-
-SAVES = (SaveOnnx, SaveBytes)
-
-
-@dataclass(frozen=True)
-class Model:
-    """A named chain."""
-
-    chain: Any
-    origin: str | None
-    """The model or file that it starts from, as the config says it."""
-    steps: tuple[Any, ...] = ()
-    """The loaders that are its own."""
-
-    def records(self, log: StepLog) -> tuple[StepRecord, ...]:
-        """Those of its own steps that have run."""
-        return tuple(log[id(step)] for step in self.steps if id(step) in log)
-
-
-@dataclass
-class Config:
-    models: dict[str, Model] = field(default_factory=dict)
-    checks: list[Check] = field(default_factory=list)
-    sources: list[tuple[Entry, OnnxFromPath]] = field(default_factory=list)
-    """The model files that it reads, with where it names them."""
-    path: str | None = None
-    """Its file, as the user named it."""
-    matrix: Mapping[str, str] = field(default_factory=dict)
-    """Which entry of that file's matrix it is."""
-    variables: Collection[str] = ()
-    """The names that an override can set in that file."""
-
-
-def steps_behind(chains: Iterable[Any]) -> list[Any]:
-    """Every step that the chains need, each once and after its sources."""
-    done: dict[int, Any] = {}
-    pending = list(chains)[::-1]
-    while pending:
-        if waiting := [source for source in pending[-1].sources() if id(source) not in done]:
-            pending += waiting
-        else:
-            step = pending.pop()
-            done[id(step)] = step
-    return list(done.values())
 
 
 class ConfigBuilder:
@@ -81,7 +34,7 @@ class ConfigBuilder:
         self._declared = section("models").mapping("models")
         self._building: list[str] = []
         self._files: dict[str, OnnxFromPath] = {}
-        self._saved: dict[str, Any] = {}
+        self._saved = SavedFiles()
         self._backends: dict[str, Backend] = {}
         for name, entry in section("runners").mapping("runners").items():
             self._backends[name] = self._backend(name, entry)
@@ -94,14 +47,9 @@ class ConfigBuilder:
         for entry in self._checks:
             checks = read_checks(entry, self._binder, self._inputs, self._target)
             for check in checks:
-                chain = self._config.models[check.candidate.model].chain
-                if isinstance(chain, OnnxFromPath) and os.path.realpath(chain.path) in self._saved:
-                    raise entry.error(
-                        f"the candidate would be {chain.path} as it is before this config saves over it. "
-                        "Name the model that is saved."
-                    )
+                self._saved.require_fresh_candidate(entry, self._config.models[check.candidate.model].chain)
             self._config.checks += checks
-        self._require_fresh_reads()
+        self._saved.require_fresh_sources(self._config)
         return self._config
 
     def _model(self, name: str, user: Entry) -> Model:
@@ -140,7 +88,7 @@ class ConfigBuilder:
         path = self._binder.path(text)
         if self._declared and entry.place and not ("/" in text or "." in text or Path(path).exists()):
             raise entry.error(f"unknown model {text!r}.{nearest(text, self._declared)}")
-        if path not in self._files and (saver := self._saved.get(os.path.realpath(path))):
+        if path not in self._files and (saver := self._saved.saver_of(path)):
             return saver  # the file that is there now is that of an earlier run
         if path not in self._files:
             self._files[path] = self._source(entry, OnnxFromPath(path))
@@ -171,21 +119,8 @@ class ConfigBuilder:
             raise entry.error(f"{name} {problem}.")
         loader: object = self._binder.build(step, arguments, name, *([] if chain is None else [chain]))
         if isinstance(loader, SAVES):
-            self._note_save(entry, loader)
+            self._saved.add(entry, loader)
         return self._source(entry, loader) if isinstance(loader, OnnxFromPath) else loader
-
-    def _note_save(self, entry: Entry, step: SaveOnnx | SaveBytes) -> None:
-        path = os.path.realpath(step.path)
-        if path in self._saved and not any(earlier is self._saved[path] for earlier in steps_behind([step])):
-            raise entry.error(f"another model is saved as {step.path} too. Give each a path of its own.")
-        self._saved[path] = step
-
-    def _require_fresh_reads(self) -> None:
-        """Sources are opened before any step runs. So only a chain's own source may be a file that it saves."""
-        for entry, loader in self._config.sources:
-            saver = self._saved.get(os.path.realpath(loader.path))
-            if saver is not None and loader not in steps_behind([saver]):
-                raise entry.error(f"{loader.path} would be read before this config saves it. Name that model instead.")
 
     def _backend(self, name: str, entry: Entry) -> Backend:
         options = entry.mapping(f"runner {name!r}") if not isinstance(entry.value, str) else {"type": entry}

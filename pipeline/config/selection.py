@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from onnxchain.loaders.graph.errors import InputError, listed
+from onnxchain.pipeline.config.chains import Config, steps_behind
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.config.sections import Config, steps_behind
 from onnxchain.pipeline.report import labelled
 
 _OPERATOR = re.compile(r"([()]|(?<![^\s()])(?:and|or|not)(?![^\s()]))")

@@ -16,9 +16,9 @@ from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
+from onnxchain.pipeline.config.chains import Model
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.config.sections import Model
 from onnxchain.pipeline.running.judging import input_names, run_check
 from onnxchain.pipeline.running.opening import open_source
 

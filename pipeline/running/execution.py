@@ -12,8 +12,8 @@ from typing import Any
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.loaders.loading import OnnxFromPath
+from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.config.sections import Config
 from onnxchain.pipeline.report import ModelResult, PipelineCheck, Report, combine, labelled
 from onnxchain.pipeline.running.bench import Bench, Built, Judged, Made, failed
 from onnxchain.pipeline.running.judging import hinted_names, input_names, without_hints

@@ -6,7 +6,7 @@ import logging
 
 from onnxchain.loaders.evaluation import Evaluation, StepLog
 from onnxchain.loaders.graph.errors import OnnxchainError
-from onnxchain.pipeline.config.sections import Config, Model
+from onnxchain.pipeline.config.chains import Config, Model
 from onnxchain.pipeline.report import ModelResult, Report
 
 _log = logging.getLogger(__name__)

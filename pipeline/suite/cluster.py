@@ -15,9 +15,9 @@ from typing import Any, NoReturn
 from onnxchain.loaders.graph.errors import OnnxchainError, import_extra, one_line
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.cache.store import Store
+from onnxchain.pipeline.config.chains import Config, Model, steps_behind
 from onnxchain.pipeline.config.checks import Check, Stored
-from onnxchain.pipeline.config.files import saves
-from onnxchain.pipeline.config.sections import Config, Model, steps_behind
+from onnxchain.pipeline.config.saving import saves
 from onnxchain.pipeline.running.bench import Bench, Built, Judged, Made, failed
 from onnxchain.pipeline.running.execution import CheckTask, Executor, MakeTask, checked_models
 from onnxchain.pipeline.running.hardware import needs_gpu

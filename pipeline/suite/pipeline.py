@@ -18,10 +18,10 @@ from onnxchain.pipeline.cache import pruning
 from onnxchain.pipeline.cache.session import CachingBench
 from onnxchain.pipeline.cache.store import Store, running
 from onnxchain.pipeline.config import document, selection
+from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.files import read_configs
-from onnxchain.pipeline.config.sections import Config
 from onnxchain.pipeline.report import Report
 from onnxchain.pipeline.running.bench import Bench
 from onnxchain.pipeline.running.execution import Execution, Executor, KnownNames

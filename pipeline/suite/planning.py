@@ -14,8 +14,8 @@ from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.session import CachingBench
 from onnxchain.pipeline.cache.steps import hands_on
 from onnxchain.pipeline.cache.store import Store
+from onnxchain.pipeline.config.chains import Config, steps_behind
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.config.sections import Config, steps_behind
 from onnxchain.pipeline.report import FORMAT, labelled
 from onnxchain.pipeline.running.execution import KnownNames
 from onnxchain.runners.cache_folder import cache_folder

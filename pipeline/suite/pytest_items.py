@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from onnxchain.loaders.graph.errors import OnnxchainError
-from onnxchain.pipeline.config.sections import Config
+from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.selection import narrow, unchecked
 from onnxchain.pipeline.report import Report, labelled
 from onnxchain.pipeline.reports.outline import outline

@@ -12,8 +12,8 @@ from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.cache.models import assemble, describe
 from onnxchain.pipeline.cache.session import CachingBench
 from onnxchain.pipeline.cache.store import Store
+from onnxchain.pipeline.config.chains import Model
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.config.sections import Model
 from onnxchain.pipeline.running.bench import Bench, Built, Judged, Made
 
 
