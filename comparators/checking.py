@@ -137,6 +137,8 @@ def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing,
     except InputError as error:
         return replace(result, reason=f"the candidate does not take the reference's inputs: {error}")
     masks = {name: masks_for(baseline, name, criteria.mask, candidate.graph) for name in pairing.outputs}
+    if criteria.mask and all(keeps[0] is None for keeps in masks.values()):
+        result = replace(result, warnings=(*result.warnings, f"the mask {criteria.mask!r} fits no output"))
     _log.info("Loading %s", candidate.name)
     with candidate.start(feeds, criteria.inputs.seed) as runner:
         outputs = _compare_outputs(baseline, candidate.name, runner, feeds, masks, criteria)

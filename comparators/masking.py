@@ -24,19 +24,22 @@ def masks_for(baseline: Baseline, output: str, mask: str | None, graph: Graph) -
     """For each feed, the positions of an output that count, or None for all.
 
     A mask applies where the output's shape starts with the mask's, and does so in every feed: in one it may by chance.
-    Nor does it apply where the graph fixes an axis of the output, such as its features, that is dynamic in the mask.
     """
-    if mask is not None and not _is_fixed_against(graph, output, mask):
+    if mask is not None:
         keeps = [np.asarray(feed[mask]) != 0 for feed in baseline.feeds]
         values = [outputs[output] for outputs in baseline.outputs]
-        if all(isinstance(v, np.ndarray) and v.shape[: k.ndim] == k.shape for v, k in zip(values, keeps, strict=True)):
+        fits = all(
+            isinstance(v, np.ndarray) and v.shape[: k.ndim] == k.shape for v, k in zip(values, keeps, strict=True)
+        )
+        is_in_doubt = fits and values[0].ndim == keeps[0].ndim > 1 and len({keep.shape[-1] for keep in keeps}) == 1
+        if fits and not (is_in_doubt and _has_fixed_width(graph, output) and not _has_fixed_width(graph, mask)):
             return list(keeps)
     return [None] * len(baseline.feeds)
 
 
-def _is_fixed_against(graph: Graph, output: str, mask: str) -> bool:
+def _has_fixed_width(graph: Graph, name: str) -> bool:
+    """A pooled output of 384 features has the shape of a mask for 384 tokens, but the model says that it always has."""
     main = graph.index.main
-    ports = (port for port in main.input_ports + main.output_ports if port.tensor.name in (output, mask))
-    shapes = {port.tensor.name: protos.declared_shape(port.info) or () for port in ports}
-    axes = list(zip(shapes.get(output, ()), shapes.get(mask, ()), strict=False))[1:]  # a batch of 1 is often stale
-    return any(is_fixed(size) and not is_fixed(masked) for size, masked in axes)
+    info = main.declared(main.tensors[name]) if name in main.tensors else None
+    shape = info and protos.declared_shape(info)
+    return bool(shape and is_fixed(shape[-1]))

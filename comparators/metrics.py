@@ -14,8 +14,9 @@ from onnxchain.loaders.graph.dtypes import Array
 _CHUNK = 1 << 20
 _SHORT_ROW = 16
 _LEAST_FILL = 2.0**13  # the mildest mask in use is -10000, with a logit added
-_FILL_GAP, _MASK_GAP = 10, 5
-"""The powers of two by which fills exceed all other values, and the same if they are all negative."""
+_FILL_RATIO = 1e3
+_MASK_GAP = 5
+"""The powers of two by which masked logits exceed the others."""
 ERROR_BINS = ("0", *(f"1e{power}" for power in range(-9, 4)), "inf")
 """The upper bound of each."""
 
@@ -36,7 +37,7 @@ def distance(reference: Array, candidate: Array) -> Distance:
     if filled is None:
         return _distance(reference, candidate)
     # Beside a fill value such as -1e9, which masks logits, every other error would vanish.
-    rest = _distance(np.where(filled, 0, reference), np.where(filled, 0, candidate))
+    rest = distance(np.where(filled, 0, reference), np.where(filled, 0, candidate))
     apart = _distance(reference[filled][:, None], candidate[filled][:, None])
     return Distance(
         max(rest.rel_l2, apart.rel_l2),
@@ -65,16 +66,22 @@ def error_histogram(reference: Array, candidate: Array) -> Counter[str]:
 
 
 def _fills(reference: Array) -> Array | None:
-    """The places of values that dwarf all others. They differ where masks are added up, or to logits."""
-    if max(-float(reference.min()), float(reference.max())) < _LEAST_FILL:
+    """The places of the largest values, if they dwarf all others.
+
+    Negative ones may differ, since masks are added up and added to logits. Others that differ are peaks of the data.
+    """
+    peak = max(float(reference.min()), float(reference.max()), key=abs)
+    if abs(peak) < _LEAST_FILL:
         return None
-    blocks = (reference[rows, columns] for rows, columns in _blocks(*reference.shape))
-    powers = sorted({int(power) for block in blocks for power in np.unique(np.frexp(block[block != 0])[1])})
-    for low, high in itertools.pairwise(powers):
-        least = 2.0 ** (high - 1)
-        if least >= _LEAST_FILL and high - low >= (_MASK_GAP if reference.max() < least else _FILL_GAP):
-            return np.asarray(np.abs(reference) >= least)
-    return None
+    if peak < 0:
+        blocks = (reference[rows, columns] for rows, columns in _blocks(*reference.shape))
+        powers = sorted({int(power) for block in blocks for power in np.unique(np.frexp(block[block != 0])[1])})
+        least = max(
+            (2.0 ** (high - 1) for low, high in itertools.pairwise(powers) if high - low >= _MASK_GAP), default=0
+        )
+        return np.asarray(reference <= -least) if least >= _LEAST_FILL and reference.max() < least else None
+    others = float(np.abs(reference, where=reference != peak, out=np.zeros_like(reference)).max())
+    return np.asarray(reference == peak) if 0 < others < peak / _FILL_RATIO else None
 
 
 def _distance(reference: Array, candidate: Array) -> Distance:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,12 +47,12 @@ class QuantizeDynamic(Transform):
 
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
-        self._check_arguments(graph)
+        ort.runtime()
+        from onnxruntime.quantization import QuantType, quantize_dynamic, registry
+
+        self._check_arguments(graph, registry.IntegerOpsRegistry)
         editing.allow_unlisted_initializers(graph.index)
         defaults = [tensor.name for tensor in graph.index.main.inputs if tensor.is_stored]
-        ort.runtime()
-        from onnxruntime.quantization import QuantType, quantize_dynamic
-
         with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder, _without_advice():
             source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
             write_model(graph, source, Layout(data_name=""))
@@ -80,10 +80,10 @@ class QuantizeDynamic(Transform):
             if fixed := [name for name in defaults if name not in inputs]:
                 graph.notes.append(f"quantized the defaults of {listed(fixed, 4)}, which can no longer be fed")
 
-    def _check_arguments(self, graph: Graph) -> None:
+    def _check_arguments(self, graph: Graph, known_ops: Container[str]) -> None:
         if self.weight_type not in (None, "int8", "uint8"):
             raise InputError(f"weight_type must be 'int8' or 'uint8', not {self.weight_type!r}.")
-        select_nodes(graph, self.op_types, None)
+        select_nodes(graph, [op for op in as_list(self.op_types) if op not in known_ops], None)
         names = [node.name for node in graph.nodes() if node.name]
         for name in set(as_list(self.keep_nodes)).difference(names):
             raise InputError(f"unknown node {name!r}.{nearest(name, names)}")

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any, ClassVar
 
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
@@ -18,6 +19,8 @@ from onnxchain.loaders.graph.storage.reading import require_file
 from onnxchain.loaders.sources import to_graph
 
 _one_at_a_time = threading.RLock()
+_beside: dict[Path, dict[str, ModuleType]] = {}
+"""The modules that scripts have imported from their own folders."""
 
 
 def call_script(path: FilePath, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -42,9 +45,14 @@ def call_script(path: FilePath, name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """The modules that come from the folder are forgotten afterwards, since another may have the same names."""
+    """The modules beside the scripts of other folders are put aside meanwhile, since the names may be the same."""
     with _one_at_a_time:
-        before = set(sys.modules)
+        for name, module in (item for other, kept in _beside.items() if other != folder for item in kept.items()):
+            if sys.modules.get(name) is module:
+                del sys.modules[name]
+        own = _beside.setdefault(folder, {})
+        sys.modules.update(own)
+        before = set(sys.modules).difference(own)
         sys.path.insert(0, str(folder))
         try:
             yield
@@ -52,8 +60,7 @@ def _importing_from(folder: Path) -> Iterator[None]:
             sys.path.remove(str(folder))
             new = set(sys.modules) - before
             local = {name for name in new if "." not in name and _comes_from(folder, name)}
-            for name in [name for name in new if name.partition(".")[0] in local]:
-                del sys.modules[name]
+            own |= {name: sys.modules[name] for name in new if name.partition(".")[0] in local}
 
 
 def _comes_from(folder: Path, name: str) -> bool:

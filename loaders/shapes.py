@@ -50,8 +50,10 @@ class InferShapes(Transform):
 
     def transform(self, graph: Graph) -> None:
         require_sound(graph)
-        unknown = declare_all(Analysis(graph, replace(DESCRIPTIVE, ask_runtime=self.allow_onnxruntime is not False)))
-        drop_doomed_branches(graph)
+        assumptions = replace(DESCRIPTIVE, ask_runtime=self.allow_onnxruntime is not False)
+        unknown = declare_all(Analysis(graph, assumptions))
+        if drop_doomed_branches(graph):
+            unknown = declare_all(Analysis(graph, assumptions))
         if self.error_ok is False and (conflict := type_conflict(graph)):
             raise StepError(f"the model's types or shapes do not fit together: {conflict}")
         if unknown:

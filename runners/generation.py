@@ -112,7 +112,8 @@ class FeedGenerator:
         values, rest, turn = {}, number, 0
         for name, settings in self._switches.items():
             rest, digit = divmod(rest, len(settings))
-            values[name] = settings[(digit + turn) % len(settings)]
+            if (value := settings[(digit + turn) % len(settings)]) is not None:
+                values[name] = value
             turn += digit
         return values
 

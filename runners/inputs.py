@@ -53,7 +53,7 @@ class Inputs:
             if min(shape, default=0) < 0:
                 raise InputError(f"the shape of {name!r} needs a size for every axis, not {list(shape)}.")
         for name, (low, high) in self.ranges.items():
-            if not 0 <= high - low < math.inf:
+            if not 0 <= float(high) - float(low) < math.inf:
                 raise InputError(f"the range of {name!r} must go from low to high, not from {low} to {high}.")
 
 

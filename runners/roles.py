@@ -51,8 +51,9 @@ class Role:
     is_count: bool = False
     is_positive: bool = False
     is_signal: bool = False
-    settings: list[int] = field(default_factory=list)
-    """For a single boolean or integer that chooses among branches, values that between them take each."""
+    settings: list[int | None] = field(default_factory=list)
+    """For a single boolean or integer that chooses among branches, values that between them take each.
+    None stands for a drawn value."""
     sizes: dict[int, int] = field(default_factory=dict)
     """The sizes that a weight dictates, by axis."""
 
@@ -62,6 +63,7 @@ def find_roles(graph: Graph) -> dict[str, Role]:
     analysis, ports = Analysis(graph, DESCRIPTIVE), graph.index.main.input_ports
     roles = {port.tensor.name: _role_of(analysis, port.tensor) for port in ports if port.tensor.is_fed}
     shapes = {port.tensor.name: protos.declared_shape(port.info) or () for port in ports}
+    lone = {port.tensor.name for port in ports if analysis[port.tensor].static_shape in ((), (1,), (1, 1))}
     token_ranks = {len(shapes[name]) for name, role in roles.items() if role.rows}
     for name, role in roles.items():
         dtype = analysis[graph.tensor(name)].dtype
@@ -72,7 +74,7 @@ def find_roles(graph: Graph) -> dict[str, Role]:
         role.is_mask = not has_other_use and rank > 0 and ("mask" in name.lower() or beside_tokens)
         role.is_length |= is_whole and rank <= 1 and role.rows is None and bool(_LENGTH_NAME.search(name))
         is_switch = is_whole and role.rows is None and not (role.is_length or role.is_count or role.is_mask)
-        if is_switch and set(shapes[name]) <= {1} and not role.indexes_dynamic_axis:
+        if is_switch and name in lone and not role.indexes_dynamic_axis:
             role.settings = [1, 0] if dtype == TensorProto.BOOL else _settings(analysis, graph.tensor(name))
         role.is_positive |= rank <= 1 and bool(_POSITIVE_NAME.search(name))
     return roles
@@ -103,9 +105,9 @@ def _role_of(analysis: Analysis, source: Tensor) -> Role:
     return role
 
 
-def _settings(analysis: Analysis, source: Tensor) -> list[int]:
+def _settings(analysis: Analysis, source: Tensor) -> list[int | None]:
     """The numbers that an integer is compared with, and one that lies on their other side."""
-    found, beside = [], []
+    found, beside, is_also_a_number = [], [], False
     for node, position, offset in _uses(analysis, source):
         if node.op == "Cast" and node.attribute("to") == TensorProto.BOOL:
             found += [1 - offset, -offset]
@@ -114,8 +116,15 @@ def _settings(analysis: Analysis, source: Tensor) -> list[int]:
             looks_below = node.op != "Equal" and (node.op in ("GreaterOrEqual", "Less")) == (position == 0)
             found += numbers
             beside += [min(numbers) - 1 if looks_below else max(numbers) + 1] if numbers else []
-    limits = np.iinfo(dtypes.to_numpy(analysis[source].dtype)) if found else None
-    return [number for number in dict.fromkeys(found + beside) if limits and limits.min <= number <= limits.max]
+        elif not _passed_on(analysis, node, position) and analysis[node.inputs[position]].dtype != TensorProto.BOOL:
+            is_also_a_number = True
+    if not found:
+        return []
+    limits = np.iinfo(dtypes.to_numpy(analysis[source].dtype))
+    return [
+        *(n for n in dict.fromkeys(found + beside) if limits.min <= n <= limits.max),
+        *[None] * 2 * is_also_a_number,
+    ]
 
 
 def _uses(analysis: Analysis, source: Tensor) -> Iterator[tuple[Node, int, int]]:

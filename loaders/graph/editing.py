@@ -80,15 +80,18 @@ def redirect(old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) ->
                 set_input(node, position, new)
 
 
-def alias(old: Tensor, new: Tensor) -> None:
-    """Define a tensor that has lost its producer as equal to another. Graph outputs keep their names."""
-    if not old.is_output:
-        redirect(old, new)
-    elif new.producer is not None and can_take_over(old, new):
+def alias(old: Tensor, new: Tensor, keep_name: bool = False) -> None:
+    """Define a tensor that has lost its producer as equal to another. Graph outputs keep their names.
+
+    With `keep_name` so does any tensor, where the other's node can make it.
+    """
+    if (old.is_output or keep_name) and new.producer is not None and can_take_over(old, new):
         set_output(new.producer, new.producer.outputs.index(new), old)
         redirect(new, old)
-    else:
+    elif old.is_output:
         add_node(old.scope, "Identity", [new], [old])
+    else:
+        redirect(old, new)
 
 
 def can_take_over(output: Tensor, source: Tensor) -> bool:

@@ -15,6 +15,7 @@ def inline_functions(graph: Graph) -> None:
     if not (count := len(graph.header.functions)):
         return
     model = graph.skeleton()
+    _rename_overloads(model)
     for function in model.functions:
         _share_opsets(function, model)
     # ONNX's inliner ignores the defaults of attributes. Which of them apply shows only once a call is in the graph.
@@ -31,6 +32,14 @@ def inline_functions(graph: Graph) -> None:
     graph.notes.append(f"inlined {count} local function{'s' * (count > 1)}")
 
 
+def _rename_overloads(model: ModelProto) -> None:
+    """The inliner selects functions by their names alone."""
+    for function in (function for function in model.functions if function.overload):
+        function.name, function.overload = f"{function.name}:{function.overload}", ""
+    for node in (node for node in protos.all_nodes(model) if node.overload):
+        node.op_type, node.overload = f"{node.op_type}:{node.overload}", ""
+
+
 def _share_opsets(function: FunctionProto, model: ModelProto) -> None:
     """The model gets the domains that it lacks, and the function the model's versions where they mean the same."""
     versions = {entry.domain: entry.version for entry in model.opset_import}
@@ -45,15 +54,14 @@ def _share_opsets(function: FunctionProto, model: ModelProto) -> None:
 
 
 def _spell_out_defaults(model: ModelProto) -> None:
-    defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
+    defaults = {(f.domain, f.name): f.attribute_proto for f in model.functions}
     for node in list(protos.walk_nodes(model.graph.node)):
         given = {attribute.name for attribute in node.attribute}
-        missing = [a for a in defaults.get((node.domain, node.op_type, node.overload), ()) if a.name not in given]
+        missing = [a for a in defaults.get((node.domain, node.op_type), ()) if a.name not in given]
         node.attribute.extend(missing)
 
 
 def _outermost(model: ModelProto) -> list[tuple[str, str]]:
-    """The functions that no other one calls. Overloads go together."""
-    calls = ((f, node) for f in model.functions for node in protos.walk_nodes(f.node))
-    called = {(node.domain, node.op_type) for f, node in calls if (node.domain, node.op_type) != (f.domain, f.name)}
+    """The functions that no function calls."""
+    called = {(node.domain, node.op_type) for f in model.functions for node in protos.walk_nodes(f.node)}
     return [(f.domain, f.name) for f in model.functions if (f.domain, f.name) not in called]

@@ -38,11 +38,13 @@ class GrowthBudget:
     def _one_too_many(self, analysis: Analysis, nodes: list[Node]) -> Iterator[Node]:
         """A small result is free, but not a thousand of them."""
         members = set(nodes)
-        for node in nodes:
+        for node in reversed(nodes):
             added = sum(_size(analysis, t) for t in node.outputs if t.is_output or not members.issuperset(t.readers))
-            if node.inputs and _NODE_BYTES < added <= SMALL and added > sum(_size(analysis, t) for t in node.inputs):
+            stored = sum(_size(analysis, t) for t in node.inputs if stored_value(t) is not None)
+            if node.inputs and max(_NODE_BYTES, stored) < added <= SMALL:
                 self._small_total += added - _NODE_BYTES
                 if self._small_total > max(self._share, _SMALL_TOTAL):
+                    members.remove(node)  # what it reads is then needed
                     yield node
 
     def _afford(self, analysis: Analysis, group: list[Node]) -> bool:

@@ -11,18 +11,20 @@ from onnxchain.loaders.graph.index import Index
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 
 
-def inline_decided(analysis: Analysis) -> int:
-    """Inline each If whose condition is known. Returns their number."""
+def decided_ifs(analysis: Analysis) -> dict[Node, str]:
+    """The Ifs that can be inlined, each with the branch that it takes."""
     graph = analysis.graph
-    ifs = (node for node in graph.nodes() if node.op == "If" and node.inputs and len(node.subgraphs) == 2)
-    decided = {node: branch for node in ifs if (branch := taken_branch(analysis[node.inputs[0]]))}
+    ifs = [node for node in graph.nodes() if node.op == "If" and node.inputs and len(node.subgraphs) == 2]
     # An output may need an Identity to keep its name, which took no sequence or optional before opset 16.
     if graph.opsets.get("", 0) < 16:
-        decided = {
-            n: b for n, b in decided.items() if not any(t.is_output and analysis[t].container for t in n.outputs)
-        }
-    if decided:
-        inliner = _BranchInliner(graph.index)
+        ifs = [node for node in ifs if not any(t.is_output and analysis[t].container for t in node.outputs)]
+    return {node: branch for node in ifs if (branch := taken_branch(analysis[node.inputs[0]]))}
+
+
+def inline_decided(analysis: Analysis) -> int:
+    """Inline each If whose condition is known. Returns their number."""
+    if decided := decided_ifs(analysis):
+        inliner = _BranchInliner(analysis.graph.index)
         for node, branch in reversed(decided.items()):  # inner ones first, to be moved along with those around them
             inliner.inline(node, node.subgraph(branch))
     return len(decided)
@@ -38,6 +40,7 @@ class _BranchInliner:
 
     def inline(self, node: Node, branch: Scope) -> None:
         scope, results = node.scope, list(branch.output_ports)
+        made_inside = {port.tensor for port in results if port.tensor.scope is branch}
         editing.set_outputs(branch, [])
         self._move(branch, scope)
         editing.remove_node(node)
@@ -46,7 +49,7 @@ class _BranchInliner:
         for output, port in zip(node.outputs, results, strict=True):
             if output:
                 result = moved.get(port.tensor, port.tensor)
-                editing.alias(output, result)
+                editing.alias(output, result, keep_name=result in made_inside)
                 moved[port.tensor] = result if result.is_defined else output
 
     def _move(self, branch: Scope, scope: Scope) -> None:

@@ -10,6 +10,7 @@ from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.loaders.saving import SaveOnnx
 from onnxchain.loaders.serialized import SaveBytes
 from onnxchain.pipeline.config.chains import Config, steps_behind
+from onnxchain.pipeline.config.checks import Check, Target
 from onnxchain.pipeline.config.document import Entry
 
 SAVES = (SaveOnnx, SaveBytes)
@@ -37,7 +38,17 @@ class SavedFiles:
             if saver is not None and loader not in steps_behind([saver]):
                 raise entry.error(f"{loader.path} would be read before this config saves it. Name that model instead.")
 
-    def require_fresh_candidate(self, entry: Entry, chain: object) -> None:
+    def require_two_models(self, entry: Entry, check: Check, config: Config) -> None:
+        """Refuse a check that seems to hold a new model against an old file, and would hold one against itself."""
+        reference, chain = check.reference, config.models[check.candidate.model].chain
+        if isinstance(reference, Target) and reference.backend == check.candidate.backend:
+            named = config.models[reference.model]
+            is_saved_path = isinstance(named.chain, SAVES) and named.origin == reference.model
+            if is_saved_path and any(step is named.chain for step in config.models[check.candidate.model].steps):
+                raise entry.error(
+                    f"the reference {reference.model} is what the candidate saves. To check against the old file, "
+                    "put Verify with that reference before the save."
+                )
         if isinstance(chain, OnnxFromPath) and self.saver_of(chain.path):
             raise entry.error(
                 f"the candidate would be {chain.path} as it is before this config saves over it. "

@@ -47,7 +47,7 @@ class ConfigBuilder:
         for entry in self._checks:
             checks = read_checks(entry, self._binder, self._inputs, self._target)
             for check in checks:
-                self._saved.require_fresh_candidate(entry, self._config.models[check.candidate.model].chain)
+                self._saved.require_two_models(entry, check, self._config)
             self._config.checks += checks
         self._saved.require_fresh_sources(self._config)
         return self._config

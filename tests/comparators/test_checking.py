@@ -195,3 +195,21 @@ def test_two_quantized_models_that_differ_are_warned_of():
 
     assert not oc.compare(quantized(1), quantized(1)).warnings
     assert "both sides are quantized" in oc.compare(quantized(1), quantized(1.1)).warnings[0]
+
+
+def test_an_integer_that_is_also_computed_with_gets_ordinary_values_too():
+    def scaled(op):
+        body = f"c = Greater(t, zero) f = Cast<to = 1>(t) a = Abs(f) p = {op}(a) m = Mul(x, p) y = Add(m, x) z = Not(c)"
+        return graph(body, "float[n, 4] x, int64[1] t", zero=[0])
+
+    assert not oc.compare(scaled("Identity"), scaled("Sqrt"))
+
+
+def test_a_mask_applies_despite_a_stale_length_and_warns_where_it_fits_nothing():
+    def padded(value):
+        body = "m = Cast<to = 9>(mask) y = Where(m, x, k)"
+        return graph(body, "float[n, s] x, int64[n, s] mask", "float[1, 7] y", k=np.float32(value))
+
+    assert oc.compare(padded(0), padded(1), mask="mask")
+    summed = graph("y = ReduceSum(x)", "float[n, s] x, int64[n, s] mask")
+    assert oc.compare(summed, summed, mask="mask").warnings == ("the mask 'mask' fits no output",)

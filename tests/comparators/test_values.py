@@ -102,3 +102,10 @@ def test_masks_that_are_added_to_logits_and_to_each_other_hide_no_error(mask, si
     logits = size * noise(32, 32)
     assert verdict(logits + masks, logits * np.float32(1 + 1e-6) + masks) == "pass"
     assert verdict(logits + masks, logits * np.float32(1.001) + masks) == "mismatch"
+
+
+def test_each_tier_of_fills_is_judged_apart_but_peaks_of_the_data_are_not():
+    data = np.float32([[0.5, 2e4, 3e4, -3e38]])
+    assert verdict(data, data * np.float32([1, 2, 2, 1])) == "mismatch"
+    spectrum = np.float32([[1e-3, 1.3e5, -2e-3, 9e4]])
+    assert verdict(spectrum, spectrum * np.float32([-1, 1, 2, 1])) == "pass"

@@ -88,3 +88,7 @@ def test_a_cut_finds_its_type_behind_a_sequence_map():
         a = SequenceAt(t, first) y = Neg(a)"""
     part = oc.extract_subgraph(parse(f"g (float[3] x) => (float[3] y) {{ {body} }}", first=0), ["a"], ["y"])
     assert part.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+
+
+def test_the_result_of_an_inlined_if_keeps_its_name_and_is_declared():
+    assert "u" in [info.name for info in oc.infer_shapes(SQUEEZED).graph.value_info]

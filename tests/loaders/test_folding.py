@@ -179,7 +179,7 @@ def test_the_size_behind_a_pool_or_a_resize_is_folded_right_or_not_at_all(seed):
 
 @pytest.mark.parametrize("step", [oc.fold_constants, oc.simplify])
 def test_many_small_folds_or_long_strings_do_not_bloat_a_file(step):
-    layer = "k{0} = ConstantOfShape<value = float[1] {{{1}}}>(s) x{1} = PRelu(x{0}, k{0})"
+    layer = "k{0} = ConstantOfShape<value = float[1] {{{1}}}>(s) n{0} = Neg(k{0}) x{1} = PRelu(x{0}, n{0})"
     many = graph(" ".join(layer.format(i, i + 1) for i in range(200)), "float[256] x0", "float[256] x200", s=[256])
     text = np.array(["a" * 5000], object)
     long = graph("t = Tile(k, r) y = Concat<axis = 0>(x, t)", "string[n] x", "string[?] y", k=text, r=[100])

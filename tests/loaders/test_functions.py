@@ -52,3 +52,20 @@ def test_a_cut_finds_its_type_behind_a_function_with_a_contrib_op():
     gelu = function("f (p) => (q) { q = com.microsoft.Gelu(p) }", imports=', "com.microsoft": 1')
     model = parse("g (float[3] x) => (float[3] y) { a = l.f(x) y = Neg(a) }" + gelu, domains=["l", "com.microsoft"])
     np.testing.assert_array_equal(infer(oc.extract_subgraph(model, ["a"], ["y"]), a=X["x"])["y"], -X["x"])
+
+
+def test_sizes_are_followed_through_a_function_with_a_conv_and_an_if():
+    body = """h = Conv(p, w) q = If(c) <then_branch = t () => (float[1, 1, 1] a) { a = Relu(h) },
+        else_branch = e () => (float[1, 1, 1] b) { b = Abs(h) }>"""
+    text = "g (float[n, 3, 8] x, bool c) => (float[?, ?, ?] y) { a = l.f(x, w, c) y = Neg(a) }"
+    model = parse(text + function(f"f (p, w, c) => (q) {{ {body} }}"), domains=["l"], w=noise(4, 3, 3))
+    (info,) = oc.infer_shapes(model).graph.value_info
+    assert [dim.dim_value or dim.dim_param for dim in info.type.tensor_type.shape.dim] == ["n", 4, 6]
+
+
+def test_an_overload_that_another_calls_keeps_its_default():
+    outer, inner = function("f (p) => (q) { q = l.f:b(p) }"), function(f"f {LEAKY}")
+    model = calling(outer, inner)
+    model.ir_version, model.functions[1].overload = 10, "b"
+    (node,) = oc.convert_opset(model, 19).graph.node
+    assert (node.op_type, node.attribute[0].f) == ("LeakyRelu", 0.5)

@@ -162,6 +162,7 @@ CONSTANTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero")
 @pytest.mark.parametrize("body", BEYOND_RANGE.values(), ids=BEYOND_RANGE)
 def test_what_float16_would_turn_into_zero_or_infinity_stays(body):
     weights = {name: np.array(value, np.float32) for name, value in CONSTANTS.items()}
@@ -220,3 +221,10 @@ def test_converting_twice_repeats_no_nodes_name():
     model = graph("y = Relu(x) z = Add(y, x)", outputs="float[2, 32] y, float[2, 32] z")
     twice = oc.convert_to_fp16(oc.ConvertToFp16(model, keep_ops="Add"))
     assert_same_outputs(model, twice, {"x": noise(2, 32)}, rtol=2e-2, atol=2e-2)
+
+
+@pytest.mark.parametrize("start", ["a = Clip(x, , almost)", "g = Max(x, eps) a = Sqrt(g)"])
+def test_the_layers_after_a_guard_are_converted(start):
+    body = f"{start} h = MatMul(a, w) r = Relu(h) y = MatMul(r, w)"
+    half = converted(graph(body, w=W, almost=np.float32(0.9999), eps=np.float32(1e-12)))
+    assert ops(half)[-3:] == ["Relu", "MatMul", "Cast"]

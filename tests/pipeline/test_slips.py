@@ -49,6 +49,10 @@ def test_a_model_saved_over_its_source_is_checked_against_the_old_one(project):
             "matrix: {m: [a, a2]}\nmodels: {m: {from: '${m}.onnx', steps: [SaveOnnx: '${m}2.onnx']}}",
             "a2.onnx, which another reads",
         ),
+        (
+            "models: {m: {from: a.onnx, steps: [SaveOnnx: b.onnx]}}\nchecks: [{reference: b.onnx, candidate: m}]",
+            "is what the candidate saves",
+        ),
         ("models: {m: {from: a.onnx, steps: [ConvertToFp16: false]}}", "leave it out of the list"),
         ("models: {m: {from: a.onnx, steps: [FoldConstants: false]}}", "leave it out of the list"),
         ("models: {m: {from: a.onnx, steps: [SaveOnnx: out/]}}", "it names a folder"),
@@ -136,14 +140,15 @@ def test_a_damaged_model_in_one_config_does_not_stop_the_others(project):
 def test_each_script_imports_the_modules_beside_itself(project):
     for folder, op in (("p", "Relu"), ("q", "Abs")):
         (project.folder / folder).mkdir()
-        project.write(f"OP = {op!r}", f"{folder}/helper.py")
+        project.write(f"OP = {op!r}; open('imports.txt', 'a').write(OP)", f"{folder}/helper.py")
         project.write("def edit(model):\n import helper\n model.graph.node[-1].op_type = helper.OP", f"{folder}/s.py")
     project.write("""
-        matrix: {folder: [p, q]}
+        matrix: {round: [1, 2], folder: [p, q]}
         models: {m: {from: a.onnx, steps: [InvokeFromScript: {path: "${folder}/s.py", name: edit}]}}
         checks: [{reference: a.onnx, candidate: m}]
     """)
-    assert project.outcomes() == ["pass", "mismatch"]
+    assert project.outcomes("--no-cache") == ["pass", "mismatch"] * 2
+    assert (project.folder / "imports.txt").read_text() == "ReluAbs"
 
 
 def test_a_script_that_exits_is_an_error(project):

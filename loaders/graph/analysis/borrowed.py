@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Callable, Hashable
 
 from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, helper, numpy_helper, shape_inference
 from onnx.checker import ValidationError
@@ -13,7 +12,6 @@ from onnxchain.loaders.graph import ort, protos
 from onnxchain.loaders.graph.analysis.computing import anonymous, lone_node_model
 from onnxchain.loaders.graph.analysis.dims import Dim
 from onnxchain.loaders.graph.analysis.facts import UNKNOWN, Call, Fact
-from onnxchain.loaders.graph.analysis.spatial_rules import CORRECTIONS
 from onnxchain.loaders.graph.model import Graph
 
 _MOST_ELEMENTS = 1024
@@ -24,7 +22,9 @@ Types = dict[str, TypeProto]
 class BorrowedInference:
     """Asks once for each combination of op, attributes and input types."""
 
-    def __init__(self, graph: Graph, ask_runtime: bool) -> None:
+    def __init__(self, graph: Graph, ask_runtime: bool, analyse_call: Callable[[ModelProto], Types]) -> None:
+        """`analyse_call` finds the types of a model whose one node calls a local function."""
+        self._analyse_call = analyse_call
         self._runtime_domains = _RUNTIME_DOMAINS if ask_runtime else ()
         self._opsets = graph.opsets
         self._functions = {(f.domain, f.name, f.overload): f for f in graph.header.functions}
@@ -55,26 +55,18 @@ class BorrowedInference:
             return sizes[name] if name in sizes else call.symbols.fresh()
 
         outputs = model.graph.node[0].output
-        facts = [Fact.from_type(types[name], symbol) if name in types else UNKNOWN for name in outputs]
-        # Our own rules do not reach into a function.
-        inner = [node for function in self._called_by(call.node.proto) for node in function.node]
-        if any(any(protos.subgraphs(node)) for node in inner):
-            return [fact.type_alone() for fact in facts]
-        if any(node.op_type in CORRECTIONS or node.op_type == "Einsum" for node in inner):
-            return [replace(fact, shape=fact.shape and tuple(symbol("") for _ in fact.shape)) for fact in facts]
-        return facts
+        return [Fact.from_type(types[name], symbol) if name in types else UNKNOWN for name in outputs]
 
     def _ask(self, model: ModelProto, schema: OpSchema | None) -> Types:
         node, graph = model.graph.node[0], model.graph
+        if self.defines(node):
+            model.functions.extend(self._called_by(node))
+            return self._analyse_call(_without_defaults(model))
         infers = schema is not None and schema.has_type_and_shape_inference_function
         try:
-            if self.defines(node) or (schema and not infers and not node.domain):
-                model.functions.extend(self._called_by(node))
-                for function in model.functions:
-                    function.ClearField("value_info")
+            if schema and not infers and not node.domain:
                 inferred = shape_inference.infer_shapes(model, data_prop=True).graph
-                found = {i.name: i.type for i in (*inferred.value_info, *inferred.output) if i.type.WhichOneof("value")}
-                return found or (_ask_runtime(model) if self._runtime_domains else {})
+                return {i.name: i.type for i in (*inferred.value_info, *inferred.output) if i.HasField("type")}
             if schema and infers:
                 types = {info.name: info.type for info in graph.input}
                 data = {tensor.name: tensor for tensor in graph.initializer}
@@ -95,17 +87,22 @@ class BorrowedInference:
         return list(found.values())
 
 
-def _ask_runtime(model: ModelProto) -> Types:
-    """ONNX Runtime shows what it infers only through the outputs of a session."""
+def _without_defaults(model: ModelProto) -> ModelProto:
+    """Its initializers become constants, by no longer being inputs."""
     stored = {tensor.name for tensor in model.graph.initializer}
     fed = [info for info in model.graph.input if info.name not in stored]
     model.graph.ClearField("input")
     model.graph.input.extend(fed)
-    if model.graph.node[0].domain and not model.functions:
+    return model
+
+
+def _ask_runtime(model: ModelProto) -> Types:
+    """ONNX Runtime shows what it infers only through the outputs of a session."""
+    if model.graph.node[0].domain:
         for opset in model.opset_import:
             opset.version = opset.version if opset.domain else min(opset.version, 21)
     try:
-        outputs = ort.plain_session(model.SerializeToString()).get_outputs()
+        outputs = ort.plain_session(_without_defaults(model).SerializeToString()).get_outputs()
     except Exception:  # it has no such op, or no kernel for these types
         return {}
     # An empty shape stands both for a scalar and for an unknown rank.

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from onnx import TensorProto
+from onnx import ModelProto, TensorProto
 from onnx.defs import OpSchema
 
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.borrowed import BorrowedInference
+from onnxchain.loaders.graph.analysis.borrowed import BorrowedInference, Types
 from onnxchain.loaders.graph.analysis.computing import NotComputedError, UnroundedHalves, compute
 from onnxchain.loaders.graph.analysis.constants import LargeConstants, literal, stored_value
 from onnxchain.loaders.graph.analysis.control_flow import infer_control_flow
@@ -22,6 +22,8 @@ from onnxchain.loaders.graph.analysis.shape_rules import RULES
 from onnxchain.loaders.graph.analysis.spatial_rules import CORRECTIONS
 from onnxchain.loaders.graph.analysis.value_rules import with_value
 from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.loaders.graph.errors import StepError
+from onnxchain.loaders.graph.functions import inline_functions
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.ordering import sorted_nodes
@@ -65,7 +67,7 @@ class Analysis:
         self._saw_stale_size = False
         self._opsets = graph.opsets
         self._facts: dict[Tensor, Fact] = {}
-        self._borrowed = BorrowedInference(graph, self._assume.ask_runtime)
+        self._borrowed = BorrowedInference(graph, self._assume.ask_runtime, self._analyse_call)
         self._unrounded = UnroundedHalves()
         self._large = LargeConstants(graph.weights, self._compute)
         main = graph.index.main
@@ -120,6 +122,16 @@ class Analysis:
         for node in sorted_nodes(scope):
             self.visit(node)
         return [self[tensor] for tensor in scope.outputs]
+
+    def _analyse_call(self, model: ModelProto) -> Types:
+        """ONNX would infer a function's shapes too, but without our rules and by stale declarations."""
+        body = Graph(model, self.graph.weights)
+        try:
+            inline_functions(body)
+        except StepError:
+            return {}
+        inner = Analysis(body, replace(self._assume, names_are_sizes=True))
+        return {tensor.name: inner[tensor].to_type() for tensor in body.index.main.outputs}
 
     def _input_size(self, name: str) -> Dim:
         if _PLACEHOLDER_NAME.fullmatch(name):

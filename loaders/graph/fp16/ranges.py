@@ -97,7 +97,7 @@ class Ranges:
             return self._other_peak(node.inputs[0])
         if least := self.constants.least_divisor(node):
             return 1 / least if node.op == "Div" else None
-        if self.constants.has_fine_limit(node) or (node.op == "Sub" and any(map(self._is_finely_limited, node.inputs))):
+        if any(map(self._is_finely_limited, node.outputs + node.inputs * (node.op == "Sub"))):
             return _TINY
         return None if node.op in _BOUNDED or self.offender(node) is None else self._passed_on(node)
 
@@ -117,20 +117,26 @@ class Ranges:
         if max(known) > LARGEST:
             return max(known)
         all_tiny = all(size is not None for size in sizes[:1]) and node.op not in _GUARDING | {"Sub", "Concat"}
-        return min(known) if all_tiny or (node.op in _GUARDING and _meets_singularity(node)) else None
+        # What is only kept from being zero is of ordinary size, so it matters no further than to a division.
+        is_tiny = all_tiny and (node.op in _PASSING or self._analysis[node.inputs[0]].constant)
+        is_guard = (all_tiny or node.op in _GUARDING) and _reaches(node, _SINGULAR_AT_ZERO)
+        return min(known) if is_tiny or is_guard else None
 
     def _is_finely_limited(self, tensor: Tensor) -> bool:
-        return tensor.producer is not None and self.constants.has_fine_limit(tensor.producer)
+        """Whether a tensor stays just short of a number that it is then subtracted from."""
+        maker = tensor.producer
+        return maker is not None and self.constants.has_fine_limit(maker) and _reaches(maker, {"Sub"})
 
     def _ordinary(self, tensor: Tensor) -> float:
         found = self.constants.extent(tensor)
         return (found.peak if found else 0) or 1.0
 
 
-def _meets_singularity(node: Node) -> bool:
+def _reaches(node: Node, ops: set[str]) -> bool:
+    """Whether one of the ops gets the node's result, perhaps after it was moved about."""
     reached = [node.outputs[0]]
     for tensor in reached:
-        if any(reader.op in _SINGULAR_AT_ZERO for reader in tensor.readers):
+        if any(reader.op in ops for reader in tensor.readers):
             return True
         onward = [reader.outputs[0] for reader in tensor.readers if reader.op in _PASSING]
         if tensor.is_output and tensor.scope.owner is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from onnxchain.loaders.graph.storage.wire import Piece
 
 _log = logging.getLogger(__name__)
 _PAGE = 4096  # a backend can map a tensor that starts on a page
+_MODEL_START = re.compile(rb"\x08[\x00-\x7f][^\x08\x10]")  # the IR version, and then no field that a lone tensor has
 _SIZED_BY_FLOATS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
 """Shape inference reads the small inputs of these ops whatever their type, and fails on one that is external."""
 
@@ -157,12 +159,12 @@ def _data_in_use(graph: Graph, skeleton: ModelProto, path: Path) -> dict[Path, s
 
 
 def _models_beside(path: Path) -> Iterator[Path]:
-    """The other files of the folder that start as a model does, with its IR version, whatever they are called."""
+    """The other files of the folder that start as a model does, whatever they are called."""
     for other in path.parent.iterdir():
         is_alias = other.is_symlink() and other.resolve() == path.parent.resolve() / path.name
         if other.name != path.name and not other.name.startswith(PREFIX) and not is_alias and other.is_file():
             with suppress(OSError), other.open("rb") as file:
-                if file.read(1) == b"\x08":
+                if _MODEL_START.match(file.read(3)):
                     yield other
 
 
