@@ -16,7 +16,7 @@ from onnxchain.comparators.sides import Side
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.verifying import MismatchError
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.errors import InputError, listed
+from onnxchain.loaders.graph.errors import BackendError, InputError, listed
 from onnxchain.loaders.graph.fp16.planning import ASKED
 from onnxchain.loaders.graph.functions import inline_functions
 from onnxchain.loaders.graph.model import Graph
@@ -24,10 +24,13 @@ from onnxchain.loaders.graph.selecting import select_nodes
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.runners.feeds import feed_shapes, model_inputs
 from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs, given_feeds
+from onnxchain.runners.onnxrt import OnnxrtBackend
 from onnxchain.runners.registry import as_backend
 from onnxchain.runners.seeding import seeded
 
 _MOST_CONFIRMATIONS = 3
+_AS_SAVED = OnnxrtBackend(optimization_level="extended")
+"""At `all`, ONNX Runtime crashes on some float16 Transposes that feed a MatMul."""
 
 
 @dataclass(frozen=True)
@@ -74,16 +77,17 @@ class AutoFp16(Transform):
             trial = tuner.tune(tuning, keeps)
             if not trial.result:
                 raise self._failure(trial.version, trial.result, "cannot reach the tolerance")
-            fresh = record(reference, inputs)
+            fresh = _fresh(reference, inputs, may_fail=bool(criteria.inputs.feeds)) or tuning
             result = tuner.judge(fresh, simulation(trial.version.graph))
             # The model as it is saved must load and pass too, on a backend that rounds less.
-            as_saved = result and tuner.judge(fresh, Side("the float16 model", trial.version.graph, reference.backend))
+            as_saved = result and tuner.judge(fresh, Side("the float16 model", trial.version.graph, _AS_SAVED))
             if not as_saved:
                 result = as_saved
                 tuning, keeps = _joined(tuning, fresh), trial.version.keeps
                 continue
             graph.adopt(trial.version.graph.skeleton())
-            graph.notes += _notes(trial.version, result, "given" if inputs.feeds else "generated")
+            source = None if fresh is tuning else "given" if inputs.feeds else "generated"
+            graph.notes += _notes(trial.version, result, source)
             return
         raise self._failure(trial.version, result, "reaches the tolerance only on the feeds that it tunes on")
 
@@ -113,6 +117,16 @@ def _batches(graph: Graph, inputs: Inputs) -> Iterator[Inputs]:
         yield replace(inputs, seed=inputs.seed + number)
 
 
+def _fresh(reference: Side, inputs: Inputs, may_fail: bool) -> Baseline | None:
+    """None if the feeds had to be generated for a model that runs only on real ones."""
+    try:
+        return record(reference, inputs)
+    except BackendError:
+        if may_fail and not inputs.feeds:
+            return None
+        raise
+
+
 def _joined(first: Baseline, second: Baseline) -> Baseline:
     return replace(first, feeds=first.feeds + second.feeds, outputs=first.outputs + second.outputs)
 
@@ -121,13 +135,15 @@ def _share(version: Version) -> str:
     return "" if version.half_share is None else f" and {version.half_share:.1%} of the weight bytes in float16"
 
 
-def _notes(version: Version, result: CheckResult, source: str) -> Iterator[str]:
+def _notes(version: Version, result: CheckResult, source: str | None) -> Iterator[str]:
+    """`source` is where the confirming feeds came from, or None if there were none."""
     measured = {keep.reason for keep in version.keeps.values()}
     for reason, names in version.kept.items():
         yield f"kept {listed(names, 40 if reason in measured else 3)} in float32: {reason}"
     error = max((max(output.rel_l2 or 0, output.worst_row or 0) for output in result.outputs.values()), default=0)
     count = len(result.feeds)
-    yield (
-        f"has an error of at most {error:.1e} on {count} {source} feed{'s' * (count > 1)} that it did not tune on, "
-        f"with every result rounded{_share(version)}"
-    )
+    plural = "s" * (count > 1)
+    feeds = f"{source} feed{plural} that it did not tune on" if source else f"feed{plural} that it tuned on"
+    yield f"has an error of at most {error:.1e} on {count} {feeds}, with every result rounded{_share(version)}"
+    if source is None:
+        yield "warns: no other feed confirms this, since the model does not run on generated ones. Give more real feeds"

@@ -42,7 +42,8 @@ def simulation(converted: Graph) -> Side:
 
 
 def _computes_in_half(node: Node, halves: set[Tensor], analysis: Analysis) -> bool:
-    if node.op in _ROUND_NOTHING or node.domain or node.subgraphs or halves.isdisjoint(node.inputs):
+    is_custom = node.domain not in ("", "com.microsoft")
+    if node.op in _ROUND_NOTHING or is_custom or node.subgraphs or halves.isdisjoint(node.inputs):
         return False
     states_type = any(attribute.name in ("dtype", "output_dtype") for attribute in node.proto.attribute)
     return not states_type and all(analysis[t].container is None for t in node.inputs + node.outputs if t)

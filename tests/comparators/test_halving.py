@@ -127,3 +127,26 @@ def test_takes_the_options_of_plain_conversion():
 def test_refuses_bad_options(options):
     with pytest.raises(InputError):
         auto_fp16(DEMO, **options)
+
+
+def test_the_simulation_rounds_around_contrib_ops_too():
+    body = "a = com.microsoft.FusedMatMul<alpha = 1e5>(x, w) y = com.microsoft.FusedMatMul<alpha = 1e-5>(a, w)"
+    source = parse(f"g (float[N, 32] x) => (float[N, 32] y) {{ {body} }}", domains=["com.microsoft"], w=W)
+    reference, half = Side("", to_graph(source), as_backend(None)), simulation(to_graph(ConvertToFp16(source)()))
+    assert not check(reference, half, Criteria(tolerances=parse_tolerances("fp16")))
+    assert check(reference, simulation(to_graph(auto_fp16(source))), Criteria(tolerances=parse_tolerances("fp16")))
+
+
+def test_survives_a_model_on_which_the_full_optimizer_crashes():
+    body = "t = Transpose<perm = [1, 0, 2]>(x) y = MatMul(t, w)"
+    source = parse(f"g (float[4, 4, 32] x) => (float[4, 4, 32] y) {{ {body} }}", w=W)
+    assert in_true_fp16(source, auto_fp16(source))
+
+
+def test_one_real_feed_serves_with_a_warning_where_none_can_be_generated(caplog):
+    body = "n = Cast<to = 7>(key) r = Reshape(x, n) y = MatMul(r, w)"
+    source = parse(f"g (float[N] x, float[2] key) => (float[M, 32] y) {{ {body} }}", w=W)
+    feed = {"x": noise(32 * 77), "key": np.float32([77, 32])}
+    with caplog.at_level(logging.INFO, "onnxchain"):
+        assert in_true_fp16(source, auto_fp16(source, [feed]), inputs=feed)
+    assert "no other feed confirms this" in caplog.text
