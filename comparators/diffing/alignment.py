@@ -46,7 +46,36 @@ class Alignment:
         for scope in (old, new):
             self._sign(scope)
         self._pair_all(_ports(new.inputs, old.inputs, new))
-        self._pair_all(_namesakes(old, new))
+        start = dict(self.pairs), set(self._taken)
+        self._complete(old, new, namesakes := _namesakes(old, new))
+        # A tool that numbers tensors anew from some node on gives old names to other tensors.
+        if namesakes and (misfit := self._misfit(new)) > 1:
+            by_name, (self.pairs, self._taken) = (self.pairs, self._taken), start
+            self._complete(old, new, ())
+            if self._misfit(new) >= misfit:
+                self.pairs, self._taken = by_name
+
+    def fits(self, node: Node) -> bool:
+        """Whether a new node has the op of its counterpart, and reads the counterparts of what that reads."""
+        other = self.counterpart(node)
+        if other is None or other.op != node.op:
+            return False
+        return {self.pairs.get(tensor) for tensor in computed_inputs(node)} == set(computed_inputs(other))
+
+    def _misfit(self, new: Scope) -> float:
+        """The number of nodes that do not fit. One that has only other constants counts half."""
+
+        def cost(node: Node) -> float:
+            other = self.counterpart(node)
+            if other is None or not self.fits(node):
+                return 1
+            ours, theirs = ({self._signature(t) for t in n.inputs if constant_of(t) is not None} for n in (node, other))
+            return (ours != theirs) / 2
+
+        return sum(map(cost, computing_nodes(new)))
+
+    def _complete(self, old: Scope, new: Scope, given: Iterable[tuple[Tensor, Tensor]]) -> None:
+        self._pair_all(given)
         self._pair_all(_ports(new.outputs, old.outputs, new))
         self._spread_backwards(list(self.pairs) if new.owner is None else [t for t in self.pairs if t.scope is new])
         twins: dict[int, list[Tensor]] = defaultdict(list)
@@ -101,11 +130,14 @@ class Alignment:
             signed = {self._signature(b): b for b in reversed(theirs)}
             anywhere = by_place + [(a, signed[self._signature(a)]) for a in ours if self._signature(a) in signed]
             pending += self._pair_all((a, b) for a, b in anywhere if self._signature(a) == self._signature(b))
-            pending += self._pair_all((a, b) for a, b in by_place if self._resemble(a.producer, b.producer))
+            for a, b in by_place:
+                if a.producer and b.producer and self._resemble(a.producer, b.producer):
+                    # A reader may have moved to another output of the same node.
+                    alike = zip(a.producer.outputs, b.producer.outputs, strict=False)
+                    is_open = a not in self.pairs and b not in self._taken and a.producer.op == b.producer.op
+                    pending += self._pair_all([*alike, (a, b)] if is_open else [(a, b)])
 
-    def _resemble(self, new: Node | None, old: Node | None) -> bool:
-        if new is None or old is None:
-            return False
+    def _resemble(self, new: Node, old: Node) -> bool:
         ours, theirs = ({self._signature(t) for t in computed_inputs(node)} for node in (new, old))
         return new.op == old.op or ours == theirs
 
@@ -149,7 +181,7 @@ def _ports(new: list[Tensor], old: list[Tensor], scope: Scope) -> list[tuple[Ten
 
 
 def _namesakes(old: Scope, new: Scope) -> list[tuple[Tensor, Tensor]]:
-    """Tensors of one name, unless a tool has numbered them anew, which gives old names to other tensors."""
+    """Tensors of one name, unless most of those are made in unlike ways."""
     named = {tensor.name: tensor for tensor in _results(old) + old.inputs}
     found = [(tensor, named[tensor.name]) for tensor in _results(new) + new.inputs if tensor.name in named]
     makers = [(a.producer, b.producer) for a, b in found if a.producer and b.producer and not a.is_output]

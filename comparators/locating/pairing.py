@@ -42,12 +42,13 @@ def find_counterparts(reference: Trace, candidate: Trace, limit: float) -> Count
     measure()
     near = min(10 * limit, _LOOSEST)
     settled = {alignment.pairs[tensor] for tensor, error in errors.items() if error <= near}
+    settled |= {old for new, old in alignment.pairs.items() if new.producer and alignment.fits(new.producer)}
     lookalikes = _Lookalikes(reference)
     for new in tensors:
         if errors.get(new, np.inf) <= near or not is_float(candidate, new) or (new in errors and new.is_output):
             continue
         # A fused node often keeps the name of its first part, and has the value of its last. But a broken node that
-        # just repeats another's value must not pass for that one.
+        # happens to have the value of one that is still in its place must not pass for that one.
         if found := lookalikes.nearest(candidate, new, near, settled if new in errors else set()):
             alignment.insist(new, found[0])
             errors[new] = found[1]

@@ -115,3 +115,10 @@ def test_every_unusual_model_equals_itself():
 def test_outputs_of_a_node_that_change_places_are_no_renaming():
     text = "g (float[4] x) => (float[2] y) {{ {} = Split<num_outputs = 2>(x) y = Sub(a, b) }}"
     assert "node" in [change.kind for change in diff(parse(text.format("a, b")), parse(text.format("b, a")))]
+
+
+@pytest.mark.parametrize("parts", ["a, b", "c, d"])
+def test_a_reader_that_moved_to_another_output_is_no_renaming(parts):
+    split = "{} = Split<axis = 1, num_outputs = 2>(x) y = Neg({})".format
+    found = details(model(split("a, b", "a")), model(split(parts, parts[-1])))
+    assert f"is {parts[-1]!r}, was 'a'" in found[0]

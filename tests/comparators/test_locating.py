@@ -16,6 +16,7 @@ from onnxchain import (
     SaveOnnx,
     Transform,
     Verdict,
+    diff,
     locate,
 )
 from onnxchain.comparators.locating import explaining
@@ -239,3 +240,26 @@ def test_trouble_in_locating_leaves_the_verdict(monkeypatch):
     monkeypatch.setattr(explaining, "Study", fail)
     result = locate(DEMO, Spoil(DEMO))
     assert (result.verdict, result.warnings) == (Verdict.MISMATCH, ("could not name the node at fault: no room",))
+
+
+def test_a_broken_node_is_not_taken_for_a_later_one_whose_value_it_has():
+    body = "a = Mul(x, k) b = Mul(a, two) y = Tanh(b)"
+    culprit = locate(*(model(body, k=scalar(k), two=scalar(2)) for k in (2, 4))).culprit
+    assert culprit.tensor == "a"
+
+
+@pytest.mark.parametrize("place", range(7))
+@pytest.mark.parametrize("extra", [["Sigmoid"], ["Neg", "Exp"]])
+def test_an_inserted_node_is_found_though_it_shifts_the_numbers_of_the_rest(place, extra):
+    def numbered(ops):
+        tensors = ["x", *(f"t{number}" for number in range(1, len(ops))), "y"]
+        return model(" ".join(f"{tensors[i + 1]} = {op}({tensors[i]})" for i, op in enumerate(ops)))
+
+    ops = ["Sin", "Tanh", "Cos", "Sinh", "Erf", "Atan", "Softsign"]
+    changed = numbered(ops[:place] + extra + ops[place:])
+    culprit = locate(numbered(ops), changed).culprit
+    assert f"t{place + 1}" in (culprit.tensor, *culprit.among)
+    assert [change.action for change in diff(numbered(ops), changed) if change.kind == "node"] == [
+        *["added"] * len(extra),
+        "changed",
+    ]
