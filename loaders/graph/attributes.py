@@ -112,7 +112,7 @@ def encode(name: str, value: Any, weights: WeightStore, kind: int | None = None)
     try:
         if kind in _NUMBER_TYPES:
             value = _numbers(np.asarray(value), kind)
-        elif isinstance(value, np.ndarray):
+        elif isinstance(value, np.ndarray) or (isinstance(value, np.generic) and kind == AttributeProto.TENSOR):
             value = weights.make_tensor(as_array(value))
         elif kind is None and isinstance(value, list | tuple) and not value:
             kind = AttributeProto.INTS

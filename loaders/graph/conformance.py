@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from onnx import ModelProto, checker, shape_inference
+from onnx import ModelProto, NodeProto, checker, shape_inference
 
 from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.analysis.inference import Analysis
 from onnxchain.loaders.graph.errors import one_line
 from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.schemas import find_schema
 from onnxchain.loaders.graph.storage.weights import LARGE, TOKEN_PREFIX, point_to
 
 
@@ -21,8 +23,10 @@ def checker_complaint(graph: Graph) -> str | None:
 
 def type_conflict(graph: Graph) -> str | None:
     """The first place where types or shapes do not fit together."""
+    model = _checkable(graph)
+    _cut_unknown_ops(model, graph)
     try:
-        shape_inference.infer_shapes(_checkable(graph), check_type=True, strict_mode=True)
+        shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
     except (checker.ValidationError, shape_inference.InferenceError, ValueError) as error:
         first = str(error).strip().splitlines()[0]
         return first.removeprefix("[ShapeInferenceError] ").removeprefix("Inference error(s): ")
@@ -39,3 +43,29 @@ def _checkable(graph: Graph) -> ModelProto:
         ):
             graph.weights.fill(tensor)
     return model
+
+
+def _cut_unknown_ops(model: ModelProto, graph: Graph) -> None:
+    """ONNX reports nothing after the first op that it does not know. So what such ops make becomes inputs."""
+    opsets, local = graph.opsets, {(function.domain, function.name) for function in model.functions}
+
+    def is_unknown(node: NodeProto) -> bool:
+        kind = (node.domain, node.op_type)
+        return kind not in local and find_schema(node.op_type, opsets.get(node.domain, 0), node.domain) is None
+
+    if not any(map(is_unknown, protos.walk_nodes(model.graph.node))):
+        return
+    analysis, tensors = Analysis(graph), graph.index.main.tensors
+    untyped: set[str] = set()
+    dropped = []
+    for position, node in enumerate(model.graph.node):
+        within = list(protos.walk_nodes([node]))
+        if any(is_unknown(inner) or not untyped.isdisjoint(inner.input) for inner in within):
+            dropped.append(position)
+            for name in filter(None, node.output):
+                if (fact := analysis[tensors[name]]).is_typed:
+                    model.graph.input.add(name=name, type=fact.to_type())
+                else:
+                    untyped.add(name)
+    for position in reversed(dropped):
+        del model.graph.node[position]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from onnx import ValueInfoProto
 
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.declaring import describe, free_sizes, has_stale_shape
-from onnxchain.loaders.graph.analysis.dims import Dim
+from onnxchain.loaders.graph.analysis.auditing import Audit
+from onnxchain.loaders.graph.analysis.declaring import describe
 from onnxchain.loaders.graph.analysis.facts import Fact
-from onnxchain.loaders.graph.analysis.inference import Analysis
+from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
 from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.ir import Scope, Tensor
 from onnxchain.loaders.graph.model import Graph
@@ -48,25 +48,22 @@ def _reconcile(scope: Scope, excused: set[Tensor]) -> None:
 
 def _correct_declarations(graph: Graph) -> None:
     """A backend refuses a model that declares a wrong type, and may build on a wrong shape."""
-    analysis = Analysis(graph)  # which refuses a cycle
-    free = free_sizes(analysis)
+    analysis = Analysis(graph, Assumptions(names_are_sizes=True))  # which refuses a cycle
+    audit = Audit(analysis)
     for scope in graph.index.main.walk():
-        for tensor, info in list(scope.value_info.items()):
-            if _contradicts(info, analysis[tensor], free):
-                del scope.value_info[tensor]
         for port in scope.output_ports:
-            if _contradicts(port.info, analysis[port.tensor], free):
+            if audit.refutes(port.info, analysis[port.tensor]):
                 port.info = _corrected(port.tensor, port.info, analysis[port.tensor])
+        for tensor, info in list(scope.value_info.items()):
+            if audit.refutes(info, analysis[tensor]):
+                del scope.value_info[tensor]
 
 
 def _corrected(tensor: Tensor, old: ValueInfoProto, fact: Fact) -> ValueInfoProto:
-    if fact.shape is not None:
+    if fact.container is not None:
+        return describe(tensor, fact.type_alone())
+    if fact.shape is not None or not old.type.HasField("tensor_type"):
         return describe(tensor, fact)
     info = protos.clone(old)
     info.type.tensor_type.elem_type = fact.dtype
     return info
-
-
-def _contradicts(info: ValueInfoProto, fact: Fact, free: set[Dim]) -> bool:
-    dtype = info.type.tensor_type.elem_type
-    return bool(dtype and fact.dtype and dtype != fact.dtype) or has_stale_shape(info, fact, free)

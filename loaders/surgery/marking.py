@@ -6,6 +6,7 @@ import copy
 import functools
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -15,6 +16,7 @@ from onnxchain.loaders.graph.lists import as_list
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 _Visit = Callable[[Any, str], Any]
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 def mark(
@@ -22,9 +24,9 @@ def mark(
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
     """Under `torch.onnx.export`, put a `Mark` node on each tensor that goes into or out of a function or method.
 
-    `inputs` name the arguments that hold tensors, in order. `outputs` name the result, or if there are several
-    names its items. A tensor inside a tuple, list or dict gets its path added, as in `features.0`. Outside an export
-    the function is called as it is.
+    `inputs` name the arguments that hold tensors, in order, or else have a name for every parameter. `outputs` name
+    the result, or if there are several names its items, in the same way. A tensor inside a tuple, list or dict
+    gets its path added, as in `features.0`. Outside an export the function is called as it is.
     """
     if not isinstance(func_name, str | None):
         raise InputError('mark takes a name. Write @mark("name"), or @mark() for the name of the function.')
@@ -57,7 +59,7 @@ class _Call:
     def __init__(self, torch: Any, function: str) -> None:
         from onnxchain.loaders.surgery import torch_marks
 
-        self._tensor = torch.Tensor
+        self._tensor, self._function = torch.Tensor, function
         self._emit = functools.partial(torch_marks.emit, func=function, func_id=torch_marks.count_call(function))
         self._inputs: list[tuple[Any, Any, int]] = []
         self._swaps: list[tuple[Any, Any, Any, Any]] = []
@@ -68,12 +70,11 @@ class _Call:
             self._inputs.append((tensor, marked, _version(marked)))
             return marked
 
-        left = iter(names)
+        left, fixed = iter(names), _names_by_parameter(bound.signature, names)
         for key, value in bound.arguments.items():
-            if bound.signature.parameters[key].kind in (
-                inspect.Parameter.VAR_POSITIONAL,
-                inspect.Parameter.VAR_KEYWORD,
-            ):
+            if fixed:
+                bound.arguments[key] = self._map(value, fixed.get(key, ""), visit, in_place=True)
+            elif bound.signature.parameters[key].kind in _VARIADIC:
                 bound.arguments[key] = self._name_items(value, left, visit, in_place=True)
             elif self._holds_tensor(value):
                 bound.arguments[key] = self._map(value, next(left, ""), visit, in_place=True)
@@ -82,8 +83,17 @@ class _Call:
         positions = itertools.count()
 
         def visit(tensor: Any, name: str) -> Any:
+            if any(_whole(tensor) is _whole(marked) for _, marked, _ in self._inputs):
+                warnings.warn(
+                    f"the result of {self._function!r} shares memory with an argument, and in the export it does not. "
+                    "The model is wrong if either is changed in place afterwards and the other is then read.",
+                    stacklevel=2,
+                )
             return self._emit(tensor, type="output", id=next(positions), name=name)
 
+        if len(names) == len(items := _items(result)) > 1:
+            named = {key: name for (key, item), name in zip(items, names, strict=True) if self._holds_tensor(item)}
+            return self._replace(result, named, visit, in_place=False)
         if len(names) > 1 and _items(result):
             return self._name_items(result, iter(names), visit, in_place=False)
         return self._map(result, names[0] if names else "", visit, in_place=False)
@@ -126,6 +136,21 @@ class _Call:
 
     def _holds_tensor(self, value: Any) -> bool:
         return isinstance(value, self._tensor) or any(self._holds_tensor(item) for _, item in _items(value))
+
+
+def _names_by_parameter(signature: inspect.Signature, names: Sequence[str]) -> dict[str, str]:
+    """Where it is plain which parameter a name is for, it does not move on when that is None or a size."""
+    keys = [key for key in signature.parameters if key not in ("self", "cls")]
+    if any(parameter.kind in _VARIADIC for parameter in signature.parameters.values()):
+        return {}
+    if len(names) == len(keys):
+        return dict(zip(keys, names, strict=True))
+    return {name: name for name in names} if [key for key in keys if key in names] == list(names) else {}
+
+
+def _whole(tensor: Any) -> Any:
+    """The tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def _items(value: Any) -> list[tuple[Any, Any]]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph.analysis.auditing import Audit
+from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
 from onnxchain.loaders.graph.conformance import type_conflict
 from onnxchain.loaders.graph.errors import InputError, StepError, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
@@ -21,6 +23,7 @@ from onnxchain.loaders.graph.patterns.rewriting import Rewriter, Tally
 from onnxchain.loaders.graph.patterns.syntax import parse_snippet
 from onnxchain.loaders.graph.patterns.texts import TextPattern
 from onnxchain.loaders.graph.patterns.trees import MatchResult, OpTypePattern, Tree
+from onnxchain.loaders.graph.protos import type_text
 from onnxchain.loaders.graph.validation import require_sound
 from onnxchain.loaders.surgery.graph_pattern import GraphPattern
 
@@ -79,11 +82,24 @@ class Rewrite(Transform):
             if rule.expect not in (None, replaced):
                 raise StepError(f"{label} expects {_matches(rule.expect or 0)}, but {report}.")
             graph.notes.append(f"{label} {report}")
-        if (conflict := type_conflict(graph)) and not type_conflict(original):
-            raise StepError(f"the replacements do not fit the model's types or shapes: {conflict}")
+        conflict = type_conflict(graph)
+        if misfit := conflict if conflict and not type_conflict(original) else _changed_output(original, graph):
+            raise StepError(f"the replacements do not fit the model's types or shapes: {misfit}")
 
 
 rewrite = immediate(Rewrite)
+
+
+def _changed_output(original: Graph, graph: Graph) -> str | None:
+    """An output whose declaration had to be corrected, and was right before."""
+    ports = zip(original.index.main.output_ports, graph.index.main.output_ports, strict=False)
+    if changed := [(old, new) for old, new in ports if old.info != new.info]:
+        before = Analysis(original, Assumptions(names_are_sizes=True))
+        audit = Audit(before)
+        for old, new in changed:
+            if not audit.refutes(old.info, before[old.tensor]):
+                return f"the output {old.tensor.name!r} is {type_text(new.info)}, was {type_text(old.info)}."
+    return None
 
 
 class _Application:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import editing
-from onnxchain.loaders.graph.analysis.dims import Dim
+from onnxchain.loaders.graph.analysis.dims import Dim, Expression, terms_of
 from onnxchain.loaders.graph.analysis.inference import Analysis
 from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.ordering import sorted_nodes
 
 
 def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
-    """Where a size comes from outside the part and one of its inputs has the same, read it from that input.
+    """Where a size comes from outside the part and follows from those of its inputs, work it out from them.
 
     PyTorch's exporter takes a dynamic size from the model's own input, whichever tensor the code asked for it.
     """
@@ -30,11 +31,19 @@ def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
                 continue
             fact = analysis[tensor]
             sizes = fact.elements if fact.dtype == TensorProto.INT64 else None
-            if sizes and fact.value is not None and all(isinstance(size, int) or size in axes for size in sizes):
+            if sizes and fact.value is not None and all(_follows(size, axes) for size in sizes):
                 editing.set_output(node, position, editing.new_tensor(main, tensor.name))
                 _define(tensor, sizes, fact.value.shape, axes)
             else:
                 outside.add(tensor)
+
+
+def _follows(size: Dim, axes: Collection[Dim]) -> bool:
+    return size in axes or all(_symbol(name) in axes for names in terms_of(size) for name in names)
+
+
+def _symbol(name: str) -> Dim:
+    return Expression({(name,): 1})
 
 
 def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[Dim, tuple[Tensor, int]]) -> None:
@@ -48,10 +57,16 @@ def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[D
     def apply(op: str, *operands: Tensor, **attributes: int) -> Tensor:
         return editing.add_node(scope, op, operands, [editing.new_tensor(scope, result.name)], **attributes).outputs[0]
 
-    pieces = [
-        constant([size])
-        if isinstance(size, int)
-        else apply("Gather", apply("Shape", axes[size][0]), constant([axes[size][1]]))
-        for size in sizes
-    ]
+    def compute(size: Dim) -> Tensor:
+        if isinstance(size, int):
+            return constant([size])
+        if size in axes:
+            return apply("Gather", apply("Shape", axes[size][0]), constant([axes[size][1]]))
+        terms = [
+            functools.reduce(functools.partial(apply, "Mul"), map(compute, [factor, *map(_symbol, names)]))
+            for names, factor in size.terms.items()
+        ]
+        return functools.reduce(functools.partial(apply, "Add"), terms)
+
+    pieces = map(compute, sizes)
     editing.add_node(scope, "Reshape", [apply("Concat", *pieces, axis=0), constant(shape)], [result])

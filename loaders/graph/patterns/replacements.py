@@ -50,9 +50,18 @@ class TextReplacement:
             if name not in snippet.made:
                 raise InputError(f"the replacement does not define {name!r}, an output of the pattern.")
         self._schemas = [self._schema(proto) for proto in snippet.nodes]
+        self._needed = {
+            name: proto.op_type
+            for proto, schema in zip(snippet.nodes, self._schemas, strict=True)
+            for name in _required_inputs(proto, schema)
+            if name in snippet.free
+        }
 
     def objection(self, match: Match) -> str | None:
-        """Why a constant of the match cannot become the attribute that the replacement makes of it."""
+        """Why the match lacks an input that the replacement needs, or a constant that it makes an attribute of."""
+        for name, op in self._needed.items():
+            if not match.tensors.get(self._slots[name], True):
+                return f"the input {name!r} is left out, and the replacement's {op} needs it"
         try:
             self._attributes(match)
         except InputError as error:
@@ -128,6 +137,13 @@ class TextReplacement:
             raise InputError(f"{tensor.name!r} is not a constant, so it cannot become the attribute {name!r}")
         is_tensor = kind == AttributeProto.TENSOR or (kind is None and len(stored.dims) > 1)
         return attributes.encode(name, stored if is_tensor else tensor.get_tensor_value(), self._index.weights, kind)
+
+
+def _required_inputs(proto: NodeProto, schema: defs.OpSchema | None) -> Iterator[str]:
+    formals = list(schema.inputs) if schema is not None else []
+    for position, name in enumerate(proto.input if formals else ()):
+        if formals[min(position, len(formals) - 1)].option != defs.OpSchema.FormalParameterOption.Optional:
+            yield name
 
 
 def _check_use(proto: NodeProto, schema: defs.OpSchema | None, values: Collection[str]) -> None:

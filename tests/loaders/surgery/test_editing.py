@@ -287,3 +287,31 @@ def test_a_tensor_is_renamed_in_subgraphs_too_but_not_to_a_name_in_use():
     with pytest.raises(InputError, match="that name is taken"):
         graph.rename(graph.get_node_by_name("outer").outputs[0], "r")
     assert infer(graph.to_onnx(), x=X, flag=np.array(True))["y"].tolist() == [-1, -2]
+
+
+def test_named_sizes_that_an_edit_made_wrong_are_corrected():
+    model = parse(
+        "g (float[N, M] x) => (float[N, M] y) <float[N, M] a, float[N, M] b> { a = Abs(x) b = Neg(a) y = Exp(b) }"
+    )
+    result = edit_graph(model, lambda graph: graph.insert_new_node_on_output("Transpose", "a"))
+    assert [size.dim_param for size in result.graph.output[0].type.tensor_type.shape.dim] == ["M", "N"]
+    assert names(result.graph.value_info) == ["a"]
+
+
+def test_names_of_sizes_that_cannot_be_worked_out_stay():
+    model = parse("g (float[N] x, float[M] z) => (int64[1, hits] y, float[N] s) { y = NonZero(x) s = Add(x, z) }")
+    assert (
+        edit_graph(model, lambda graph: graph.insert_new_node_on_output("Neg", "x")).graph.output == model.graph.output
+    )
+
+
+def test_the_type_of_a_sequence_follows_an_edit():
+    model = parse("g (float[2] x) => (seq(float[2]) y) { a = Abs(x) y = SequenceConstruct(a, a) }")
+    result = edit_graph(model, lambda graph: graph.insert_new_node_on_output("Cast", "a", to=TensorProto.INT64))
+    assert [item.tolist() for item in infer(result, x=X)["y"]] == [[1, 2], [1, 2]]
+
+
+def test_a_numpy_scalar_serves_as_a_tensor_attribute():
+    model = parse("g () => (float y) { [k] y = Constant<value = float {1}>() }")
+    result = edit_graph(model, lambda graph: graph.get_node_by_name("k").attrs.update(value=np.float32(3)))
+    assert infer(result)["y"] == 3

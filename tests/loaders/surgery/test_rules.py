@@ -223,3 +223,32 @@ def test_a_replacement_of_the_wrong_type_is_not_handed_on():
     rule = Rule("y = Neg(x)", "k = Constant<value_float=-1.0>() y = Mul(x, k)")
     with pytest.raises(StepError, match="do not fit the model's types"):
         rewrite(parse("g (float16[2] x) => (float16[2] y) { y = Neg(x) }"), [rule])
+
+
+def test_a_match_that_lacks_an_input_is_replaced_only_by_what_can_do_without(report):
+    model = model_of('y = Clip(x, "", top)', top=np.float32(0.5))
+    assert rewrite(model, [Rule("y = Clip(x, low, high)", "m = Max(x, low) y = Min(m, high)")]) == model
+    assert "'low' is left out" in report.text
+    result = rewrite(model, [Rule("y = Clip(x, low, high)", "m = Clip(x, low) y = Min(m, high)", expect=1)])
+    assert_same_outputs(model, result, FEED)
+
+
+@pytest.mark.parametrize("replacement", ["y = ReduceMax(x)", "y = Cast<to = 7>(x)", "y = Concat<axis = 0>(x, x)"])
+@pytest.mark.parametrize("size", [4, "N"])
+def test_a_replacement_may_not_change_an_output(replacement, size):
+    with pytest.raises(StepError, match="the output 'y' is"):
+        rewrite(parse(f"g (float[{size}] x) => (float[{size}] y) {{ y = Neg(x) }}"), [Rule("y = Neg(x)", replacement)])
+
+
+def test_an_output_that_was_declared_wrongly_before_is_no_fault_of_the_rule():
+    model = parse("g (float[N] x) => (float[1] y) { y = Neg(x) }")
+    assert ops(rewrite(model, [Rule("y = Neg(x)", "y = Abs(x)")])) == ["Abs"]
+
+
+@pytest.mark.parametrize("op", ["com.microsoft.Gelu", "my.Op"])
+def test_types_are_checked_after_an_op_that_onnx_does_not_know(op):
+    body = f"g (float[4] x) => (float[4] y, float[4] z) {{ u = {op}(x) z = Abs(u) n = Neg(z) y = Add(n, x) }}"
+    model = parse(body, domains=["com.microsoft", "my"])
+    assert "Neg" not in ops(rewrite(model, [SWAP]))
+    with pytest.raises(StepError, match="do not fit"):
+        rewrite(model, [Rule("y = Neg(x)", "y = Cast<to = 7>(x)")])

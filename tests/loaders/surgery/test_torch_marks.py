@@ -8,7 +8,7 @@ from onnxchain import InputError, attribute_to_dict, extract_model, mark, remove
 from support import infer, names, ops
 
 torch = pytest.importorskip("torch", reason="needs the extra torch")
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "ignore:.*shares memory")
 
 
 @pytest.fixture(params=[False, True], ids=["traced", "dynamo"])
@@ -146,3 +146,23 @@ def test_an_export_works_without_gradients(export, mode):
     with mode():
         model = export(forward, torch.ones(2))
     assert next(iter(infer(remove_marks(model), x=np.ones(2, np.float32)).values())).tolist() == [4, 4]
+
+
+@pytest.mark.parametrize("inputs", [["a", "n", "m", "last"], ["first", "last"]])
+def test_names_stay_in_place_past_none_and_a_size(export, inputs):
+    @mark("f", inputs=inputs, outputs=["extra", "sum"])
+    def function(first, size, mask, last):
+        return mask, first.reshape(size, -1) + last
+
+    class Caller(torch.nn.Module):
+        def forward(self, x):
+            return function(x, x.shape[0], None, x.sin())[1]
+
+    model = export(Caller(), torch.rand(2, 3), dynamic=True)
+    assert [found["name"] for found in marks(model) if found["shape"]] == [inputs[0], "last", "sum"]
+
+
+@pytest.mark.parametrize("function", [lambda value: value, lambda value: value[0]])
+def test_a_result_that_shares_memory_with_an_argument_is_warned_of(export, function):
+    with pytest.warns(UserWarning, match="shares memory"):
+        export(lambda x: mark("f")(function)(x + 1) * 2, torch.ones(2, 3))
