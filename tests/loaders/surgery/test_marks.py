@@ -119,6 +119,6 @@ def test_the_steps_work_from_the_command_line_and_import_no_torch(tmp_path):
 
 
 def test_a_size_that_was_worked_out_before_the_cut_is_worked_out_anew():
-    nodes = f"""n = Shape(x) square = Mul(n, n) size = Sub(square, n) t = Neg(x) p = {mark("f", "input", "a")}(t)
+    nodes = f"""twice = Concat<axis = 0>(x, x) size = Shape(twice) t = Neg(x) p = {mark("f", "input", "a")}(t)
         top = ReduceMax(p) y = Expand(top, size)"""
     assert infer(extract_model(model_of(nodes), "f:input"), a=np.float32([1, 3, 2]))["y"].tolist() == [3] * 6

@@ -246,9 +246,9 @@ def test_an_output_that_was_declared_wrongly_before_is_no_fault_of_the_rule():
 
 
 @pytest.mark.parametrize("op", ["com.microsoft.Gelu", "my.Op"])
-def test_types_are_checked_after_an_op_that_onnx_does_not_know(op):
+def test_shapes_are_checked_after_an_op_that_onnx_does_not_know(op):
     body = f"g (float[4] x) => (float[4] y, float[4] z) {{ u = {op}(x) z = Abs(u) n = Neg(z) y = Add(n, x) }}"
     model = parse(body, domains=["com.microsoft", "my"])
     assert "Neg" not in ops(rewrite(model, [SWAP]))
     with pytest.raises(StepError, match="do not fit"):
-        rewrite(model, [Rule("y = Neg(x)", "y = Cast<to = 7>(x)")])
+        rewrite(model, [Rule("y = Neg(x)", "y = Concat<axis = 0>(x, x)")])
