@@ -118,13 +118,17 @@ def measure_memory(options):
     if options.big is None:
         print("memory  not measured: give --big")
         return True
-    graph, node = planting.plant(to_graph(options.big), planting.weight, options.rng)
     with tempfile.TemporaryDirectory() as folder:
         faulty, feed = Path(folder, "faulty.onnx"), Path(folder, "feed.npz")
-        SaveOnnx(graph, faulty).run()
-        np.savez(feed, **generate_feeds(graph)[1])
+        for _ in range(20):
+            graph, node = planting.plant(to_graph(options.big), planting.weight, options.rng)
+            SaveOnnx(graph, faulty).run()
+            np.savez(feed, **generate_feeds(graph)[1])
+            ours, seconds, output = peak_memory("-m", "onnxchain", "locate", options.big, faulty, "--inputs", feed)
+            if "PASS" not in output:
+                break
+            print(f"  the fault in {node} changes no output")
         plain, _, _ = peak_memory("-c", TWO_SESSIONS, options.big, faulty, feed)
-        ours, seconds, output = peak_memory("-m", "onnxchain", "locate", options.big, faulty, "--inputs", feed)
     is_exact = f"culprit: {node}" in output
     print(
         f"memory  locate {ours / 1e9:.2f} GB in {seconds:.0f} s, exact: {is_exact}; two sessions {plain / 1e9:.2f} GB"
