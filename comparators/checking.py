@@ -11,7 +11,7 @@ from onnxchain.comparators import precision
 from onnxchain.comparators.baseline import Baseline, is_blank, record
 from onnxchain.comparators.latency import with_latency
 from onnxchain.comparators.masking import masks_for, require_mask_input
-from onnxchain.comparators.results import CheckResult, OutputResult, Verdict, worst
+from onnxchain.comparators.results import CheckResult, OutputResult, Verdict, largest_error, worst
 from onnxchain.comparators.sides import Pairing, Side, label, pair
 from onnxchain.comparators.tolerance import PRESETS, Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.values import compare_values, merge, with_histogram
@@ -111,7 +111,7 @@ def judge_by_presets(
     """As `judge`, where the lower of the reference's `preset` and the candidate's is the default tolerance."""
     presets = preset, candidate.preset
     result = judge(reference, baseline, candidate, pairing, criteria.with_default(*presets))
-    error = max((output.rel_l2 or 0 for output in result.outputs.values()), default=0)
+    error = largest_error(result)
     if result and set(presets) == {"int8"} and not criteria.tolerances and error > _ALIKE:
         slack = f"both sides are quantized, yet {error:.2g} apart. If they should be the same model, give a tolerance"
         return replace(result, warnings=(*result.warnings, slack))

@@ -92,3 +92,8 @@ class CheckResult:
 
     def __bool__(self) -> bool:
         return self.verdict is Verdict.PASS
+
+
+def largest_error(result: CheckResult) -> float:
+    """The relative L2 error of the output that is furthest off."""
+    return max((output.rel_l2 or 0 for output in result.outputs.values()), default=0)

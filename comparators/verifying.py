@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxchain.comparators.checking import Criteria, check
-from onnxchain.comparators.results import CheckResult, Verdict
+from onnxchain.comparators.results import CheckResult, Verdict, largest_error
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances
 from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
@@ -73,7 +73,7 @@ class Verify(Transform):
             raise InconclusiveError(f"inconclusive: {result.reason}", result)
         if not result:
             raise MismatchError(f"the model differs from its reference: {result.reason}", result)
-        error = max((output.rel_l2 or 0 for output in result.outputs.values()), default=0)
+        error = largest_error(result)
         graph.notes.append(f"passed on {len(result.feeds)} feeds, with a relative L2 error of at most {error:.1e}")
         graph.notes += (f"warns: {warning}" for warning in result.warnings)
         graph.notes += (f"warns: output {n!r}: {text}" for n, one in result.outputs.items() for text in one.warnings)

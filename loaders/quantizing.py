@@ -15,7 +15,7 @@ from onnx import TensorProto
 
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import editing, ort, protos
-from onnxchain.loaders.graph.conformance import type_conflict
+from onnxchain.loaders.graph.conformance import new_type_conflict
 from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
 from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
@@ -71,7 +71,7 @@ class QuantizeDynamic(Transform):
         sort_nodes(result.index)  # it puts what a subgraph needs after that subgraph
         if _op_counts(result) == _op_counts(graph):
             graph.notes.append("found nothing to quantize")
-        elif (conflict := type_conflict(result)) and not type_conflict(graph):
+        elif conflict := new_type_conflict(graph, result):
             raise StepError(f"the quantizer made an invalid model, as it does of float16 weights: {conflict}")
         else:
             graph.weights = result.weights

@@ -12,33 +12,45 @@ from onnxchain.loaders.graph.analysis.facts import NotKnownError
 from onnxchain.loaders.graph.analysis.inference import Analysis
 from onnxchain.loaders.graph.conformance import type_conflict
 from onnxchain.loaders.graph.inlining import decided_ifs, inline_decided
+from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.model import Graph
 
 
 def drop_doomed_branches(graph: Graph) -> bool:
     """If there is such a branch, replace each If whose condition is known by the branch that it takes."""
-    count = 0
-    if any(node.op == "If" for node in graph.nodes()) and decided_ifs(analysis := Analysis(graph)):
-        # ONNX's own check misses a Squeeze whose axes come from outside the branch.
-        is_doomed = _doomed_squeeze(graph) or "op_type:If" in (type_conflict(graph) or "")
-        count = inline_decided(analysis) if is_doomed else 0
-    if count:
-        graph.notes.append(f"inlined {count} If node{'s' * (count > 1)}, since a branch cannot run with these sizes")
+    if not any(node.op == "If" for node in graph.nodes()):
+        return False
+    analysis = Analysis(graph)
+    # ONNX's own check misses a Squeeze whose axes come from outside the branch.
+    reason = _doomed_squeeze(analysis)
+    if not (decided_ifs(analysis) and (reason or "op_type:If" in (type_conflict(graph) or ""))):
+        _warn(graph, reason)
+        return False
+    count = inline_decided(analysis)
+    graph.notes.append(f"inlined {count} If node{'s' * (count > 1)}, since a branch cannot run with these sizes")
     note_doomed_branch(graph)
-    return count > 0
+    return True
 
 
 def note_doomed_branch(graph: Graph) -> None:
-    if reason := _doomed_squeeze(graph):
+    if _squeezes_in_branches(graph):
+        _warn(graph, _doomed_squeeze(Analysis(graph)))
+
+
+def _warn(graph: Graph, reason: str | None) -> None:
+    if reason:
         graph.notes.append(f"warns: a backend may refuse a branch that cannot run with these sizes: {reason}")
 
 
-def _doomed_squeeze(graph: Graph) -> str | None:
+def _squeezes_in_branches(graph: Graph) -> list[Node]:
     branches = (scope for scope in graph.index.main.walk() if scope.owner is not None and scope.owner.op == "If")
-    if squeezes := [node for scope in branches for node in scope.nodes if node.op == "Squeeze"]:
-        for call in map(Analysis(graph).call, squeezes):
-            with suppress(NotKnownError, IndexError):
-                sizes = (call.shape(0)[axis] for axis in call.ints(1, "axes"))
-                if wrong := [size for size in sizes if isinstance(size, int) and size != 1]:
-                    return f"{call.node} would drop an axis of size {wrong[0]}"
+    return [node for scope in branches for node in scope.nodes if node.op == "Squeeze"]
+
+
+def _doomed_squeeze(analysis: Analysis) -> str | None:
+    for call in map(analysis.call, _squeezes_in_branches(analysis.graph)):
+        with suppress(NotKnownError, IndexError):
+            sizes = (call.shape(0)[axis] for axis in call.ints(1, "axes"))
+            if wrong := [size for size in sizes if isinstance(size, int) and size != 1]:
+                return f"{call.node} would drop an axis of size {wrong[0]}"
     return None

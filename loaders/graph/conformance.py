@@ -33,6 +33,12 @@ def type_conflict(graph: Graph) -> str | None:
     return None
 
 
+def new_type_conflict(before: Graph, after: Graph) -> str | None:
+    """That of a changed model, if the model had none before."""
+    conflict = type_conflict(after)
+    return conflict if conflict and not type_conflict(before) else None
+
+
 def _checkable(graph: Graph) -> ModelProto:
     model = graph.skeleton()
     for tensor, holder in protos.all_tensors(model):

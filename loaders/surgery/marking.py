@@ -91,10 +91,9 @@ class _Call:
                 )
             return self._emit(tensor, type="output", id=next(positions), name=name)
 
-        if len(names) == len(items := _items(result)) > 1:
-            named = {key: name for (key, item), name in zip(items, names, strict=True) if self._holds_tensor(item)}
-            return self._replace(result, named, visit, in_place=False)
-        if len(names) > 1 and _items(result):
+        if len(names) > 1 and (items := _items(result)):
+            if len(names) == len(items):  # then those that hold no tensor have names too
+                names = [name for name, (_, item) in zip(names, items, strict=True) if self._holds_tensor(item)]
             return self._name_items(result, iter(names), visit, in_place=False)
         return self._map(result, names[0] if names else "", visit, in_place=False)
 

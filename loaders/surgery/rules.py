@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.analysis.auditing import Audit
 from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
-from onnxchain.loaders.graph.conformance import type_conflict
+from onnxchain.loaders.graph.conformance import new_type_conflict
 from onnxchain.loaders.graph.errors import InputError, StepError, nearest
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.lending import Loan
@@ -82,8 +82,7 @@ class Rewrite(Transform):
             if rule.expect not in (None, replaced):
                 raise StepError(f"{label} expects {_matches(rule.expect or 0)}, but {report}.")
             graph.notes.append(f"{label} {report}")
-        conflict = type_conflict(graph)
-        if misfit := conflict if conflict and not type_conflict(original) else _changed_output(original, graph):
+        if misfit := new_type_conflict(original, graph) or _changed_output(original, graph):
             raise StepError(f"the replacements do not fit the model's types or shapes: {misfit}")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import editing
-from onnxchain.loaders.graph.analysis.dims import Dim, Expression, terms_of
+from onnxchain.loaders.graph.analysis.dims import Dim, symbol_named, symbols_in
 from onnxchain.loaders.graph.analysis.inference import Analysis
 from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.ordering import sorted_nodes
@@ -39,11 +39,7 @@ def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
 
 
 def _follows(size: Dim, axes: Collection[Dim]) -> bool:
-    return size in axes or all(_symbol(name) in axes for names in terms_of(size) for name in names)
-
-
-def _symbol(name: str) -> Dim:
-    return Expression({(name,): 1})
+    return size in axes or symbols_in(size).issubset(axes)
 
 
 def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[Dim, tuple[Tensor, int]]) -> None:
@@ -62,10 +58,8 @@ def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[D
             return constant([size])
         if size in axes:
             return apply("Gather", apply("Shape", axes[size][0]), constant([axes[size][1]]))
-        terms = [
-            functools.reduce(functools.partial(apply, "Mul"), map(compute, [factor, *map(_symbol, names)]))
-            for names, factor in size.terms.items()
-        ]
+        products: list[list[Dim]] = [[factor, *map(symbol_named, names)] for names, factor in size.terms.items()]
+        terms = [functools.reduce(functools.partial(apply, "Mul"), map(compute, factors)) for factors in products]
         return functools.reduce(functools.partial(apply, "Add"), terms)
 
     pieces = map(compute, sizes)

@@ -14,6 +14,7 @@ from onnx import ModelProto
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph.errors import InputError, nearest, one_line
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.storage.reading import require_file
 from onnxchain.loaders.surgery.tf_conversion import check_opset, convert, tensorflow, tf2onnx
 
@@ -122,7 +123,7 @@ def _unread(graph: Any) -> list[str]:
 
 def _tensor_names(graph: Any, names: Sequence[str]) -> list[str]:
     known = dict.fromkeys(tensor.name for op in graph.get_operations() for tensor in op.outputs)
-    full = [name if ":" in name else f"{name}:0" for name in ([names] if isinstance(names, str) else names)]
+    full = [name if ":" in name else f"{name}:0" for name in as_list(names)]
     for name in full:
         if name not in known:
             raise InputError(f"the TensorFlow graph has no tensor {name!r}.{nearest(name, known)}")

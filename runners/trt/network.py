@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
 from onnxchain.loaders.graph.errors import BackendError, InputError, one_line
+from onnxchain.loaders.graph.lists import as_list
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.storage.handoff import handoff
 from onnxchain.runners.trt import cuda, library
@@ -84,9 +85,7 @@ network_from_onnx_path = immediate(NetworkFromOnnxPath)
 
 
 def plugin_paths(plugins: FilePath | Sequence[FilePath] | None) -> list[Path]:
-    return [
-        Path(path).expanduser() for path in ([plugins] if isinstance(plugins, str | os.PathLike) else plugins or ())
-    ]
+    return [Path(path).expanduser() for path in as_list(plugins)]
 
 
 def _parse(graph: Graph, options: NetworkFromOnnxBytes | NetworkFromOnnxPath) -> Network:

@@ -6,7 +6,7 @@ from onnx import TypeProto, ValueInfoProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis.declaring import free_sizes, has_stale_shape
-from onnxchain.loaders.graph.analysis.dims import Dim, terms_of
+from onnxchain.loaders.graph.analysis.dims import Dim, symbols_in
 from onnxchain.loaders.graph.analysis.facts import Fact
 from onnxchain.loaders.graph.analysis.inference import Analysis
 from onnxchain.loaders.graph.shapes import are_shapes_compatible
@@ -21,7 +21,6 @@ class Audit:
     def __init__(self, analysis: Analysis) -> None:
         self._free = free_sizes(analysis)
         self._meanings: dict[str, Dim] = {str(size): size for size in self._free}
-        self._inputs = frozenset(self._meanings)
 
     def refutes(self, info: ValueInfoProto, fact: Fact) -> bool:
         stated, found = _unwrapped(info.type), _unwrapped(fact.to_type())
@@ -39,8 +38,7 @@ class Audit:
 
     def _differ(self, a: Dim, b: Dim) -> bool:
         """Two sizes that the analysis could not work out may well be equal."""
-        unknown = [{name for names in terms_of(dim) for name in names} - self._inputs for dim in (a, b)]
-        return a != b and unknown[0] == unknown[1]
+        return a != b and symbols_in(a) - self._free == symbols_in(b) - self._free
 
 
 def _unwrapped(kind: TypeProto) -> TypeProto:

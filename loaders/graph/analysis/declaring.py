@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnx import ValueInfoProto
 
 from onnxchain.loaders.graph import editing, protos
-from onnxchain.loaders.graph.analysis.dims import Dim, Expression
+from onnxchain.loaders.graph.analysis.dims import Dim, Expression, symbols_in
 from onnxchain.loaders.graph.analysis.facts import Fact
 from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
 from onnxchain.loaders.graph.ir import Port, Tensor
@@ -128,4 +128,4 @@ def free_sizes(analysis: Analysis) -> set[Dim]:
 def _contradicts(stated: int | str | None, dim: Dim, free: set[Dim]) -> bool:
     if not isinstance(stated, int) or isinstance(dim, int):
         return isinstance(stated, int) and stated != dim
-    return any(Expression({(symbol,): 1}) in free for symbols in dim.terms for symbol in symbols)
+    return not free.isdisjoint(symbols_in(dim))

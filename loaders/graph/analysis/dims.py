@@ -63,6 +63,14 @@ def terms_of(dim: Dim) -> dict[Monomial, int]:
     return dim.terms if isinstance(dim, Expression) else {(): dim}
 
 
+def symbol_named(name: str) -> Expression:
+    return Expression({(name,): 1})
+
+
+def symbols_in(dim: Dim) -> set[Dim]:
+    return {symbol_named(name) for names in terms_of(dim) for name in names}
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:
@@ -126,7 +134,7 @@ class Symbols:
         self._names.add(name)
         if signed:
             self._signed.add(name)
-        return Expression({(name,): 1})
+        return symbol_named(name)
 
     def derived(self, key: Hashable, stem: str = "", signed: bool = False) -> Expression:
         """The same symbol whenever the key is the same."""
@@ -156,7 +164,7 @@ class Symbols:
         given = list(shape)
 
         def is_given(name: str) -> bool:
-            symbol = Expression({(name,): 1})
+            symbol = symbol_named(name)
             return symbol in given or self._inputs.issuperset(self.broadcast_parts(symbol))
 
         terms = terms_of(dim)

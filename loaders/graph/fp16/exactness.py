@@ -81,7 +81,8 @@ def _sets_whole_numbers(analysis: Analysis, node: Node, position: int) -> bool:
 
 
 def _is_integer(analysis: Analysis, tensor: Tensor) -> bool:
-    return "int" in dtypes.name_of(analysis[tensor].dtype)
+    dtype = analysis[tensor].dtype
+    return dtypes.is_known(dtype) and dtypes.is_integer(dtypes.to_numpy(dtype))
 
 
 def _equals_a_fine_number(analysis: Analysis, node: Node) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -81,15 +80,17 @@ def _crossing(node: Node) -> list[Tensor]:
 
 def _follow_ranges(plan: Plan, order: list[Node]) -> None:
     # Each further round takes what goes into a Loop, or around it, through one more body.
-    known = -1.0
-    while known < len(plan.ranges):
-        known = len(plan.ranges) if any(node.subgraphs for node in order) else math.inf
+    has_bodies = any(node.subgraphs for node in order)
+    while True:
+        known = len(plan.ranges)
         for node in order:
             if not node.subgraphs:
                 plan.ranges.visit(node)
             for scope in node.subgraphs:
                 for tensor in filter(plan.is_float, scope.inputs + node.outputs):
                     plan.ranges.inherit(tensor, node.inputs + scope.outputs)
+        if not has_bodies or len(plan.ranges) == known:
+            return
 
 
 def _obstacle(plan: Plan, node: Node, schema: OpSchema | None) -> str | None:
