@@ -46,6 +46,8 @@ class Loader(Generic[T_co]):
 
     cacheable: ClassVar[bool] = True
     """Set it to False in a step that has an effect, or whose result follows from more than its arguments and code."""
+    uses_framework: ClassVar[bool] = False
+    """Whether the result depends on a framework such as TensorFlow. The cache then keys on all installed packages."""
     _continues: ClassVar[bool] = False
     """Whether its first source is an earlier form of the same ONNX model."""
 

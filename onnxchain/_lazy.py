@@ -10,6 +10,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable
+from types import ModuleType
 
 
 @functools.cache
@@ -28,8 +29,27 @@ def exports(package: str) -> dict[str, str]:
     return found
 
 
+def is_built_in(kind: type) -> bool:
+    """Whether a class is one that onnxchain exports. A user's subclass of such a class is not."""
+    return getattr(sys.modules["onnxchain"], kind.__name__, None) is kind
+
+
+class _LazyPackage(ModuleType):
+    """A package whose exported names take precedence over its submodules.
+
+    Python binds each submodule to its package on import. That would replace the function `comparators.locate` by
+    the package of the same name.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (isinstance(value, ModuleType) and name in exports(self.__name__)):
+            super().__setattr__(name, value)
+
+
 def attach(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
     """The `__getattr__` and `__dir__` of a lazy package."""
+
+    sys.modules[package].__class__ = _LazyPackage
 
     def get(name: str) -> object:
         if name == "__all__":

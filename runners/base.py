@@ -21,6 +21,15 @@ _serial = itertools.count()
 _T = TypeVar("_T")
 
 
+def needs_no_copies(infer_impl: _T) -> _T:
+    """Declare that an `infer_impl` neither writes to its inputs nor reuses its output buffers.
+
+    The mark is on the method, not on the class, so that a subclass which overrides the method does not inherit it.
+    """
+    vars(infer_impl)["needs_no_copies"] = True
+    return infer_impl
+
+
 class BaseRunner:
     """Runs one model. Use it as a context manager, and call `infer` within.
 
@@ -69,8 +78,8 @@ class BaseRunner:
         if check_inputs:
             check_feed(feed_dict, self.get_input_metadata_impl(), self._optional_inputs())
         # A user's runner may write to its inputs or reuse its buffers, which would falsify a comparison.
-        is_ours = self.infer_impl.__module__.startswith("onnxchain.")
-        feed = dict(feed_dict) if is_ours else _copied(dict(feed_dict))
+        is_safe = getattr(self.infer_impl, "needs_no_copies", False)
+        feed = dict(feed_dict) if is_safe else _copied(dict(feed_dict))
         self.inference_time, started = None, time.perf_counter()
         try:
             outputs = self.infer_impl(feed, **options)
@@ -80,7 +89,7 @@ class BaseRunner:
             raise BackendError(f"{self.name} failed: {type(error).__name__}: {one_line(error)}") from error
         if self.inference_time is None:
             self.inference_time = time.perf_counter() - started
-        return outputs if is_ours else _copied(outputs)
+        return outputs if is_safe else _copied(outputs)
 
     def last_inference_time(self) -> float | None:
         return self.inference_time

@@ -13,7 +13,7 @@ from onnxchain.loaders.graph.errors import BackendError
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.storage.handoff import handoff
 from onnxchain.loaders.metadata import TensorMetadata
-from onnxchain.runners.base import Backend, BaseRunner, require_threads
+from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.ort_session import Provider, open_session, provider_settings
 
@@ -68,6 +68,7 @@ class OnnxrtRunner(BaseRunner):
         optional = [arg for arg in self.sess.get_inputs() if arg.type.startswith("optional")]
         return _metadata(optional + self.sess.get_overridable_initializers())
 
+    @needs_no_copies
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         try:
             return ort.run(self.sess, feed_dict)

@@ -20,7 +20,7 @@ from onnxchain.loaders.graph.errors import BackendError, InputError, import_extr
 from onnxchain.loaders.graph.functions import inline_functions
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.storage.writing import Layout, write_model
-from onnxchain.runners.base import Backend, BaseRunner, require_threads
+from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.feeds import Feed, model_inputs
 from onnxchain.runners.model_runner import ModelRunner
 
@@ -133,6 +133,7 @@ class OpenVinoRunner(ModelRunner):
     def deactivate_impl(self) -> None:
         self._request = None
 
+    @needs_no_copies
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         if new := [name for name in self._optional if name in feed_dict and name not in self._overridden]:
             self._prepare(self._overridden + new)

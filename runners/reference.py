@@ -13,7 +13,7 @@ from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.graph.errors import BackendError, one_line
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.ordering import sort_nodes
-from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.model_runner import ModelRunner
 
@@ -38,6 +38,7 @@ class ReferenceRunner(ModelRunner):
     def deactivate_impl(self) -> None:
         self._evaluator = None
 
+    @needs_no_copies
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         try:
             with np.errstate(all="ignore"):

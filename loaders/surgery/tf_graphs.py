@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from google.protobuf import message, text_format
 from onnx import ModelProto
@@ -29,6 +29,8 @@ _VARIABLES = frozenset({"VarHandleOp", "Variable", "VariableV2"})
 class GraphFromFrozen(Loader[tuple[Any, list[str]]]):
     """Read a frozen TensorFlow graph, for `OnnxFromTfGraph`. It gives the `tf.Graph` and the names of its outputs."""
 
+    uses_framework: ClassVar[bool] = True
+
     path: FilePath | Any
     """A `.pb` or `.pbtxt` file. From Python also a `GraphDef` or a `tf.Graph`."""
     outputs: Sequence[str] | None = None
@@ -45,6 +47,8 @@ class GraphFromFrozen(Loader[tuple[Any, list[str]]]):
 @dataclass(frozen=True)
 class OnnxFromTfGraph(Loader[ModelProto]):
     """Convert a frozen TensorFlow graph with tf2onnx. An op that it does not support is an error."""
+
+    uses_framework: ClassVar[bool] = True
 
     graph: Any
     """`GraphFromFrozen`, or else a `tf.Graph` and its output names as a pair, or a callable that returns them."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from onnx import ModelProto
 
@@ -22,6 +22,8 @@ _OPSET = 17
 @dataclass(frozen=True)
 class OnnxFromKeras(Loader[ModelProto]):
     """Convert a Keras model, in inference mode. An op that tf2onnx does not support is an error."""
+
+    uses_framework: ClassVar[bool] = True
 
     path: FilePath | Callable[..., Any]
     """A `.keras` or `.h5` file. From Python also the model, or a callable that returns it."""
@@ -63,6 +65,8 @@ class OnnxFromKeras(Loader[ModelProto]):
 @dataclass(frozen=True)
 class OnnxFromSavedModel(Loader[ModelProto]):
     """Convert one signature of a TensorFlow SavedModel. An op that tf2onnx does not support is an error."""
+
+    uses_framework: ClassVar[bool] = True
 
     path: FilePath
     """The folder that holds `saved_model.pb`."""

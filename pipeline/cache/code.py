@@ -38,7 +38,7 @@ class Code:
         for name in foreign:
             if name not in self._packages:
                 self._packages[name] = _source_digest(_with_imports(name))
-        uses_more = foreign or ".tf_" in declaration.__module__
+        uses_more = foreign or getattr(declaration, "uses_framework", False)
         return digest_of(self.own, [self._packages[name] for name in foreign], self._everything if uses_more else None)
 
     @cached_property

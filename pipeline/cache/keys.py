@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxchain._lazy import is_built_in
 from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.verifying import TakeReference
@@ -59,11 +60,11 @@ class Keys:
         if isinstance(check.reference, Stored):
             golden = self._files.content(golden_folder(check.reference.path))
         backends = [target.backend for target in check.targets]
-        return digest_of("check", models, golden, self._describe([backends, check.criteria], {}))
+        return digest_of("check", models, golden, self._describe([backends, vars(check.criteria)], {}))
 
     def _declared(self, value: Any, sources: Mapping[int, int]) -> object:
         kind = type(value)
-        is_ours = kind.__module__.startswith("onnxchain.")
+        is_ours = is_built_in(kind)
         if isinstance(value, Backend):
             _require_repeatable(value, is_ours)
         declared, described = parameters(kind), {}

@@ -7,12 +7,13 @@ import inspect
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from onnx import ModelProto
 
+from onnxchain._lazy import is_built_in
 from onnxchain.comparators.tolerance import PRESETS, Tolerance
 from onnxchain.pipeline.config.checks import KINDS
 from onnxchain.pipeline.config.declarations import (
@@ -196,5 +197,5 @@ def _of(hint: Any) -> Schema:
         return _any(_declared(origin))
     if origin in _SCALARS:
         return _any(_SCALARS[origin])
-    is_python_only = getattr(origin, "__module__", "").startswith(("onnxchain.", "collections."))
+    is_python_only = origin in (Callable, Iterable) or (isinstance(origin, type) and is_built_in(origin))
     return _any() if is_python_only else {}

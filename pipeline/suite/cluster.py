@@ -163,6 +163,8 @@ class _ClusterExecutor(Executor):
         return self._submit(work, gpu, is_alone=True)
 
     def _result(self, future: Any, gpu: bool) -> Any:
+        import distributed
+
         while self._wait(future, gpu):
             try:
                 return future.result(timeout=PATIENCE)
@@ -173,7 +175,7 @@ class _ClusterExecutor(Executor):
             except Exception as error:
                 if isinstance(error, TimeoutError) and future.status != "error":
                     continue  # its worker died before handing the result over
-                if type(error).__name__ == "KilledWorker":
+                if isinstance(error, distributed.KilledWorker):
                     raise _KilledError("every worker that took this task died. It may crash its backend.") from error
                 raise OnnxchainError(f"on the cluster: {type(error).__name__}: {one_line(error)}") from error
         future.cancel()

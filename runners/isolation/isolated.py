@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.errors import InputError
 from onnxchain.loaders.graph.model import Graph
 from onnxchain.loaders.graph.storage.handoff import handoff
 from onnxchain.loaders.metadata import TensorMetadata
-from onnxchain.runners.base import Backend, BaseRunner, require_timeout
+from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_timeout
 from onnxchain.runners.feeds import Feed, model_inputs
 from onnxchain.runners.isolation.orders import describe, find_interpreter
 from onnxchain.runners.isolation.process import Process
@@ -89,6 +89,7 @@ class Isolated(BaseRunner):
     def get_input_metadata_impl(self) -> TensorMetadata:
         return self._required
 
+    @needs_no_copies
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         outputs, self.inference_time = self._process.ask("infer", feed_dict, "running the model")
         return dict(outputs)

@@ -14,7 +14,7 @@ from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.errors import BackendError, InputError, listed
 from onnxchain.loaders.metadata import TensorMetadata
-from onnxchain.runners.base import BaseRunner
+from onnxchain.runners.base import BaseRunner, needs_no_copies
 from onnxchain.runners.trt import cuda, library
 from onnxchain.runners.trt.profiles import model_name
 
@@ -87,6 +87,7 @@ class TrtRunner(BaseRunner):
             metadata.add(name, port.dtype, self.engine.get_tensor_shape(port.name))
         return metadata
 
+    @needs_no_copies
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         if fixed := [name for name in feed_dict if name not in self._inputs]:
             raise BackendError(f"the engine has no input {listed(fixed)}. An input with a default becomes a constant.")

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 
+import onnxchain
 from onnxchain.pipeline.cache import code, pruning, session, store
 from onnxchain.runners.cache_folder import cache_folder
 from support import command, noise, python
@@ -291,3 +292,13 @@ def test_pruning_removes_what_a_killed_build_left_of_an_engine():
     (cache_folder() / "engines" / ".onnxchain-0badc0de-0123").write_bytes(b"half an engine")
     assert command("cache", "prune").exit_code == 0
     assert stored("engines/*") == stored("engines/.*") == []
+
+
+def test_a_step_that_uses_a_framework_is_keyed_on_every_installed_package(project, monkeypatch):
+    def keys():
+        return [code.Code().of(step) for step in (onnxchain.OnnxFromKeras, onnxchain.FoldConstants)]
+
+    before = keys()
+    (project.folder / "site" / "keras-99.0.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(project.folder / "site")
+    assert [old == new for old, new in zip(before, keys(), strict=True)] == [False, True]
