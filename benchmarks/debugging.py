@@ -22,8 +22,8 @@ from onnxchain.comparators.checking import Criteria, check
 from onnxchain.comparators.diffing.alignment import computing_nodes
 from onnxchain.comparators.halving.simulating import simulation
 from onnxchain.comparators.sides import Side
+from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.errors import BackendError
 from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.registry import as_backend
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxchain.comparators.diffing.alignment import computed_inputs, computing_nodes, constant_of
-from onnxchain.loaders.graph import editing
+from onnxchain.loaders.graph.ir import edits
 
 OTHER_OP = {
     "Add": "Sub",
@@ -39,8 +39,8 @@ def _change_constant(graph, node, rng, large):
             value.reshape(-1)[:: 20 if large else 16] += 1
         else:
             continue
-        copy = editing.add_constant(node.scope, f"{node.inputs[position].name}_2", graph.weights.make_tensor(value))
-        editing.set_input(node, position, copy)
+        copy = edits.add_constant(node.scope, f"{node.inputs[position].name}_2", graph.weights.make_tensor(value))
+        edits.set_input(node, position, copy)
         return True
     return False
 
@@ -82,8 +82,8 @@ def swap(graph, node, rng):
     if node.op not in ORDER_MATTERS or (node.op == "MatMul" and len(computed_inputs(node)) < 2):
         return False
     first, second = node.inputs
-    editing.set_input(node, 0, second)
-    editing.set_input(node, 1, first)
+    edits.set_input(node, 0, second)
+    edits.set_input(node, 1, first)
     return True
 
 
@@ -105,9 +105,9 @@ def scramble(graph, rng):
     inner = [t for t in main.tensors.values() if not (t.is_fed or t.is_output or t.producer in random_ops)]
     names = [tensor.name for tensor in inner]
     for tensor in inner:
-        editing.rename(tensor, graph.index.fresh_name("moving"))
+        edits.rename(tensor, graph.index.fresh_name("moving"))
     for tensor, position in zip(inner, rng.permutation(len(inner)), strict=True):
-        editing.rename(tensor, names[position])
+        edits.rename(tensor, names[position])
     nodes = list(main.nodes)
     main.nodes = {nodes[position]: None for position in rng.permutation(len(nodes))}
     for number, node in enumerate(main.nodes):

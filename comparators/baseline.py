@@ -14,9 +14,9 @@ from onnxchain.comparators.results import Verdict
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.tolerance import Tolerance
 from onnxchain.comparators.values import compare_values
+from onnxchain.errors import BackendError, listed
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.errors import BackendError, listed
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.generation import Attempt, FeedGenerator

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 from onnxchain.comparators.results import CheckResult, Verdict
 from onnxchain.comparators.sides import Side
-from onnxchain.loaders.graph.errors import BackendError
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.errors import BackendError
+from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.runners.feeds import Feed, feed_shapes
 from onnxchain.runners.generation import FeedGenerator
 from onnxchain.runners.inputs import Inputs, given_feeds

@@ -15,12 +15,12 @@ from onnxchain.comparators.results import CheckResult, OutputResult, Verdict, la
 from onnxchain.comparators.sides import Pairing, Side, label, pair
 from onnxchain.comparators.tolerance import PRESETS, Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.values import compare_values, merge, with_histogram
+from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.errors import BackendError, InputError, listed
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.feeds import Feed, check_feed, feed_shapes, model_inputs
 from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs

@@ -17,8 +17,8 @@ from typing import Any
 
 from onnxchain.comparators.baseline import OUTPUT_SETS, Baseline
 from onnxchain.comparators.tolerance import PRESETS
-from onnxchain.loaders.graph.errors import InputError, one_line
-from onnxchain.loaders.graph.storage.staging import PREFIX, staging
+from onnxchain.errors import InputError, one_line
+from onnxchain.loaders.graph.weights.atomic_write import PREFIX, staging
 from onnxchain.runners.feeds import read_feed, write_arrays
 from onnxchain.runners.packing import pack, unpack
 

@@ -20,11 +20,11 @@ from onnxchain.comparators.results import CheckResult, Verdict
 from onnxchain.comparators.sides import Pairing, Side, label
 from onnxchain.comparators.tolerance import Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.values import compare_values
+from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.errors import InputError, listed
-from onnxchain.loaders.graph.storage.fingerprint import fingerprint
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.io.fingerprint import fingerprint
+from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.runners import polygraphy_json
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import find_feed_files, model_inputs

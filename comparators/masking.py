@@ -7,10 +7,10 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxchain.comparators.baseline import Baseline
+from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.runners.feeds import is_fixed
 
 

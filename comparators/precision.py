@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from onnx import ModelProto, TensorProto
 
 from onnxchain.comparators.tolerance import PRESETS
-from onnxchain.loaders.graph import editing, protos
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.pruning import prune
-from onnxchain.loaders.graph.schemas import QUANTIZING_OPS
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.schemas import QUANTIZING_OPS
+from onnxchain.loaders.graph.passes.dead_code import prune
 
 _QUANTIZED_HINTS = ("QLinear", "Integer", "Quantize", "QAttention", "QGemm", "QMoE", "NBits", "Bnb4")
 _PRESET_OF = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
@@ -27,7 +28,7 @@ def preset_of(graph: Graph) -> str:
     live = graph.copy()
     main = live.index.main
     prune(main)
-    editing.set_inputs(main, [port for port in main.input_ports if port.tensor.is_used])
+    edits.set_inputs(main, [port for port in main.input_ports if port.tensor.is_used])
     prune(main)
     return _preset_of(live.skeleton())
 

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from onnxchain.comparators import precision
-from onnxchain.loaders.graph import dtypes, editing
-from onnxchain.loaders.graph.analysis.declaring import output_ports
-from onnxchain.loaders.graph.branches import drop_doomed_branches
-from onnxchain.loaders.graph.errors import BackendError, InputError, listed
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.errors import BackendError, InputError, listed
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.analysis.value_info import output_ports
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
 from onnxchain.loaders.metadata import TensorSpec
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.feeds import Feed, all_inputs, model_inputs
@@ -64,7 +65,7 @@ class Side:
             return self
         graph = self.graph.copy()
         tensors = [graph.tensor(name) for name in dict.fromkeys(self.outputs + names)]
-        editing.set_outputs(graph.index.main, output_ports(graph, tensors))
+        edits.set_outputs(graph.index.main, output_ports(graph, tensors))
         drop_doomed_branches(graph)
         return replace(self, graph=graph)
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
-from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.errors import InputError, nearest
 
 
 @dataclass(frozen=True)

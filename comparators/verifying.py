@@ -10,10 +10,10 @@ from onnxchain.comparators.checking import Criteria, check
 from onnxchain.comparators.results import CheckResult, Verdict, largest_error
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances
+from onnxchain.errors import InputError, OnnxchainError
 from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.errors import InputError, OnnxchainError
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graphsurgeon import OnnxFromGs
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs import InputsLike, as_inputs

@@ -5,6 +5,12 @@ from typing import TYPE_CHECKING
 from onnxchain import _lazy
 
 if TYPE_CHECKING:
+    from onnxchain.errors import (
+        BackendError as BackendError,
+        InputError as InputError,
+        OnnxchainError as OnnxchainError,
+        StepError as StepError,
+    )
     from onnxchain.loaders.base import (
         FilePath as FilePath,
         Loader as Loader,
@@ -17,12 +23,6 @@ if TYPE_CHECKING:
     from onnxchain.loaders.evaluation import Upstream as Upstream
     from onnxchain.loaders.extracting import ExtractSubgraph as ExtractSubgraph, extract_subgraph as extract_subgraph
     from onnxchain.loaders.folding import FoldConstants as FoldConstants, fold_constants as fold_constants
-    from onnxchain.loaders.graph.errors import (
-        BackendError as BackendError,
-        InputError as InputError,
-        OnnxchainError as OnnxchainError,
-        StepError as StepError,
-    )
     from onnxchain.loaders.graphsurgeon import (
         GsFromOnnx as GsFromOnnx,
         OnnxFromGs as OnnxFromGs,

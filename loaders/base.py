@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec
 from onnx import ModelProto
 
 from onnxchain.loaders.evaluation import Evaluation, Upstream
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 
 T_co = TypeVar("T_co", covariant=True)
 _T = TypeVar("_T")

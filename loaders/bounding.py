@@ -8,15 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
+from onnxchain.errors import InputError, StepError, listed, nearest
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import dtypes, editing
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
-from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.ordering import running_order
-from onnxchain.loaders.graph.schemas import RANDOM_OPS
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.schemas import RANDOM_OPS
+from onnxchain.loaders.graph.ir.topological_sort import running_order
+from onnxchain.loaders.graph.passes.checker import require_sound
 
 # The input of each op that sets the size of its result.
 _SIZE_INPUT = {
@@ -101,8 +102,8 @@ def _bound(graph: Graph, tensor: Tensor, dtype: int, limit: int, readers: list[N
             raise StepError(f"bounding {tensor.name!r} takes a Min of integers. Use ConvertOpset to reach opset 12.")
         limit = min(limit, np.iinfo(numpy_type).max)
     scope = tensor.scope
-    bound = editing.add_constant(scope, f"{tensor.name}_bound", numpy_helper.from_array(np.array(limit, numpy_type)))
-    bounded = editing.new_tensor(scope, f"{tensor.name}_bounded")
-    editing.add_node(scope, "Min", [tensor, bound], [bounded])
+    bound = edits.add_constant(scope, f"{tensor.name}_bound", numpy_helper.from_array(np.array(limit, numpy_type)))
+    bounded = edits.new_tensor(scope, f"{tensor.name}_bounded")
+    edits.add_node(scope, "Min", [tensor, bound], [bounded])
     for node in readers:
-        editing.set_input(node, _SIZE_INPUT[node.op], bounded)
+        edits.set_input(node, _SIZE_INPUT[node.op], bounded)

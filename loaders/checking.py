@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.conformance import checker_complaint, type_conflict
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.checker import checker_complaint, require_sound, type_conflict
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,8 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxchain.loaders.graph.errors import OnnxchainError, StepError, one_line
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.summary import Size, measure
+from onnxchain.errors import OnnxchainError, StepError, one_line
+from onnxchain.loaders.graph.graph import Graph, Size, measure
 from onnxchain.loaders.sources import to_graph
 
 _log = logging.getLogger(__name__)

@@ -8,19 +8,18 @@ from typing import Any, ClassVar, TypeAlias
 
 from onnx import ValueInfoProto
 
+from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE, describe, forget_shapes, refresh_outputs
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.branches import drop_doomed_branches
-from onnxchain.loaders.graph.conformance import type_conflict
-from onnxchain.loaders.graph.errors import InputError, listed
-from onnxchain.loaders.graph.extraction import extract
-from onnxchain.loaders.graph.ir import Port
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.surgeon import is_surgeon_graph, to_surgeon
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, describe, forget_shapes, refresh_outputs
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.graphsurgeon import is_surgeon_graph, to_surgeon
+from onnxchain.loaders.graph.ir.core import Port
+from onnxchain.loaders.graph.passes.checker import require_sound, type_conflict
+from onnxchain.loaders.graph.passes.extraction import extract
+from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
 from onnxchain.loaders.metadata import TensorSpec, as_specs, element_type
 
 Tensors: TypeAlias = Sequence[str] | Mapping[str, Any] | None

@@ -6,13 +6,13 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from onnxchain.errors import InputError, StepError
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.analysis.inference import Assumptions
-from onnxchain.loaders.graph.branches import note_doomed_branch
-from onnxchain.loaders.graph.errors import InputError, StepError
-from onnxchain.loaders.graph.folding import Folder
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.analysis.shape_inference import Assumptions
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.loaders.graph.passes.constant_folding import Folder
+from onnxchain.loaders.graph.passes.invalid_branches import note_doomed_branch
 
 
 @dataclass(frozen=True)

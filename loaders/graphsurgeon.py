@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 
 from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.surgeon import to_surgeon
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.graphsurgeon import to_surgeon
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.fp16.converting import apply_plan
-from onnxchain.loaders.graph.fp16.planning import plan_fp16
-from onnxchain.loaders.graph.functions import inline_functions
-from onnxchain.loaders.graph.ir import Node
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.selecting import select_nodes
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.loaders.graph.passes.fp16.conversion import apply_plan
+from onnxchain.loaders.graph.passes.fp16.plan import plan_fp16
+from onnxchain.loaders.graph.passes.function_inlining import inline_functions
+from onnxchain.loaders.graph.passes.node_selection import select_nodes
 
 
 @dataclass(frozen=True)

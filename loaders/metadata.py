@@ -10,9 +10,9 @@ from typing import Any, Self
 import numpy as np
 from onnx import TensorProto
 
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.lists import as_list
 
 
 @dataclass

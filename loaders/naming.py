@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from onnx import helper
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.renaming import rename_all
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.edits import rename_all
+from onnxchain.loaders.graph.passes.checker import require_sound
 
 
 @dataclass(frozen=True)

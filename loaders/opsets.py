@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from onnx import GraphProto, ModelProto, defs, helper, version_converter
 
+from onnxchain.errors import InputError, StepError, one_line
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import editing, protos
-from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE, declare_all
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.annotations import restore_annotations
-from onnxchain.loaders.graph.conformance import checker_complaint
-from onnxchain.loaders.graph.errors import InputError, StepError, one_line
-from onnxchain.loaders.graph.functions import inline_functions
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.opset_gaps import mend_after, mend_before
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, declare_all
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.metadata import restore_annotations
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.passes.checker import checker_complaint, require_sound
+from onnxchain.loaders.graph.passes.function_inlining import inline_functions
+from onnxchain.loaders.graph.passes.opsets.corrections import mend_after, mend_before
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class ConvertOpset(Transform):
         declare_all(Analysis(graph, DESCRIPTIVE))
         needed = helper.find_min_ir_version_for([helper.make_opsetid("", self.opset)])
         if needed >= 4:
-            editing.allow_unlisted_initializers(graph.index)
+            edits.allow_unlisted_initializers(graph.index)
         graph.index.edited = True
         model = graph.skeleton()
         try:

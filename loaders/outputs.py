@@ -7,13 +7,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Final, Literal
 
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.analysis.declaring import output_ports
-from onnxchain.loaders.graph.branches import drop_doomed_branches
-from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.ir import Tensor
-from onnxchain.loaders.graph.lists import as_list
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.analysis.value_info import output_ports
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Tensor
+from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
 
 MARK_ALL: Final = "mark-all"
 """For `ModifyOutputs`: every tensor that the main graph computes."""

@@ -13,17 +13,17 @@ from typing import Literal
 
 from onnx import TensorProto
 
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, StepError, listed, nearest
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import editing, ort, protos
-from onnxchain.loaders.graph.conformance import new_type_conflict
-from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
-from onnxchain.loaders.graph.lists import as_list
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.ordering import sort_nodes
-from onnxchain.loaders.graph.selecting import select_nodes
-from onnxchain.loaders.graph.storage.reading import read_model
-from onnxchain.loaders.graph.storage.writing import Layout, write_model
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph import ort, protos
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.reader import read_model
+from onnxchain.loaders.graph.io.writer import Layout, write_model
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.topological_sort import sort_nodes
+from onnxchain.loaders.graph.passes.checker import new_type_conflict, require_sound
+from onnxchain.loaders.graph.passes.node_selection import select_nodes
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class QuantizeDynamic(Transform):
         from onnxruntime.quantization import QuantType, quantize_dynamic, registry
 
         self._check_arguments(graph, registry.IntegerOpsRegistry)
-        editing.allow_unlisted_initializers(graph.index)
+        edits.allow_unlisted_initializers(graph.index)
         defaults = [tensor.name for tensor in graph.index.main.inputs if tensor.is_stored]
         with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder, _without_advice():
             source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")

@@ -6,12 +6,12 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxchain.errors import InputError
 from onnxchain.loaders import hub
 from onnxchain.loaders.base import FilePath, Transform, immediate
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.writing import Layout, write_model
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.writer import Layout, write_model
+from onnxchain.loaders.graph.passes.checker import require_sound
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, ClassVar
 
+from onnxchain.errors import InputError, StepError, nearest, one_line
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.errors import InputError, StepError, nearest, one_line
-from onnxchain.loaders.graph.storage.reading import require_file
+from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.loaders.sources import to_graph
 
 _one_at_a_time = threading.RLock()

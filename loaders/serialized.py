@@ -10,13 +10,13 @@ from typing import Any, ClassVar
 
 from onnx import ModelProto
 
+from onnxchain.errors import InputError, StepError
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.errors import InputError, StepError
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage import serializing
-from onnxchain.loaders.graph.storage.reading import read_bytes, require_file
-from onnxchain.loaders.graph.storage.staging import write_file
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io import serialization
+from onnxchain.loaders.graph.io.reader import read_bytes, require_file
+from onnxchain.loaders.graph.weights.atomic_write import write_file
 
 
 @dataclass(frozen=True)
@@ -49,11 +49,11 @@ class BytesFromOnnx(Loader[bytes]):
 
     def load(self, upstream: Upstream) -> bytes:
         graph = upstream.graph(self.model)
-        pieces = serializing.serialize(graph.skeleton(), graph.weights)
-        if serializing.length(pieces) > serializing.PROTOBUF_LIMIT:
+        pieces = serialization.serialize(graph.skeleton(), graph.weights)
+        if serialization.length(pieces) > serialization.PROTOBUF_LIMIT:
             raise StepError("a model above 2 GB has no serialized form. Use SaveOnnx, which writes external data.")
         buffer = io.BytesIO()
-        buffer.writelines(serializing.stream(pieces))
+        buffer.writelines(serialization.stream(pieces))
         return buffer.getvalue()
 
 

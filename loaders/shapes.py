@@ -7,18 +7,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from onnxchain.errors import InputError, StepError, listed, nearest
 from onnxchain.loaders.base import FilePath, Transform, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE, declare_all, forget_shapes, refresh_outputs
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.branches import drop_doomed_branches
-from onnxchain.loaders.graph.conformance import type_conflict
-from onnxchain.loaders.graph.errors import InputError, StepError, listed, nearest
-from onnxchain.loaders.graph.ir import Node
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.reading import open_external_data
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, declare_all, forget_shapes, refresh_outputs
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.reader import open_external_data
+from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.passes.checker import require_sound, type_conflict
+from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
 from onnxchain.loaders.sources import open_model
 
 

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.folding import is_foldable, note_leftovers
-from onnxchain.loaders.graph.analysis.inference import Assumptions
-from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.folding import Folder
-from onnxchain.loaders.graph.lists import as_list
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.rules.duplicates import SHARE_WEIGHTS
-from onnxchain.loaders.graph.rules.engine import RULES, Simplifier
+from onnxchain.loaders.graph.analysis.shape_inference import Assumptions
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.constant_folding import Folder
+from onnxchain.loaders.graph.passes.simplify.common_subexpressions import SHARE_WEIGHTS
+from onnxchain.loaders.graph.passes.simplify.simplifier import RULES, Simplifier
 
 
 @dataclass(frozen=True)

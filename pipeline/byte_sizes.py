@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from onnxchain.loaders.graph.errors import InputError
+from onnxchain.errors import InputError
 
 _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?")
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 from onnx import ValueInfoProto
 
+from onnxchain.errors import InputError, listed
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.constants import literal
-from onnxchain.loaders.graph.conformance import checker_complaint, type_conflict
-from onnxchain.loaders.graph.errors import InputError, listed
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.pruning import is_dead
-from onnxchain.loaders.graph.storage.weights import LARGE
-from onnxchain.loaders.graph.validation import faults
+from onnxchain.loaders.graph.analysis.large_constants import literal
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.checker import checker_complaint, faults, type_conflict
+from onnxchain.loaders.graph.passes.dead_code import is_dead
+from onnxchain.loaders.graph.weights.store import LARGE
 from onnxchain.loaders.sources import open_model
 
 FORMAT = 1

@@ -14,7 +14,7 @@ from onnxchain.comparators.results import CheckResult, Verdict, verdict_of, wors
 from onnxchain.comparators.tolerance import PRESETS, Tolerance
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.evaluation import StepRecord
-from onnxchain.loaders.graph.storage.staging import write_file
+from onnxchain.loaders.graph.weights.atomic_write import write_file
 
 FORMAT = 1
 

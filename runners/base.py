@@ -11,9 +11,9 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 
 import numpy as np
 
+from onnxchain.errors import BackendError, InputError, OnnxchainError, one_line
 from onnxchain.loaders.base import FilePath, ModelSource
-from onnxchain.loaders.graph.errors import BackendError, InputError, OnnxchainError, one_line
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.metadata import TensorMetadata
 from onnxchain.runners.feeds import Feed, check_feed
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.errors import InputError
 from onnxchain.runners.roles import Role
 
 _WORDS = np.array(["the", "a", "cat", "dog", "Monday", "runs", "fast", "naïve", "42", "two words"], object)

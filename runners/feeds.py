@@ -13,10 +13,10 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
+from onnxchain.errors import InputError, listed, nearest, one_line
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.errors import InputError, listed, nearest, one_line
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.metadata import TensorMetadata, TensorSpec
 from onnxchain.runners import polygraphy_json
 

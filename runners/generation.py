@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TypeProto, ValueInfoProto
 
+from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.runners.drawing import Draw
 from onnxchain.runners.feeds import Feed, model_inputs
 from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs, given_feeds

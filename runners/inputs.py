@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.lists import as_list
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.runners.feeds import Feed, accept_feed, find_feed_files, read_feeds
 
 _MOST_FEEDS = 10_000

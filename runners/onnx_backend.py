@@ -9,7 +9,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto
 from onnx.backend import base
 
-from onnxchain.loaders.graph.errors import InputError, listed
+from onnxchain.errors import InputError, listed
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.registry import DEFAULT, as_backend
 from onnxchain.runners.single_ops import RunnerLike, as_value, run_node, runner_for

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from onnxchain.errors import BackendError
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
 from onnxchain.loaders.graph import dtypes, ort
-from onnxchain.loaders.graph.errors import BackendError
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.handoff import handoff
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.handoff import handoff
 from onnxchain.loaders.metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.feeds import Feed

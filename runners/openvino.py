@@ -14,12 +14,12 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
+from onnxchain.errors import BackendError, InputError, import_extra, nearest, one_line
 from onnxchain.loaders.base import ModelSource
-from onnxchain.loaders.graph import editing
-from onnxchain.loaders.graph.errors import BackendError, InputError, import_extra, nearest, one_line
-from onnxchain.loaders.graph.functions import inline_functions
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.writing import Layout, write_model
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.writer import Layout, write_model
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.passes.function_inlining import inline_functions
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.feeds import Feed, model_inputs
 from onnxchain.runners.model_runner import ModelRunner
@@ -90,7 +90,7 @@ class OpenVinoRunner(ModelRunner):
         """It makes a constant of an input with a default, so those that are to be fed lose theirs."""
         graph = self._graph.copy()
         for name in overridden:
-            editing.unstore(graph.tensor(name))
+            edits.unstore(graph.tensor(name))
         if graph.header.functions:  # which it does not read
             inline_functions(graph)
         compiled = self._compile(graph)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from onnxchain.loaders.graph.errors import BackendError, InputError, listed, nearest
+from onnxchain.errors import BackendError, InputError, listed, nearest
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]
 """A name such as `cuda` or `CUDAExecutionProvider`, alone or with its settings."""

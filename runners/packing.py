@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxchain.loaders.graph.errors import InputError
+from onnxchain.errors import InputError
 
 
 def pack(value: Any, arrays: dict[str, Any], hint: str = "") -> Any:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxchain.loaders.graph.errors import InputError, one_line
-from onnxchain.loaders.graph.storage.staging import write_file
+from onnxchain.errors import InputError, one_line
+from onnxchain.loaders.graph.weights.atomic_write import write_file
 
 _CLASS = "polygraphy_class"
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxchain.errors import BackendError, one_line
 from onnxchain.loaders.base import ModelSource
-from onnxchain.loaders.graph.errors import BackendError, one_line
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.ordering import sort_nodes
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.topological_sort import sort_nodes
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.model_runner import ModelRunner

@@ -6,7 +6,7 @@ import importlib
 from importlib.metadata import entry_points
 from typing import cast
 
-from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.errors import InputError, nearest
 from onnxchain.runners.base import Backend
 
 DEFAULT = "onnxruntime"

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 import numpy as np
 from onnx import TensorProto
 
+from onnxchain.errors import StepError
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.errors import StepError
-from onnxchain.loaders.graph.functions import inline_functions
-from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.passes.function_inlining import inline_functions
 
 _PASS_ALL = {"Concat", "Max", "Min", "Where"}
 _PASS_FIRST = {"Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from onnxchain.loaders.graph.errors import InputError
+from onnxchain.errors import InputError
 
 _ENTRY = re.compile(r"\s*(?P<name>[^,\[\]]+?)\s*(?:[:=]?\[(?P<shape>[^\[\]]*)\])?\s*(?:,|$)")
 

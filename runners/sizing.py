@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.errors import InputError, nearest
 from onnxchain.runners.feeds import fits, is_fixed
 from onnxchain.runners.inputs import Inputs, dim_choices
 

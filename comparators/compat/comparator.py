@@ -15,9 +15,9 @@ from onnxchain.comparators.compat.data import DataLoader
 from onnxchain.comparators.compat.functions import SimpleCompareFunc
 from onnxchain.comparators.compat.results import AccuracyResult, AccuracyResults, IterationResult, RunResults
 from onnxchain.comparators.sides import adapt_to
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.errors import InputError
 from onnxchain.runners import polygraphy_json
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.isolation.isolated import Isolated

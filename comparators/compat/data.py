@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxchain.comparators.compat.per_name import option_for
+from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.errors import InputError, nearest
 from onnxchain.loaders.metadata import TensorMetadata, TensorSpec
 from onnxchain.runners.feeds import fits, is_fixed
 

@@ -15,9 +15,9 @@ from onnxchain.comparators.compat.results import IterationResult
 from onnxchain.comparators.results import Verdict
 from onnxchain.comparators.tolerance import Tolerance
 from onnxchain.comparators.values import compare_values
+from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.errors import InputError, nearest
 
 _STATISTICS = ("elemwise", "max", "mean", "median", "quantile")
 _ANY_NUMBERS = Tolerance(atol=np.finfo(np.float64).max)

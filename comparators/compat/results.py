@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from onnxchain.errors import nearest
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.errors import nearest
 from onnxchain.runners import polygraphy_json
 from onnxchain.runners.polygraphy_json import Iteration
 

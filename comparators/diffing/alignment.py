@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 from onnx import AttributeProto, TensorProto
 
-from onnxchain.loaders.graph.analysis.constants import literal, stored_value
-from onnxchain.loaders.graph.ir import Node, Scope, Tensor
-from onnxchain.loaders.graph.ordering import sorted_nodes
-from onnxchain.loaders.graph.storage.files import Span
+from onnxchain.loaders.graph.analysis.large_constants import literal, stored_value
+from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
+from onnxchain.loaders.graph.weights.file_ranges import Span
 
 _SAMPLE = 256
 

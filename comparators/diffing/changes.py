@@ -10,9 +10,9 @@ from onnx import AttributeProto, TensorProto, helper
 
 from onnxchain.comparators.diffing.alignment import Alignment, computing_nodes, constant_of
 from onnxchain.comparators.diffing.constants import Stored, constant_change
-from onnxchain.loaders.graph import attributes
-from onnxchain.loaders.graph.errors import listed
-from onnxchain.loaders.graph.ir import Node, Scope, Tensor
+from onnxchain.errors import listed
+from onnxchain.loaders.graph.ir import attributes
+from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
 
 _LONGEST = 80
 

@@ -11,8 +11,8 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.storage.files import Span
-from onnxchain.loaders.graph.storage.weights import WeightStore
+from onnxchain.loaders.graph.weights.file_ranges import Span
+from onnxchain.loaders.graph.weights.store import WeightStore
 
 _PART = 1 << 18
 _FEW = 8

@@ -12,10 +12,10 @@ from onnxchain.comparators.diffing.changes import Change, Differ
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.index import Index
-from onnxchain.loaders.graph.ir import Port
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.builder import Index
+from onnxchain.loaders.graph.ir.core import Port
+from onnxchain.loaders.graph.passes.checker import require_sound
 
 
 def diff(old: ModelSource, new: ModelSource) -> list[Change]:

@@ -15,13 +15,13 @@ from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.verifying import MismatchError
+from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.errors import BackendError, InputError, listed
-from onnxchain.loaders.graph.fp16.planning import ASKED
-from onnxchain.loaders.graph.functions import inline_functions
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.selecting import select_nodes
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.loaders.graph.passes.fp16.plan import ASKED
+from onnxchain.loaders.graph.passes.function_inlining import inline_functions
+from onnxchain.loaders.graph.passes.node_selection import select_nodes
 from onnxchain.runners.feeds import feed_shapes, model_inputs
 from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs, given_feeds
 from onnxchain.runners.onnxrt import OnnxrtBackend

@@ -12,9 +12,9 @@ from onnxchain.comparators.halving.versions import Keep, Version, key
 from onnxchain.comparators.locating.gaps import gap, is_float, own_errors
 from onnxchain.comparators.locating.parts import Cutter
 from onnxchain.comparators.locating.tracing import Trace, trace
-from onnxchain.loaders.graph.analysis.inference import SMALL
-from onnxchain.loaders.graph.fp16.values import LARGEST
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.analysis.shape_inference import SMALL
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.passes.fp16.weight_conversion import LARGEST
 
 _HEADROOM = 2.0
 _LEAST_NORMAL = 6.1e-5

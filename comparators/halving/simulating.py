@@ -9,10 +9,10 @@ from __future__ import annotations
 from onnx import TensorProto
 
 from onnxchain.comparators.sides import Side
-from onnxchain.loaders.graph import editing
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import Node, Tensor
 from onnxchain.runners.onnxrt import OnnxrtBackend
 
 _HALF, _FULL = int(TensorProto.FLOAT16), int(TensorProto.FLOAT)
@@ -29,14 +29,14 @@ def simulation(converted: Graph) -> Side:
         for position, tensor in enumerate(node.inputs):
             if tensor in halves:
                 if tensor not in widened:
-                    widened[tensor] = editing.new_tensor(tensor.scope, f"{tensor.name}_widened")
-                    editing.add_node(tensor.scope, "Cast", [tensor], [widened[tensor]], to=_FULL)
-                editing.set_input(node, position, widened[tensor])
+                    widened[tensor] = edits.new_tensor(tensor.scope, f"{tensor.name}_widened")
+                    edits.add_node(tensor.scope, "Cast", [tensor], [widened[tensor]], to=_FULL)
+                edits.set_input(node, position, widened[tensor])
         for position, tensor in enumerate(node.outputs):
             if tensor in halves:
-                exact = editing.new_tensor(node.scope, f"{tensor.name}_unrounded")
-                editing.set_output(node, position, exact)
-                editing.add_node(node.scope, "Cast", [exact], [tensor], to=_HALF)
+                exact = edits.new_tensor(node.scope, f"{tensor.name}_unrounded")
+                edits.set_output(node, position, exact)
+                edits.add_node(node.scope, "Cast", [exact], [tensor], to=_HALF)
     # The optimizer would fuse some of the Casts away.
     return Side("the float16 model", graph, OnnxrtBackend(optimization_level="none"))
 

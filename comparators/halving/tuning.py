@@ -16,8 +16,8 @@ from onnxchain.comparators.locating.tracing import Trace, memory_budget, trace
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
 from onnxchain.comparators.sides import Side, adapt_feed, pair
 from onnxchain.comparators.verifying import InconclusiveError
-from onnxchain.loaders.graph.errors import BackendError
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.errors import BackendError
+from onnxchain.loaders.graph.graph import Graph
 
 _log = logging.getLogger(__name__)
 _MARGIN = 0.8

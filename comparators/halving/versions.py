@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.inference import SMALL
-from onnxchain.loaders.graph.fp16.converting import apply_plan
-from onnxchain.loaders.graph.fp16.planning import plan_fp16
-from onnxchain.loaders.graph.ir import Node
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.selecting import select_nodes
+from onnxchain.loaders.graph.analysis.shape_inference import SMALL
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.passes.fp16.conversion import apply_plan
+from onnxchain.loaders.graph.passes.fp16.plan import plan_fp16
+from onnxchain.loaders.graph.passes.node_selection import select_nodes
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from onnxchain.comparators.checking import check
 from onnxchain.comparators.locating.cases import Case
 from onnxchain.comparators.results import Verdict
 from onnxchain.comparators.verifying import Verify
+from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.checking import CheckModel
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.errors import OnnxchainError
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.loaders.saving import SaveOnnx
 

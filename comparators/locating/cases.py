@@ -14,8 +14,8 @@ from onnxchain.comparators.results import CheckResult, Verdict
 from onnxchain.comparators.sides import Side, pair
 from onnxchain.comparators.tolerance import Tolerance
 from onnxchain.comparators.values import compare_values
+from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.inputs import Inputs
 

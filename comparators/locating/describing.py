@@ -12,8 +12,8 @@ from onnxchain.comparators.diffing.changes import Differ, attribute_text, stored
 from onnxchain.comparators.diffing.constants import Stored, constant_change
 from onnxchain.comparators.locating.gaps import is_float
 from onnxchain.comparators.locating.study import Finding, Study
-from onnxchain.loaders.graph.errors import listed
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.errors import listed
+from onnxchain.loaders.graph.ir.core import Node, Tensor
 
 _MOST_FUSED = 40
 

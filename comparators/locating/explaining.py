@@ -14,8 +14,8 @@ from onnxchain.comparators.locating.tracing import memory_budget
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances
+from onnxchain.errors import one_line
 from onnxchain.loaders.base import ModelSource
-from onnxchain.loaders.graph.errors import one_line
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs import InputsLike, as_inputs
 

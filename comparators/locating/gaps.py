@@ -14,7 +14,7 @@ from onnxchain.comparators.results import OutputResult, Verdict
 from onnxchain.comparators.tolerance import Tolerance
 from onnxchain.comparators.values import compare_values
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.ir.core import Node, Tensor
 
 _log = logging.getLogger(__name__)
 _ANY = Tolerance(rel_l2=1e300)

@@ -11,7 +11,7 @@ from onnxchain.comparators.diffing.alignment import Alignment
 from onnxchain.comparators.locating.gaps import gap, is_float
 from onnxchain.comparators.locating.tracing import Trace
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir import Tensor
+from onnxchain.loaders.graph.ir.core import Tensor
 
 _SKETCH, _TRIES = 64, 3
 _LOOSEST = 0.05

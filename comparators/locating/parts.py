@@ -12,14 +12,14 @@ from onnx import ModelProto, TypeProto, ValueInfoProto, helper
 from onnxchain.comparators.diffing.alignment import constant_of
 from onnxchain.comparators.sides import Side
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.constants import literal
-from onnxchain.loaders.graph.analysis.declaring import forget_shapes
-from onnxchain.loaders.graph.analysis.facts import UNKNOWN, Fact
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.exporting import export_node
-from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.ordering import sorted_nodes
+from onnxchain.loaders.graph.analysis.large_constants import literal
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, Fact
+from onnxchain.loaders.graph.analysis.value_info import forget_shapes
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.export import export_node
+from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
 from onnxchain.runners.feeds import Feed, feed_shapes
 from onnxchain.runners.seeding import seeded
 

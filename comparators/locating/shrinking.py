@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.ir.core import Node
 
 Test = Callable[[Sequence[Node]], bool]
 _MOST_REMOVALS = 150

@@ -15,8 +15,8 @@ from onnxchain.comparators.locating.pairing import find_counterparts
 from onnxchain.comparators.locating.parts import Cutter
 from onnxchain.comparators.locating.shrinking import fewest, shortest_prefix
 from onnxchain.comparators.locating.tracing import Trace, trace
-from onnxchain.loaders.graph.errors import BackendError
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.errors import BackendError
+from onnxchain.loaders.graph.ir.core import Node, Tensor
 
 _log = logging.getLogger(__name__)
 _MOST_LARGE, _MOST_SMALL = 12, 4

@@ -11,10 +11,10 @@ import numpy as np
 
 from onnxchain.comparators.diffing.alignment import constant_of
 from onnxchain.comparators.locating.parts import Cutter
+from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.graph.dtypes import raw_bytes
-from onnxchain.loaders.graph.errors import BackendError, InputError
-from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.storage.files import ScratchFile, Span
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.weights.file_ranges import ScratchFile, Span
 from onnxchain.runners.isolation.process import WorkerLostError
 
 _log = logging.getLogger(__name__)

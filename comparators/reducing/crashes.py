@@ -18,10 +18,10 @@ from onnxchain.comparators.locating.shrinking import fewest, shortest_prefix
 from onnxchain.comparators.locating.tracing import Trace
 from onnxchain.comparators.reducing.reproducers import Reproducer, can_store, declare_outputs
 from onnxchain.comparators.sides import Side
+from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.errors import BackendError
-from onnxchain.loaders.graph.ir import Node
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.inputs import Inputs

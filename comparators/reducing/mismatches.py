@@ -12,9 +12,10 @@ from onnxchain.comparators.locating.parts import Part
 from onnxchain.comparators.locating.shrinking import fewest, shortest_prefix
 from onnxchain.comparators.locating.study import Finding, Study
 from onnxchain.comparators.reducing.reproducers import Reproducer, can_store, declare_outputs
-from onnxchain.loaders.graph import editing, protos
-from onnxchain.loaders.graph.errors import OnnxchainError
-from onnxchain.loaders.graph.ir import Node, Port, Tensor
+from onnxchain.errors import OnnxchainError
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import Node, Port, Tensor
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.inputs import Inputs
 
@@ -101,13 +102,13 @@ def _rename(reference: Part, names: Mapping[str, str], candidate: Part) -> Feed:
     values = {main.tensors[name]: value for name, value in reference.feed.items()}
     renamed = {main.tensors[old]: new for old, new in names.items() if old in main.tensors}
     for tensor in [tensor for scope in main.walk() for name, tensor in scope.tensors.items() if name in wanted]:
-        editing.rename(tensor, index.fresh_name(tensor.name))
+        edits.rename(tensor, index.fresh_name(tensor.name))
     for tensor, name in renamed.items():
         if tensor.is_input or tensor.is_output:
-            editing.rename(tensor, name)
+            edits.rename(tensor, name)
     for port in candidate.graph.index.main.input_ports:
         if port.tensor.name not in main.tensors:
-            editing.set_inputs(
+            edits.set_inputs(
                 main, [*main.input_ports, Port(index.local(main, port.tensor.name), protos.clone(port.info))]
             )
     return candidate.feed | {tensor.name: value for tensor, value in values.items()}

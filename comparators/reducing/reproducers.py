@@ -18,11 +18,11 @@ from onnxchain.comparators.locating.parts import Part
 from onnxchain.comparators.locating.tracing import Trace
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.tolerance import PRESETS, Tolerance
+from onnxchain.errors import InputError
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.declaring import refresh_outputs
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.storage.staging import write_file
-from onnxchain.loaders.graph.storage.writing import Layout, write_model
+from onnxchain.loaders.graph.analysis.value_info import refresh_outputs
+from onnxchain.loaders.graph.io.writer import Layout, write_model
+from onnxchain.loaders.graph.weights.atomic_write import write_file
 from onnxchain.runners.base import Backend
 from onnxchain.runners.feeds import Feed, feed_file
 from onnxchain.runners.registry import backend_names, backend_type

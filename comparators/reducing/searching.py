@@ -19,9 +19,9 @@ from onnxchain.comparators.results import Verdict
 from onnxchain.comparators.sides import Side, pair
 from onnxchain.comparators.tolerance import ToleranceLike, parse_tolerances
 from onnxchain.comparators.verifying import InconclusiveError
+from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import FilePath, ModelSource
-from onnxchain.loaders.graph.errors import BackendError, InputError
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.runners.base import Backend
 from onnxchain.runners.generation import generate_feeds
 from onnxchain.runners.inputs import InputsLike, as_inputs

@@ -6,11 +6,12 @@ from typing import Any
 
 from onnx import AttributeProto, ModelProto
 
-from onnxchain.loaders.graph import attributes, protos
-from onnxchain.loaders.graph.analysis.constants import stored_value
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.exporting import export_node
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.errors import InputError
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.analysis.large_constants import stored_value
+from onnxchain.loaders.graph.ir import attributes
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.export import export_node
 
 
 def tensor_value(tensor: Tensor, as_list: bool) -> Any:

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
+from onnxchain.errors import one_line
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.errors import one_line
 
 _NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e.*|u?int[24])\)")
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from onnx import ValueInfoProto
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.auditing import Audit
-from onnxchain.loaders.graph.analysis.declaring import describe
-from onnxchain.loaders.graph.analysis.facts import Fact
-from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.ir import Scope, Tensor
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
+from onnxchain.loaders.graph.analysis.tensor_info import Fact
+from onnxchain.loaders.graph.analysis.value_info import Audit, describe
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Scope, Tensor
 
 
 def settle(graph: Graph, keep_loan: bool) -> None:

@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING
 from onnxchain import _lazy
 
 if TYPE_CHECKING:
-    from onnxchain.loaders.graph.ir import Node as Node, Tensor as Tensor
-    from onnxchain.loaders.graph.model import Graph as Graph
-    from onnxchain.loaders.graph.patterns.dags import PatternMapping as PatternMapping
-    from onnxchain.loaders.graph.patterns.trees import (
-        GraphMatcher as GraphMatcher,
-        MatchResult as MatchResult,
-        OpTypePattern as OpTypePattern,
-    )
-    from onnxchain.loaders.graph.shapes import (
+    from onnxchain.loaders.graph.analysis.shape_comparison import (
         are_shapes_compatible as are_shapes_compatible,
         are_shapes_equal as are_shapes_equal,
         merge_shapes as merge_shapes,
+    )
+    from onnxchain.loaders.graph.graph import Graph as Graph
+    from onnxchain.loaders.graph.ir.core import Node as Node, Tensor as Tensor
+    from onnxchain.loaders.graph.rewriter.dag_pattern import PatternMapping as PatternMapping
+    from onnxchain.loaders.graph.rewriter.tree_pattern import (
+        GraphMatcher as GraphMatcher,
+        MatchResult as MatchResult,
+        OpTypePattern as OpTypePattern,
     )
     from onnxchain.loaders.surgery.cutting import (
         ExtractMarked as ExtractMarked,

@@ -7,16 +7,17 @@ from dataclasses import dataclass
 
 from onnx import ModelProto
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import ModelSource, Transform, immediate
-from onnxchain.loaders.graph import editing, protos
-from onnxchain.loaders.graph.analysis.declaring import DESCRIPTIVE, describe
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.extraction import extract
-from onnxchain.loaders.graph.ir import Node, Port, Tensor
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.patterns.template import is_constant
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, describe
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import Node, Port, Tensor
+from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.loaders.graph.passes.extraction import extract
+from onnxchain.loaders.graph.rewriter.pattern import is_constant
 from onnxchain.loaders.surgery.marks import Mark, find_marks, select, strip_marks
 from onnxchain.loaders.surgery.sizes import localize_sizes
 
@@ -111,5 +112,5 @@ def _rename(graph: Graph, wanted: dict[Port, str]) -> None:
         taken.add(name)
         for scope in index.main.walk():
             if (other := scope.tensors.get(name)) and other is not tensor:
-                editing.rename(other, index.fresh_name(name))
-        editing.rename(tensor, name)
+                edits.rename(other, index.fresh_name(name))
+        edits.rename(tensor, name)

@@ -8,10 +8,10 @@ from typing import Any
 
 from onnx import ModelProto
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath, Transform, immediate
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.lending import Loan
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.edit_session import Loan
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.scripts import call_script
 
 

@@ -5,13 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.lending import Loan
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.patterns.dags import Dag, MisfitError, Part, PatternMapping, Sketch, View, in_order, itself
-from onnxchain.loaders.graph.surgeon import is_surgeon_graph
+from onnxchain.loaders.graph.edit_session import Loan
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.graphsurgeon import is_surgeon_graph
+from onnxchain.loaders.graph.rewriter.dag_pattern import (
+    Dag,
+    MisfitError,
+    Part,
+    PatternMapping,
+    Sketch,
+    View,
+    in_order,
+    itself,
+)
 from onnxchain.loaders.sources import to_graph
 from onnxchain.loaders.surgery.mirroring import Mirror
 

@@ -10,8 +10,8 @@ import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from onnxchain.loaders.graph.errors import InputError, import_extra
-from onnxchain.loaders.graph.lists import as_list
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, import_extra
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -9,12 +9,13 @@ from typing import Any
 
 from onnx import AttributeProto, NodeProto
 
-from onnxchain.loaders.graph import attributes, editing, protos
-from onnxchain.loaders.graph.errors import InputError, listed, nearest
-from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.lists import as_list
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.weights import WeightStore
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, listed, nearest
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import attributes, edits
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.weights.store import WeightStore
 
 OP_TYPE = "Mark"
 DOMAINS = ("mmcv", "mmdeploy")
@@ -85,11 +86,11 @@ def strip_marks(graph: Graph, marks: Iterable[Mark], kept: Iterable[Mark] = ()) 
     for node in (mark.node for mark in marks):
         source, result = node.inputs[0], node.outputs[0]
         results[node] = result
-        editing.remove_node(node)
+        edits.remove_node(node)
         if node in kept_nodes:
-            editing.add_node(node.scope, "Identity", [source], [result])
+            edits.add_node(node.scope, "Identity", [source], [result])
         elif result:
-            editing.alias(result, source)
+            edits.alias(result, source)
             if not result.is_defined:
                 moved[result] = source
             elif not source.is_defined:

@@ -7,10 +7,10 @@ from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto
 
-from onnxchain.loaders.graph.ir import Node, Scope, Tensor
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.weights import WeightStore
-from onnxchain.loaders.graph.surgeon import is_surgeon_graph
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.graphsurgeon import is_surgeon_graph
+from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+from onnxchain.loaders.graph.weights.store import WeightStore
 
 
 class Mirror:

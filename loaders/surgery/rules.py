@@ -6,25 +6,24 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, StepError, nearest
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.analysis.auditing import Audit
-from onnxchain.loaders.graph.analysis.inference import Analysis, Assumptions
-from onnxchain.loaders.graph.conformance import new_type_conflict
-from onnxchain.loaders.graph.errors import InputError, StepError, nearest
-from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.lending import Loan
-from onnxchain.loaders.graph.lists import as_list
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.ordering import sorted_nodes
-from onnxchain.loaders.graph.patterns.dags import Dag
-from onnxchain.loaders.graph.patterns.matching import Match, Matcher
-from onnxchain.loaders.graph.patterns.replacements import TextReplacement
-from onnxchain.loaders.graph.patterns.rewriting import Rewriter, Tally
-from onnxchain.loaders.graph.patterns.syntax import parse_snippet
-from onnxchain.loaders.graph.patterns.texts import TextPattern
-from onnxchain.loaders.graph.patterns.trees import MatchResult, OpTypePattern, Tree
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
+from onnxchain.loaders.graph.analysis.value_info import Audit
+from onnxchain.loaders.graph.edit_session import Loan
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
+from onnxchain.loaders.graph.passes.checker import new_type_conflict, require_sound
 from onnxchain.loaders.graph.protos import type_text
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.rewriter.dag_pattern import Dag
+from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
+from onnxchain.loaders.graph.rewriter.pattern_rule import Rewriter, Tally
+from onnxchain.loaders.graph.rewriter.text_pattern import TextPattern
+from onnxchain.loaders.graph.rewriter.text_replacement import TextReplacement
+from onnxchain.loaders.graph.rewriter.text_syntax import parse_snippet
+from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, OpTypePattern, Tree
 from onnxchain.loaders.surgery.graph_pattern import GraphPattern
 
 

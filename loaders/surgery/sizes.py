@@ -8,11 +8,11 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph import editing
-from onnxchain.loaders.graph.analysis.dims import Dim, symbol_named, symbols_in
-from onnxchain.loaders.graph.analysis.inference import Analysis
-from onnxchain.loaders.graph.ir import Tensor
-from onnxchain.loaders.graph.ordering import sorted_nodes
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, symbol_named, symbols_in
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import Tensor
+from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
 
 
 def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
@@ -32,7 +32,7 @@ def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
             fact = analysis[tensor]
             sizes = fact.elements if fact.dtype == TensorProto.INT64 else None
             if sizes and fact.value is not None and all(_follows(size, axes) for size in sizes):
-                editing.set_output(node, position, editing.new_tensor(main, tensor.name))
+                edits.set_output(node, position, edits.new_tensor(main, tensor.name))
                 _define(tensor, sizes, fact.value.shape, axes)
             else:
                 outside.add(tensor)
@@ -46,12 +46,12 @@ def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[D
     scope = result.scope
 
     def constant(values: Sequence[int]) -> Tensor:
-        return editing.add_constant(
+        return edits.add_constant(
             scope, f"{result.name}_k", scope.index.weights.make_tensor(np.array(values, np.int64))
         )
 
     def apply(op: str, *operands: Tensor, **attributes: int) -> Tensor:
-        return editing.add_node(scope, op, operands, [editing.new_tensor(scope, result.name)], **attributes).outputs[0]
+        return edits.add_node(scope, op, operands, [edits.new_tensor(scope, result.name)], **attributes).outputs[0]
 
     def compute(size: Dim) -> Tensor:
         if isinstance(size, int):
@@ -63,4 +63,4 @@ def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[D
         return functools.reduce(functools.partial(apply, "Add"), terms)
 
     pieces = map(compute, sizes)
-    editing.add_node(scope, "Reshape", [apply("Concat", *pieces, axis=0), constant(shape)], [result])
+    edits.add_node(scope, "Reshape", [apply("Concat", *pieces, axis=0), constant(shape)], [result])

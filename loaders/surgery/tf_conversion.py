@@ -9,7 +9,7 @@ from typing import Any
 
 from onnx import ModelProto, checker
 
-from onnxchain.loaders.graph.errors import InputError, StepError, import_extra, listed, one_line
+from onnxchain.errors import InputError, StepError, import_extra, listed, one_line
 
 _OPSETS = range(7, 19)
 

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 from google.protobuf import message, text_format
 from onnx import ModelProto
 
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, nearest, one_line
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.errors import InputError, nearest, one_line
-from onnxchain.loaders.graph.lists import as_list
-from onnxchain.loaders.graph.storage.reading import require_file
+from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.loaders.surgery.tf_conversion import check_opset, convert, tensorflow, tf2onnx
 
 _PLUMBING = frozenset(

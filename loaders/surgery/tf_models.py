@@ -10,10 +10,10 @@ from typing import Any, ClassVar
 
 from onnx import ModelProto
 
+from onnxchain.errors import InputError, import_extra, nearest, one_line
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.errors import InputError, import_extra, nearest, one_line
-from onnxchain.loaders.graph.storage.reading import require_file
+from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.loaders.surgery.tf_conversion import check_opset, convert_function, tensorflow
 
 _OPSET = 17

@@ -8,7 +8,7 @@ import os
 import weakref
 from pathlib import Path
 
-from onnxchain.loaders.graph.storage.files import SourceFile, Span
+from onnxchain.loaders.graph.weights.file_ranges import SourceFile, Span
 
 
 class NoKeyError(Exception):

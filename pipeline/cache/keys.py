@@ -13,9 +13,9 @@ from onnxchain._lazy import is_built_in
 from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.comparators.sides import Side
 from onnxchain.comparators.verifying import TakeReference
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import Loader
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.scripts import InvokeFromScript
 from onnxchain.loaders.surgery.edit import EditGraph
 from onnxchain.pipeline.cache.code import Code

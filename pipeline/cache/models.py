@@ -16,9 +16,9 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.model import Graph, Origin
-from onnxchain.loaders.graph.storage.files import MOST_FILES_HELD, DataFile, SourceFile, Span
-from onnxchain.loaders.graph.storage.weights import LARGE, Weight, WeightStore
+from onnxchain.loaders.graph.graph import Graph, Origin
+from onnxchain.loaders.graph.weights.file_ranges import MOST_FILES_HELD, DataFile, SourceFile, Span
+from onnxchain.loaders.graph.weights.store import LARGE, Weight, WeightStore
 from onnxchain.pipeline.cache.hashing import Files, digest_of
 from onnxchain.pipeline.cache.store import Draft, Store
 

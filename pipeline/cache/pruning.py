@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxchain.loaders.graph.storage.staging import sweep_folder
+from onnxchain.loaders.graph.weights.atomic_write import sweep_folder
 from onnxchain.pipeline.byte_sizes import parse_size
 from onnxchain.pipeline.cache.store import ALIVE, locked, read_entry
 

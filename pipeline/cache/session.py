@@ -18,7 +18,7 @@ from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.sides import Side
 from onnxchain.loaders import hub
 from onnxchain.loaders.evaluation import StepLog
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, state_of
 from onnxchain.pipeline.cache.keys import Keys

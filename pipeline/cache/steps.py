@@ -11,8 +11,7 @@ from onnx import ModelProto
 
 from onnxchain.comparators.verifying import TakeReference
 from onnxchain.loaders.evaluation import StepLog, Upstream
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.summary import Size
+from onnxchain.loaders.graph.graph import Graph, Size
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.models import assemble, describe

@@ -56,7 +56,7 @@ def command(function: _Command) -> click.Command:
 
     @functools.wraps(function)
     def guarded(debug: bool, **arguments: Any) -> None:
-        from onnxchain.loaders.graph.errors import OnnxchainError, one_line
+        from onnxchain.errors import OnnxchainError, one_line
         from onnxchain.pipeline.display.terminal import complain, tracebacks
 
         try:

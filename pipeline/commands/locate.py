@@ -24,7 +24,7 @@ def locate(reference: str, candidate: str, max_memory: str, json_path: str | Non
     from onnxchain.comparators.locating.explaining import with_culprit
     from onnxchain.comparators.locating.tracing import memory_budget
     from onnxchain.comparators.results import CheckResult, Verdict
-    from onnxchain.loaders.graph.errors import BackendError
+    from onnxchain.errors import BackendError
     from onnxchain.pipeline.byte_sizes import parse_size
     from onnxchain.pipeline.display import terminal
     from onnxchain.pipeline.report import Report

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxchain.loaders.graph.errors import InputError
+from onnxchain.errors import InputError
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.declarations import step_names

@@ -16,8 +16,8 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from onnxchain import _lazy
+from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.base import Loader, Transform
-from onnxchain.loaders.graph.errors import InputError, nearest
 
 _GROUP = "onnxchain.steps"
 _PACKAGES = ("onnxchain.loaders", "onnxchain.comparators")

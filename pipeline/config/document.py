@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.errors import InputError, nearest
 
 MOST_VALUES = 200_000
 MOST_DEPTH = 50

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxchain.comparators.golden_files import golden_folder
-from onnxchain.loaders.graph.errors import InputError, nearest
-from onnxchain.loaders.graph.storage.reading import require_file
+from onnxchain.errors import InputError, nearest
+from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Stored

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from onnxchain.errors import nearest
 from onnxchain.loaders import hub
-from onnxchain.loaders.graph.errors import nearest
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.variables import Variables
 

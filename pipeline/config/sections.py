@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from onnxchain.errors import nearest
 from onnxchain.loaders import hub
-from onnxchain.loaders.graph.errors import nearest
-from onnxchain.loaders.graph.storage.reading import require_file
+from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.binding import Binder

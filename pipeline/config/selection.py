@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from onnxchain.loaders.graph.errors import InputError, listed
+from onnxchain.errors import InputError, listed
 from onnxchain.pipeline.config.chains import Config, steps_behind
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.report import labelled

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePath
 
-from onnxchain.loaders.graph.errors import nearest
+from onnxchain.errors import nearest
 from onnxchain.pipeline.config.document import MOST_DEPTH, MOST_VALUES, Entry
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")

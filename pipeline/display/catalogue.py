@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 
-from onnxchain.loaders.graph.errors import InputError, nearest
+from onnxchain.errors import InputError, nearest
 from onnxchain.pipeline.config.declarations import Parameter, field_docs, find_step, parameters, step_names
 from onnxchain.pipeline.display.terminal import say, table
 from onnxchain.runners.registry import backend_names, backend_type

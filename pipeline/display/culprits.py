@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnxchain.comparators.culprits import Culprit
-from onnxchain.loaders.graph.errors import listed
+from onnxchain.errors import listed
 from onnxchain.pipeline.display.terminal import say, table
 
 _MOST_DIFFERENCES, _MOST_LAYERS = 8, 8

@@ -11,9 +11,9 @@ from typing import Any, Generic, TypeVar
 from onnxchain.comparators.baseline import record
 from onnxchain.comparators.checking import Recorder
 from onnxchain.comparators.results import CheckResult, verdict_of
+from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.evaluation import Evaluation, StepLog, StepRecord, Upstream
-from onnxchain.loaders.graph.errors import OnnxchainError
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
 from onnxchain.pipeline.config.chains import Model

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Check

@@ -12,7 +12,7 @@ from onnxchain.comparators.checking import Criteria, Recorder, check
 from onnxchain.comparators.goldens import check_golden
 from onnxchain.comparators.results import CheckResult, Verdict
 from onnxchain.comparators.sides import Side
-from onnxchain.loaders.graph.model import Graph
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.pipeline.config.checks import Check, Stored
 from onnxchain.runners.feeds import model_inputs
 from onnxchain.runners.sizing import dimension_names

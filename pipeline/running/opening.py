@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from onnxchain.errors import InputError, OnnxchainError
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.errors import InputError, OnnxchainError
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.validation import require_sound
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.checker import require_sound
 
 
 def open_source(evaluation: Evaluation, source: object, name: object) -> Graph:

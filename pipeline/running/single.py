@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 
+from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.evaluation import Evaluation, StepLog
-from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.pipeline.config.chains import Config, Model
 from onnxchain.pipeline.report import ModelResult, Report
 

@@ -12,7 +12,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
-from onnxchain.loaders.graph.errors import OnnxchainError, import_extra, one_line
+from onnxchain.errors import OnnxchainError, import_extra, one_line
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.cache.store import Store
 from onnxchain.pipeline.config.chains import Config, Model, steps_behind

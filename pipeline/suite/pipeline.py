@@ -12,8 +12,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.errors import InputError
 from onnxchain.pipeline.cache import pruning
 from onnxchain.pipeline.cache.session import CachingBench
 from onnxchain.pipeline.cache.store import Store, running

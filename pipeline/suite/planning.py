@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from onnxchain.errors import OnnxchainError
 from onnxchain.loaders import hub
-from onnxchain.loaders.graph.errors import OnnxchainError
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.session import CachingBench

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from onnxchain.loaders.graph.errors import OnnxchainError
+from onnxchain.errors import OnnxchainError
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.selection import narrow, unchecked
 from onnxchain.pipeline.report import Report, labelled

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnxchain.loaders.graph.errors import OnnxchainError
+from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.loading import OnnxFromPath
 from onnxchain.pipeline.cache.models import assemble, describe
 from onnxchain.pipeline.cache.session import CachingBench

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.errors import InputError
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.handoff import handoff
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.handoff import handoff
 from onnxchain.loaders.metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_timeout
 from onnxchain.runners.feeds import Feed, model_inputs

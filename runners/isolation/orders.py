@@ -10,8 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.errors import InputError
 from onnxchain.runners.base import Backend
 from onnxchain.runners.onnxrt import OnnxrtBackend
 from onnxchain.runners.packing import pack

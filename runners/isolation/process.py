@@ -16,7 +16,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
-from onnxchain.loaders.graph.errors import BackendError, InputError
+from onnxchain.errors import BackendError, InputError
 from onnxchain.runners.isolation import worker
 from onnxchain.runners.isolation.channel import Channel
 

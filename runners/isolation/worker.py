@@ -18,7 +18,7 @@ from typing import Any
 
 def serve(connection: socket.socket, load: Callable[[Any], tuple[Any, Any]]) -> None:
     """Answer requests until told to stop. `load` gives an active runner, and what the parent is to know of it."""
-    from onnxchain.loaders.graph.errors import OnnxchainError, one_line
+    from onnxchain.errors import OnnxchainError, one_line
     from onnxchain.runners.isolation.channel import Channel
 
     channel, runner = Channel(connection), None
@@ -46,7 +46,7 @@ def _load(order: dict[str, Any]) -> tuple[Any, str | None]:
     if order["bare"]:
         runner: Any = _BareOnnxrt(order)
         return runner, runner.version
-    from onnxchain.loaders.graph.storage.reading import read_model
+    from onnxchain.loaders.graph.io.reader import read_model
 
     sys.path += [entry for entry in order["sys_path"] if entry not in sys.path]
     try:
@@ -71,7 +71,7 @@ class _BareOnnxrt:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
-        from onnxchain.loaders.graph.errors import one_line
+        from onnxchain.errors import one_line
         from onnxchain.runners.ort_session import open_session
 
         options, model, home = order["options"], Path(order["model"]).read_bytes(), os.getcwd()

@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
+from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.errors import BackendError, InputError
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.fingerprint import fingerprint
-from onnxchain.loaders.graph.storage.reading import require_file
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.fingerprint import fingerprint
+from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.feeds import Feed
 from onnxchain.runners.trt import library

@@ -8,8 +8,8 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.errors import InputError
 from onnxchain.runners.trt import library
 from onnxchain.runners.trt.profiles import Profile
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxchain.errors import BackendError, import_extra
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.errors import BackendError, import_extra
 
 
 def runtime() -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from onnxchain.loaders.graph.errors import BackendError, InputError, import_extra, one_line
+from onnxchain.errors import BackendError, InputError, import_extra, one_line
 
 _log = logging.getLogger(__name__)
 _STANDARD, _RTX = "tensorrt", "tensorrt_rtx"

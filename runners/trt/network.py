@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from onnxchain.arguments import as_list
+from onnxchain.errors import BackendError, InputError, one_line
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
-from onnxchain.loaders.graph.errors import BackendError, InputError, one_line
-from onnxchain.loaders.graph.lists import as_list
-from onnxchain.loaders.graph.model import Graph
-from onnxchain.loaders.graph.storage.handoff import handoff
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.handoff import handoff
 from onnxchain.runners.trt import cuda, library
 
 Network: TypeAlias = tuple[Any, Any, Any]

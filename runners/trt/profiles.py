@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from onnxchain.loaders.graph.errors import BackendError, InputError, nearest
+from onnxchain.errors import BackendError, InputError, nearest
 from onnxchain.runners.feeds import Feed, fits
 
 _log = logging.getLogger(__name__)

@@ -10,9 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.errors import BackendError, InputError, listed
 from onnxchain.loaders.metadata import TensorMetadata
 from onnxchain.runners.base import BaseRunner, needs_no_copies
 from onnxchain.runners.trt import cuda, library

@@ -21,7 +21,7 @@ from onnxchain import (
 )
 from onnxchain.comparators.locating import explaining
 from onnxchain.comparators.locating.parts import Cutter
-from onnxchain.loaders.graph.errors import BackendError
+from onnxchain.errors import BackendError
 from onnxchain.loaders.sources import to_graph
 from support import DEMO, ROOT, load_script, noise, parse
 

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 import onnxchain as oc
-from onnxchain.loaders.graph import editing
+from onnxchain.loaders.graph.ir import edits
 from support import DEMO, command, parse, save
 
 MODEL = "g (float[n, 4] x) => (float[n, 4] y) { y = Softmax<axis = 1>(x) }"
@@ -14,7 +14,7 @@ class Break(oc.Transform):
     copy: bool | None = None
 
     def transform(self, graph):
-        editing.set_attribute(next(graph.nodes()), "axis", 0)
+        edits.set_attribute(next(graph.nodes()), "axis", 0)
 
 
 def test_a_right_model_is_handed_on_and_its_source_is_read_once(tmp_path):

@@ -70,7 +70,7 @@ def test_external_data_goes_where_it_is_told(tmp_path, options, files):
 
 
 def test_external_data_is_used_by_itself_past_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxchain.loaders.graph.storage.writing.PROTOBUF_LIMIT", 20_000)
+    monkeypatch.setattr("onnxchain.loaders.graph.io.writer.PROTOBUF_LIMIT", 20_000)
     oc.SaveOnnx(model(), tmp_path / "m.onnx").run()
     assert listing(tmp_path) == ["m.onnx", "m.onnx.data"]
 

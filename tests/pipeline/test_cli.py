@@ -100,7 +100,7 @@ def test_steps_lists_and_describes():
 
 def test_inspect_reads_no_weight(tmp_path, monkeypatch):
     path = graph(tmp_path / "m.onnx", "y = Relu(x)", spare=noise(64, 64))
-    monkeypatch.delattr("onnxchain.loaders.graph.storage.files.Span.read")
+    monkeypatch.delattr("onnxchain.loaders.graph.weights.file_ranges.Span.read")
     result = command("inspect", path, "--json", tmp_path / "r.json")
     found = json.loads((tmp_path / "r.json").read_text())
     assert found["weights"] == [{"name": "spare", "type": "float32", "shape": [64, 64], "bytes": 16384}]

@@ -23,7 +23,7 @@ from onnxchain import (
     TrtBackend,
     TrtRunner,
 )
-from onnxchain.loaders.graph.storage.fingerprint import fingerprint
+from onnxchain.loaders.graph.io.fingerprint import fingerprint
 from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.cache_folder import cache_folder
 from onnxchain.runners.trt import cuda, library

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 
 from onnx import TensorProto, helper
 
-from onnxchain.loaders.graph.analysis.dims import Dim, Symbols
-from onnxchain.loaders.graph.analysis.facts import UNKNOWN, Call, Fact, normal_axis
-from onnxchain.loaders.graph.ir import Scope
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols
+from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, Call, Fact, normal_axis
+from onnxchain.loaders.graph.ir.core import Scope
 
 Walk = Callable[[Scope, Sequence[Fact]], list[Fact]]
 """Analyses a subgraph, given what is known of its inputs, and returns what is known of its outputs."""

@@ -13,8 +13,8 @@ from collections.abc import Callable, Sequence
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.dims import Dim, Shape, Symbols, divide_exactly, product
-from onnxchain.loaders.graph.analysis.facts import Call, Fact, NotKnownError, normal_axis
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, Symbols, divide_exactly, product
+from onnxchain.loaders.graph.analysis.tensor_info import Call, Fact, NotKnownError, normal_axis
 
 Rule = Callable[[Call], Fact]
 OPEN_END = 2**31 - 1

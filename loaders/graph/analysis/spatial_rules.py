@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from onnxchain.loaders.graph.analysis.dims import Dim, Shape
-from onnxchain.loaders.graph.analysis.facts import Call, NotKnownError
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape
+from onnxchain.loaders.graph.analysis.tensor_info import Call, NotKnownError
 
 Correction = Callable[[Call, Shape], Shape]
 

@@ -11,9 +11,9 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.dims import Dim, Symbols, divide_exactly, product
-from onnxchain.loaders.graph.analysis.facts import Call, Fact, NotKnownError
-from onnxchain.loaders.graph.analysis.kernels import MOVERS
+from onnxchain.loaders.graph.analysis.numpy_kernels import MOVERS
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, divide_exactly, product
+from onnxchain.loaders.graph.analysis.tensor_info import Call, Fact, NotKnownError
 from onnxchain.loaders.graph.dtypes import Array
 
 MOST_ELEMENTS = 64

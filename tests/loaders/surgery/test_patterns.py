@@ -5,8 +5,8 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from onnxchain import Graph, GraphMatcher, GraphPattern, InputError, OnnxFromPath, OpTypePattern as Op
-from onnxchain.loaders.graph.patterns.template import OpSet
-from onnxchain.loaders.graph.patterns.trees import Tree
+from onnxchain.loaders.graph.rewriter.pattern import OpSet
+from onnxchain.loaders.graph.rewriter.tree_pattern import Tree
 from support import SHARED, names, needs_shared, parse, save
 
 PEERS = SHARED / "peer-models" / "graphsurgeon"

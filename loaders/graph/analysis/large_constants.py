@@ -1,0 +1,74 @@
+"""The values of constant tensors, read or computed when they are first needed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.weights.store import WeightStore
+
+_LITERAL_TYPES = {"value_float": TensorProto.FLOAT, "value_int": TensorProto.INT64, "value_string": TensorProto.STRING}
+
+
+def literal(node: Node) -> TensorProto | None:
+    """The tensor that a Constant node holds, unless it is sparse."""
+    if node.op != "Constant" or len(node.proto.attribute) != 1:
+        return None
+    attribute = node.proto.attribute[0]
+    if attribute.name == "value":
+        return attribute.t
+    dtype, value = _LITERAL_TYPES.get(attribute.name.removesuffix("s")), helper.get_attribute_value(attribute)
+    if dtype is None:
+        return None
+    is_list = isinstance(value, list)
+    return helper.make_tensor("", dtype, [len(value)] if is_list else [], value if is_list else [value])
+
+
+def stored_value(tensor: Tensor) -> TensorProto | None:
+    """The message that holds a tensor's fixed value, as an initializer or in a Constant node."""
+    if tensor.producer is not None:
+        return literal(tensor.producer)
+    return None if tensor.is_fed else tensor.initializer
+
+
+class LargeConstants:
+    """Large results wait to be computed until someone asks, and then go to disk."""
+
+    def __init__(self, weights: WeightStore, compute: Callable[[Node], list[Array]]) -> None:
+        self._weights = weights
+        self._compute = compute
+        self._pending: set[Tensor] = set()
+        self._done: dict[Tensor, TensorProto] = {}
+
+    def postpone(self, tensor: Tensor) -> None:
+        self._done.pop(tensor, None)
+        self._pending.add(tensor)
+
+    def keep(self, tensor: Tensor, value: Array) -> None:
+        self._pending.discard(tensor)
+        self._done[tensor] = self._weights.make_tensor(value)
+
+    def forget(self, tensor: Tensor) -> None:
+        self._pending.discard(tensor)
+        self._done.pop(tensor, None)
+
+    def message(self, tensor: Tensor) -> TensorProto:
+        """A new message with a tensor's value."""
+        needed = [tensor]
+        while needed:
+            node = needed[-1].producer
+            if needed[-1] not in self._pending or node is None:
+                needed.pop()
+            elif waiting := [source for source in node.inputs if source in self._pending]:
+                needed += waiting
+            else:
+                for output, value in zip(filter(None, node.outputs), self._compute(node), strict=True):
+                    self.keep(output, np.asarray(value))
+        found = self._done.get(tensor) or stored_value(tensor)
+        assert found is not None, f"{tensor} is not constant"
+        return protos.clone(found)

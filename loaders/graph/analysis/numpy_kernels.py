@@ -1,0 +1,199 @@
+"""Ops that numpy computes to the bit as any backend does, and much sooner than one can be started.
+
+A kernel raises `NotKnownError` for a case that it leaves to the backend, and another error for a node that is wrong.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import numpy_helper
+
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.analysis.tensor_info import Call, NotKnownError, normal_axis
+from onnxchain.loaders.graph.dtypes import Array
+
+Kernel = Callable[[Call], Any]
+
+
+def _data(call: Call, position: int = 0) -> Array:
+    """An input that is only moved about, so that its elements may be symbols."""
+    value = call.inputs[position].value
+    if value is None:
+        raise NotKnownError
+    return value
+
+
+def _reshape(call: Call) -> Array:
+    data, sizes = _data(call), call.ints(1, "shape")
+    if min(sizes, default=0) < -1:
+        raise ValueError(f"{sizes} is not a shape")
+    if not call.node.attribute("allowzero"):
+        sizes = [size or data.shape[axis] for axis, size in enumerate(sizes)]
+    return data.reshape(sizes)
+
+
+def _squeeze(call: Call) -> Array:
+    axes = call.ints(1, "axes")
+    if call.has(1) and not axes:
+        raise NotKnownError  # backends read an empty list in two ways
+    return np.squeeze(_data(call), tuple(axes) or None)
+
+
+def _flatten(call: Call) -> Array:
+    data, axis = _data(call), call.node.attribute("axis", 1)
+    return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
+
+
+def _concat(call: Call) -> Array:
+    _require_one_type(call, 0)
+    return np.concatenate([_data(call, i) for i in range(len(call.inputs))], call.node.attribute("axis", 1))
+
+
+def _slice(call: Call) -> Array:
+    data, starts, ends = _data(call), call.ints(1, "starts"), call.ints(2, "ends")
+    axes = call.ints(3, "axes") or range(len(starts))
+    index = [slice(None)] * data.ndim
+    for axis, start, end, step in zip(axes, starts, ends, call.ints(4) or [1] * len(starts), strict=True):
+        if step < 0 and (start < -data.shape[axis] or end >= 2**31 - 1):
+            raise NotKnownError  # ONNX clamps these in another way than Python
+        index[normal_axis(axis, data.ndim)] = slice(start, end, step)
+    return data[tuple(index)]
+
+
+def _expand(call: Call) -> Array:
+    data = _data(call)
+    return np.broadcast_to(data, np.broadcast_shapes(data.shape, tuple(call.ints(1))))
+
+
+def _tile(call: Call) -> Array:
+    if call.opset < 6 or len(call.ints(1)) != _data(call).ndim:
+        raise NotKnownError
+    return np.tile(_data(call), call.ints(1))
+
+
+def _constant_of_shape(call: Call) -> Array:
+    fill = call.node.attribute("value")
+    value = np.zeros((), np.float32) if fill is None else numpy_helper.to_array(fill).reshape(())
+    return np.broadcast_to(value, call.ints(0))
+
+
+def _range(call: Call) -> Array:
+    (start,), (limit,), (delta,) = (call.ints(position) for position in range(3))
+    return np.arange(start, limit, delta, dtype=call.value(0).dtype)
+
+
+def _cast(call: Call) -> Array:
+    value = call.value(0)
+    to = call.node.attribute("to") if call.node.op_type == "Cast" else call.inputs[1].dtype
+    if not isinstance(to, int) or not dtypes.is_known(to):
+        raise NotKnownError
+    source, target = value.dtype, dtypes.to_numpy(to)
+    if source == target:
+        return value
+    if not (_is_native(source) and _is_native(target)) or (target == np.float16 and source != np.float32):
+        raise NotKnownError
+    if source.kind == "f" and target.kind in "iu":
+        whole, limits = np.trunc(value.astype(np.float64)), np.iinfo(target)
+        if not np.all((whole >= limits.min) & (whole < float(limits.max + 1))):
+            raise ValueError(f"a value does not fit {target}, and what comes of that depends on the backend")
+    return value.astype(target)
+
+
+def _where(call: Call) -> Array:
+    _require_one_type(call, 1)
+    return np.where(call.value(0), _data(call, 1), _data(call, 2))
+
+
+def _elementwise(function: Callable[..., Any], kinds: str) -> Kernel:
+    def kernel(call: Call) -> Any:
+        values = [call.value(position) for position in range(len(call.inputs))]
+        # Before opset 7, broadcasting followed an `axis` attribute.
+        if call.node.attribute("broadcast") or not _is_native(values[0].dtype) or values[0].dtype.kind not in kinds:
+            raise NotKnownError
+        _require_one_type(call, 0)
+        return function(*values)
+
+    return kernel
+
+
+def _divide(a: Array, b: Array) -> Any:
+    if a.dtype.kind == "f":
+        return a / b
+    _require_divisible(a, b)
+    return (a - np.fmod(a, b)) // b
+
+
+def _mod(call: Call) -> Any:
+    a, b = call.value(0), call.value(1)
+    if a.dtype.kind not in "iu":
+        raise NotKnownError
+    _require_one_type(call, 0)
+    _require_divisible(a, b)
+    return np.fmod(a, b) if call.node.attribute("fmod") else np.mod(a, b)
+
+
+def _require_divisible(a: Array, b: Array) -> None:
+    """These two cases kill the process that a backend runs in."""
+    if not b.all() or (a.dtype.kind == "i" and np.any((a == np.iinfo(a.dtype).min) & (b == -1))):
+        raise ZeroDivisionError("an integer division by zero, or one that overflows")
+
+
+def _require_one_type(call: Call, first: int) -> None:
+    if len({fact.dtype for fact in call.inputs[first:]}) > 1:
+        raise ValueError("its inputs differ in type")
+
+
+def _is_native(dtype: np.dtype[Any]) -> bool:
+    return dtype.isbuiltin != 2 and dtype.kind in "biuf"
+
+
+MOVERS: dict[str, Kernel] = {
+    "Concat": _concat,
+    "Expand": _expand,
+    "Flatten": _flatten,
+    "Gather": lambda call: np.take(_data(call), call.value(1), call.node.attribute("axis", 0)),
+    "Identity": _data,
+    "Reshape": _reshape,
+    "Slice": _slice,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": lambda call: np.transpose(_data(call), call.node.attribute("perm")),
+    "Unsqueeze": lambda call: np.expand_dims(_data(call), tuple(call.ints(1, "axes"))),
+    "Where": _where,
+}
+"""Kernels that only pick and arrange elements, and so work on symbols too."""
+
+KERNELS: dict[str, Kernel] = MOVERS | {
+    "Abs": _elementwise(np.abs, "iuf"),
+    "Add": _elementwise(np.add, "iuf"),
+    "And": _elementwise(np.logical_and, "b"),
+    "Cast": _cast,
+    "CastLike": _cast,
+    "Ceil": _elementwise(np.ceil, "f"),
+    "ConstantOfShape": _constant_of_shape,
+    "Div": _elementwise(_divide, "iuf"),
+    "Equal": _elementwise(np.equal, "biuf"),
+    "Floor": _elementwise(np.floor, "f"),
+    "Greater": _elementwise(np.greater, "iuf"),
+    "GreaterOrEqual": _elementwise(np.greater_equal, "iuf"),
+    "Less": _elementwise(np.less, "iuf"),
+    "LessOrEqual": _elementwise(np.less_equal, "iuf"),
+    "Max": _elementwise(lambda *values: functools.reduce(np.maximum, values), "iu"),
+    "Min": _elementwise(lambda *values: functools.reduce(np.minimum, values), "iu"),
+    "Mod": _mod,
+    "Mul": _elementwise(np.multiply, "iuf"),
+    "Neg": _elementwise(np.negative, "if"),
+    "Not": _elementwise(np.logical_not, "b"),
+    "Or": _elementwise(np.logical_or, "b"),
+    "Range": _range,
+    "Sqrt": _elementwise(np.sqrt, "f"),
+    "Sub": _elementwise(np.subtract, "iuf"),
+}
+
+GROWING = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
+"""Kernels whose result can be huge though their inputs are tiny."""

@@ -1,0 +1,109 @@
+"""Output types as ONNX infers them or, for its own ops, ONNX Runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+
+from onnx import FunctionProto, ModelProto, NodeProto, TypeProto, helper, numpy_helper, shape_inference
+from onnx.checker import ValidationError
+from onnx.defs import OpSchema
+
+from onnxchain.loaders.graph import ort, protos
+from onnxchain.loaders.graph.analysis.constant_evaluation import anonymous, lone_node_model
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim
+from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, Call, Fact
+from onnxchain.loaders.graph.graph import Graph
+
+_MOST_ELEMENTS = 1024
+_RUNTIME_DOMAINS = ("", "com.microsoft", "ai.onnx.ml")
+Types = dict[str, TypeProto]
+
+
+class BorrowedInference:
+    """Asks once for each combination of op, attributes and input types."""
+
+    def __init__(self, graph: Graph, ask_runtime: bool, analyse_call: Callable[[ModelProto], Types]) -> None:
+        """`analyse_call` finds the types of a model whose one node calls a local function."""
+        self._analyse_call = analyse_call
+        self._runtime_domains = _RUNTIME_DOMAINS if ask_runtime else ()
+        self._opsets = graph.opsets
+        self._functions = {(f.domain, f.name, f.overload): f for f in graph.header.functions}
+        self._answers: dict[Hashable, Types] = {}
+
+    def defines(self, node: NodeProto) -> bool:
+        """Whether the node calls one of the model's own functions."""
+        return (node.domain, node.op_type, node.overload) in self._functions
+
+    def infer(self, call: Call, schema: OpSchema | None) -> list[Fact]:
+        if not all(fact.is_typed for position, fact in enumerate(call.inputs) if call.has(position)):
+            return [UNKNOWN] * len(call.node.outputs)
+        # Sizes are renamed in the order in which they appear, so that like layers ask the same question.
+        names: dict[Dim, str] = {}
+        model = lone_node_model(anonymous(call), self._opsets)
+        for name, fact in zip(model.graph.node[0].input, call.inputs, strict=True):
+            if fact.constant and fact.value is not None and fact.value.size <= _MOST_ELEMENTS and fact.value.ndim <= 1:
+                model.graph.initializer.append(numpy_helper.from_array(fact.value, name))
+            if name:
+                kind = fact.to_type(lambda dim: names.setdefault(dim, f"size#{len(names)}"))
+                model.graph.input.append(helper.make_value_info(name, kind))
+        question = model.SerializeToString()
+        if question not in self._answers:
+            self._answers[question] = self._ask(model, schema)
+        types, sizes = self._answers[question], {name: dim for dim, name in names.items()}
+
+        def symbol(name: str) -> Dim:
+            return sizes[name] if name in sizes else call.symbols.fresh()
+
+        outputs = model.graph.node[0].output
+        return [Fact.from_type(types[name], symbol) if name in types else UNKNOWN for name in outputs]
+
+    def _ask(self, model: ModelProto, schema: OpSchema | None) -> Types:
+        node, graph = model.graph.node[0], model.graph
+        if self.defines(node):
+            model.functions.extend(self._called_by(node))
+            return self._analyse_call(_without_defaults(model))
+        infers = schema is not None and schema.has_type_and_shape_inference_function
+        try:
+            if schema and not infers and not node.domain:
+                inferred = shape_inference.infer_shapes(model, data_prop=True).graph
+                return {i.name: i.type for i in (*inferred.value_info, *inferred.output) if i.HasField("type")}
+            if schema and infers:
+                types = {info.name: info.type for info in graph.input}
+                data = {tensor.name: tensor for tensor in graph.initializer}
+                return shape_inference.infer_node_outputs(schema, node, types, data, None, list(model.opset_import))
+        except (shape_inference.InferenceError, ValidationError, IndexError, RuntimeError, ValueError):
+            return {}
+        return _ask_runtime(model) if node.domain in self._runtime_domains else {}
+
+    def _called_by(self, node: NodeProto) -> list[FunctionProto]:
+        found: dict[Hashable, FunctionProto] = {}
+        pending = [node]
+        while pending:
+            caller = pending.pop()
+            key = (caller.domain, caller.op_type, caller.overload)
+            if key in self._functions and key not in found:
+                found[key] = self._functions[key]
+                pending += protos.walk_nodes(found[key].node)
+        return list(found.values())
+
+
+def _without_defaults(model: ModelProto) -> ModelProto:
+    """Its initializers become constants, by no longer being inputs."""
+    stored = {tensor.name for tensor in model.graph.initializer}
+    fed = [info for info in model.graph.input if info.name not in stored]
+    model.graph.ClearField("input")
+    model.graph.input.extend(fed)
+    return model
+
+
+def _ask_runtime(model: ModelProto) -> Types:
+    """ONNX Runtime shows what it infers only through the outputs of a session."""
+    if model.graph.node[0].domain:
+        for opset in model.opset_import:
+            opset.version = opset.version if opset.domain else min(opset.version, 21)
+    try:
+        outputs = ort.plain_session(_without_defaults(model).SerializeToString()).get_outputs()
+    except Exception:  # it has no such op, or no kernel for these types
+        return {}
+    # An empty shape stands both for a scalar and for an unknown rank.
+    return {o.name: helper.make_tensor_type_proto(ort.element_type(o.type), o.shape or None) for o in outputs}

@@ -1,0 +1,47 @@
+"""Comparing shapes that are partly unknown.
+
+None is an unknown rank. None, a negative number or a name is an unknown dimension.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from onnxchain.errors import InputError
+
+_Dim: TypeAlias = int | str | None
+
+
+def merge_shapes(shape1: Sequence[_Dim] | None, shape2: Sequence[_Dim] | None) -> list[_Dim] | None:
+    """What two shapes of one tensor say together: a size beats a name, which beats nothing. They must agree."""
+    if shape1 is None or shape2 is None:
+        known = shape2 if shape1 is None else shape1
+        return None if known is None else list(known)
+    if not are_shapes_compatible(shape1, shape2):
+        raise InputError(f"the shapes {list(shape1)} and {list(shape2)} contradict each other.")
+    return [max(pair, key=_knowledge) for pair in zip(shape1, shape2, strict=True)]
+
+
+def are_shapes_compatible(src: Sequence[_Dim] | None, dest: Sequence[_Dim] | None) -> bool:
+    """Whether one tensor could have both shapes."""
+    if src is None or dest is None:
+        return True
+    return len(src) == len(dest) and all(
+        one == other or not (_is_size(one) and _is_size(other)) for one, other in zip(src, dest, strict=True)
+    )
+
+
+def are_shapes_equal(src: Sequence[_Dim] | None, dest: Sequence[_Dim] | None) -> bool:
+    """Whether two shapes say the same. None and -1 do, and a name equals only itself."""
+    if src is None or dest is None:
+        return src is dest
+    return [dim if _knowledge(dim) else None for dim in src] == [dim if _knowledge(dim) else None for dim in dest]
+
+
+def _is_size(dim: _Dim) -> bool:
+    return dim is not None and not isinstance(dim, str) and dim >= 0
+
+
+def _knowledge(dim: _Dim) -> int:
+    return 2 if _is_size(dim) else int(isinstance(dim, str) and dim != "")

@@ -1,0 +1,152 @@
+"""What is known of one tensor, and of one node's inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import cast
+
+from onnx import TypeProto
+
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, Symbols
+from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.protos import without_shapes
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Fact:
+    """What holds for a tensor on every input that the model runs on."""
+
+    dtype: int = 0
+    """The element type, or 0 if it is unknown or this is no tensor."""
+    shape: Shape | None = None
+    """None if not even the rank is known."""
+    value: Array | None = None
+    """The elements, if they are few. Unless it is constant, an array of `Dim` objects."""
+    constant: bool = False
+    container: TypeProto | None = None
+    """The type of a sequence, map or optional."""
+
+    @classmethod
+    def of(cls, value: Array) -> Fact:
+        return cls(dtypes.from_numpy(value.dtype), value.shape, value, constant=True)
+
+    @classmethod
+    def from_type(cls, proto: TypeProto, symbol: Callable[[str], Dim]) -> Fact:
+        """`symbol` gives the size that a name stands for. The name is empty where there is none."""
+        kind = proto.WhichOneof("value")
+        if kind != "tensor_type":
+            return cls(container=proto if kind else None)
+        tensor = proto.tensor_type
+        dtype = tensor.elem_type if dtypes.is_known(tensor.elem_type) else 0
+        if not tensor.HasField("shape"):
+            return cls(dtype)
+        dims = tensor.shape.dim
+        return cls(
+            dtype,
+            tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else symbol(d.dim_param) for d in dims),
+        )
+
+    def to_type(self, name: Callable[[Dim], str] = str) -> TypeProto:
+        if self.container is not None:
+            return self.container
+        proto = TypeProto()
+        if self.dtype:
+            proto.tensor_type.elem_type = self.dtype
+            if self.shape is not None:
+                proto.tensor_type.shape.SetInParent()
+                for dim in self.shape:
+                    if isinstance(dim, int):
+                        proto.tensor_type.shape.dim.add(dim_value=dim)
+                    else:
+                        proto.tensor_type.shape.dim.add(dim_param=name(dim))
+        return proto
+
+    def without_value(self) -> Fact:
+        return Fact(self.dtype, self.shape, container=self.container)
+
+    def type_alone(self) -> Fact:
+        return Fact(self.dtype) if self.container is None else Fact(container=without_shapes(self.container))
+
+    @property
+    def is_typed(self) -> bool:
+        return bool(self.dtype) or self.container is not None
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
+            return None
+        return cast("tuple[int, ...]", self.shape)
+
+    @property
+    def nbytes(self) -> int | None:
+        shape = self.static_shape
+        return dtypes.byte_size(self.dtype, shape) if shape is not None and self.dtype else None
+
+    @property
+    def elements(self) -> list[Dim] | None:
+        """The values of a small integer tensor, flattened."""
+        if self.value is None or not dtypes.is_integer(dtypes.to_numpy(self.dtype)):
+            return None
+        return cast("list[Dim]", self.value.ravel().tolist())
+
+
+UNKNOWN = Fact()
+
+
+class NotKnownError(Exception):
+    """A rule needs more than is known."""
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A node with what is known of its inputs. Asking for what is not known raises `NotKnownError`."""
+
+    node: Node
+    inputs: list[Fact]
+    opset: int
+    symbols: Symbols
+
+    def has(self, position: int) -> bool:
+        return position < len(self.inputs) and bool(self.node.inputs[position])
+
+    def note_sizes(self, sizes: Iterable[Dim]) -> None:
+        """Learn that these are not negative, unless the node is in a subgraph, which may never run."""
+        if self.node.scope.owner is None:
+            self.symbols.note_sizes(sizes)
+
+    def shape(self, position: int) -> Shape:
+        shape = self.inputs[position].shape
+        if shape is None:
+            raise NotKnownError
+        return shape
+
+    def value(self, position: int) -> Array:
+        """The value of a small constant."""
+        fact = self.inputs[position]
+        if fact.value is None or not fact.constant:
+            raise NotKnownError
+        return fact.value
+
+    def dims(self, position: int, attribute: str = "") -> list[Dim]:
+        """A list that older opsets give as an attribute. It is empty if it is given in neither way."""
+        if not self.has(position):
+            return list(self.node.attribute(attribute, []))
+        elements = self.inputs[position].elements
+        if elements is None:
+            raise NotKnownError
+        return elements
+
+    def ints(self, position: int, attribute: str = "") -> list[int]:
+        dims = self.dims(position, attribute)
+        if not all(isinstance(dim, int) for dim in dims):
+            raise NotKnownError
+        return cast("list[int]", dims)
+
+
+def normal_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} is out of range for rank {rank}")
+    return axis % rank

@@ -1,1 +1,0 @@
-"""Conversion from float32 to float16: what does not fit, what therefore stays, and the change itself."""

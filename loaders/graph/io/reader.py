@@ -1,0 +1,198 @@
+"""Reading a model without its weights."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import re
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from onnxchain.errors import InputError, nearest, one_line
+from onnxchain.loaders.graph import dtypes, protos
+from onnxchain.loaders.graph.graph import Graph, Origin
+from onnxchain.loaders.graph.io import wire_format
+from onnxchain.loaders.graph.weights.file_ranges import MOST_FILES_HELD, DataFile, SourceFile, Span
+from onnxchain.loaders.graph.weights.store import (
+    DOUBLE_DATA,
+    FLOAT_DATA,
+    LARGE,
+    RAW_DATA,
+    TOKEN_PREFIX,
+    Weight,
+    WeightStore,
+    external_entries,
+)
+
+_TYPE_OF_PACKED = {FLOAT_DATA: TensorProto.FLOAT, DOUBLE_DATA: TensorProto.DOUBLE}
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the model with `git lfs pull`",
+    b"<ir_version": "the text of one. Convert it with onnx.parser.parse_model",
+    b"<": "an HTML or XML page. Download the file itself, not the page about it",
+    b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export or unpack the model first",
+    b"\x80\x02": "a pickle, such as a PyTorch checkpoint. Export the model with torch.onnx.export",
+    b"\x80\x04": "a pickle. Export the model to ONNX first",
+}
+
+
+def read_model(path: Path, external_data_dir: Path | None = None, ignore_external_data: bool = False) -> Graph:
+    """The model in a file, with its large tensors left where they are."""
+    require_file(path)
+    weights = WeightStore()
+    try:
+        file = SourceFile(path)
+        if not file.size:
+            raise InputError(f"{path} is empty, not an ONNX model.")
+        with file.opened() as descriptor, mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as buffer:
+            skeleton = _parse(buffer, file, weights, str(path))
+        file.check_unchanged()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.") from error
+
+    external = None if ignore_external_data else _ExternalData(external_data_dir or path.parent, file.path)
+    return _link(skeleton, weights, external, path.absolute())
+
+
+def read_bytes(data: bytes) -> Graph:
+    """The model that was serialized to these bytes. External data that it refers to stays closed."""
+    weights = WeightStore()
+    # The data is the first that the store spills, so its positions are those of the scratch file.
+    file = weights.spill(memoryview(data)).file
+    return _link(_parse(data, file, weights, "the data"), weights, None, None)
+
+
+def open_external_data(graph: Graph, folder: Path) -> None:
+    """Open the external data that a model refers to and that is still closed."""
+    skeleton, external = graph.skeleton(), _ExternalData(folder, folder.resolve() / "model")
+    for tensor, holder in protos.all_tensors(skeleton):
+        if graph.weights.is_absent(tensor):
+            external.link(tensor, holder, graph.weights)
+    graph.adopt(skeleton)
+
+
+def require_file(path: Path) -> None:
+    """Raise unless the path names a file."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, not a file.")
+    if not path.is_file():
+        siblings = (other.name for other in path.parent.glob("*") if other.suffix == path.suffix)
+        hint = nearest(path.name, siblings)
+        raise InputError(f"{path}: no such file.{hint if 'mean' in hint else ''}")
+
+
+def _parse(buffer: wire_format.Buffer, file: DataFile, weights: WeightStore, label: str) -> ModelProto:
+    def lift(start: int, end: int) -> list[wire_format.Piece]:
+        return [_without_data(buffer, start, end, file, weights)]
+
+    try:
+        pieces = wire_format.rewrite_tensors(buffer, lambda start, end: end - start >= LARGE, lift)
+        model = ModelProto.FromString(b"".join(piece for piece in pieces if isinstance(piece, bytes)))
+    except (wire_format.WireError, DecodeError) as error:
+        raise _not_onnx(buffer[:256], label, one_line(error)) from error
+    if not model.HasField("graph"):
+        raise _not_onnx(buffer[:256], label, "it holds no graph")
+    return model
+
+
+def _without_data(buffer: wire_format.Buffer, start: int, end: int, file: DataFile, weights: WeightStore) -> bytes:
+    """A serialized tensor as a stub, or as it is if its data is not one run of bytes."""
+    found = [f for f in wire_format.fields(buffer, start, end) if f.number in (RAW_DATA, FLOAT_DATA, DOUBLE_DATA)]
+    if len(found) == 1 and found[0].wire_type == wire_format.DELIMITED and found[0].end - found[0].body >= LARGE:
+        data = found[0]
+        span = Span(file, data.body, data.end - data.body)
+        tensor = TensorProto.FromString(buffer[start : data.start] + buffer[data.end : end])
+        like_raw = data.number == RAW_DATA or (
+            tensor.data_type == _TYPE_OF_PACKED[data.number]
+            and span.length == dtypes.byte_size(tensor.data_type, tensor.dims)
+        )
+        if like_raw and tensor.data_location != TensorProto.EXTERNAL and not tensor.external_data:
+            weights.attach(tensor, Weight(span, data.number, tensor.HasField("data_location")))
+            return tensor.SerializeToString()
+    return buffer[start:end]
+
+
+def _not_onnx(head: bytes, label: str, reason: str) -> InputError:
+    for magic, kind in _LOOKALIKES.items():
+        if re.sub(rb"^\s*(<)?\s*", rb"\1", head).startswith(magic):
+            return InputError(f"{label} is not an ONNX model but {kind}.")
+    if head.startswith(b"\x08"):  # how a model starts: with its IR version
+        return InputError(f"{label} is cut off or damaged: {reason}. Copy or download it again.")
+    return InputError(f"{label} is not an ONNX model.")
+
+
+def _link(skeleton: ModelProto, weights: WeightStore, external: _ExternalData | None, path: Path | None) -> Graph:
+    has_external = False
+    for tensor, holder in protos.all_tensors(skeleton):
+        if not tensor.external_data:
+            continue
+        if any(entry.value.startswith(TOKEN_PREFIX) for entry in tensor.external_data):
+            # Protobuf merges a tensor that is written in two parts, and the stub stands for only one of them.
+            merged = len(tensor.external_data) > 1 or tensor.data_location != TensorProto.EXTERNAL
+            if merged or tensor.HasField("raw_data") or tensor.float_data or tensor.double_data:
+                raise InputError(f"{path or 'the model'} is damaged: tensor {tensor.name!r} holds its data twice.")
+        elif tensor.data_location == TensorProto.EXTERNAL:
+            has_external = True
+            if external is not None:
+                external.link(tensor, holder, weights)
+    return Graph(skeleton, weights, Origin(path, has_external and external is not None))
+
+
+class _ExternalData:
+    """The data files of one model."""
+
+    def __init__(self, folder: Path, model: Path) -> None:
+        self._folder = folder
+        # In the Hugging Face cache the model and its data are both links into one folder of blobs.
+        self._allowed = (folder.resolve(), model.parent)
+        self._files: dict[str, SourceFile] = {}
+
+    def link(self, tensor: TensorProto, holder: protos.Holder, weights: WeightStore) -> None:
+        """Make a tensor a stub for its data or, in a place that has no stubs, give it that data."""
+        weights.attach(tensor, Weight(self._span(tensor), states_location=True))
+        if holder is None:
+            weights.fill(tensor)
+
+    def _span(self, tensor: TensorProto) -> Span:
+        entries = external_entries(tensor)
+        location = entries.get("location", "")
+        if location not in self._files:
+            self._files[location] = self._open(location, tensor.name)
+        file = self._files[location]
+        numbers = [entries.get("offset", "0"), entries.get("length", "0")]
+        if not all(number.isdecimal() for number in numbers) or not dtypes.is_known(tensor.data_type):
+            raise InputError(f"tensor {tensor.name!r} has a damaged reference to external data: {entries}.")
+        offset, length = map(int, numbers)
+        length = length or dtypes.byte_size(tensor.data_type, tensor.dims)
+        if offset + length > file.size:
+            raise InputError(
+                f"{self._folder / location} is too short: it has {file.size:,} bytes, and tensor {tensor.name!r} "
+                f"ends at byte {offset + length:,}. Copy or download it again."
+            )
+        return Span(file, offset, length)
+
+    def _open(self, location: str, tensor: str) -> SourceFile:
+        path = self._folder / location
+        climbs = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",)
+        if climbs or not any(path.resolve().is_relative_to(folder) for folder in self._allowed):
+            raise InputError(
+                f"the external data of {tensor!r} is at {location!r}, which leads out of the model's folder. "
+                "Move the file beside the model, or name its real folder as external_data_dir."
+            )
+        if not path.is_file():
+            raise InputError(
+                f"{path}, the external data of {tensor!r}, is missing. "
+                "Put it beside the model, or name its folder as external_data_dir."
+            )
+        try:
+            return SourceFile(path, hold=len(self._files) < MOST_FILES_HELD)
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}.") from error
+
+
+def data_locations(path: Path) -> set[str]:
+    """The external data files that a model names, relative to its folder."""
+    graph = read_model(path, ignore_external_data=True)
+    tensors = (tensor for tensor, _ in protos.all_tensors(graph.header) if graph.weights.is_absent(tensor))
+    return {os.path.normpath(external_entries(tensor).get("location", "")) for tensor in tensors}

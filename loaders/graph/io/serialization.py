@@ -1,0 +1,43 @@
+"""A model's bytes, as pieces that can be written without holding the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from onnx import ModelProto, TensorProto
+
+from onnxchain.loaders.graph.io import wire_format
+from onnxchain.loaders.graph.io.wire_format import Piece
+from onnxchain.loaders.graph.weights.store import TOKEN_PREFIX, WeightStore, detach
+
+PROTOBUF_LIMIT = 2**31 - 1
+"""No parser takes a longer message."""
+
+
+def serialize(skeleton: ModelProto, weights: WeightStore) -> list[Piece]:
+    """The model with the bytes of each stub in their place, just as protobuf would write it."""
+    data, token = skeleton.SerializeToString(), TOKEN_PREFIX.encode()
+
+    def splice(start: int, end: int) -> list[Piece]:
+        tensor = TensorProto.FromString(data[start:end])
+        weight = weights.find(tensor)
+        assert weight is not None, f"the stub {tensor.name!r} belongs to another graph"
+        detach(tensor, weight)
+        rest = tensor.SerializeToString()
+        cut = next((f.start for f in wire_format.fields(rest, 0, len(rest)) if f.number > weight.field), len(rest))
+        return [rest[:cut] + wire_format.header(weight.field, weight.span.length), weight.span, rest[cut:]]
+
+    return wire_format.rewrite_tensors(data, lambda start, end: data.find(token, start, end) >= 0, splice)
+
+
+def length(pieces: Iterable[Piece]) -> int:
+    return sum(map(len, pieces))
+
+
+def stream(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
+    """The bytes of the pieces. Use each part before asking for the next."""
+    for piece in pieces:
+        if isinstance(piece, bytes):
+            yield piece
+        else:
+            yield from piece.chunks()

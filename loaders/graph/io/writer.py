@@ -1,0 +1,186 @@
+"""Saving a model, so that at every moment the old one or the new one is there, whole."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnx import ModelProto, NodeProto, TensorProto
+
+from onnxchain.errors import InputError, StepError
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.reader import data_locations
+from onnxchain.loaders.graph.io.serialization import PROTOBUF_LIMIT, length, serialize
+from onnxchain.loaders.graph.io.wire_format import Piece
+from onnxchain.loaders.graph.weights.atomic_write import PREFIX, Staging, staging
+from onnxchain.loaders.graph.weights.file_ranges import SourceFile, Span
+from onnxchain.loaders.graph.weights.store import external_entries, point_to
+
+_log = logging.getLogger(__name__)
+_PAGE = 4096  # a backend can map a tensor that starts on a page
+_MODEL_START = re.compile(rb"\x08[\x00-\x7f][^\x08\x10]")  # the IR version, and then no field that a lone tensor has
+_SIZED_BY_FLOATS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
+"""Shape inference reads the small inputs of these ops whatever their type, and fails on one that is external."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the weights go."""
+
+    data_name: str | None = None
+    """The data file, `""` for the usual name, or None to use one only if the model needs or had one."""
+    size_threshold: int = 1024
+    one_file: bool = True
+
+
+def write_model(graph: Graph, path: Path, layout: Layout) -> None:
+    skeleton = graph.skeleton()
+    _warn_of_absent_data(graph, skeleton, path)
+    # Waiting for the disk can take longer than the save. It is worth that where the only copy is at stake.
+    over_source = graph.origin.path is not None and graph.origin.path.resolve() == path.resolve()
+    with staging(path, lambda: _locations(path), durable=over_source) as stage:
+        if path.suffix != ".onnx" and path.exists():
+            _require_no_data(path)
+        if layout.data_name is None and not graph.origin.external_data:
+            pieces = serialize(skeleton, graph.weights)
+            if length(pieces) <= PROTOBUF_LIMIT:
+                stage.publish(stage.write(pieces), path)
+                return
+        _write_with_data(graph, skeleton, path, layout, stage)
+
+
+class _DataFile:
+    """A data file in the making."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self._ranges: list[tuple[TensorProto, int, int]] = []
+        self._end = 0
+
+    def add(self, tensor: TensorProto, data: Piece) -> None:
+        padding = -self._end % (_PAGE if len(data) >= _PAGE else 64)
+        self.pieces += [bytes(padding), data]
+        self._ranges.append((tensor, self._end + padding, len(data)))
+        self._end += padding + len(data)
+
+    def point_tensors_to(self, location: str) -> None:
+        for tensor, offset, size in self._ranges:
+            tensor.ClearField("raw_data")
+            point_to(tensor, location, offset=offset, length=size)
+
+
+def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Layout, stage: Staging) -> None:
+    files: list[_DataFile] = []
+    sizes = {name for node in protos.all_nodes(skeleton) if node.op_type in _SIZED_BY_FLOATS for name in node.input}
+    for tensor, holder in protos.all_tensors(skeleton):
+        weight = graph.weights.find(tensor)
+        data: Piece = weight.span if weight else tensor.raw_data
+        names = holder.output if isinstance(holder, NodeProto) else [tensor.name]
+        is_size = len(tensor.dims) <= 1 and not sizes.isdisjoint(names)
+        if len(data) >= max(layout.size_threshold, 1) and protos.may_be_external(tensor, holder) and not is_size:
+            if not (files and layout.one_file):
+                files.append(_DataFile())
+            files[-1].add(tensor, data)
+
+    def stage_model(locations: list[str]) -> Path:
+        for file, location in zip(files, locations, strict=True):
+            file.point_tensors_to(location)
+        pieces = serialize(skeleton, graph.weights)
+        if length(pieces) > PROTOBUF_LIMIT:
+            raise StepError("the model is above 2 GB even without its external data. Lower size_threshold.")
+        return stage.write(pieces)
+
+    names = _choose_names(graph, skeleton, path, layout, len(files))
+    staged = [stage.write(file.pieces) for file in files]
+    model = stage_model(names)
+    if _locations(path).intersection(names):
+        # Two files cannot be replaced at once. So the model first moves on to a temporary copy of the new
+        # data, which frees the final names.
+        bridge = stage_model([file.name for file in staged])
+        staged = [stage.duplicate(file) for file in staged]
+        stage.publish(bridge, path)
+    for file, name in zip(staged, names, strict=True):
+        stage.publish(file, path.parent / name)
+    stage.publish(model, path)
+
+
+def _choose_names(graph: Graph, skeleton: ModelProto, path: Path, layout: Layout, count: int) -> list[str]:
+    """Names for the data files that take no other model's data away."""
+    asked = layout.data_name and _inside_folder(layout.data_name, path)
+    users: dict[Path, str] | None = None
+    for attempt in itertools.count():
+        stem = asked or (f"{path.name}.{attempt}.data" if attempt else f"{path.name}.data")
+        names = [stem] if layout.one_file and count else [f"{stem}.{number}" for number in range(count)]
+        existing = [path.parent / name for name in names if (path.parent / name).exists()]
+        if existing and users is None:
+            users = _data_in_use(graph, skeleton, path)
+        taken = [file for file in existing if users and file.resolve() in users]
+        if not taken:
+            break
+        if asked and users:
+            raise InputError(f"{taken[0]} is needed by {users[taken[0].resolve()]}. Choose another external_data_path.")
+    return names
+
+
+def _require_no_data(path: Path) -> None:
+    for other in _models_beside(path):
+        if path.name in _locations(other):
+            raise InputError(f"{path} holds the weights of {other}. Save under another name.")
+
+
+def _inside_folder(name: str, path: Path) -> str:
+    relative = os.path.relpath(path.parent / name, path.parent)
+    if Path(relative).parts[:1] in ((), ("..",)) or relative == path.name:
+        raise InputError(f"external_data_path must name another file in the folder of {path}, not {name!r}.")
+    return relative
+
+
+def _data_in_use(graph: Graph, skeleton: ModelProto, path: Path) -> dict[Path, str]:
+    """The files that other models need, each with one such model."""
+    users: dict[Path, str] = {}
+    others = [*_models_beside(path), *filter(None, [graph.origin.path])]
+    for other in others:
+        if (other.parent.resolve(), other.name) != (path.parent.resolve(), path.name):
+            users |= {(other.parent / name).resolve(): str(other) for name in (other.name, *_locations(other))}
+    own = {(path.parent / name).resolve() for name in _locations(path)}
+    for tensor, _ in protos.all_tensors(skeleton):
+        if graph.weights.is_absent(tensor):
+            users[(path.parent / external_entries(tensor).get("location", "")).resolve()] = "tensors that were not read"
+        elif (weight := graph.weights.find(tensor)) and (file := _path_of(weight.span)) and file not in own:
+            users.setdefault(file, "the source model")
+    return users
+
+
+def _models_beside(path: Path) -> Iterator[Path]:
+    """The other files of the folder that start as a model does, whatever they are called."""
+    for other in path.parent.iterdir():
+        is_alias = other.is_symlink() and other.resolve() == path.parent.resolve() / path.name
+        if other.name != path.name and not other.name.startswith(PREFIX) and not is_alias and other.is_file():
+            with suppress(OSError), other.open("rb") as file:
+                if _MODEL_START.match(file.read(3)):
+                    yield other
+
+
+def _path_of(span: Span) -> Path | None:
+    return span.file.path if isinstance(span.file, SourceFile) else None
+
+
+def _locations(path: Path) -> set[str]:
+    try:
+        return data_locations(path) if path.exists() else set()
+    except InputError:  # what is no model refers to no data
+        return set()
+
+
+def _warn_of_absent_data(graph: Graph, skeleton: ModelProto, path: Path) -> None:
+    absent = (tensor for tensor, _ in protos.all_tensors(skeleton) if graph.weights.is_absent(tensor))
+    for location in sorted({external_entries(tensor).get("location", "") for tensor in absent}):
+        if not (path.parent / location).is_file():
+            _log.warning("%s refers to %r, which was not read. Copy that file beside it.", path, location)

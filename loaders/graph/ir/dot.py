@@ -1,0 +1,80 @@
+"""A model as a drawing, in Graphviz's DOT language."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from onnxchain.loaders.graph import dtypes, protos
+from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+
+if TYPE_CHECKING:
+    from onnxchain.loaders.graph.graph import Graph
+
+_ESCAPES = {ord("\\"): "\\\\", ord('"'): '\\"', ord("&"): "&amp;"} | dict.fromkeys([*range(32), 127], " ")
+_LONGEST = 200
+
+
+def to_dot(graph: Graph) -> str:
+    """Nodes as boxes, inputs and outputs as ovals, initializers as notes, subgraphs as frames. No weight is read."""
+    drawing = _Drawing()
+    lines = [
+        "digraph model {",
+        '  node [shape=box, fontname="Helvetica"];',
+        '  edge [fontname="Helvetica", fontsize=9];',
+    ]
+    lines += drawing.scope(graph.index.main, "  ")
+    return "\n".join([*lines, *drawing.edges, "}", ""])
+
+
+class _Drawing:
+    def __init__(self) -> None:
+        self.edges: list[str] = []
+        """They come last, because Graphviz puts a node in the frame where it is first named."""
+        self._ids: dict[object, int] = {}
+        self._frames = itertools.count()
+
+    def scope(self, scope: Scope, indent: str) -> Iterator[str]:
+        for tensor in scope.tensors.values():
+            if tensor.producer is None and (tensor.is_defined or tensor.is_used):
+                style = "oval" if tensor.is_fed else "note" if tensor.is_stored else "oval, color=red"
+                yield f"{indent}{self._id(tensor)} [label={_label(tensor.name, _type(tensor))}, shape={style}];"
+        for node in scope.nodes:
+            yield from self._node(node, indent)
+        for port in scope.output_ports:
+            label = _label(port.tensor.name, _type(port.tensor))
+            yield f"{indent}{self._id(port)} [label={label}, shape=oval, peripheries=2];"
+            self._edge(port.tensor, port, "")
+            if scope.owner is not None:
+                self.edges.append(f"  {self._id(port)} -> {self._id(scope.owner)} [style=dashed];")
+
+    def _node(self, node: Node, indent: str) -> Iterator[str]:
+        yield f"{indent}{self._id(node)} [label={_label(node.op, node.name)}];"
+        for tensor in filter(None, node.inputs):
+            self._edge(tensor, node, tensor.name if tensor.producer else "")
+        for inner in node.subgraphs:
+            yield f"{indent}subgraph cluster_{next(self._frames)} {{"
+            yield f"{indent}  label={_label(node.name or node.op, inner.attribute)};"
+            yield from self.scope(inner, indent + "  ")
+            yield f"{indent}}}"
+
+    def _edge(self, tensor: Tensor, reader: object, text: str) -> None:
+        label = f" [label={_label(text)}]" if text else ""
+        self.edges.append(f"  {self._id(tensor.producer or tensor)} -> {self._id(reader)}{label};")
+
+    def _id(self, thing: object) -> str:
+        return f"n{self._ids.setdefault(thing, len(self._ids))}"
+
+
+def _label(*lines: str) -> str:
+    """Lines of text, quoted so that Graphviz shows them as they are."""
+    cut = (line if len(line) <= _LONGEST else f"{line[:_LONGEST]}..." for line in lines if line)
+    return '"' + "\\n".join(line.translate(_ESCAPES) for line in cut) + '"'
+
+
+def _type(tensor: Tensor) -> str:
+    if (stored := tensor.initializer) is not None:
+        return dtypes.name_of(stored.data_type) + dtypes.shape_text(stored.dims)
+    info = tensor.scope.declared(tensor)
+    return protos.type_text(info) if info and info.HasField("type") else ""

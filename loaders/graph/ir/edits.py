@@ -1,0 +1,286 @@
+"""Changes to a graph's structure. Each keeps the index right, in subgraphs too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper
+
+from onnxchain.errors import InputError, nearest
+from onnxchain.loaders.graph.ir import attributes
+from onnxchain.loaders.graph.ir.builder import Index
+from onnxchain.loaders.graph.ir.core import Node, Port, Scope, Tensor
+from onnxchain.loaders.graph.ir.schemas import find_schema
+
+
+def new_tensor(scope: Scope, stem: str) -> Tensor:
+    """A tensor that nothing defines yet, under a name that no scope uses."""
+    return scope.index.local(scope, scope.index.fresh_name(stem))
+
+
+def insert_node(scope: Scope, proto: NodeProto) -> Node:
+    """Add a node whose inputs and outputs are given by name."""
+    for name in proto.output:
+        if name in scope.tensors and scope.tensors[name].is_defined:
+            raise InputError(f"the graph already has a tensor {name!r}.")
+    scope.index.edited = True
+    node = Node(proto, scope)
+    scope.index.define_outputs(node)
+    scope.index.link_inputs(node)
+    return node
+
+
+def add_node(
+    scope: Scope, op_type: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], **attributes: Any
+) -> Node:
+    """Add a standard op that defines the given tensors."""
+    for tensor in inputs:
+        _unshadow(tensor, scope)
+    names = [tensor.name for tensor in outputs]
+    name = scope.index.fresh_node_name(f"{names[0]}/{op_type}")
+    return insert_node(scope, helper.make_node(op_type, [t.name for t in inputs], names, name, **attributes))
+
+
+def remove_node(node: Node) -> None:
+    """Take a node out. Outputs that are still read are left undefined, for the caller to define anew."""
+    node.scope.index.edited = True
+    del node.scope.nodes[node]
+    _disconnect(node)
+    for tensor in node.outputs:
+        if tensor.producer is node:
+            tensor.producer = None
+
+
+def set_input(node: Node, position: int, tensor: Tensor) -> None:
+    """Make a node read another tensor."""
+    node.scope.index.edited = True
+    _unshadow(tensor, node.scope)
+    old, node.inputs[position] = node.inputs[position], tensor
+    node.proto.input[position] = tensor.name
+    if old not in node.inputs:
+        old.readers.pop(node, None)
+    if tensor:
+        tensor.readers[node] = None
+
+
+def set_output(node: Node, position: int, tensor: Tensor) -> None:
+    """Make a node define another tensor. The former one is left undefined."""
+    node.scope.index.edited = True
+    node.outputs[position].producer = None
+    node.outputs[position] = tensor
+    node.proto.output[position] = tensor.name
+    if tensor:
+        tensor.producer = node
+
+
+def redirect(old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) -> None:
+    """Make the readers of one tensor, or some of them, read another."""
+    for node in list(old.readers if readers is None else readers):
+        for position, tensor in enumerate(node.inputs):
+            if tensor is old:
+                set_input(node, position, new)
+
+
+def alias(old: Tensor, new: Tensor, keep_name: bool = False) -> None:
+    """Define a tensor that has lost its producer as equal to another. Graph outputs keep their names.
+
+    With `keep_name` so does any tensor, where the other's node can make it.
+    """
+    if (old.is_output or keep_name) and new.producer is not None and can_take_over(old, new):
+        set_output(new.producer, new.producer.outputs.index(new), old)
+        redirect(new, old)
+    elif old.is_output:
+        add_node(old.scope, "Identity", [new], [old])
+    else:
+        redirect(old, new)
+
+
+def can_take_over(output: Tensor, source: Tensor) -> bool:
+    """Whether the node that makes a tensor can make a graph output in its place."""
+    return source.producer is not None and source.scope is output.scope and not source.is_output
+
+
+def store(tensor: Tensor, value: TensorProto) -> None:
+    """Define a tensor as an initializer, or give an initializer another value. The graph keeps `value`."""
+    index = tensor.scope.index
+    index.edited = True
+    if not tensor.is_input:
+        allow_unlisted_initializers(index)
+    value.name = tensor.name
+    tensor.initializer, tensor.sparse = value, None
+    tensor.scope.stored[tensor] = None
+    # ONNX would take a declaration without a shape at its word, and misread the value.
+    if (info := tensor.scope.value_info.get(tensor)) and not info.type.tensor_type.HasField("shape"):
+        describe(tensor, None)
+
+
+def add_constant(scope: Scope, stem: str, value: TensorProto) -> Tensor:
+    tensor = new_tensor(scope, stem)
+    store(tensor, value)
+    return tensor
+
+
+def unstore(tensor: Tensor) -> None:
+    """Drop an initializer, and its listing as an input if that was a formality."""
+    scope = tensor.scope
+    scope.index.edited = True
+    if tensor.is_input and not tensor.is_fed:
+        scope.input_ports = [port for port in scope.input_ports if port.tensor is not tensor]
+        tensor.is_input = False
+    del scope.stored[tensor]
+    tensor.initializer = tensor.sparse = None
+
+
+def set_inputs(scope: Scope, ports: Iterable[Port]) -> None:
+    scope.index.edited = True
+    ports = list(ports)
+    for port in scope.input_ports:
+        port.tensor.is_input = False
+    scope.input_ports = ports
+    for port in ports:
+        port.tensor.is_input = True
+
+
+def set_outputs(scope: Scope, ports: Iterable[Port]) -> None:
+    scope.index.edited = True
+    ports = list(ports)
+    for port in scope.output_ports:
+        port.tensor.output_count -= 1
+    scope.output_ports = ports
+    for port in ports:
+        port.tensor.output_count += 1
+
+
+def set_port(port: Port, tensor: Tensor) -> None:
+    """Make an output give another tensor, and take its name."""
+    tensor.scope.index.edited = True
+    port.tensor.output_count -= 1
+    port.tensor = tensor
+    tensor.output_count += 1
+
+
+def set_attribute(node: Node, name: str, value: Any) -> None:
+    """Set an attribute that is no graph. None removes it."""
+    attributes = node.proto.attribute
+    for position in reversed([i for i, attribute in enumerate(attributes) if attribute.name == name]):
+        del attributes[position]
+    if value is not None:
+        is_empty = isinstance(value, list | tuple) and not value
+        attributes.append(helper.make_attribute(name, value, attr_type=AttributeProto.INTS if is_empty else None))
+
+
+def describe(tensor: Tensor, info: ValueInfoProto | None) -> None:
+    """Set or drop the `value_info` of a tensor."""
+    scope = tensor.scope
+    if info is not None:
+        scope.value_info[tensor] = info
+    elif scope.value_info.pop(tensor, None) is None:
+        return
+    scope.index.edited = True
+
+
+def rename(tensor: Tensor, name: str) -> None:
+    """Give a tensor a name that its scope does not use, wherever it is defined or read."""
+    scope, old = tensor.scope, tensor.name
+    scope.index.edited = True
+    scope.index.names.add(name)
+    del scope.tensors[old]
+    scope.tensors[name] = tensor
+    tensor.name = name
+    if tensor.producer is not None:
+        tensor.producer.proto.output[tensor.producer.outputs.index(tensor)] = name
+    if tensor.initializer is not None:
+        tensor.initializer.name = name
+    if tensor.sparse is not None:
+        tensor.sparse.values.name = name
+    redirect(tensor, tensor)
+    for annotation in scope.proto.quantization_annotation:
+        if annotation.tensor_name == old:
+            annotation.tensor_name = name
+        for entry in annotation.quant_parameter_tensor_names:
+            if entry.value == old:
+                entry.value = name
+
+
+def make_results_unique(index: Index) -> None:
+    """A subgraph may make a name that the outer graph defines only later, which an edit or a new order can undo."""
+    for scope in index.main.walk():
+        outer = scope.parent
+        for tensor in list(scope.tensors.values()) if outer else ():
+            if outer and tensor.producer and (other := outer.find(tensor.name)) and other.is_defined:
+                rename(tensor, index.fresh_name(tensor.name))
+
+
+def _unshadow(tensor: Tensor, reader: Scope) -> None:
+    """Rename whatever would hide a tensor from a scope that is about to read it."""
+    scope: Scope | None = reader
+    while scope is not None and scope is not tensor.scope:
+        if hiding := scope.tensors.get(tensor.name):
+            rename(hiding, scope.index.fresh_name(hiding.name))
+        scope = scope.parent
+
+
+def _disconnect(node: Node) -> None:
+    for tensor in node.inputs:
+        tensor.readers.pop(node, None)
+    for scope in node.subgraphs:
+        set_outputs(scope, [])
+        for inner in scope.nodes:
+            _disconnect(inner)
+
+
+def allow_unlisted_initializers(index: Index) -> None:
+    """Move a model to IR 4, where an initializer that is listed as an input would become a mere default."""
+    if index.model.ir_version < 4:
+        for scope in index.main.walk():
+            set_inputs(scope, [port for port in scope.input_ports if port.tensor.is_fed])
+        index.model.ir_version = 4
+
+
+def create_node(
+    scope: Scope,
+    op_type: str,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[str],
+    values: Mapping[str, Any],
+    name: str,
+    domain: str = "",
+) -> Node:
+    """Add a node with these attribute values. A domain that the model does not import yet gets version 1."""
+    index = scope.index
+    proto = NodeProto(op_type=op_type, name=name, input=[""] * len(inputs), output=outputs, domain=domain or None)
+    schema = find_schema(op_type, index.opset(domain) or 1, domain)
+    for key, value in values.items():
+        if value is not None:
+            kind = attributes.declared_type(schema, key)
+            proto.attribute.append(attributes.encode(key, value, index.weights, kind))
+    node = insert_node(scope, proto)
+    for position, tensor in enumerate(inputs):
+        set_input(node, position, tensor)
+    index.import_domain(domain)
+    return node
+
+
+def rename_all(index: Index, names: Mapping[str, str]) -> None:
+    """Change old names to new ones in every scope, all at once. If one is refused, none changes."""
+    scopes = list(index.main.walk())
+
+    def defined(name: str) -> list[Tensor]:
+        return [scope.tensors[name] for scope in scopes if name in scope.tensors and scope.tensors[name].is_defined]
+
+    moving, taken = {old: defined(old) for old in names}, set[str]()
+    for old, new in names.items():
+        if not moving[old]:
+            known = (name for scope in scopes for name, tensor in scope.tensors.items() if tensor.is_defined)
+            raise InputError(f"unknown tensor {old!r}.{nearest(old, known)}")
+        others = [] if new in names else [scope.tensors[new] for scope in scopes if new in scope.tensors]
+        if not new or new in taken or any(tensor.is_defined or tensor.is_used for tensor in others):
+            raise InputError(f"cannot rename {old!r} to {new!r}: that name is {'taken' if new else 'empty'}.")
+        taken.add(new)
+    index.names.update(taken)
+    for tensor in (tensor for tensors in moving.values() for tensor in tensors):
+        rename(tensor, index.fresh_name("renaming"))
+    for old, new in names.items():
+        for tensor in moving[old]:
+            rename(tensor, new)

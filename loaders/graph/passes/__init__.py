@@ -1,0 +1,1 @@
+"""Passes over a `Graph`: the algorithms behind the steps."""

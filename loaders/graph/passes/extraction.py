@@ -1,0 +1,51 @@
+"""Cutting a part out of a graph."""
+
+from __future__ import annotations
+
+from onnxchain.errors import InputError, listed
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import Port, Tensor
+from onnxchain.loaders.graph.passes.dead_code import prune
+
+
+def extract(graph: Graph, inputs: list[Port] | None, outputs: list[Port] | None) -> None:
+    """Keep what lies between some tensors of the main graph. None stands for the present inputs or outputs."""
+    main = graph.index.main
+    if outputs is not None:
+        graph.choose_outputs(outputs)
+    former = list(main.input_ports)
+    if inputs is not None:
+        for port in inputs:
+            _cut_off(port.tensor)
+        edits.set_inputs(main, inputs)
+    prune(main)
+
+    left_out = [port for port in former if not port.tensor.is_input and port.tensor.is_used]
+    if missing := [port.tensor for port in left_out if not port.tensor.is_stored]:
+        raise InputError(
+            f"output {_output_behind(missing[0])!r} depends on {listed(tensor.name for tensor in missing)}, "
+            "which is not among the inputs. Add it, or cut after its last use."
+        )
+    edits.set_inputs(main, main.input_ports + left_out)
+
+
+def _cut_off(tensor: Tensor) -> None:
+    """Take a tensor's definition away, so that it can be an input."""
+    if (node := tensor.producer) is not None:
+        # The node's other outputs may still be needed.
+        edits.set_output(node, node.outputs.index(tensor), edits.new_tensor(tensor.scope, f"{tensor.name}_unused"))
+    elif tensor.is_stored and not tensor.is_fed:
+        edits.unstore(tensor)
+    edits.describe(tensor, None)
+
+
+def _output_behind(tensor: Tensor) -> str:
+    """An output that depends on a tensor, in a graph in which nothing is dead."""
+    while not (tensor.is_output and tensor.scope.owner is None):
+        node = next(iter(tensor.readers), None) or tensor.scope.owner
+        onward = [output for output in node.outputs if output.is_used] if node else []
+        if not onward:
+            break
+        tensor = onward[0]
+    return tensor.name

@@ -1,0 +1,56 @@
+"""Branches that cannot run with the sizes that are known.
+
+PyTorch exports `squeeze(dim)` on an unknown size as an If that squeezes only if the size is 1. A backend checks both
+branches as it loads a model, and refuses that Squeeze as soon as a step lets it see another size.
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.passes.checker import type_conflict
+from onnxchain.loaders.graph.passes.if_inlining import decided_ifs, inline_decided
+
+
+def drop_doomed_branches(graph: Graph) -> bool:
+    """If there is such a branch, replace each If whose condition is known by the branch that it takes."""
+    if not any(node.op == "If" for node in graph.nodes()):
+        return False
+    analysis = Analysis(graph)
+    # ONNX's own check misses a Squeeze whose axes come from outside the branch.
+    reason = _doomed_squeeze(analysis)
+    if not (decided_ifs(analysis) and (reason or "op_type:If" in (type_conflict(graph) or ""))):
+        _warn(graph, reason)
+        return False
+    count = inline_decided(analysis)
+    graph.notes.append(f"inlined {count} If node{'s' * (count > 1)}, since a branch cannot run with these sizes")
+    note_doomed_branch(graph)
+    return True
+
+
+def note_doomed_branch(graph: Graph) -> None:
+    if _squeezes_in_branches(graph):
+        _warn(graph, _doomed_squeeze(Analysis(graph)))
+
+
+def _warn(graph: Graph, reason: str | None) -> None:
+    if reason:
+        graph.notes.append(f"warns: a backend may refuse a branch that cannot run with these sizes: {reason}")
+
+
+def _squeezes_in_branches(graph: Graph) -> list[Node]:
+    branches = (scope for scope in graph.index.main.walk() if scope.owner is not None and scope.owner.op == "If")
+    return [node for scope in branches for node in scope.nodes if node.op == "Squeeze"]
+
+
+def _doomed_squeeze(analysis: Analysis) -> str | None:
+    for call in map(analysis.call, _squeezes_in_branches(analysis.graph)):
+        with suppress(NotKnownError, IndexError):
+            sizes = (call.shape(0)[axis] for axis in call.ints(1, "axes"))
+            if wrong := [size for size in sizes if isinstance(size, int) and size != 1]:
+                return f"{call.node} would drop an axis of size {wrong[0]}"
+    return None

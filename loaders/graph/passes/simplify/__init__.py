@@ -1,0 +1,1 @@
+"""The rewrite rules of `Simplify`, and the loop that alternates them with constant folding."""

@@ -1,1 +1,0 @@
-"""One matcher, and the notations that are compiled for it."""

@@ -1,0 +1,147 @@
+"""Patterns that are built node by node, as in onnx-graphsurgeon."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from onnxchain.errors import InputError, nearest
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
+from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Template, require_constant
+
+View = Callable[[Node | Tensor], Any]
+"""What the user gets for a node or a tensor of the index."""
+
+
+def itself(item: Node | Tensor) -> Node | Tensor:
+    return item
+
+
+class PatternMapping(dict[str, "PatternMapping"]):
+    """What a pattern matched: a mapping for each of its nodes and sub-patterns, by name."""
+
+    def __init__(self, onnx_node: Any = None) -> None:
+        super().__init__()
+        self.onnx_node = onnx_node
+        """The node, if this is the mapping of a single one."""
+        self.inputs: list[Any] = [] if onnx_node is None else list(onnx_node.inputs)
+        """The tensors that the variables matched, in order."""
+        self.outputs: list[Any] = [] if onnx_node is None else list(onnx_node.outputs)
+        self.constants: dict[str, Any] = {}
+        """The tensors that the constants matched, by name."""
+
+    def get(self, name: str) -> Any:  # type: ignore[override]
+        """The node of this name, or the mapping of the sub-pattern."""
+        if name not in self:
+            raise InputError(f"the pattern has no node {name!r}.{nearest(name, self)}")
+        return self[name] if self[name].onnx_node is None else self[name].onnx_node
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return super().__repr__() if self.onnx_node is None else repr(self.onnx_node.name)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A node or a sub-pattern, with its tensors by number."""
+
+    op: str | Sketch
+    inputs: list[int]
+    outputs: list[int]
+    check: Callable[[Any], object] | None
+
+
+@dataclass
+class Sketch:
+    """A pattern as the user built it."""
+
+    parts: dict[str, Part] = field(default_factory=dict)
+    inputs: list[int] = field(default_factory=list)
+    outputs: list[int] = field(default_factory=list)
+    constants: dict[str, int] = field(default_factory=dict)
+    tensor_count: int = 0
+
+
+@dataclass
+class Layout:
+    """Where the parts of a pattern lie in its template."""
+
+    inputs: list[int]
+    outputs: list[int]
+    constants: dict[str, int]
+    parts: dict[str, int | Layout] = field(default_factory=dict)
+
+    def mapping(self, match: Match, view: View = itself) -> PatternMapping:
+        result = PatternMapping()
+        # A variable that no node reads matches nothing.
+        result.inputs = [view(match.tensors[slot]) if slot in match.tensors else None for slot in self.inputs]
+        result.outputs = [view(match.tensors[slot]) for slot in self.outputs]
+        result.constants = {name: view(match.tensors[s]) for name, s in self.constants.items() if s in match.tensors}
+        for name, part in self.parts.items():
+            result[name] = (
+                PatternMapping(view(match.nodes[part])) if isinstance(part, int) else part.mapping(match, view)
+            )
+        return result
+
+
+class MisfitError(InputError):
+    """A sub-pattern has other numbers of tensors than it is given, so nothing can match."""
+
+
+class Dag:
+    """A `Sketch`, compiled, with its sub-patterns spelt out."""
+
+    def __init__(self, sketch: Sketch, view: View = itself) -> None:
+        self.template = template = Template(sealed=True)
+        self._view = view
+        self._checks: list[tuple[str, Layout, Callable[[Any], object]]] = []
+        self.layout = self._lay_out(sketch, {}, "")
+        template.inputs, template.outputs = self.layout.inputs, self.layout.outputs
+        template.root = template.last_sink()
+        self.matcher = Matcher(template, lambda match: next(self._objections(match), None))
+
+    def mapping(self, match: Match) -> PatternMapping:
+        return self.layout.mapping(match, self._view)
+
+    def _objections(self, match: Match) -> Iterator[str]:
+        for label, layout, check in self._checks:
+            if not check(layout.mapping(match, self._view)):
+                yield f"check_func turned down the sub-pattern {label!r}"
+
+    def _lay_out(self, sketch: Sketch, given: dict[int, int], prefix: str) -> Layout:
+        slots = [given[n] if n in given else self.template.add_slot() for n in range(sketch.tensor_count)]
+        constants = {name: slots[number] for name, number in sketch.constants.items()}
+        for name, slot in constants.items():
+            self.template.slots[slot].label, self.template.slots[slot].check = prefix + name, require_constant
+        layout = Layout([slots[n] for n in sketch.inputs], [slots[n] for n in sketch.outputs], constants)
+        for name, part in sketch.parts.items():
+            inputs, outputs = [slots[n] for n in part.inputs], [slots[n] for n in part.outputs]
+            layout.parts[name] = self._add(prefix + name, part, inputs, outputs)
+        return layout
+
+    def _add(self, label: str, part: Part, inputs: list[int], outputs: list[int]) -> int | Layout:
+        if isinstance(part.op, str):
+            self.template.specs.append(NodeSpec(label, OpSet(part.op), inputs, outputs, check=self._check(part.check)))
+            return len(self.template.specs) - 1
+        given: dict[int, int] = {}
+        for kind, own, outer in (("inputs", part.op.inputs, inputs), ("outputs", part.op.outputs, outputs)):
+            given |= zip(own, outer, strict=False)
+            if len(own) != len(outer):
+                raise MisfitError(f"the sub-pattern {label!r} has {len(own)} {kind}, and is added with {len(outer)}")
+        layout = self._lay_out(part.op, given, f"{label}.")
+        if part.check is not None:
+            self._checks.append((label, layout, part.check))
+        return layout
+
+    def _check(self, check: Callable[[Any], object] | None) -> Callable[[Node], str | None] | None:
+        return check and (lambda node: None if check(self._view(node)) else "check_func turned it down")
+
+
+def in_order(matches: Sequence[Match], nodes: Sequence[Node]) -> list[Match]:
+    """Matches by the place of their first node in the graph."""
+    places = {node: place for place, node in enumerate(nodes)}
+    return sorted(matches, key=lambda match: places[match.nodes[0]])

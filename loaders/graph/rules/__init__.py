@@ -1,1 +1,0 @@
-"""The rules of `Simplify`, and the work list that applies them."""

@@ -1,1 +1,0 @@
-"""A model in files: weights that stay on disk, and reading and writing around them."""

@@ -1,0 +1,171 @@
+"""Weights that stay on disk.
+
+A large tensor is a *stub* in the model: it keeps its name, type and shape, and is marked as external data
+with a token for a location. The token survives any copy of the message, and the store knows its bytes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from onnxchain.errors import InputError
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.loaders.graph.protos import all_tensors, clone
+from onnxchain.loaders.graph.weights.file_ranges import JoinedRows, ScratchFile, Span
+
+LARGE = 4096
+"""From this many bytes on, a tensor stays out of the model."""
+
+_BLOCK = 1 << 19
+RAW_DATA, FLOAT_DATA, DOUBLE_DATA = 9, 4, 10
+
+# Random, so that no file can hold a token by accident or by design. For ONNX's checker, # means "held in memory".
+TOKEN_PREFIX = f"#{os.urandom(8).hex()}:"
+_serial = itertools.count()
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """Where a stub's bytes are, and how the tensor held them."""
+
+    span: Span
+    field: int = RAW_DATA
+    """The field of `TensorProto`. Packed floats and doubles are laid out as raw data is."""
+    states_location: bool = False
+    """Whether the tensor spelt out the default `data_location`."""
+
+
+class WeightStore:
+    """The bytes behind the stubs of a model and of its copies."""
+
+    def __init__(self) -> None:
+        self._weights: dict[str, Weight] = {}
+        self._scratch: ScratchFile | None = None
+
+    def attach(self, tensor: TensorProto, weight: Weight) -> None:
+        """Make a tensor without data a stub."""
+        token = f"{TOKEN_PREFIX}{next(_serial):08x}"
+        self._weights[token] = weight
+        point_to(tensor, token)
+
+    def find(self, tensor: TensorProto) -> Weight | None:
+        """The weight behind a tensor, if it is a stub."""
+        return self._weights.get(tensor.external_data[0].value) if tensor.external_data else None
+
+    def is_absent(self, tensor: TensorProto) -> bool:
+        """Whether the tensor refers to external data that was not opened."""
+        return tensor.data_location == TensorProto.EXTERNAL and self.find(tensor) is None
+
+    def require_present(self, model: ModelProto) -> None:
+        """Raise if the model refers to external data that was not opened."""
+        for tensor, _ in all_tensors(model):
+            if self.is_absent(tensor):
+                raise _absent_error(tensor)
+
+    def spill(self, data: memoryview) -> Span:
+        """Put bytes on disk."""
+        return self._spill([data], data.nbytes)
+
+    def _spill(self, parts: Iterable[memoryview], length: int) -> Span:
+        scratch = self._scratch = self._scratch or ScratchFile()
+        return scratch.append(parts, length)
+
+    def lift(self, tensor: TensorProto) -> None:
+        """Move a tensor's raw data to disk if it is large."""
+        if tensor.data_location != TensorProto.EXTERNAL and len(data := tensor.raw_data) >= LARGE:
+            weight = Weight(self.spill(memoryview(data)), states_location=tensor.HasField("data_location"))
+            tensor.ClearField("raw_data")
+            self.attach(tensor, weight)
+
+    def make_tensor(self, value: Array, name: str = "") -> TensorProto:
+        """A tensor with these values: a stub if they are large."""
+        dtype = dtypes.from_numpy(value.dtype)
+        if value.nbytes < LARGE or not dtypes.is_plain(dtype):
+            tensor = numpy_helper.from_array(value, name)
+            self.lift(tensor)
+            return tensor
+        tensor = TensorProto(name=name, data_type=dtype, dims=value.shape)
+        # In blocks, so that a transposed or broadcast view is never copied whole.
+        blocks = np.array_split(value, min(len(value), value.nbytes // _BLOCK + 1))
+        self.attach(tensor, Weight(self._spill(map(dtypes.raw_bytes, blocks), value.nbytes)))
+        return tensor
+
+    def join_columns(self, matrices: Sequence[TensorProto]) -> TensorProto:
+        """Matrices of one plain type and height, side by side. Large ones are not read for it."""
+        spans = [weight.span for matrix in matrices if (weight := self.find(matrix))]
+        if len(spans) < len(matrices):
+            return self.make_tensor(np.hstack([self.read(matrix) for matrix in matrices]))
+        height, width = matrices[0].dims[0], sum(matrix.dims[1] for matrix in matrices)
+        tensor = TensorProto(data_type=matrices[0].data_type, dims=[height, width])
+        self.attach(tensor, Weight(Span(JoinedRows(spans, height), 0, sum(map(len, spans)))))
+        return tensor
+
+    def read(self, tensor: TensorProto) -> Array:
+        """A tensor's values. Strings come as `str`, or as `bytes` if they are not UTF-8."""
+        if self.is_absent(tensor):
+            raise _absent_error(tensor)
+        weight = self.find(tensor)
+        if tensor.data_type == TensorProto.STRING:
+            return np.array([text_of(item) for item in tensor.string_data], dtype=object).reshape(tensor.dims)
+        if weight is None:
+            return numpy_helper.to_array(tensor)
+        if dtypes.is_plain(tensor.data_type):
+            return np.frombuffer(weight.span.read(), dtypes.to_numpy(tensor.data_type)).reshape(tensor.dims)
+        whole = clone(tensor)
+        self.fill(whole)
+        return numpy_helper.to_array(whole)
+
+    def fill(self, tensor: TensorProto) -> None:
+        """Give a stub its bytes back."""
+        if weight := self.find(tensor):
+            detach(tensor, weight)
+            data = weight.span.read()
+            if weight.field == RAW_DATA:
+                tensor.raw_data = bytes(data)
+            elif weight.field == FLOAT_DATA:
+                tensor.float_data.extend(np.frombuffer(data, np.float32))
+            else:
+                tensor.double_data.extend(np.frombuffer(data, np.float64))
+
+
+def text_of(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def detach(tensor: TensorProto, weight: Weight) -> None:
+    """Take the marks of a stub off a tensor."""
+    tensor.ClearField("external_data")
+    if weight.states_location:
+        tensor.data_location = TensorProto.DEFAULT
+    else:
+        tensor.ClearField("data_location")
+
+
+def point_to(tensor: TensorProto, location: str, **entries: int) -> None:
+    """Mark a tensor as external data."""
+    tensor.data_location = TensorProto.EXTERNAL
+    tensor.ClearField("external_data")
+    tensor.external_data.add(key="location", value=location)
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+
+
+def external_entries(tensor: TensorProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in tensor.external_data}
+
+
+def _absent_error(tensor: TensorProto) -> InputError:
+    return InputError(
+        f"the values of {tensor.name!r} are in {external_entries(tensor).get('location')!r}, which was not opened. "
+        "Load the model from its path, without ignore_external_data."
+    )
