@@ -18,14 +18,14 @@ import planting
 from onnx import helper
 
 from onnxchain import AutoFp16, Inputs, Pipeline, SaveOnnx, Verdict, generate_feeds, locate, reduce
-from onnxchain.comparators.checking import Criteria, check
-from onnxchain.comparators.diffing.alignment import computing_nodes
-from onnxchain.comparators.halving.simulating import simulation
-from onnxchain.comparators.sides import Side
+from onnxchain.comparators.compare import Criteria, check
+from onnxchain.comparators.diff.alignment import computing_nodes
+from onnxchain.comparators.tuning.fp16_simulation import simulation
 from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.registry import as_backend
+from onnxchain.runners.side import Side
 
 HALVED = ("t5_enc", "distilgpt2", "minilm", "resnet50")
 TWO_SESSIONS = """

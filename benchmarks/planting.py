@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from onnxchain.comparators.diffing.alignment import computed_inputs, computing_nodes, constant_of
+from onnxchain.comparators.diff.alignment import computed_inputs, computing_nodes
+from onnxchain.loaders.graph.analysis.large_constants import constant_of
 from onnxchain.loaders.graph.ir import edits
 
 OTHER_OP = {

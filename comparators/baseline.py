@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
+from onnxchain.comparators.metrics.tolerance import Tolerance
+from onnxchain.comparators.metrics.values import compare_values
 from onnxchain.comparators.results import Verdict
-from onnxchain.comparators.sides import Side
-from onnxchain.comparators.tolerance import Tolerance
-from onnxchain.comparators.values import compare_values
 from onnxchain.errors import BackendError, listed
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.runners.base import BaseRunner
-from onnxchain.runners.feeds import Feed
-from onnxchain.runners.generation import Attempt, FeedGenerator
-from onnxchain.runners.inputs import Inputs, given_feeds
+from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.inputs.generator import Attempt, FeedGenerator
+from onnxchain.runners.inputs.spec import Inputs, given_feeds
 from onnxchain.runners.isolation.process import WorkerLostError
-from onnxchain.runners.seeding import noise_sources
+from onnxchain.runners.random_ops import noise_sources
+from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
 _EXACT = Tolerance(rel_l2=0)

@@ -16,11 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxchain.comparators.baseline import OUTPUT_SETS, Baseline
-from onnxchain.comparators.tolerance import PRESETS
+from onnxchain.comparators.metrics.tolerance import PRESETS
 from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph.weights.atomic_write import PREFIX, staging
-from onnxchain.runners.feeds import read_feed, write_arrays
-from onnxchain.runners.packing import pack, unpack
+from onnxchain.runners.array_json import pack, unpack
+from onnxchain.runners.inputs.feeds import read_feed, write_arrays
 
 FORMAT = 1
 MANIFEST = "golden.json"

@@ -13,24 +13,26 @@ import numpy as np
 import onnx
 
 from onnxchain.comparators.baseline import Baseline, record
-from onnxchain.comparators.checking import Criteria, judge_by_presets
+from onnxchain.comparators.compare import Criteria, judge_by_presets
 from onnxchain.comparators.golden_files import MANIFEST, Golden, golden_folder, read_golden, write_golden
-from onnxchain.comparators.masking import require_mask_input
+from onnxchain.comparators.masks import require_mask_input
+from onnxchain.comparators.metrics.precision import preset_of
+from onnxchain.comparators.metrics.tolerance import Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
+from onnxchain.comparators.metrics.values import compare_values
+from onnxchain.comparators.pairing import Pairing
 from onnxchain.comparators.results import CheckResult, Verdict
-from onnxchain.comparators.sides import Pairing, Side, label
-from onnxchain.comparators.tolerance import Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
-from onnxchain.comparators.values import compare_values
 from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.io.fingerprint import fingerprint
 from onnxchain.loaders.graph.passes.checker import require_sound
-from onnxchain.runners import polygraphy_json
 from onnxchain.runners.base import Backend
-from onnxchain.runners.feeds import find_feed_files, model_inputs
-from onnxchain.runners.inputs import Inputs, InputsLike, as_inputs, dim_choices, file_patterns, given_feeds
+from onnxchain.runners.inputs import polygraphy_json
+from onnxchain.runners.inputs.feeds import find_feed_files, model_inputs
+from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs, dim_choices, file_patterns, given_feeds
+from onnxchain.runners.random_ops import noise_sources
 from onnxchain.runners.registry import as_backend
-from onnxchain.runners.seeding import noise_sources
+from onnxchain.runners.side import Side, label
 
 
 def compare_golden(
@@ -101,7 +103,7 @@ def _record(side: Side, inputs: Inputs) -> Golden:
         "platform": f"{platform.system()} {platform.machine()}",
         "inputs": _describe(inputs),
     }
-    return Golden(baseline, inputs.seed, side.preset, side.noise, origin)
+    return Golden(baseline, inputs.seed, preset_of(side), side.noise, origin)
 
 
 def _was_fed(golden: Golden, inputs: Inputs, candidate: Side) -> bool:

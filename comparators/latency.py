@@ -11,9 +11,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from onnxchain.comparators.results import CheckResult, Latency, Verdict
-from onnxchain.comparators.sides import Side
 from onnxchain.runners.base import BaseRunner
-from onnxchain.runners.feeds import Feed
+from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
 _RISK = 1e-3  # that the true median lies beyond one end of the interval

@@ -6,8 +6,8 @@ import enum
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from onnxchain.comparators.culprits import Culprit
-from onnxchain.comparators.tolerance import Tolerance
+from onnxchain.comparators.culprit import Culprit
+from onnxchain.comparators.metrics.tolerance import Tolerance
 
 
 class Verdict(enum.StrEnum):

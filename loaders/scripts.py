@@ -7,16 +7,13 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 from onnxchain.errors import InputError, StepError, nearest, one_line
-from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
-from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph.io.reader import require_file
-from onnxchain.loaders.sources import to_graph
 
 _one_at_a_time = threading.RLock()
 _beside: dict[Path, dict[str, ModuleType]] = {}
@@ -67,45 +64,3 @@ def _comes_from(folder: Path, name: str) -> bool:
     spec = getattr(sys.modules[name], "__spec__", None)
     places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return any(Path(place) in (folder / name, folder / f"{name}.py") for place in places)
-
-
-@dataclass(frozen=True)
-class InvokeFromScript(Loader[Any]):
-    """Call a function from a Python file. This runs the file's code.
-
-    First in a chain, the function takes nothing and returns a model. Later in one, it takes a `ModelProto`, with
-    all weights in memory, and changes it or returns another.
-    """
-
-    _continues: ClassVar[bool] = True
-
-    path: FilePath
-    """The Python file."""
-    name: str
-    """The function."""
-    model: ModelSource | None = field(default=None, kw_only=True, metadata={"python_only": True})
-    """The model to pass to it."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Arguments, if there are any, go to the function."""
-        return call_script(self.path, self.name, *args, **kwargs) if args or kwargs else super().__call__()
-
-    @classmethod
-    def _after(cls, model: ModelSource, /, *args: Any, **kwargs: Any) -> InvokeFromScript:
-        return replace(cls(*args, **kwargs), model=model)
-
-    def sources(self) -> tuple[Any, ...]:
-        return () if self.model is None else (self.model,)
-
-    def load(self, upstream: Upstream) -> Any:
-        if self.model is None:
-            return call_script(self.path, self.name)
-        graph = upstream.graph(self.model)
-        proto = graph.to_onnx()
-        result = call_script(self.path, self.name, proto)
-        changed = to_graph(proto if result is None else result)
-        changed.origin = graph.origin
-        return changed
-
-
-invoke_from_script = immediate(InvokeFromScript)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import Any
 
 from onnx import ModelProto
 
@@ -40,3 +41,12 @@ def open_model(
     else:
         path = Path(location).expanduser()
     return read_model(path, external_data_dir, ignore_external_data)
+
+
+def to_bytes(value: Any) -> bytes:
+    try:
+        return value if isinstance(value, bytes) else bytes(memoryview(value))
+    except TypeError:
+        is_model = isinstance(value, Graph | ModelProto)
+        found = "a model. Put BytesFromOnnx before this step" if is_model else type(value).__name__
+        raise InputError(f"expected bytes, not {found}.") from None

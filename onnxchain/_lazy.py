@@ -15,18 +15,22 @@ from types import ModuleType
 
 @functools.cache
 def exports(package: str) -> dict[str, str]:
-    """Each public name of a package, with the module that defines it."""
+    """Each name that a package exports, with the module that defines it."""
+    found: dict[str, str] = {}
+    for module, name in _declared_imports(package):
+        found |= exports(module) if name == "*" else {name: module}
+    return found
+
+
+@functools.cache
+def _declared_imports(package: str) -> list[tuple[str, str]]:
+    """The module and the name of each import under `if TYPE_CHECKING:` in a package's `__init__.py`."""
     import ast
 
     with open(str(importlib.import_module(package).__file__), "rb") as file:
-        source = file.read()
-    found: dict[str, str] = {}
-    for block in ast.parse(source).body:
-        for line in block.body if isinstance(block, ast.If) else ():
-            if isinstance(line, ast.ImportFrom) and line.module:
-                for alias in line.names:
-                    found |= exports(line.module) if alias.name == "*" else {alias.name: line.module}
-    return found
+        blocks = [block for block in ast.parse(file.read()).body if isinstance(block, ast.If)]
+    lines = [line for block in blocks for line in block.body if isinstance(line, ast.ImportFrom)]
+    return [(str(line.module), alias.name) for line in lines for alias in line.names]
 
 
 def is_built_in(kind: type) -> bool:
@@ -42,7 +46,7 @@ class _LazyPackage(ModuleType):
     """
 
     def __setattr__(self, name: str, value: object) -> None:
-        if not (isinstance(value, ModuleType) and name in exports(self.__name__)):
+        if not isinstance(value, ModuleType) or all(name != own for _, own in _declared_imports(self.__name__)):
             super().__setattr__(name, value)
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 from onnxchain import _lazy
 
 if TYPE_CHECKING:
-    from onnxchain.pipeline.asserting import assert_models_agree as assert_models_agree
-    from onnxchain.pipeline.report import Report as Report
-    from onnxchain.pipeline.suite.pipeline import Pipeline as Pipeline
+    from onnxchain.pipeline.assertions import assert_models_agree as assert_models_agree
+    from onnxchain.pipeline.pipeline import Pipeline as Pipeline
+    from onnxchain.pipeline.reports.report import Report as Report
 else:
     __getattr__, __dir__ = _lazy.attach(__name__)

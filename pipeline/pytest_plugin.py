@@ -17,6 +17,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
     if not file_path.name.endswith((".onnxchain.yaml", ".onnxchain.yml")):
         return None
-    from onnxchain.pipeline.suite.pytest_items import ConfigFile
+    from onnxchain.pipeline.pytest_items import ConfigFile
 
     return ConfigFile.from_parent(parent, path=file_path)

@@ -6,8 +6,9 @@ from onnxchain import _lazy
 
 if TYPE_CHECKING:
     from onnxchain.runners.base import Backend as Backend, BaseRunner as BaseRunner
-    from onnxchain.runners.generation import generate_feeds as generate_feeds
-    from onnxchain.runners.inputs import Inputs as Inputs
+    from onnxchain.runners.inputs.generator import generate_feeds as generate_feeds
+    from onnxchain.runners.inputs.shape_syntax import split_nodename_and_shape as split_nodename_and_shape
+    from onnxchain.runners.inputs.spec import Inputs as Inputs
     from onnxchain.runners.isolation.isolated import Isolated as Isolated
     from onnxchain.runners.onnx_backend import OnnxBackend as OnnxBackend
     from onnxchain.runners.onnxrt import (
@@ -18,8 +19,7 @@ if TYPE_CHECKING:
     )
     from onnxchain.runners.openvino import OpenVinoBackend as OpenVinoBackend, OpenVinoRunner as OpenVinoRunner
     from onnxchain.runners.reference import ReferenceBackend as ReferenceBackend, ReferenceRunner as ReferenceRunner
-    from onnxchain.runners.shape_specs import split_nodename_and_shape as split_nodename_and_shape
-    from onnxchain.runners.single_ops import run_node as run_node
+    from onnxchain.runners.run_node import run_node as run_node
     from onnxchain.runners.trt.backend import TrtBackend as TrtBackend
     from onnxchain.runners.trt.config import CreateConfig as CreateConfig, create_config as create_config
     from onnxchain.runners.trt.engines import (

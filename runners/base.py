@@ -14,8 +14,8 @@ import numpy as np
 from onnxchain.errors import BackendError, InputError, OnnxchainError, one_line
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.metadata import TensorMetadata
-from onnxchain.runners.feeds import Feed, check_feed
+from onnxchain.loaders.tensor_metadata import TensorMetadata
+from onnxchain.runners.inputs.feeds import Feed, check_feed
 
 _serial = itertools.count()
 _T = TypeVar("_T")

@@ -5,9 +5,9 @@ from __future__ import annotations
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.metadata import TensorMetadata
+from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import BaseRunner
-from onnxchain.runners.feeds import model_inputs
+from onnxchain.runners.inputs.feeds import model_inputs
 
 
 class ModelRunner(BaseRunner):

@@ -12,7 +12,7 @@ from onnx.backend import base
 from onnxchain.errors import InputError, listed
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.registry import DEFAULT, as_backend
-from onnxchain.runners.single_ops import RunnerLike, as_value, run_node, runner_for
+from onnxchain.runners.run_node import RunnerLike, as_value, run_node, runner_for
 
 
 class OnnxBackend(base.Backend):

@@ -12,10 +12,10 @@ from onnxchain.loaders.evaluation import Evaluation, Upstream
 from onnxchain.loaders.graph import dtypes, ort
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.handoff import handoff
-from onnxchain.loaders.metadata import TensorMetadata
+from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
-from onnxchain.runners.feeds import Feed
-from onnxchain.runners.ort_session import Provider, open_session, provider_settings
+from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.onnxrt_session import Provider, open_session, provider_settings
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from onnxchain.loaders.graph.io.writer import Layout, write_model
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.passes.function_inlining import inline_functions
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
-from onnxchain.runners.feeds import Feed, model_inputs
+from onnxchain.runners.inputs.feeds import Feed, model_inputs
 from onnxchain.runners.model_runner import ModelRunner
 
 _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}

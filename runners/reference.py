@@ -14,7 +14,7 @@ from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir.topological_sort import sort_nodes
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies
-from onnxchain.runners.feeds import Feed
+from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.model_runner import ModelRunner
 
 

@@ -44,3 +44,13 @@ def test_every_public_name_is_importable_from_the_top():
         package = __import__(f"onnxchain.{folder}", fromlist=["*"])
         assert package.__all__
         assert all(getattr(onnxchain, name) is getattr(package, name) for name in package.__all__)
+
+
+def test_a_function_is_not_hidden_by_the_module_of_its_name():
+    script = """
+import onnxchain.comparators.locate.search, onnxchain.loaders.simplify
+from onnxchain.comparators import locate
+from onnxchain.loaders import simplify
+assert callable(locate) and callable(simplify)
+"""
+    python("-c", script, check=True)

@@ -5,6 +5,22 @@ from typing import TYPE_CHECKING
 from onnxchain import _lazy
 
 if TYPE_CHECKING:
+    from onnxchain.loaders.frameworks.graph_from_frozen import (
+        GraphFromFrozen as GraphFromFrozen,
+        graph_from_frozen as graph_from_frozen,
+    )
+    from onnxchain.loaders.frameworks.onnx_from_keras import (
+        OnnxFromKeras as OnnxFromKeras,
+        onnx_from_keras as onnx_from_keras,
+    )
+    from onnxchain.loaders.frameworks.onnx_from_saved_model import (
+        OnnxFromSavedModel as OnnxFromSavedModel,
+        onnx_from_saved_model as onnx_from_saved_model,
+    )
+    from onnxchain.loaders.frameworks.onnx_from_tf_graph import (
+        OnnxFromTfGraph as OnnxFromTfGraph,
+        onnx_from_tf_graph as onnx_from_tf_graph,
+    )
     from onnxchain.loaders.graph.analysis.shape_comparison import (
         are_shapes_compatible as are_shapes_compatible,
         are_shapes_equal as are_shapes_equal,
@@ -18,29 +34,16 @@ if TYPE_CHECKING:
         MatchResult as MatchResult,
         OpTypePattern as OpTypePattern,
     )
-    from onnxchain.loaders.surgery.cutting import (
+    from onnxchain.loaders.surgery.edit_graph import EditGraph as EditGraph, edit_graph as edit_graph
+    from onnxchain.loaders.surgery.extract_marked import (
         ExtractMarked as ExtractMarked,
-        RemoveMarks as RemoveMarks,
         extract_marked as extract_marked,
         extract_model as extract_model,
-        remove_marks as remove_marks,
     )
-    from onnxchain.loaders.surgery.edit import EditGraph as EditGraph, edit_graph as edit_graph
     from onnxchain.loaders.surgery.graph_pattern import GraphPattern as GraphPattern
-    from onnxchain.loaders.surgery.marking import mark as mark
-    from onnxchain.loaders.surgery.marks import attribute_to_dict as attribute_to_dict
-    from onnxchain.loaders.surgery.rules import Rewrite as Rewrite, Rule as Rule, rewrite as rewrite
-    from onnxchain.loaders.surgery.tf_graphs import (
-        GraphFromFrozen as GraphFromFrozen,
-        OnnxFromTfGraph as OnnxFromTfGraph,
-        graph_from_frozen as graph_from_frozen,
-        onnx_from_tf_graph as onnx_from_tf_graph,
-    )
-    from onnxchain.loaders.surgery.tf_models import (
-        OnnxFromKeras as OnnxFromKeras,
-        OnnxFromSavedModel as OnnxFromSavedModel,
-        onnx_from_keras as onnx_from_keras,
-        onnx_from_saved_model as onnx_from_saved_model,
-    )
+    from onnxchain.loaders.surgery.mark import mark as mark
+    from onnxchain.loaders.surgery.mark_nodes import attribute_to_dict as attribute_to_dict
+    from onnxchain.loaders.surgery.remove_marks import RemoveMarks as RemoveMarks, remove_marks as remove_marks
+    from onnxchain.loaders.surgery.rewrite import Rewrite as Rewrite, Rule as Rule, rewrite as rewrite
 else:
     __getattr__, __dir__ = _lazy.attach(__name__)

@@ -22,7 +22,7 @@ from onnxchain.loaders.graph.rewriter.dag_pattern import (
     itself,
 )
 from onnxchain.loaders.sources import to_graph
-from onnxchain.loaders.surgery.mirroring import Mirror
+from onnxchain.loaders.surgery.graphsurgeon_view import Mirror
 
 
 class GraphPattern:

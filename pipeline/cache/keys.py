@@ -11,23 +11,23 @@ from typing import Any
 
 from onnxchain._lazy import is_built_in
 from onnxchain.comparators.golden_files import golden_folder
-from onnxchain.comparators.sides import Side
-from onnxchain.comparators.verifying import TakeReference
+from onnxchain.comparators.verify import TakeReference
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.scripts import InvokeFromScript
-from onnxchain.loaders.surgery.edit import EditGraph
+from onnxchain.loaders.invoke_from_script import InvokeFromScript
+from onnxchain.loaders.surgery.edit_graph import EditGraph
 from onnxchain.pipeline.cache.code import Code
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, digest_of
 from onnxchain.pipeline.config.checks import Check, Stored
 from onnxchain.pipeline.config.declarations import members, parameters
-from onnxchain.pipeline.config.saving import SAVES
-from onnxchain.pipeline.running.hardware import needs_gpu
+from onnxchain.pipeline.config.saved_files import SAVES
 from onnxchain.runners.base import Backend
-from onnxchain.runners.feeds import find_feed_files, model_inputs
-from onnxchain.runners.inputs import Inputs
-from onnxchain.runners.ort_session import provider_settings
+from onnxchain.runners.hardware import needs_gpu
+from onnxchain.runners.inputs.feeds import find_feed_files, model_inputs
+from onnxchain.runners.inputs.spec import Inputs
+from onnxchain.runners.onnxrt_session import provider_settings
+from onnxchain.runners.side import Side
 
 
 class Keys:

@@ -9,19 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from onnx import ModelProto
 
-from onnxchain.comparators.verifying import TakeReference
+from onnxchain.comparators.verify import TakeReference
 from onnxchain.loaders.evaluation import StepLog, Upstream
 from onnxchain.loaders.graph.graph import Graph, Size
-from onnxchain.loaders.loading import OnnxFromPath
+from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.models import assemble, describe
-from onnxchain.pipeline.config.saving import SAVES
-from onnxchain.pipeline.running.bench import Built, SourcedEvaluation
-from onnxchain.pipeline.running.judging import input_names
-from onnxchain.runners.seeding import noise_sources
+from onnxchain.pipeline.config.saved_files import SAVES
+from onnxchain.pipeline.execution.checks import input_names
+from onnxchain.pipeline.execution.workspace import Built, SourcedEvaluation
+from onnxchain.runners.random_ops import noise_sources
 
 if TYPE_CHECKING:
-    from onnxchain.pipeline.cache.session import CachingBench
+    from onnxchain.pipeline.cache.cache import CachingBench
 
 
 def hands_on(step: object) -> bool:

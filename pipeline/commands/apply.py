@@ -21,16 +21,16 @@ def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_p
 
     A STEP is written as in YAML: FoldConstants, or 'FoldConstants: {num_passes: 1}'.
     """
-    from onnxchain.pipeline.config import arguments
-    from onnxchain.pipeline.display import results, terminal
-    from onnxchain.pipeline.running.single import run_chain
+    from onnxchain.pipeline.config import command_line
+    from onnxchain.pipeline.execution.single import run_chain
+    from onnxchain.pipeline.reports import terminal, text
 
     criteria = (
-        arguments.criteria_entries(**options)
+        command_line.criteria_entries(**options)
         if verify or any(value not in (None, ()) for value in options.values())
         else None
     )
-    (model,) = arguments.apply_config(source, target, steps, criteria).models.values()
+    (model,) = command_line.apply_config(source, target, steps, criteria).models.values()
     with terminal.progress():
         report = run_chain(target, model)
     if json_path:
@@ -38,6 +38,6 @@ def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_p
     if error := report.models[0].error:
         terminal.complain("error", error)
         return report.exit_code
-    results.show_steps(report.models[0].steps)
+    text.show_steps(report.models[0].steps)
     terminal.say(f"Saved {target}")
     return 0

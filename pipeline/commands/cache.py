@@ -20,17 +20,17 @@ def cache(action: str, max_size: str | None, json_path: str | None) -> int:
     ONNXCHAIN_CACHE_DIR is its folder, and ONNXCHAIN_CACHE_SIZE its limit. What a running job uses is kept.
     """
     from onnxchain.pipeline.byte_sizes import file_size, parse_size
-    from onnxchain.pipeline.cache import pruning
-    from onnxchain.pipeline.display.terminal import say
-    from onnxchain.pipeline.report import FORMAT, write_json
+    from onnxchain.pipeline.cache import eviction
+    from onnxchain.pipeline.reports.report import FORMAT, write_json
+    from onnxchain.pipeline.reports.terminal import say
     from onnxchain.runners.cache_folder import cache_folder
 
-    root, limit = cache_folder(), pruning.size_limit()
+    root, limit = cache_folder(), eviction.size_limit()
     target = 0 if action == "clear" else parse_size(max_size, "--max-size") if max_size else limit
-    usage = pruning.usage(root)
+    usage = eviction.usage(root)
     if (action != "show" or max_size) and root.is_dir():
-        pruning.prune(root, target, thorough=True)
-        before, usage = usage, pruning.usage(root)
+        eviction.prune(root, target, thorough=True)
+        before, usage = usage, eviction.usage(root)
         say(f"Freed {file_size(max(before.bytes - usage.bytes, 0))}")
     if json_path:
         write_json(

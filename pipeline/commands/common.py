@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 if TYPE_CHECKING:
-    from onnxchain.pipeline.report import Report
+    from onnxchain.pipeline.reports.report import Report
 
 _Command = Callable[..., int]
 DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
@@ -57,7 +57,7 @@ def command(function: _Command) -> click.Command:
     @functools.wraps(function)
     def guarded(debug: bool, **arguments: Any) -> None:
         from onnxchain.errors import OnnxchainError, one_line
-        from onnxchain.pipeline.display.terminal import complain, tracebacks
+        from onnxchain.pipeline.reports.terminal import complain, tracebacks
 
         try:
             with tracebacks(debug or click.get_current_context().find_root().params["debug"]):
@@ -98,7 +98,7 @@ def finish(
     markdown: str | None = None,
     html: str | None = None,
 ) -> int:
-    from onnxchain.pipeline.display.results import show_report
+    from onnxchain.pipeline.reports.text import show_report
 
     savers = report.save_json, report.save_junit, report.save_markdown, report.save_html
     try:

@@ -27,12 +27,12 @@ def compare(
 
     Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
     """
-    from onnxchain.pipeline.config import arguments
-    from onnxchain.pipeline.display import terminal
-    from onnxchain.pipeline.running.single import run_config
+    from onnxchain.pipeline.config import command_line
+    from onnxchain.pipeline.execution.single import run_config
+    from onnxchain.pipeline.reports import terminal
 
     reports = {name: options.pop(name) for name in ("junit", "markdown", "html")}
-    config = arguments.compare_config(reference, candidate, **options)
+    config = command_line.compare_config(reference, candidate, **options)
     config.checks = [replace(one, criteria=replace(one.criteria, max_slowdown=max_slowdown)) for one in config.checks]
     with terminal.progress():
         report = run_config(config, locate)

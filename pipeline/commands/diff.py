@@ -22,11 +22,11 @@ def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
 
     It ends with 0 if they are the same, and with 1 if not.
     """
-    from onnxchain.comparators.diffing import models
-    from onnxchain.pipeline.display.terminal import say
-    from onnxchain.pipeline.report import FORMAT, write_json
+    from onnxchain.comparators.diff import diff
+    from onnxchain.pipeline.reports.report import FORMAT, write_json
+    from onnxchain.pipeline.reports.terminal import say
 
-    changes = models.diff(old, new)
+    changes = diff.diff(old, new)
     if json_path:
         write_json(Path(json_path), {"format": FORMAT, "same": not changes, "changes": changes})
     for kind in dict.fromkeys(change.kind for change in changes):

@@ -20,15 +20,15 @@ def locate(reference: str, candidate: str, max_memory: str, json_path: str | Non
 
     Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
     """
-    from onnxchain.comparators.checking import check
-    from onnxchain.comparators.locating.explaining import with_culprit
-    from onnxchain.comparators.locating.tracing import memory_budget
+    from onnxchain.comparators.compare import check
+    from onnxchain.comparators.locate.locate import with_culprit
     from onnxchain.comparators.results import CheckResult, Verdict
     from onnxchain.errors import BackendError
     from onnxchain.pipeline.byte_sizes import parse_size
-    from onnxchain.pipeline.display import terminal
-    from onnxchain.pipeline.report import Report
-    from onnxchain.pipeline.running.two_sides import read_sides
+    from onnxchain.pipeline.execution.two_sides import read_sides
+    from onnxchain.pipeline.reports import terminal
+    from onnxchain.pipeline.reports.report import Report
+    from onnxchain.runners.tracing.trace import memory_budget
 
     memory = memory_budget(parse_size(max_memory, "--max-memory"))
     with terminal.progress():

@@ -29,12 +29,12 @@ def reduce(
     Each side is PATH or PATH@RUNNER. One side is enough for a model that does not build or run.
     It ends with 0 once it has written the models, the feed and a config.yaml that `run` fails on.
     """
-    from onnxchain.comparators.locating.tracing import memory_budget
-    from onnxchain.comparators.reducing.searching import reduce_sides
+    from onnxchain.comparators.reduce.reduce import reduce_sides
     from onnxchain.pipeline.byte_sizes import parse_size
-    from onnxchain.pipeline.display import terminal
-    from onnxchain.pipeline.report import FORMAT, write_json
-    from onnxchain.pipeline.running.two_sides import read_sides
+    from onnxchain.pipeline.execution.two_sides import read_sides
+    from onnxchain.pipeline.reports import terminal
+    from onnxchain.pipeline.reports.report import FORMAT, write_json
+    from onnxchain.runners.tracing.trace import memory_budget
 
     memory = memory_budget(parse_size(max_memory, "--max-memory"))
     with terminal.progress():

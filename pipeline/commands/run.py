@@ -36,19 +36,19 @@ def run(
     **reports: Any,
 ) -> int:
     """Run pipelines that are described in YAML."""
-    from onnxchain.pipeline.config import arguments, selection
-    from onnxchain.pipeline.display import results, terminal
-    from onnxchain.pipeline.report import write_json
-    from onnxchain.pipeline.suite import planning
-    from onnxchain.pipeline.suite.pipeline import Pipeline
+    from onnxchain.pipeline.config import command_line, selection
+    from onnxchain.pipeline.execution import planner
+    from onnxchain.pipeline.pipeline import Pipeline
+    from onnxchain.pipeline.reports import terminal, text
+    from onnxchain.pipeline.reports.report import write_json
 
-    pipeline = Pipeline(configs, arguments.overrides(assignments))
+    pipeline = Pipeline(configs, command_line.overrides(assignments))
     if plan:
         chosen = selection.select(pipeline._configs, select)
-        found = planning.plan(chosen, pipeline._configs, not no_cache, update_goldens)
+        found = planner.plan(chosen, pipeline._configs, not no_cache, update_goldens)
         if json_path:
             write_json(Path(json_path), found)
-        results.show_plan(found)
+        text.show_plan(found)
         return 2 if found.problems else 0
     with terminal.progress():
         report = pipeline.run(

@@ -11,7 +11,7 @@ from onnxchain.pipeline.commands.common import command
 @click.argument("name", required=False)
 def steps(name: str | None) -> int:
     """List the steps and runners, or describe one."""
-    from onnxchain.pipeline.display import catalogue
+    from onnxchain.pipeline.commands import catalogue
 
     if name is None:
         catalogue.show_catalogue()

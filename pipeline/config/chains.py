@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxchain.loaders.evaluation import StepLog, StepRecord
-from onnxchain.loaders.loading import OnnxFromPath
+from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
 

@@ -6,14 +6,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxchain.comparators.checking import Criteria
-from onnxchain.comparators.tolerance import ToleranceLike
-from onnxchain.pipeline.config.binding import Binder
+from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.metrics.tolerance import ToleranceLike
+from onnxchain.pipeline.config.binder import Binder
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.report import title
+from onnxchain.pipeline.reports.report import title
 from onnxchain.runners.base import Backend
-from onnxchain.runners.feeds import find_feed_files
-from onnxchain.runners.inputs import Inputs, file_patterns
+from onnxchain.runners.inputs.feeds import find_feed_files
+from onnxchain.runners.inputs.spec import Inputs, file_patterns
 
 KINDS = {
     "reference": ("candidate", "tolerance", "mask", "inputs", "max_slowdown", "locate"),

@@ -11,14 +11,14 @@ from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.errors import InputError, nearest
 from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.pipeline.config import document
+from onnxchain.pipeline.config.builder import ConfigBuilder
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Stored
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.matrix import EXCLUDE, combinations
-from onnxchain.pipeline.config.saving import require_own_files
-from onnxchain.pipeline.config.sections import ConfigBuilder
+from onnxchain.pipeline.config.saved_files import require_own_files
 from onnxchain.pipeline.config.variables import Variables
-from onnxchain.pipeline.report import labelled
+from onnxchain.pipeline.reports.report import labelled
 
 FORMAT = 1
 SECTIONS = ("format", "vars", "matrix", "models", "inputs", "runners", "checks")

@@ -14,7 +14,7 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxchain._lazy import is_built_in
-from onnxchain.comparators.tolerance import PRESETS, Tolerance
+from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
 from onnxchain.pipeline.config.checks import KINDS
 from onnxchain.pipeline.config.declarations import (
     dataclasses_in,
@@ -27,7 +27,7 @@ from onnxchain.pipeline.config.declarations import (
 from onnxchain.pipeline.config.files import FORMAT
 from onnxchain.pipeline.config.matrix import EXCLUDE
 from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs import Inputs
+from onnxchain.runners.inputs.spec import Inputs
 from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
 
 Schema = dict[str, Any]

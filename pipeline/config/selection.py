@@ -10,7 +10,7 @@ from dataclasses import replace
 from onnxchain.errors import InputError, listed
 from onnxchain.pipeline.config.chains import Config, steps_behind
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.report import labelled
+from onnxchain.pipeline.reports.report import labelled
 
 _OPERATOR = re.compile(r"([()]|(?<![^\s()])(?:and|or|not)(?![^\s()]))")
 

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnxchain.comparators.culprits import Culprit, LayerError
-from onnxchain.comparators.metrics import ERROR_BINS
+from onnxchain.comparators.culprit import Culprit, LayerError
+from onnxchain.comparators.metrics.distance import ERROR_BINS
 
 WIDTH, HEIGHT = 900, 150
 """Of the area in which the errors along the layers are drawn."""

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from onnxchain.comparators.results import Verdict
-from onnxchain.pipeline.display.terminal import printable
-from onnxchain.pipeline.report import Report
 from onnxchain.pipeline.reports.outline import Case, outline
+from onnxchain.pipeline.reports.report import Report
+from onnxchain.pipeline.reports.terminal import printable
 
 # An inconclusive check fails the run, so it must not look skipped.
 _TAGS = {Verdict.MISMATCH: "failure", Verdict.INCONCLUSIVE: "failure", Verdict.ERROR: "error"}

@@ -7,10 +7,10 @@ import re
 from collections.abc import Iterable
 
 from onnxchain.comparators.results import Verdict
-from onnxchain.pipeline.display.results import summary
-from onnxchain.pipeline.display.terminal import printable
-from onnxchain.pipeline.report import Report
 from onnxchain.pipeline.reports.outline import Case, outline
+from onnxchain.pipeline.reports.report import Report
+from onnxchain.pipeline.reports.terminal import printable
+from onnxchain.pipeline.reports.text import summary
 
 # GitHub drops a summary of more than 1 MiB.
 _MOST_ROWS, _MOST_FAILURES, _MOST_CHARACTERS = 1000, 50, 8000

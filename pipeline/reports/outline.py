@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxchain.comparators.results import Verdict
-from onnxchain.pipeline.display.results import check_text, worst_error
-from onnxchain.pipeline.display.terminal import printable
-from onnxchain.pipeline.report import ModelResult, PipelineCheck, Report, labelled, placed
+from onnxchain.pipeline.reports.report import ModelResult, PipelineCheck, Report, labelled, placed
+from onnxchain.pipeline.reports.terminal import printable
+from onnxchain.pipeline.reports.text import check_text, worst_error
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxchain.runners.packing import pack, unpack
+from onnxchain.runners.array_json import pack, unpack
 
 
 class Channel:

@@ -13,11 +13,11 @@ from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.handoff import handoff
-from onnxchain.loaders.metadata import TensorMetadata
+from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_timeout
-from onnxchain.runners.feeds import Feed, model_inputs
-from onnxchain.runners.isolation.orders import describe, find_interpreter
+from onnxchain.runners.inputs.feeds import Feed, model_inputs
 from onnxchain.runners.isolation.process import Process
+from onnxchain.runners.isolation.spec import describe, find_interpreter
 
 
 class Isolated(BaseRunner):

@@ -72,7 +72,7 @@ class _BareOnnxrt:
         import onnxruntime
 
         from onnxchain.errors import one_line
-        from onnxchain.runners.ort_session import open_session
+        from onnxchain.runners.onnxrt_session import open_session
 
         options, model, home = order["options"], Path(order["model"]).read_bytes(), os.getcwd()
         options["custom_op_libraries"] = list(map(os.path.abspath, options["custom_op_libraries"] or ()))

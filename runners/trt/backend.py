@@ -15,7 +15,7 @@ from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.fingerprint import fingerprint
 from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.runners.base import Backend, BaseRunner
-from onnxchain.runners.feeds import Feed
+from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.trt import library
 from onnxchain.runners.trt.config import CreateConfig
 from onnxchain.runners.trt.engine_cache import CachedEngine

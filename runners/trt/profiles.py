@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from onnxchain.errors import BackendError, InputError, nearest
-from onnxchain.runners.feeds import Feed, fits
+from onnxchain.runners.inputs.feeds import Feed, fits
 
 _log = logging.getLogger(__name__)
 

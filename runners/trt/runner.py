@@ -13,7 +13,7 @@ import numpy as np
 from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.metadata import TensorMetadata
+from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import BaseRunner, needs_no_copies
 from onnxchain.runners.trt import cuda, library
 from onnxchain.runners.trt.profiles import model_name

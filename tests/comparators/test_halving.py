@@ -15,12 +15,12 @@ from onnxchain import (
     auto_fp16,
     compare,
 )
-from onnxchain.comparators.checking import Criteria, check
-from onnxchain.comparators.halving.simulating import simulation
-from onnxchain.comparators.sides import Side
-from onnxchain.comparators.tolerance import parse_tolerances
+from onnxchain.comparators.compare import Criteria, check
+from onnxchain.comparators.metrics.tolerance import parse_tolerances
+from onnxchain.comparators.tuning.fp16_simulation import simulation
 from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.registry import as_backend
+from onnxchain.runners.side import Side
 from support import DEMO, noise, parse
 
 W = noise(32, 32) / 6

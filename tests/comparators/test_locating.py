@@ -19,10 +19,10 @@ from onnxchain import (
     diff,
     locate,
 )
-from onnxchain.comparators.locating import explaining
-from onnxchain.comparators.locating.parts import Cutter
+from onnxchain.comparators.locate.search import Study
 from onnxchain.errors import BackendError
 from onnxchain.loaders.sources import to_graph
+from onnxchain.runners.tracing.submodels import Cutter
 from support import DEMO, ROOT, load_script, noise, parse
 
 planting = load_script(ROOT / "benchmarks" / "planting.py")
@@ -237,7 +237,7 @@ def test_trouble_in_locating_leaves_the_verdict(monkeypatch):
     def fail(*arguments):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(explaining, "Study", fail)
+    monkeypatch.setattr(Study, "find", fail)
     result = locate(DEMO, Spoil(DEMO))
     assert (result.verdict, result.warnings) == (Verdict.MISMATCH, ("could not name the node at fault: no room",))
 

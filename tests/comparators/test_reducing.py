@@ -13,7 +13,7 @@ from onnxchain import (
     Verdict,
     reduce,
 )
-from onnxchain.comparators.reducing import crashes
+from onnxchain.comparators.reduce import crashes
 from onnxchain.loaders.sources import to_graph
 from support import DEMO, ROOT, load_script, noise, ops, parse, save
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from onnxchain import InputError, Tolerance
-from onnxchain.comparators.tolerance import PRESETS, parse_tolerances
-from onnxchain.comparators.values import compare_values
+from onnxchain.comparators.metrics.tolerance import PRESETS, parse_tolerances
+from onnxchain.comparators.metrics.values import compare_values
 from support import noise
 
 ANYTHING = Tolerance(rel_l2=1e9)

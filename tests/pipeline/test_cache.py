@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import onnxchain
-from onnxchain.pipeline.cache import code, pruning, session, store
+from onnxchain.pipeline.cache import cache, code, eviction, store
 from onnxchain.runners.cache_folder import cache_folder
 from support import command, noise, python
 
@@ -49,8 +49,8 @@ def tamper(path, offset=-9000):
 @pytest.fixture
 def recordings(monkeypatch):
     """The references that were run."""
-    seen, record = [], session.record
-    monkeypatch.setattr(session, "record", lambda side, *rest: seen.append(side.name) or record(side, *rest))
+    seen, record = [], cache.record
+    monkeypatch.setattr(cache, "record", lambda side, *rest: seen.append(side.name) or record(side, *rest))
     return seen
 
 
@@ -234,7 +234,7 @@ def test_two_runs_share_a_cache_even_one_too_small_for_either(project, monkeypat
     arguments = [sys.executable, "-m", "onnxchain", "run", "p.yaml"]
     runs = [subprocess.Popen(arguments, stdout=subprocess.DEVNULL) for _ in range(2)]
     assert [run.wait() for run in runs] == [0, 0]
-    assert (pruning.usage(cache_folder()).bytes <= 1000, stored("runs/*")) == (True, [])
+    assert (eviction.usage(cache_folder()).bytes <= 1000, stored("runs/*")) == (True, [])
 
 
 def test_the_limit_evicts_what_was_used_longest_ago_but_nothing_in_use(project):
@@ -243,7 +243,7 @@ def test_the_limit_evicts_what_was_used_longest_ago_but_nothing_in_use(project):
         for number in range(3):
             with store.Store(root, scratch).draft() as draft:
                 draft.commit(str(number) * 64, draft.add([bytes([number]) * 10_000]))
-        pruning.prune(root, 0)
+        eviction.prune(root, 0)
         assert len(stored("blobs/*")) == 3
     for number, time in enumerate((30, 10, 20)):
         os.utime(root / "entries" / (str(number) * 64), (time, time))
@@ -267,7 +267,9 @@ def test_a_cache_that_cannot_be_written_only_warns(project, monkeypatch):
 def test_the_other_commands_import_nothing_of_it(project, arguments):
     result = python("-X", "importtime", "-m", "onnxchain", *arguments)
     assert result.returncode == 0
-    assert not any(name in result.stderr for name in ("pipeline.cache.", "pipeline.suite", "jinja2", "locating"))
+    assert not any(
+        name in result.stderr for name in ("pipeline.cache.", "execution.cluster", "jinja2", "locate.search")
+    )
 
 
 def test_a_source_that_an_earlier_config_saves_over_is_read_anew(project):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import onnxchain as oc
-from onnxchain.comparators.metrics import error_histogram
+from onnxchain.comparators.metrics.distance import error_histogram
 from support import command, parse, save
 
 ODD = "<script>document.title='run'</script><img src=x>]]>&amp; | ``` [a](b) \x1b[2J\x00\n# é"

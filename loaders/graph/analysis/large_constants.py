@@ -72,3 +72,8 @@ class LargeConstants:
         found = self._done.get(tensor) or stored_value(tensor)
         assert found is not None, f"{tensor} is not constant"
         return protos.clone(found)
+
+
+def constant_of(tensor: Tensor) -> TensorProto | None:
+    """The stored value of a tensor, also if that is only an input's default."""
+    return stored_value(tensor) if tensor.initializer is None else tensor.initializer

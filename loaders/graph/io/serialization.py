@@ -30,7 +30,7 @@ def serialize(skeleton: ModelProto, weights: WeightStore) -> list[Piece]:
     return wire_format.rewrite_tensors(data, lambda start, end: data.find(token, start, end) >= 0, splice)
 
 
-def length(pieces: Iterable[Piece]) -> int:
+def serialized_size(pieces: Iterable[Piece]) -> int:
     return sum(map(len, pieces))
 
 

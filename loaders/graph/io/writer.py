@@ -17,7 +17,7 @@ from onnxchain.errors import InputError, StepError
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.reader import data_locations
-from onnxchain.loaders.graph.io.serialization import PROTOBUF_LIMIT, length, serialize
+from onnxchain.loaders.graph.io.serialization import PROTOBUF_LIMIT, serialize, serialized_size
 from onnxchain.loaders.graph.io.wire_format import Piece
 from onnxchain.loaders.graph.weights.atomic_write import PREFIX, Staging, staging
 from onnxchain.loaders.graph.weights.file_ranges import SourceFile, Span
@@ -50,7 +50,7 @@ def write_model(graph: Graph, path: Path, layout: Layout) -> None:
             _require_no_data(path)
         if layout.data_name is None and not graph.origin.external_data:
             pieces = serialize(skeleton, graph.weights)
-            if length(pieces) <= PROTOBUF_LIMIT:
+            if serialized_size(pieces) <= PROTOBUF_LIMIT:
                 stage.publish(stage.write(pieces), path)
                 return
         _write_with_data(graph, skeleton, path, layout, stage)
@@ -93,7 +93,7 @@ def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Lay
         for file, location in zip(files, locations, strict=True):
             file.point_tensors_to(location)
         pieces = serialize(skeleton, graph.weights)
-        if length(pieces) > PROTOBUF_LIMIT:
+        if serialized_size(pieces) > PROTOBUF_LIMIT:
             raise StepError("the model is above 2 GB even without its external data. Lower size_threshold.")
         return stage.write(pieces)
 

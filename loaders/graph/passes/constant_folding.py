@@ -13,8 +13,10 @@ from onnxchain.loaders.graph.graph import Graph, measure
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Node
 from onnxchain.loaders.graph.ir.topological_sort import running_order
+from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.loaders.graph.passes.dead_code import is_dead, prune
 from onnxchain.loaders.graph.passes.if_inlining import inline_decided
+from onnxchain.loaders.graph.passes.invalid_branches import note_doomed_branch
 from onnxchain.loaders.graph.passes.size_budget import GrowthBudget
 
 SizeLimit = int | Literal["auto"] | None
@@ -102,3 +104,22 @@ def _bypassed(node: Node) -> bool:
 def _is_constant(analysis: Analysis, node: Node) -> bool:
     outputs = [tensor for tensor in node.outputs if tensor]
     return bool(outputs) and all(analysis[tensor].constant for tensor in outputs)
+
+
+def is_foldable(graph: Graph) -> bool:
+    """Whether a model's weights are fixed. A broken graph raises."""
+    require_sound(graph)
+    if graph.header.training_info:
+        graph.notes.append("left the model alone, because its training graphs may change any weight")
+    return not graph.header.training_info
+
+
+def note_leftovers(graph: Graph, folder: Folder) -> None:
+    for node, reason in folder.failures.items():
+        graph.notes.append(f"left {node}, which cannot be computed: {reason}")
+    if large := [node for node in folder.too_large if node in node.scope.nodes]:
+        others = f" and {len(large) - 1} more" if len(large) > 1 else ""
+        graph.notes.append(f"left {large[0]}{others} unfolded, to keep the file small")
+    if folder.stale_shapes:
+        graph.notes.append(f"dropped the stated shapes of {folder.stale_shapes} tensors, which the inputs contradict")
+    note_doomed_branch(graph)

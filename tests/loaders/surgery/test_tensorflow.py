@@ -12,7 +12,7 @@ from onnxchain import (
     onnx_from_saved_model,
     onnx_from_tf_graph,
 )
-from onnxchain.runners.shape_specs import split_nodename_and_shape
+from onnxchain.runners.inputs.shape_syntax import split_nodename_and_shape
 from support import command, infer, names, noise
 
 tf = pytest.importorskip("tensorflow", reason="needs the extra tf")

@@ -1,0 +1,53 @@
+"""The check that a backend accepts a model, which needs no hardware to run it on."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+
+from onnxchain.comparators.results import CheckResult, Verdict
+from onnxchain.errors import BackendError
+from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.runners.inputs.feeds import Feed, feed_shapes
+from onnxchain.runners.inputs.generator import FeedGenerator
+from onnxchain.runners.inputs.spec import Inputs, given_feeds
+from onnxchain.runners.isolation.isolated import build
+from onnxchain.runners.isolation.process import WorkerLostError
+from onnxchain.runners.side import Side
+
+_log = logging.getLogger(__name__)
+
+
+def check_builds(side: Side, inputs: Inputs) -> CheckResult:
+    """Build the model for the shapes of its feeds, and raise if that fails. Nothing is run."""
+    require_sound(side.graph)
+    _log.info("Building %s", side.name)
+    errors = []
+    for feeds in _feed_choices(side, inputs):
+        try:
+            version = build(side.backend, side.graph, feeds)
+        except WorkerLostError:
+            raise
+        except BackendError as error:
+            errors.append(error)
+            continue
+        return CheckResult(
+            reference="",
+            candidate=side.name,
+            verdict=Verdict.PASS,
+            seed=inputs.seed,
+            feeds=tuple(map(feed_shapes, feeds)),
+            versions={"candidate": version} if version else {},
+            warnings=tuple(f"it does not build for the usual generated sizes: {error}" for error in errors[:1]),
+        )
+    raise errors[0]
+
+
+def _feed_choices(side: Side, inputs: Inputs) -> Iterator[list[Feed]]:
+    if not side.backend._builds_for_feeds:
+        yield []
+    elif feeds := given_feeds(inputs, side.graph):
+        yield feeds
+    else:
+        generator = FeedGenerator(side.graph, inputs)
+        yield from (generator.feeds(attempt) for attempt in generator.attempts() if not attempt.tame)

@@ -1,0 +1,217 @@
+"""What differs between aligned nodes, and between aligned graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from onnx import AttributeProto, TensorProto, helper
+
+from onnxchain.comparators.diff.alignment import Alignment, computing_nodes
+from onnxchain.comparators.diff.constants import Stored, constant_change
+from onnxchain.errors import listed
+from onnxchain.loaders.graph.analysis.large_constants import constant_of
+from onnxchain.loaders.graph.ir import attributes
+from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+
+_LONGEST = 80
+
+
+@dataclass(frozen=True)
+class Change:
+    """One difference between two models."""
+
+    kind: Literal["model", "input", "output", "node", "attribute", "weight", "name"]
+    action: Literal["added", "removed", "changed"]
+    name: str
+    """Of the port, node or weight, in the second model if that has it. A node without one goes by its output."""
+    detail: str
+    """The difference as a sentence."""
+
+
+def node_name(node: Node) -> str:
+    return node.name or next((tensor.name for tensor in node.outputs if tensor), "")
+
+
+def stored(tensor: Tensor) -> Stored | None:
+    message = constant_of(tensor)
+    return None if message is None else Stored(message, tensor.scope.index.weights)
+
+
+def attribute_text(node: Node, attribute: AttributeProto) -> str:
+    """An attribute's value in short."""
+    if attribute.ref_attr_name:
+        return f"@{attribute.ref_attr_name}"
+    if attribute.HasField("g"):
+        return f"a graph of {len(attribute.g.node)} nodes"
+    if attribute.HasField("t"):
+        return str(Stored(attribute.t, node.scope.index.weights))
+    value = attributes.decode(attribute, node.scope.index.weights)
+    text = f"{value:.7g}" if isinstance(value, float) else " ".join(repr(value).split())
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
+
+
+class Differ:
+    """Lists changes from old to new. A weight that several nodes share is listed once."""
+
+    def __init__(self, alignment: Alignment) -> None:
+        self._alignment = alignment
+        self._compared: dict[tuple[Tensor, Tensor], None] = {}
+        self._renamed: dict[tuple[str, str], None] = {}
+
+    def scopes(self, old: Scope, new: Scope) -> Iterator[Change]:
+        self._alignment.align(old, new)
+        left = dict.fromkeys(computing_nodes(old))
+        for node in computing_nodes(new):
+            other = self._alignment.counterpart(node)
+            if other is not None and other in left:
+                del left[other]
+                yield from self.nodes(other, node)
+            else:
+                yield Change("node", "added", node_name(node), f"{node} is new")
+        yield from (Change("node", "removed", node_name(node), f"{node} is gone") for node in left)
+        yield from self._outputs(old, new)
+        yield from self._other_weights(old, new)
+
+    def renamings(self) -> Iterator[Change]:
+        """One entry for all that was renamed in what has been compared."""
+        if renamed := [names for names in self._renamed if names[0] != names[1]]:
+            (old, new), more = renamed[0], f", and {len(renamed) - 1:,} more names differ" * (len(renamed) > 1)
+            yield Change("name", "changed", new, f"{old!r} is now called {new!r}{more}")
+
+    def nodes(self, old: Node, new: Node) -> Iterator[Change]:
+        name = node_name(new)
+        self._renamed[old.name, new.name] = None
+        self._renamed |= {(a.name, b.name): None for a, b in zip(old.outputs, new.outputs, strict=False) if a and b}
+        if old.op != new.op or old.proto.overload != new.proto.overload:
+            yield Change("node", "changed", name, f"{new} was {old.op}")
+        places = [old.outputs.index(t) for t in map(self._alignment.pairs.get, new.outputs) if t and t in old.outputs]
+        if _used(old.outputs) != _used(new.outputs) or places != sorted(places):
+            made = [listed(tensor.name for tensor in node.outputs) for node in (new, old)]
+            yield Change("node", "changed", name, f"{new} makes {made[0]}, and made {made[1]}")
+        yield from self._inputs(old, new)
+        yield from self._attributes(old, new)
+
+    def _inputs(self, old: Node, new: Node) -> Iterator[Change]:
+        name, before, after = node_name(new), _trimmed(old.inputs), _trimmed(new.inputs)
+        wrong = [i for i, (a, b) in enumerate(zip(before, after, strict=False)) if not self._same_role(a, b)]
+        if len(before) == len(after) and len(wrong) == 2:
+            i, j = wrong
+            if self._same_role(before[i], after[j]) and self._same_role(before[j], after[i]):
+                yield Change("node", "changed", name, f"{new} has its inputs {i} and {j} swapped")
+                after[i], after[j], wrong = after[j], after[i], []
+        if len(before) != len(after):
+            yield Change("node", "changed", name, f"{new} has {len(after)} inputs, and had {len(before)}")
+        for i, (a, b) in enumerate(zip(before, after, strict=False)):
+            if i in wrong:
+                yield Change("node", "changed", name, f"input {i} of {new} is {_role(b)}, was {_role(a)}")
+            else:
+                yield from self._weight(a, b)
+
+    def _same_role(self, old: Tensor, new: Tensor) -> bool:
+        if not (old and new):
+            return not (old or new)
+        if constant_of(old) is not None and constant_of(new) is not None and not (old.is_fed and new.is_fed):
+            return True
+        both_sparse = old.sparse is not None and new.sparse is not None
+        return both_sparse or self._alignment.pairs.get(new) is old
+
+    def _weight(self, old: Tensor, new: Tensor) -> Iterator[Change]:
+        if (old, new) in self._compared:
+            return
+        before, after = stored(old), stored(new)
+        if before is not None and after is not None:
+            change = constant_change(before, after)
+        elif old.sparse is not None and new.sparse is not None:
+            parts = [(getattr(old.sparse, part), getattr(new.sparse, part)) for part in ("values", "indices")]
+            stores = old.scope.index.weights, new.scope.index.weights
+            is_same = not any(constant_change(Stored(a, stores[0]), Stored(b, stores[1])) for a, b in parts)
+            change = None if is_same and old.sparse.dims == new.sparse.dims else "differs"
+        elif old.is_stored and new.is_stored:
+            change = "is stored in another form, sparse for dense or the reverse"
+        else:
+            return
+        self._compared[old, new] = self._renamed[old.name, new.name] = None
+        if change:
+            word = "the constant" if after is not None and after.size <= 8 else "the weight"
+            yield Change("weight", "changed", new.name, f"{word} {new.name!r} {change}")
+
+    def _attributes(self, old: Node, new: Node) -> Iterator[Change]:
+        before, after, node = _with_defaults(old), _with_defaults(new), node_name(new)
+        for name in dict.fromkeys(a.name for a in (*old.proto.attribute, *new.proto.attribute)):
+            a, b, subject = before.get(name), after.get(name), f"the attribute {name!r} of {new}"
+            if a is None or b is None:
+                text = f"is new: {attribute_text(new, b)}" if b is not None else "is gone"
+                yield Change("attribute", "added" if a is None else "removed", node, f"{subject} {text}")
+            elif a.HasField("g") and b.HasField("g"):
+                yield from self.scopes(old.subgraph(name), new.subgraph(name))
+            elif change := _attribute_change(old, a, new, b):
+                yield Change("attribute", "changed", node, f"{subject} {change}")
+
+    def _outputs(self, old: Scope, new: Scope) -> Iterator[Change]:
+        """Ports that give other tensors than before, although the nodes may all be the same."""
+        if new.owner is None:
+            named = {tensor.name: tensor for tensor in old.outputs}
+            pairs = [(named[tensor.name], tensor) for tensor in new.outputs if tensor.name in named]
+        else:
+            pairs = list(zip(old.outputs, new.outputs, strict=False))
+            if (len(old.inputs), len(old.outputs)) != (len(new.inputs), len(new.outputs)):
+                yield Change("node", "changed", node_name(new.owner), f"a subgraph of {new.owner} has other ports")
+        for a, b in pairs:
+            if not self._same_role(a, b):
+                yield Change("output", "changed", b.name, f"the output {b.name!r} is {_role(b)}, was {_role(a)}")
+            yield from self._weight(a, b)
+
+    def _other_weights(self, old: Scope, new: Scope) -> Iterator[Change]:
+        """Those that no pair of nodes reads."""
+        seen = {tensor for pair in self._compared for tensor in pair}
+        before, after = ({t.name: t for t in _constants(scope) if t not in seen} for scope in (old, new))
+        for name, tensor in after.items():
+            if name in before:
+                yield from self._weight(before[name], tensor)
+            else:
+                yield Change("weight", "added", name, f"{_role(tensor)} is new")
+        for name in (name for name in before if name not in after):
+            yield Change("weight", "removed", name, f"{_role(before[name])} is gone")
+
+
+def _constants(scope: Scope) -> list[Tensor]:
+    return [tensor for tensor in scope.tensors.values() if tensor.is_stored or constant_of(tensor) is not None]
+
+
+def _role(tensor: Tensor) -> str:
+    if (value := stored(tensor)) is not None:
+        return f"the constant {tensor.name!r} ({value})"
+    return repr(tensor.name) if tensor else "left out"
+
+
+def _trimmed(tensors: list[Tensor]) -> list[Tensor]:
+    return tensors[: max((i + 1 for i, tensor in enumerate(tensors) if tensor), default=0)]
+
+
+def _used(tensors: list[Tensor]) -> list[bool]:
+    return list(map(bool, _trimmed(tensors)))
+
+
+def _with_defaults(node: Node) -> dict[str, AttributeProto]:
+    schema = attributes.schema_for(node)
+    formals = schema.attributes.items() if schema is not None else ()
+    defaults = {name: formal.default_value for name, formal in formals if formal.default_value.type}
+    return defaults | {attribute.name: attribute for attribute in node.proto.attribute}
+
+
+def _attribute_change(old: Node, a: AttributeProto, new: Node, b: AttributeProto) -> str | None:
+    if a.ref_attr_name or b.ref_attr_name:  # in a function, it may stand for an attribute of the call
+        return (
+            None if a.ref_attr_name == b.ref_attr_name else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"
+        )
+    before, after = helper.get_attribute_value(a), helper.get_attribute_value(b)
+    if a.type == b.type and a.type in (AttributeProto.TENSOR, AttributeProto.TENSORS):
+        lists: list[list[TensorProto]] = [value if isinstance(value, list) else [value] for value in (before, after)]
+        if len(lists[0]) == len(lists[1]):
+            stores = old.scope.index.weights, new.scope.index.weights
+            found = (constant_change(Stored(x, stores[0]), Stored(y, stores[1])) for x, y in zip(*lists, strict=True))
+            return next(filter(None, found), None)
+    # As text, NaN equals itself.
+    return None if repr(before) == repr(after) else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"

@@ -1,1 +1,0 @@
-"""Choosing by measurement what stays in float32."""

@@ -1,0 +1,87 @@
+"""A failed check, narrowed to the one feed on which to study it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxchain.comparators.baseline import record
+from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.locate.layer_errors import error_of
+from onnxchain.comparators.masks import masks_for
+from onnxchain.comparators.metrics.precision import preset_of
+from onnxchain.comparators.metrics.tolerance import Tolerance
+from onnxchain.comparators.metrics.values import compare_values
+from onnxchain.comparators.pairing import pair
+from onnxchain.comparators.results import CheckResult, Verdict
+from onnxchain.errors import OnnxchainError
+from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.inputs.spec import Inputs
+from onnxchain.runners.side import Side
+
+
+class NotLocatedError(OnnxchainError):
+    """No node is to blame, for the reason given."""
+
+
+@dataclass(frozen=True)
+class Case:
+    reference: Side
+    """With all that the candidate is judged by, or fed, as its outputs."""
+    candidate: Side
+    number: int
+    feed: Feed
+    candidate_feed: Feed
+    expected: Mapping[str, Any]
+    """The reference's value for each output that failed."""
+    keeps: Mapping[str, Array | None]
+    tolerances: Mapping[str, Tolerance]
+    """For each output that failed, and under `""` for any other tensor."""
+    mask: str | None
+    seed: int
+
+    @property
+    def limit(self) -> float:
+        """Roughly the relative error that is allowed."""
+        limits = (tolerance.rel_l2 or tolerance.rtol for name, tolerance in self.tolerances.items() if name)
+        return min(filter(None, limits), default=1e-4)
+
+    @property
+    def criteria(self) -> Criteria:
+        """For the same check on this feed alone."""
+        return Criteria(Inputs(seed=self.seed, feeds=[self.feed]), self.tolerances, self.mask)
+
+    def judge(self, expected: Callable[[str], Any], got: Callable[[str], Any]) -> tuple[bool, float]:
+        """Whether one of the outputs in question fails, and their largest error."""
+        results = [compare_values(expected(n), got(n), self.tolerances[n], self.keeps[n]) for n in self.expected]
+        return any(result.verdict is Verdict.MISMATCH for result in results), max(map(error_of, results))
+
+
+def failed_outputs(result: CheckResult) -> list[str]:
+    return [name for name, output in result.outputs.items() if output.verdict is Verdict.MISMATCH]
+
+
+def open_case(reference: Side, candidate: Side, criteria: Criteria, result: CheckResult) -> Case:
+    failed = [name for name in failed_outputs(result) if name in candidate.outputs]
+    if not failed:
+        raise NotLocatedError("the models differ in their inputs or outputs, which `onnxchain diff` lists")
+    number = result.outputs[failed[0]].feed or 0
+    pairing = pair(reference, candidate)
+    default = criteria.with_default(preset_of(reference), preset_of(candidate)).tolerances[""]
+    reference = reference.exposing(pairing.outputs + pairing.inner_inputs)
+    baseline = record(reference, criteria.inputs, candidate.graph)
+    feed, outputs = baseline.feeds[number], baseline.outputs[number]
+    return Case(
+        reference,
+        candidate,
+        number,
+        feed,
+        pairing.feed_for(candidate, feed, outputs),
+        {name: outputs[name] for name in failed},
+        {name: masks_for(baseline, name, criteria.mask, candidate.graph)[number] for name in failed},
+        {"": default} | {name: criteria.tolerances.get(name, default) for name in failed},
+        criteria.mask,
+        criteria.inputs.seed,
+    )

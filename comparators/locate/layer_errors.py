@@ -1,0 +1,98 @@
+"""How far the candidate's tensors are from the reference's: in all, and by their node's own doing."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from onnxchain.comparators.metrics.tolerance import Tolerance
+from onnxchain.comparators.metrics.values import compare_values
+from onnxchain.comparators.results import OutputResult, Verdict
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.runners.tracing.trace import Trace
+
+_log = logging.getLogger(__name__)
+_ANY = Tolerance(rel_l2=1e300)
+
+
+def gap(reference: Any, candidate: Any) -> float:
+    """The relative L2 error of the whole or of the worst row. Infinite if shapes, integers or NaN differ."""
+    if isinstance(reference, np.ndarray) and isinstance(candidate, np.ndarray) and np.array_equal(reference, candidate):
+        return 0.0
+    return error_of(compare_values(reference, candidate, _ANY))
+
+
+def error_of(result: OutputResult) -> float:
+    if result.verdict is Verdict.MISMATCH and result.rel_l2 is None:
+        return math.inf
+    return max(result.rel_l2 or 0, result.worst_row or 0)
+
+
+def is_float(trace: Trace, tensor: Tensor) -> bool:
+    form = trace.form(tensor)
+    return form is not None and dtypes.is_float(form[0])
+
+
+def in_type_of(trace: Trace, tensor: Tensor, value: Any) -> Any:
+    """A value of the other side, in the type that a tensor has on this one."""
+    form = trace.form(tensor)
+    if form is None or not isinstance(value, np.ndarray):
+        return value
+    with np.errstate(all="ignore"):
+        return value.astype(form[0], copy=False)
+
+
+def interchangeable(reference: Trace, old: Tensor, candidate: Trace, new: Tensor) -> bool:
+    """Whether one side can be fed the other's value."""
+    a, b = reference.form(old), candidate.form(new)
+    if a is None or b is None:
+        return a is b
+    return a[1] == b[1] and (a[0] == b[0] or dtypes.is_float(a[0]) == dtypes.is_float(b[0]))
+
+
+def own_errors(
+    reference: Trace, candidate: Trace, pairs: Mapping[Tensor, Tensor], errors: Mapping[Tensor, float]
+) -> tuple[dict[Tensor, float], Trace]:
+    """Run each node of the candidate on the reference's inputs. Gives the errors then, and the values.
+
+    Cut loose from each other like this, all nodes of a window run in one go. A tensor without a counterpart flows on.
+    """
+    _log.info("Running each node of %s on the reference's inputs", candidate.cutter.side.name)
+    fed = {new: old for new, old in pairs.items() if interchangeable(reference, old, candidate, new)}
+    tainted = {tensor for tensor in pairs if errors[tensor]}
+    misshapen = tainted.difference(fed)
+    nodes: list[Node] = []
+    own = dict(errors)
+    for node in candidate.cutter.nodes:
+        read, paired = node.dependencies(), [tensor for tensor in node.outputs if tensor in pairs]
+        if not misshapen.isdisjoint(read):
+            misshapen.update(tensor for tensor in node.outputs if tensor not in pairs)
+            own |= dict.fromkeys(paired, 0.0)  # it cannot be told, and the fault lies further up
+        elif not tainted.isdisjoint(read):
+            tainted.update(tensor for tensor in node.outputs if tensor not in pairs)
+            own |= dict.fromkeys(paired, 0.0)
+            nodes.append(node)
+    # A trace that kept only some tensors lacks others that these nodes read.
+    lacking = [tensor for tensor in candidate.cutter.entries(nodes) if tensor not in candidate]
+    needed = {*nodes, *candidate.cutter.behind(lacking, candidate)}
+    nodes = [node for node in candidate.cutter.nodes if node in needed]
+    values = Trace(candidate.cutter, candidate.memory, base=candidate)
+
+    def value(tensor: Tensor) -> Any:
+        return in_type_of(candidate, tensor, reference[fed[tensor]]) if tensor in fed else values[tensor]
+
+    for window in values.windows(nodes):
+        for results in values.run(window, value, pairs, fed):
+            for tensor, result in results.items():
+                if tensor in pairs:
+                    own[tensor] = gap(reference[pairs[tensor]], result)
+                if tensor in pairs and not own[tensor]:
+                    continue
+                values[tensor] = result
+            results.clear()
+    return own, values

@@ -1,0 +1,151 @@
+"""Both sides of a failed check, traced and paired, and the search for the node to blame."""
+
+from __future__ import annotations
+
+import logging
+import math
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from onnxchain.comparators.locate.counterparts import find_counterparts
+from onnxchain.comparators.locate.failing_case import Case, NotLocatedError
+from onnxchain.comparators.locate.layer_errors import gap, in_type_of, interchangeable, own_errors
+from onnxchain.comparators.locate.minimize import fewest, shortest_prefix
+from onnxchain.errors import BackendError
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.runners.tracing.submodels import Cutter
+from onnxchain.runners.tracing.trace import Trace, trace
+
+_log = logging.getLogger(__name__)
+_MOST_LARGE, _MOST_SMALL = 12, 4
+"""How many own errors above and below the tolerance are followed to the outputs."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: Literal["node", "drift", "fusion"]
+    tensor: Tensor
+    """The candidate's tensor at which the fault shows."""
+    nodes: Sequence[Node]
+    """The nodes that make it and cannot be judged apart. Mostly there is one."""
+    own_error: float
+    output_error: float | None = None
+    harmless: list[Tensor] = field(default_factory=list)
+    in_reference: bool = False
+    """Whether it is the reference's backend that changes its result when it fuses nodes."""
+    is_dynamic: bool = False
+    """Whether the fault shows only while the backend does not know the shapes."""
+
+
+class Study:
+    def __init__(self, case: Case, memory: int) -> None:
+        self.case = case
+        self.reference = trace(Cutter(case.reference, case.feed, case.seed), memory)
+        self.candidate = trace(Cutter(case.candidate, case.candidate_feed, case.seed), memory)
+        found = find_counterparts(self.reference, self.candidate, case.limit)
+        self.alignment, self.pairs, self.errors = found.alignment, found.pairs, found.errors
+        self.own, self._own_values = own_errors(self.reference, self.candidate, self.pairs, self.errors)
+
+    def find(self) -> Finding:
+        case = self.case
+        fails, output_error = case.judge(_reader(self.reference), _reader(self.candidate))
+        if fails:
+            return self._find_among_tensors(output_error)
+        # With every tensor exposed the sides agree, so one of them computes something else when it fuses nodes.
+        in_reference = case.judge(case.expected.__getitem__, _reader(self.reference))[0]
+        return self._find_fusion(self.reference if in_reference else self.candidate)
+
+    def on_the_way(self) -> list[Tensor]:
+        """The tensors from which a path of differing ones leads to an output that failed, in running order."""
+        floor = self.case.limit / 1000
+        pending = [self.candidate.cutter.main.tensors[name] for name in self.case.expected]
+        reached = set(pending)
+        for tensor in pending:
+            for source in tensor.producer.dependencies() if tensor.producer else ():
+                if source not in reached and self.errors.get(source, math.inf) > floor:
+                    reached.add(source)
+                    pending.append(source)
+        return [tensor for tensor in self.pairs if tensor in reached and tensor in self.candidate]
+
+    def _find_among_tensors(self, output_error: float) -> Finding:
+        limit, suspects = self.case.limit, [tensor for tensor in self.on_the_way() if self.own[tensor]]
+        if not suspects:
+            raise NotLocatedError("no node computes the output that differs")
+        # In a low precision every node has an error of its own, and only one that stands out is a fault.
+        usual = 10 * statistics.median_low(self.own[tensor] for tensor in self.on_the_way())
+        large = [tensor for tensor in suspects if self.own[tensor] > max(limit, usual)]
+        by_size = sorted(suspects, key=self.own.__getitem__, reverse=True)
+        small = [tensor for tensor in by_size if self.own[tensor] <= limit]
+        effects: dict[Tensor, float] = {}
+        for tensor in dict.fromkeys(large[:_MOST_LARGE] + by_size[:_MOST_SMALL] + small[:_MOST_SMALL]):
+            fails, effects[tensor] = self._effect(tensor)
+            if fails and (self.own[tensor] > usual or effects[tensor] >= output_error / 2):
+                return self._finding("node", tensor, suspects, effects)
+        worst = max(effects, key=effects.__getitem__)
+        # Errors that only look small are no drift: one node is still all that differs.
+        is_alone = all(self.own[tensor] < self.own[worst] / 100 for tensor in suspects if tensor is not worst)
+        return self._finding("node" if is_alone else "drift", worst, suspects, effects)
+
+    def _finding(
+        self, kind: Literal["node", "drift"], tensor: Tensor, suspects: list[Tensor], effects: dict[Tensor, float]
+    ) -> Finding:
+        limit, reaching = self.case.limit, {t for t in suspects if effects.get(t, math.inf) > self.case.limit / 10}
+        harmless = [t for t in self.pairs if t in self.candidate and self.own[t] > limit and t not in reaching]
+        nodes = self.candidate.cutter.behind([tensor], self.pairs)
+        return Finding(kind, tensor, nodes, self.own[tensor], effects[tensor], [t for t in harmless if t is not tensor])
+
+    def _effect(self, tensor: Tensor) -> tuple[bool, float]:
+        """Put one node's own error into the reference, and see what becomes of the outputs."""
+        _log.info("Following the error of %s to the outputs", tensor.producer)
+        reference, old = self.reference, self.pairs[tensor]
+        if not interchangeable(reference, old, self._own_values, tensor):
+            return True, math.inf
+        changed = Trace(reference.cutter, reference.memory, base=reference)
+        changed[old] = in_type_of(reference, old, self._own_values[tensor])
+        try:
+            changed.compute(reference.cutter.after([old]), wanted=())
+        except BackendError:  # a wrong size or index
+            return True, math.inf
+        return self.case.judge(_reader(reference), _reader(changed))
+
+    def _find_fusion(self, side: Trace) -> Finding:
+        cutter, limit, dynamic = side.cutter, self.case.limit, False
+
+        def errors(nodes: Sequence[Node]) -> dict[Tensor, float]:
+            _log.info("Running %d nodes of %s together", len(nodes), cutter.side.name)
+            try:
+                values = cutter.run(cutter.cut(nodes, cutter.exits(nodes), side.__getitem__, dynamic=dynamic))
+            except BackendError:
+                return {}
+            return {tensor: gap(side[tensor], value) for tensor, value in values.items()}
+
+        def fails(nodes: Sequence[Node]) -> bool:
+            return max(errors(nodes).values(), default=0) > limit
+
+        whole = max(errors(cutter.nodes).values(), default=0)
+        if whole <= limit:
+            dynamic = True
+            whole = max(errors(cutter.nodes).values(), default=0)
+        if not whole:
+            raise NotLocatedError(
+                "the mismatch goes away when the nodes are run afresh. Look at what else the model holds, such as "
+                "stale shapes in value_info, or at state that the backend keeps from one feed to the next"
+            )
+        limit = min(limit, whole / 2)
+        nodes = fewest(shortest_prefix(cutter.nodes, fails), fails)
+        found = errors(nodes)
+        tensor = max(found, key=found.__getitem__)
+        if side is self.candidate:
+            return Finding("fusion", tensor, nodes, found[tensor], is_dynamic=dynamic)
+        ours = [new for new, old in self.pairs.items() if old.producer in nodes and new.producer]
+        if not ours:
+            raise NotLocatedError(f"the reference's backend changes its result when it fuses {tensor.producer}")
+        shown = next((new for new in ours if self.pairs[new] is tensor), ours[-1])
+        group = [node for node in self.candidate.cutter.nodes if not set(ours).isdisjoint(node.outputs)]
+        return Finding("fusion", shown, group, found[tensor], in_reference=True, is_dynamic=dynamic)
+
+
+def _reader(values: Trace) -> Callable[[str], Any]:
+    return lambda name: values[values.cutter.main.tensors[name]]

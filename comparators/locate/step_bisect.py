@@ -1,0 +1,66 @@
+"""The step of a chain after which a check first fails."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Any
+
+from onnxchain.comparators.compare import check
+from onnxchain.comparators.locate.failing_case import Case
+from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.verify import Verify
+from onnxchain.errors import OnnxchainError
+from onnxchain.loaders.base import Loader
+from onnxchain.loaders.check_model import CheckModel
+from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.loaders.save_onnx import SaveOnnx
+
+_log = logging.getLogger(__name__)
+_CHANGE_NOTHING = (CheckModel, SaveOnnx, Verify)
+
+
+def breaking_step(case: Case, chain: object) -> str | None:
+    """Replay the chain without the steps that only save or check, and bisect it.
+
+    None if the chain's source fails already, or if a replay might repeat effects that cannot be seen from here.
+    """
+    steps: list[Any] = []
+    while isinstance(chain, Loader) and _can_replay(chain):
+        if not isinstance(chain, _CHANGE_NOTHING):
+            steps.insert(0, chain)
+        chain = getattr(chain, "model")  # noqa: B009
+    if not steps or (callable(chain) and not isinstance(chain, OnnxFromPath)):
+        return None
+    graphs = [Evaluation([chain]).graph(chain)]
+    if _fails(case, graphs[0]) is not False:
+        return None
+    for step in steps[:-1]:
+        again = dataclasses.replace(step, model=graphs[-1])
+        graphs.append(Evaluation([again]).graph(again))
+    good, bad = 0, len(steps)
+    unknown = list(range(1, len(steps)))
+    while unknown:
+        middle = unknown.pop(len(unknown) // 2)
+        _log.info("Checking the model as %s left it", type(steps[middle - 1]).__name__)
+        if (fails := _fails(case, graphs[middle])) is not None:
+            good, bad = (good, middle) if fails else (middle, bad)
+            unknown = [number for number in unknown if good < number < bad]
+    return " or ".join(type(step).__name__ for step in steps[good:bad])
+
+
+def _can_replay(step: Loader[Any]) -> bool:
+    is_plain = dataclasses.is_dataclass(step) and hasattr(step, "model") and not step._has_own_call_impl()
+    return is_plain and step._continues and (isinstance(step, Verify) or len(step.sources()) == 1)
+
+
+def _fails(case: Case, graph: Graph) -> bool | None:
+    """None for a model that cannot be judged, such as one with marks in it."""
+    try:
+        result = check(case.reference, dataclasses.replace(case.candidate, graph=graph), case.criteria)
+    except OnnxchainError:
+        return None
+    judged = [result.outputs[name] for name in case.expected if name in result.outputs]
+    return any(output.verdict is Verdict.MISMATCH for output in judged) if judged else None

@@ -1,0 +1,45 @@
+"""Leaving padded positions out of a comparison."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from onnxchain.comparators.baseline import Baseline
+from onnxchain.errors import InputError, nearest
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.runners.inputs.feeds import is_fixed
+
+
+def require_mask_input(mask: str | None, inputs: Iterable[str]) -> None:
+    names = list(inputs)
+    if mask is not None and mask not in names:
+        raise InputError(f"the mask {mask!r} is no input of the model.{nearest(mask, names)}")
+
+
+def masks_for(baseline: Baseline, output: str, mask: str | None, graph: Graph) -> list[Array | None]:
+    """For each feed, the positions of an output that count, or None for all.
+
+    A mask applies where the output's shape starts with the mask's, and does so in every feed: in one it may by chance.
+    """
+    if mask is not None:
+        keeps = [np.asarray(feed[mask]) != 0 for feed in baseline.feeds]
+        values = [outputs[output] for outputs in baseline.outputs]
+        fits = all(
+            isinstance(v, np.ndarray) and v.shape[: k.ndim] == k.shape for v, k in zip(values, keeps, strict=True)
+        )
+        is_in_doubt = fits and values[0].ndim == keeps[0].ndim > 1 and len({keep.shape[-1] for keep in keeps}) == 1
+        if fits and not (is_in_doubt and _has_fixed_width(graph, output) and not _has_fixed_width(graph, mask)):
+            return list(keeps)
+    return [None] * len(baseline.feeds)
+
+
+def _has_fixed_width(graph: Graph, name: str) -> bool:
+    """A pooled output of 384 features has the shape of a mask for 384 tokens, but the model says that it always has."""
+    main = graph.index.main
+    info = main.declared(main.tensors[name]) if name in main.tensors else None
+    shape = info and protos.declared_shape(info)
+    return bool(shape and is_fixed(shape[-1]))

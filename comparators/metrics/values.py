@@ -1,0 +1,185 @@
+"""The verdict on one output of one feed."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from onnxchain.comparators.metrics.distance import ERROR_BINS, Distance, distance, error_histogram
+from onnxchain.comparators.metrics.tolerance import Tolerance
+from onnxchain.comparators.results import OutputResult, Verdict, worst
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.dtypes import Array
+
+_Place = Callable[[int], list[int]]
+
+
+def with_histogram(result: OutputResult, reference: Any, candidate: Any, keep: Array | None) -> OutputResult:
+    """The result with the spread of its errors, if it is that of two float tensors of one shape."""
+    pair = reference, candidate
+    if result.tolerance is None or not all(isinstance(a, np.ndarray) and dtypes.is_float(a.dtype) for a in pair):
+        return result
+    a, b = (_native(array if keep is None else array[keep]).ravel() for array in pair)
+    return replace(result, histogram=error_histogram(a, b))
+
+
+def compare_values(reference: Any, candidate: Any, tolerance: Tolerance, keep: Array | None = None) -> OutputResult:
+    """Compare tensors, sequences or maps. `keep` is a boolean mask over a tensor's leading axes."""
+    kind, other_kind = _container(reference), _container(candidate)
+    if kind != other_kind:
+        return _mismatch(f"it is {other_kind}, not {kind}")
+    if reference is None:
+        return OutputResult(verdict=Verdict.PASS)
+    if isinstance(reference, Mapping):
+        if odd := set(reference).symmetric_difference(candidate):
+            return _mismatch(f"only one side has the key {min(odd)!r}")
+        return _by_item(((key, reference[key], candidate[key]) for key in reference), tolerance)
+    if isinstance(reference, list | tuple):
+        if len(reference) != len(candidate):
+            return _mismatch(f"it has {len(candidate)} items, not {len(reference)}")
+        return _by_item(zip(range(len(reference)), reference, candidate, strict=True), tolerance)
+    return _compare_arrays(np.asarray(reference), np.asarray(candidate), tolerance, keep)
+
+
+def merge(results: Iterable[OutputResult]) -> OutputResult:
+    """The worst verdict with its first reason, and the worst of each figure."""
+    results = list(results)
+    verdict = worst(result.verdict for result in results)
+    first = next((result for result in results if result.verdict is verdict), OutputResult(verdict=verdict))
+
+    def figures(name: str) -> list[float]:
+        return [figure for result in results if (figure := getattr(result, name)) is not None]
+
+    counts = sum((Counter(result.histogram) for result in results), Counter[str]())
+    return replace(
+        first,
+        histogram={bound: counts[bound] for bound in ERROR_BINS if counts[bound]},
+        rel_l2=max(figures("rel_l2"), default=None),
+        worst_row=max(figures("worst_row"), default=None),
+        max_abs=max(figures("max_abs"), default=None),
+        cosine=min(figures("cosine"), default=None),
+        tolerance=next((result.tolerance for result in results if result.tolerance), None),
+        warnings=tuple(dict.fromkeys(warning for result in results for warning in result.warnings)),
+    )
+
+
+def _mismatch(reason: str, tolerance: Tolerance | None = None) -> OutputResult:
+    return OutputResult(verdict=Verdict.MISMATCH, reason=reason, tolerance=tolerance)
+
+
+def _container(value: Any) -> str:
+    if value is None:
+        return "an empty optional"
+    return "a map" if isinstance(value, Mapping) else "a sequence" if isinstance(value, list | tuple) else "a tensor"
+
+
+def _by_item(items: Iterable[tuple[Any, Any, Any]], tolerance: Tolerance) -> OutputResult:
+    results = ((key, compare_values(a, b, tolerance)) for key, a, b in items)
+    return merge(replace(r, reason=f"item {key!r}: {r.reason}") if r.reason else r for key, r in results)
+
+
+def _kind(dtype: np.dtype[Any]) -> str:
+    if dtypes.is_float(dtype) or dtypes.is_integer(dtype):
+        return "float" if dtypes.is_float(dtype) else "integer"
+    return {"b": "bool", "c": "complex"}.get(dtype.kind, "string")
+
+
+def _compare_arrays(reference: Array, candidate: Array, tolerance: Tolerance, keep: Array | None) -> OutputResult:
+    kind, shape = _kind(reference.dtype), reference.shape
+    if kind != _kind(candidate.dtype):
+        return _mismatch(f"its type is {candidate.dtype.name}, not {reference.dtype.name}")
+    if shape != candidate.shape:
+        return _mismatch(f"its shape is {list(candidate.shape)}, not {list(shape)}")
+    differs_in_type = kind != "string" and reference.dtype != candidate.dtype
+    warnings = (f"its type is {candidate.dtype.name}, not {reference.dtype.name}",) if differs_in_type else ()
+
+    def place(flat: int) -> list[int]:
+        if keep is not None:
+            block = math.prod(shape[keep.ndim :])
+            flat = int(np.flatnonzero(keep)[flat // block]) * block + flat % block
+        return [int(index) for index in np.unravel_index(flat, shape)]
+
+    width = shape[-1] if shape and (keep is None or keep.ndim < len(shape)) else None
+    a, b = (_native(array if keep is None else array[keep]).ravel() for array in (reference, candidate))
+    if not a.size:
+        result = OutputResult(verdict=Verdict.PASS)
+    elif kind == "float":
+        result = _compare_floats(a, b, width or a.size, tolerance, place)
+    elif kind == "complex":
+        a, b = (array.astype(np.complex128).view(np.float64) for array in (a, b))
+        result = _compare_floats(a, b, 2 * width if width else a.size, tolerance, lambda flat: place(flat // 2))
+    else:
+        result = _compare_exactly(a, b, place)
+    return replace(result, warnings=warnings + result.warnings)
+
+
+def _native(array: Array) -> Array:
+    if _kind(array.dtype) == "string":
+        texts = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else item for item in array.flat]
+        return np.array(texts, object)
+    if dtypes.is_float(array.dtype) and array.dtype.itemsize < 4:
+        return array.astype(np.float32)
+    return array.astype(np.int8) if array.dtype.isbuiltin == 2 else array
+
+
+def _compare_exactly(a: Array, b: Array, place: _Place) -> OutputResult:
+    wrong = np.flatnonzero(a != b)
+    is_number = a.dtype.kind in "iu"
+    if not wrong.size:
+        return OutputResult(verdict=Verdict.PASS, max_abs=0.0 if is_number else None)
+    gap = float(max(np.abs(a[wrong].astype(np.float64) - b[wrong]).max(), 1)) if is_number else None
+    return replace(_mismatch(_count(wrong, a, b, place, "differ")), max_abs=gap)
+
+
+def _count(wrong: Array, a: Array, b: Array, place: _Place, fault: str) -> str:
+    first = int(wrong[0])
+    got, wanted = (f"{value!r}" if isinstance(value, str) else f"{value!s}" for value in (b[first], a[first]))
+    return f"{wrong.size:,} of {a.size:,} values {fault}, first at {place(first)}: {got} for {wanted}"
+
+
+def _compare_floats(a: Array, b: Array, width: int, tolerance: Tolerance, place: _Place) -> OutputResult:
+    warnings: tuple[str, ...] = ()
+    finite = np.isfinite(a) & np.isfinite(b)
+    if not finite.all():
+        both_nan = np.isnan(a) & np.isnan(b)
+        if (wrong := np.flatnonzero(~(finite | both_nan | (a == b)))).size:
+            return _mismatch(_count(wrong, a, b, place, "differ in NaN or infinity"), tolerance)
+        warnings = ("both sides have NaN, in the same places",) if both_nan.any() else ()
+        a, b = np.where(finite, a, 0), np.where(finite, b, 0)
+    found = distance(a.reshape(-1, width), b.reshape(-1, width))
+    reason = _broken_limit(found, tolerance, place(found.row * width)[:-1]) or _outliers(a, b, tolerance, place)
+    return OutputResult(
+        verdict=Verdict.MISMATCH if reason else Verdict.PASS,
+        rel_l2=found.rel_l2,
+        worst_row=found.worst_row,
+        max_abs=found.max_abs,
+        cosine=found.cosine,
+        tolerance=tolerance,
+        reason=reason,
+        warnings=warnings,
+    )
+
+
+def _broken_limit(found: Distance, tolerance: Tolerance, row: list[int]) -> str | None:
+    if tolerance.rel_l2 is not None and found.rel_l2 > tolerance.rel_l2:
+        return f"the relative L2 error {found.rel_l2:.2g} is above {tolerance.rel_l2:g}"
+    row_limit = tolerance.rel_l2 if tolerance.worst_row is None else tolerance.worst_row
+    if row_limit is not None and found.worst_row > row_limit:
+        return f"row {row} has the relative L2 error {found.worst_row:.2g}, above {row_limit:g}"
+    if tolerance.cosine is not None and found.cosine < tolerance.cosine:
+        return f"the cosine {found.cosine:.6g} is below {tolerance.cosine:g}"
+    return None
+
+
+def _outliers(a: Array, b: Array, tolerance: Tolerance, place: _Place) -> str | None:
+    if tolerance.atol is None and tolerance.rtol is None:
+        return None
+    wanted = a.astype(np.float64)
+    with np.errstate(over="ignore"):
+        wrong = np.flatnonzero(np.abs(b - wanted) > (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(wanted))
+    return _count(wrong, a, b, place, "are outside atol and rtol") if wrong.size else None

@@ -1,0 +1,140 @@
+"""Polygraphy's `Comparator`."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxchain.comparators.pairing import adapt_to
+from onnxchain.comparators.polygraphy.compare_funcs import SimpleCompareFunc
+from onnxchain.comparators.polygraphy.data_loader import DataLoader
+from onnxchain.comparators.polygraphy.results import AccuracyResult, AccuracyResults, IterationResult, RunResults
+from onnxchain.errors import InputError
+from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.graph import dtypes
+from onnxchain.runners.base import BaseRunner
+from onnxchain.runners.inputs import polygraphy_json
+from onnxchain.runners.isolation.isolated import Isolated
+
+_log = logging.getLogger(__name__)
+_Compare = Callable[[IterationResult, IterationResult], Mapping[str, Any]]
+
+
+class Comparator:
+    """Runs runners on the same feeds and compares their outputs. Unlike `compare`, it trusts the feeds."""
+
+    @staticmethod
+    def run(
+        runners: Iterable[BaseRunner],
+        data_loader: Iterable[Mapping[str, Any]] | None = None,
+        warm_up: int | None = None,
+        use_subprocess: bool | None = None,
+        subprocess_timeout: float | None = None,
+        subprocess_polling_interval: float | None = None,
+        save_inputs_path: FilePath | None = None,
+        save_outputs_path: FilePath | None = None,
+    ) -> RunResults:
+        """Run one runner after the other. A crash is noticed at once, so the polling interval has no effect."""
+        loader: Any = DataLoader() if data_loader is None else data_loader
+        results, feeds = RunResults(), []
+        for given in runners:
+            with Isolated(given, subprocess_timeout) if use_subprocess else given as runner:
+                inputs = runner.get_input_metadata()
+                if not len(results):
+                    if hasattr(loader, "input_metadata"):
+                        loader.input_metadata = inputs
+                    feeds = [copy.deepcopy(dict(feed)) for feed in loader]  # a generator may reuse its arrays
+                    if not feeds:
+                        raise InputError("the data loader gives no feed.")
+                    if save_inputs_path:
+                        polygraphy_json.write_inputs(Path(save_inputs_path), feeds)
+                taken = [adapt_to(feed, {**inputs, **runner._optional_inputs()}) for feed in feeds]
+                for _ in range(warm_up or 0):
+                    runner.infer(taken[0])
+                each = [IterationResult(runner.infer(f), runner.last_inference_time(), runner.name) for f in taken]
+                results.append((runner.name, each))
+        if save_outputs_path:
+            results.save(save_outputs_path)
+        return results
+
+    @staticmethod
+    def postprocess(
+        run_results: RunResults, postprocess_func: Callable[[IterationResult], IterationResult]
+    ) -> RunResults:
+        """Apply a function to every iteration, in place."""
+        for _, iterations in run_results:
+            iterations[:] = map(postprocess_func, iterations)
+        return run_results
+
+    @staticmethod
+    def default_comparisons(run_results: RunResults) -> list[tuple[int, int]]:
+        """Each runner against the next."""
+        return list(itertools.pairwise(range(len(run_results))))
+
+    @staticmethod
+    def compare_accuracy(
+        run_results: RunResults,
+        fail_fast: bool = False,
+        comparisons: Sequence[tuple[int, int]] | None = None,
+        compare_func: _Compare | Sequence[_Compare] | None = None,
+    ) -> AccuracyResults:
+        """Compare pairs of runners, which `comparisons` gives by position. Each mismatch is logged."""
+        pairs = Comparator.default_comparisons(run_results) if comparisons is None else comparisons
+        if not pairs:
+            raise InputError("there is nothing to compare: it takes the results of two runners or more.")
+        functions = compare_func if isinstance(compare_func, Sequence) else [compare_func or SimpleCompareFunc()]
+        return AccuracyResults(_accuracy(run_results, pairs, function, fail_fast) for function in functions)
+
+    @staticmethod
+    def validate(
+        run_results: RunResults,
+        check_inf: bool | None = None,
+        check_nan: bool | None = None,
+        fail_fast: bool | None = None,
+    ) -> bool:
+        """Whether no output has NaN (unless `check_nan` is False), nor with `check_inf` an infinity."""
+        tests = [("NaN", np.isnan)] * (check_nan is not False) + [("infinity", np.isinf)] * bool(check_inf)
+        faults = (
+            f"{runner}: output {name!r} has {what} in iteration {number}"
+            for runner, iterations in run_results
+            for number, outputs in enumerate(iterations)
+            for name, value in outputs.items()
+            for what, test in tests
+            if any(test(array).any() for array in _float_arrays(value))
+        )
+        found = list(itertools.islice(faults, 1 if fail_fast else None))
+        for fault in found:
+            _log.warning("%s", fault)
+        return not found
+
+
+def _accuracy(runs: RunResults, pairs: Sequence[tuple[int, int]], compare: _Compare, fail_fast: bool) -> AccuracyResult:
+    result = AccuracyResult()
+    for (first, ones), (second, others) in ((runs[i], runs[j]) for i, j in pairs):
+        if len(ones) != len(others):
+            raise InputError(f"{first} has {len(ones)} iterations, but {second} has {len(others)}.")
+        # Runners may share a name, and then a later pair must not hide an earlier one.
+        iterations = result.setdefault((first, second), [])
+        for number, (one, other) in enumerate(zip(ones, others, strict=True)):
+            iterations.append(compare(one, other))
+            failed = {name: match for name, match in iterations[-1].items() if not match}
+            for name, match in failed.items():
+                reason = getattr(match, "reason", "it differs")
+                _log.warning("%s against %s, iteration %d, output %r: %s", first, second, number, name, reason)
+            if failed and fail_fast:
+                return result
+    return result
+
+
+def _float_arrays(value: Any) -> Iterator[Any]:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _float_arrays(item)
+    elif dtypes.is_float((array := np.asarray(value)).dtype):
+        yield array

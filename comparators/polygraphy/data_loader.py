@@ -1,0 +1,73 @@
+"""Random feeds, drawn as Polygraphy's users expect them."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from onnxchain.comparators.polygraphy.compare_funcs import option_for
+from onnxchain.errors import InputError, nearest
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.tensor_metadata import TensorMetadata, TensorSpec
+from onnxchain.runners.inputs.feeds import fits, is_fixed
+
+_log = logging.getLogger(__name__)
+
+
+class DataLoader:
+    """Uniform random feeds, by default one, between 0 and 1, with 1 for each dynamic size.
+
+    They know nothing of the graph. `generate_feeds(model)` does, and exercises it far better.
+    """
+
+    def __init__(
+        self,
+        seed: int | None = None,
+        iterations: int | None = None,
+        input_metadata: TensorMetadata | None = None,
+        val_range: Any = None,
+    ) -> None:
+        """`input_metadata` overrides types and shapes. `val_range` is `(low, high)`, or one for each input."""
+        self.seed = 1 if seed is None else seed
+        self.iterations = 1 if iterations is None else iterations
+        self.val_range = val_range
+        self.input_metadata: TensorMetadata | None = None
+        """The model's inputs, which `Comparator.run` sets."""
+        self._wanted = input_metadata or TensorMetadata()
+
+    def __len__(self) -> int:
+        return self.iterations
+
+    def __iter__(self) -> Iterator[OrderedDict[str, Any]]:
+        return (self[index] for index in range(self.iterations))
+
+    def __getitem__(self, index: int) -> OrderedDict[str, Any]:
+        if not 0 <= index < self.iterations:
+            raise IndexError(index)
+        inputs = self._wanted if self.input_metadata is None else self.input_metadata
+        for name in (*self._wanted, *(self.val_range if isinstance(self.val_range, dict) else ())):
+            if name and name not in inputs:
+                raise InputError(f"the model has no input {name!r}.{nearest(name, inputs)}")
+        random = np.random.RandomState(self.seed + index)
+        return OrderedDict((name, self._draw(name, spec, random, index)) for name, spec in inputs.items())
+
+    def _draw(self, name: str, spec: TensorSpec, random: np.random.RandomState, index: int) -> Any:
+        wanted = self._wanted.get(name, TensorSpec())
+        kind = spec.dtype if wanted.dtype is None else wanted.dtype
+        if kind is None or (dtype := dtypes.to_numpy(kind) if isinstance(kind, int) else np.dtype(kind)).kind in "OUS":
+            raise InputError(f"DataLoader draws only numbers, and input {name!r} is none. Use generate_feeds(model).")
+        sizes = list(spec.shape or () if wanted.shape is None else wanted.shape)
+        shape = tuple(int(size) if is_fixed(size) else 1 for size in sizes)  # type: ignore[arg-type]
+        if dtypes.is_integer(dtype) and not fits(shape, spec.shape) and fits((len(shape),), spec.shape):
+            return np.array(shape, dtype)  # an input that is a shape takes it as its values
+        if not index and not all(map(is_fixed, sizes)):
+            _log.warning("Input %r gets the shape %s. Give input_metadata for other sizes.", name, list(shape))
+        low, high = option_for(name, self.val_range, (None, None))
+        low, high = 0 if low is None else low, 1 if high is None else high
+        if dtypes.is_float(dtype):
+            return np.asarray(random.random_sample(shape) * (high - low) + low).astype(dtype)
+        return np.asarray(random.randint(int(low), int(high) + 1, shape, np.int64)).astype(dtype)

@@ -1,0 +1,120 @@
+"""Ever smaller models that a backend still fails to build or to run."""
+
+from __future__ import annotations
+
+import difflib
+import logging
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+from onnx import parser
+
+from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.locate.minimize import fewest, shortest_prefix
+from onnxchain.comparators.reduce.reproducer import Reproducer, can_store, declare_outputs
+from onnxchain.errors import BackendError
+from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.runners.base import Backend
+from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.inputs.spec import Inputs
+from onnxchain.runners.isolation.isolated import build
+from onnxchain.runners.side import Side
+from onnxchain.runners.tracing.submodels import Cutter
+from onnxchain.runners.tracing.trace import Trace
+
+_log = logging.getLogger(__name__)
+_HARMLESS = '<ir_version: 8, opset_import: ["": 13]> harmless (float[2] x) => (float[2] y) { y = Relu(x) }'
+
+
+@dataclass(frozen=True)
+class Crash:
+    side: Side
+    feed: Feed
+    seed: int
+    in_build: bool
+    message: str
+
+    def reproducer(self) -> Reproducer:
+        criteria = Criteria(Inputs(seed=self.seed, feeds=[self.feed]))
+        return Reproducer(None if self.in_build else self.side, self.side, criteria, self.message)
+
+    def recurs(self, graph: Graph, feed: Feed) -> Crash | None:
+        """The failure of another model, if it is this one but for names and numbers."""
+        other = _attempt(replace(self.side, graph=graph), feed, self.seed, self.in_build)
+        if other is None:
+            return None
+        ops = {node.op_type for node in self.side.graph.nodes()}
+        ours, theirs = _words(self.message), _words(other.message)
+        if ops.intersection(ours) and not ops.intersection(ours, theirs):
+            return None
+        shared = sum(block.size for block in difflib.SequenceMatcher(None, ours, theirs, False).get_matching_blocks())
+        # A backend may list all that it refuses, which is less in a part.
+        return other if shared >= 0.8 * min(len(ours), len(theirs)) else None
+
+
+def find_crash(side: Side, feeds: Sequence[Feed], seed: int) -> Crash | None:
+    attempts = [(feeds[0], True), *((feed, False) for feed in feeds)]
+    return next(filter(None, (_attempt(side, feed, seed, in_build) for feed, in_build in attempts)), None)
+
+
+def reduce_crash(crash: Crash, helpers: Sequence[Backend], memory: int, offer: Callable[[Reproducer], None]) -> None:
+    """`helpers` compute the values to freeze, where the failing backend cannot."""
+    if crash.recurs(Graph.from_onnx(parser.parse_model(_HARMLESS)), {"x": np.ones(2, np.float32)}):
+        raise BackendError(f"this backend fails on any model, so there is nothing to reduce: {crash.message}")
+    cutter = Cutter(crash.side, crash.feed, crash.seed)
+    values = Trace(cutter, memory)
+
+    def fails(nodes: Sequence[Node]) -> bool:
+        if any(values[tensor] is None for tensor in cutter.entries(nodes)):
+            return False
+        _log.info("Trying %d nodes of %s", len(nodes), crash.side.name)
+        for dynamic in (False, True):
+            part = cutter.cut(nodes, cutter.exits(nodes), values.__getitem__, dynamic=dynamic)
+            declare_outputs(part, values)
+            if found := crash.recurs(part.graph, part.feed):
+                if can_store(part.feed):
+                    offer(found.reproducer())
+                return True
+        return False
+
+    if fails(cutter.nodes):
+        prefix = shortest_prefix(cutter.nodes, fails)
+        _fill(values, prefix[:-1], helpers)
+        fewest(prefix, fails)
+
+
+def _fill(values: Trace, nodes: Sequence[Node], helpers: Sequence[Backend]) -> None:
+    """Compute what comes before the failure. What no backend can compute is zeros."""
+    cutter = values.cutter
+    side, needed = cutter.side, cutter.results(nodes)
+    for backend in (side.backend, *helpers):
+        cutter.side = replace(side, backend=backend)
+        with suppress(BackendError):
+            values.compute([node for node in nodes if not all(tensor in values for tensor in cutter.results([node]))])
+    cutter.side = side
+    for tensor in needed:
+        fact = cutter.fact(tensor)
+        if tensor not in values and fact.dtype and fact.static_shape is not None:
+            values[tensor] = np.zeros(fact.static_shape, dtypes.to_numpy(fact.dtype))
+
+
+def _attempt(side: Side, feed: Feed, seed: int, in_build: bool) -> Crash | None:
+    try:
+        if in_build:
+            build(side.backend, side.graph, [feed])
+        else:
+            with side.start([feed], seed) as runner:
+                runner.infer(feed, check_inputs=False)
+    except BackendError as error:
+        error.step = None
+        return Crash(side, feed, seed, in_build, str(error))
+    return None
+
+
+def _words(message: str) -> list[str]:
+    return re.findall(r"[A-Za-z]{2,}", re.sub(r"\S*/\S*", "", message))

@@ -1,0 +1,154 @@
+"""From a failure to its smallest form on disk."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from onnxchain.comparators.baseline import record
+from onnxchain.comparators.compare import Criteria, check, open_sides
+from onnxchain.comparators.locate.failing_case import NotLocatedError, open_case
+from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
+from onnxchain.comparators.pairing import pair
+from onnxchain.comparators.reduce.crashes import Crash, find_crash, reduce_crash
+from onnxchain.comparators.reduce.mismatches import reduce_mismatch
+from onnxchain.comparators.reduce.reproducer import CONFIG, Reproducer, require_room, write_reproducer
+from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.verify import InconclusiveError
+from onnxchain.errors import BackendError, InputError
+from onnxchain.loaders.base import FilePath, ModelSource
+from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.runners.base import Backend
+from onnxchain.runners.inputs.generator import generate_feeds
+from onnxchain.runners.inputs.spec import InputsLike, as_inputs
+from onnxchain.runners.registry import as_backend
+from onnxchain.runners.side import Side
+from onnxchain.runners.tracing.trace import memory_budget
+
+_log = logging.getLogger(__name__)
+_SAVE_SECONDS = 10.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reduction:
+    """The smallest model that was found to show a failure."""
+
+    config: Path
+    """`onnxchain run` fails on it. The models and the feed are beside it."""
+    verdict: Verdict
+    """`mismatch`, or `error` for a model that does not build or run."""
+    reason: str
+    """How the small model fails."""
+    op_types: tuple[str, ...]
+    """Of the nodes that are left. Constant nodes do not count."""
+    nodes_before: int
+
+
+def reduce(
+    reference: ModelSource | None,
+    candidate: ModelSource,
+    folder: FilePath,
+    *,
+    inputs: InputsLike = None,
+    tolerance: ToleranceLike = None,
+    mask: str | None = None,
+    reference_runner: str | Backend | None = None,
+    candidate_runner: str | Backend | None = None,
+    max_memory: int | None = None,
+) -> Reduction:
+    """Shrink a mismatch, or a failure to build or run, and write it to a folder. Only a mismatch needs a reference.
+
+    The other arguments are those of `locate`. When it is interrupted, the best result so far is in the folder.
+    """
+    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
+    sides = open_sides(candidate if reference is None else reference, candidate, reference_runner, candidate_runner)
+    return reduce_sides(None if reference is None else sides[0], sides[1], criteria, Path(folder), max_memory)
+
+
+def reduce_sides(
+    reference: Side | None, candidate: Side, criteria: Criteria, folder: Path, max_memory: int | None
+) -> Reduction:
+    folder, memory = folder.expanduser(), memory_budget(max_memory)
+    require_room(folder, [side for side in (reference, candidate) if side is not None])
+    require_sound(candidate.graph)
+    if reference is None:
+        crash = find_crash(candidate, generate_feeds(candidate.graph, criteria.inputs), criteria.inputs.seed)
+        if crash is None:
+            raise InputError(f"{candidate.name} builds and runs, so there is nothing to reduce. Give a reference.")
+        return _reduce_crash(crash, [], folder, memory)
+    try:
+        result = check(reference, candidate, criteria)
+    except BackendError:
+        if (crash := _crash_of(reference, candidate, criteria)) is None:
+            raise
+        return _reduce_crash(crash, [reference.backend], folder, memory)
+    if result.verdict is Verdict.INCONCLUSIVE:
+        raise InconclusiveError(f"inconclusive: {result.reason}", result)
+    if result:
+        raise InputError(f"{candidate.name} agrees with {reference.name}, so there is nothing to reduce.")
+    try:
+        case = open_case(reference, candidate, criteria, result)
+    except NotLocatedError as error:
+        raise InputError(f"there is nothing to reduce: {error}.") from error
+    whole = Reproducer(case.reference, candidate, case.criteria, result.reason or "")
+    is_one_model = _is_one_model(reference, candidate)
+    return _search(whole, Verdict.MISMATCH, folder, lambda offer: reduce_mismatch(case, memory, offer, is_one_model))
+
+
+def _is_one_model(reference: Side, candidate: Side) -> bool:
+    """Copies of one graph name their weights by the same tokens."""
+    return reference.graph.snapshot() == candidate.graph.snapshot()
+
+
+def _crash_of(reference: Side, candidate: Side, criteria: Criteria) -> Crash | None:
+    """The failure that stopped a check, on whichever side it is."""
+    inputs, pairing = criteria.inputs, pair(reference, candidate)
+    try:
+        baseline = record(reference.exposing(pairing.inner_inputs), inputs, candidate.graph)
+    except BackendError:
+        return find_crash(reference, generate_feeds(reference.graph, inputs), inputs.seed)
+    runs = zip(baseline.feeds, baseline.outputs, strict=True)
+    return find_crash(candidate, [pairing.feed_for(candidate, *run) for run in runs], inputs.seed)
+
+
+def _reduce_crash(crash: Crash, helpers: list[Backend], folder: Path, memory: int) -> Reduction:
+    helpers = [*helpers, as_backend(None)]
+    return _search(crash.reproducer(), Verdict.ERROR, folder, lambda offer: reduce_crash(crash, helpers, memory, offer))
+
+
+def _search(
+    whole: Reproducer, verdict: Verdict, folder: Path, search: Callable[[Callable[[Reproducer], None]], None]
+) -> Reduction:
+    """Run a search, and see to it that the best of what it offers is on disk however it ends."""
+    best, saved, due = whole, whole, time.monotonic() + _SAVE_SECONDS
+
+    def offer(found: Reproducer) -> None:
+        nonlocal best, saved, due
+        if best is whole or len(found.nodes) < len(best.nodes):
+            best = found
+            _log.info("Down to %d of %d nodes", len(best.nodes), len(whole.nodes))
+        if best is not saved and time.monotonic() > due:  # a kill leaves no time to save
+            write_reproducer(best, folder)
+            saved, due = best, time.monotonic() + _SAVE_SECONDS
+
+    try:
+        search(offer)
+    except NotLocatedError as error:
+        _log.warning("the models are written whole: %s", error)
+    except BaseException:
+        if best is not saved:
+            write_reproducer(best, folder)
+        if best is not whole:
+            _log.warning("stopped early. The best so far, with %d nodes, is %s", len(best.nodes), folder / CONFIG)
+        raise
+    write_reproducer(best, folder)
+    return Reduction(
+        config=folder / CONFIG,
+        verdict=verdict,
+        reason=best.reason,
+        op_types=tuple(best.nodes),
+        nodes_before=len(whole.nodes),
+    )

@@ -1,0 +1,1 @@
+"""Steps that run the model to decide what to change."""

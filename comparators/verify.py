@@ -1,0 +1,104 @@
+"""The step that lets only a right model through."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+from onnxchain.comparators.compare import Criteria, check
+from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
+from onnxchain.comparators.results import CheckResult, Verdict, largest_error
+from onnxchain.errors import InputError, OnnxchainError
+from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
+from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.onnx_from_gs import OnnxFromGs
+from onnxchain.runners.base import Backend
+from onnxchain.runners.inputs.spec import InputsLike, as_inputs
+from onnxchain.runners.registry import as_backend
+from onnxchain.runners.side import Side
+
+
+class _FailedCheckError(OnnxchainError):
+    def __init__(self, message: str, result: CheckResult | None = None) -> None:
+        super().__init__(message)
+        self.result = result
+        """The check, with the figures of each output."""
+
+
+class MismatchError(_FailedCheckError):
+    """A model does not compute what its reference does."""
+
+    exit_code = Verdict.MISMATCH.exit_code
+
+
+class InconclusiveError(_FailedCheckError):
+    """A check could not show whether a model is right."""
+
+    exit_code = Verdict.INCONCLUSIVE.exit_code
+
+
+@dataclass(frozen=True)
+class Verify(Transform):
+    """Hand a model on only if it agrees with a reference. Put before `SaveOnnx`, it keeps a wrong model unsaved."""
+
+    reference: ModelSource | None = None
+    """The default is the model that the chain starts from."""
+    inputs: InputsLike = None
+    """`Inputs`, or feeds or `.npz` files. By default feeds are generated."""
+    tolerance: ToleranceLike = None
+    """As for a check. The default follows the lowest precision of the two models."""
+    mask: str | None = None
+    """An input whose zeros mark positions to ignore."""
+    runner: str | Backend | None = None
+    """The type of runner for both models. The default is ONNX Runtime."""
+
+    def sources(self) -> tuple[Any, ...]:
+        # The reference is read first, since a step of the chain may change its file or its message.
+        return (self._reference, self.model)
+
+    @functools.cached_property
+    def _reference(self) -> Loader[Any]:
+        return TakeReference(_chain_source(self.model) if self.reference is None else self.reference)
+
+    def load(self, upstream: Upstream) -> Graph:
+        graph, backend = upstream.graph(self.model), as_backend(self.runner)
+        result = check(
+            Side("the reference", upstream.graph(self._reference), backend),
+            Side("the model", graph, backend),
+            Criteria(as_inputs(self.inputs), parse_tolerances(self.tolerance), self.mask),
+        )
+        if result.verdict is Verdict.INCONCLUSIVE:
+            raise InconclusiveError(f"inconclusive: {result.reason}", result)
+        if not result:
+            raise MismatchError(f"the model differs from its reference: {result.reason}", result)
+        error = largest_error(result)
+        graph.notes.append(f"passed on {len(result.feeds)} feeds, with a relative L2 error of at most {error:.1e}")
+        graph.notes += (f"warns: {warning}" for warning in result.warnings)
+        graph.notes += (f"warns: output {n!r}: {text}" for n, one in result.outputs.items() for text in one.warnings)
+        return graph
+
+
+verify = immediate(Verify)
+
+
+@dataclass(frozen=True)
+class TakeReference(Transform):
+    """Reads the reference of a `Verify`."""
+
+    def transform(self, graph: Graph) -> None:
+        pass
+
+
+def _chain_source(model: Any) -> Any:
+    source = first = model
+    while isinstance(source, Loader) and source._continues and source.sources():
+        first, source = source, source.model if isinstance(source, Transform) else source.sources()[0]
+    # Whatever such a loader, or the user's own surgery, has done to a model is hidden, and would go unchecked.
+    is_opaque = isinstance(first, OnnxFromGs) or (isinstance(source, Loader) and source._has_own_call_impl())
+    if source is model or is_opaque:
+        error = InputError("cannot tell which model this chain starts from and has changed. Give a reference.")
+        error.step = Verify.__name__
+        raise error
+    return source

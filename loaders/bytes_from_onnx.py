@@ -1,0 +1,37 @@
+"""`BytesFromOnnx`: serialize a model."""
+
+from __future__ import annotations
+
+import io
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from onnxchain.errors import StepError
+from onnxchain.loaders.base import Loader, ModelSource, immediate
+from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.graph.io.serialization import PROTOBUF_LIMIT, serialize, serialized_size, stream
+
+
+@dataclass(frozen=True)
+class BytesFromOnnx(Loader[bytes]):
+    """Serialize a model of up to 2 GB, with all its weights."""
+
+    _continues: ClassVar[bool] = True
+
+    model: ModelSource
+    """The model."""
+
+    def sources(self) -> tuple[Any, ...]:
+        return (self.model,)
+
+    def load(self, upstream: Upstream) -> bytes:
+        graph = upstream.graph(self.model)
+        pieces = serialize(graph.skeleton(), graph.weights)
+        if serialized_size(pieces) > PROTOBUF_LIMIT:
+            raise StepError("a model above 2 GB has no serialized form. Use SaveOnnx, which writes external data.")
+        buffer = io.BytesIO()
+        buffer.writelines(stream(pieces))
+        return buffer.getvalue()
+
+
+bytes_from_onnx = immediate(BytesFromOnnx)

@@ -1,0 +1,1 @@
+"""Steps that import a model from a training framework."""

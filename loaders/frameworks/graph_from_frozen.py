@@ -1,0 +1,86 @@
+"""Steps that import frozen TensorFlow graphs. They need the extra `tf`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+from google.protobuf import message, text_format
+
+from onnxchain.errors import InputError, one_line
+from onnxchain.loaders.base import FilePath, Loader, immediate
+from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.frameworks.tf2onnx_conversion import tensor_names, tensorflow
+from onnxchain.loaders.graph.io.reader import require_file
+
+_PLUMBING = frozenset(
+    {"Assign", "AssignAdd", "AssignSub", "Enter", "LoopCond", "NextIteration", "ReadVariableOp", "Switch"}
+    | {"VarIsInitializedOp"}
+)
+
+
+@dataclass(frozen=True)
+class GraphFromFrozen(Loader[tuple[Any, list[str]]]):
+    """Read a frozen TensorFlow graph, for `OnnxFromTfGraph`. It gives the `tf.Graph` and the names of its outputs."""
+
+    uses_framework: ClassVar[bool] = True
+
+    path: FilePath | Any
+    """A `.pb` or `.pbtxt` file. From Python also a `GraphDef` or a `tf.Graph`."""
+    outputs: Sequence[str] | None = None
+    """The output tensors, such as `logits:0`. By default, the results that nothing reads."""
+
+    def load(self, upstream: Upstream) -> tuple[Any, list[str]]:
+        graph = self.path if isinstance(self.path, tensorflow().Graph) else _import(self.path)
+        outputs = _unread(graph) if self.outputs is None else tensor_names(graph, self.outputs)
+        if not outputs:
+            raise InputError("the graph has no result that could be an output. Name some as outputs.")
+        return graph, outputs
+
+
+graph_from_frozen = immediate(GraphFromFrozen)
+
+
+def _import(source: Any) -> Any:
+    tf = tensorflow()
+    graph_def = _read(Path(source).expanduser()) if isinstance(source, str | os.PathLike) else source
+    if not isinstance(graph_def, tf.compat.v1.GraphDef):
+        raise InputError(f"expected a path, a GraphDef or a tf.Graph, not {type(source).__name__}.")
+    with tf.Graph().as_default() as graph:
+        try:
+            tf.import_graph_def(graph_def, name="")
+        except (ValueError, tf.errors.OpError) as error:
+            raise InputError(f"TensorFlow cannot load the graph: {one_line(error)}") from error
+    return graph
+
+
+def _read(path: Path) -> Any:
+    if path.name == "saved_model.pb" or (path / "saved_model.pb").is_file():
+        raise InputError(f"{path} is a SavedModel, not a frozen graph. Use OnnxFromSavedModel.")
+    require_file(path)
+    graph_def = tensorflow().compat.v1.GraphDef()
+    try:
+        if path.suffix == ".pbtxt":
+            text_format.Parse(path.read_bytes(), graph_def)
+        else:
+            graph_def.ParseFromString(path.read_bytes())
+    except (message.DecodeError, text_format.ParseError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a frozen TensorFlow graph.") from error
+    if not graph_def.node:
+        raise InputError(f"{path} is not a frozen TensorFlow graph: it has no nodes.")
+    return graph_def
+
+
+def _unread(graph: Any) -> list[str]:
+    ops = graph.get_operations()
+    awaited = {earlier.name for op in ops for earlier in op.control_inputs}
+    outputs: list[str] = []
+    for op in ops:
+        is_last = len(op.inputs) and op.name not in awaited and not any(tensor.consumers() for tensor in op.outputs)
+        # A loop or a branch of TensorFlow 1 leaves its counters and its condition hanging.
+        if is_last and op.type not in _PLUMBING | {"Exit"} and op.inputs[0].op.type != "Switch":
+            outputs += (tensor.name for tensor in (op.outputs[:1] if "FusedBatchNorm" in op.type else op.outputs))
+    return outputs or [op.outputs[0].name for op in ops if op.type == "Exit" and not op.outputs[0].consumers()]

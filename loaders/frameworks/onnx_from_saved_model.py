@@ -1,0 +1,57 @@
+"""`OnnxFromSavedModel`: convert a TensorFlow SavedModel. It needs the extra `tf`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from onnx import ModelProto
+
+from onnxchain.errors import InputError, nearest, one_line
+from onnxchain.loaders.base import FilePath, Loader, immediate
+from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.frameworks.tf2onnx_conversion import (
+    DEFAULT_OPSET,
+    check_opset,
+    convert_function,
+    output_names_of,
+    tensorflow,
+)
+
+
+@dataclass(frozen=True)
+class OnnxFromSavedModel(Loader[ModelProto]):
+    """Convert one signature of a TensorFlow SavedModel. An op that tf2onnx does not support is an error."""
+
+    uses_framework: ClassVar[bool] = True
+
+    path: FilePath
+    """The folder that holds `saved_model.pb`."""
+    opset: int | None = None
+    """From 7 to 18. The default is 17."""
+    optimize: bool | None = None
+    """False skips tf2onnx's optimizer."""
+    signature: str | None = None
+    """The default is `serving_default`, or the only one."""
+
+    def load(self, upstream: Upstream) -> ModelProto:
+        check_opset(self.opset)
+        tf, path = tensorflow(), Path(self.path).expanduser()
+        folder = path.parent if path.name == "saved_model.pb" else path
+        if not tf.saved_model.contains_saved_model(str(folder)):
+            raise InputError(f"{folder} is not a SavedModel: it is no folder with a saved_model.pb in it.")
+        try:
+            loaded = tf.saved_model.load(str(folder))  # it owns the variables, so it must outlive the conversion
+        except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:
+            raise InputError(f"TensorFlow cannot load {folder}: {one_line(error)}") from error
+        known = list(loaded.signatures)
+        name = self.signature or (known[0] if len(known) == 1 else "serving_default")
+        if name not in known:
+            raise InputError(f"{folder} has no signature {name!r}.{nearest(name, known) or ' Save it with one.'}")
+        function = loaded.signatures[name]
+        names = output_names_of(function.structured_outputs, ())
+        return convert_function(function, names, self.opset or DEFAULT_OPSET, self.optimize is not False)
+
+
+onnx_from_saved_model = immediate(OnnxFromSavedModel)

@@ -1,0 +1,148 @@
+"""From a frozen TensorFlow graph to ONNX, by tf2onnx, with its silent failures made loud."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from onnx import ModelProto, checker
+
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, StepError, import_extra, listed, nearest, one_line
+
+DEFAULT_OPSET = 17
+_OPSETS = range(7, 19)
+
+
+def tensorflow() -> Any:
+    return import_extra("tensorflow", "tf")
+
+
+def tf2onnx() -> Any:
+    tensorflow()
+    return import_extra("tf2onnx", "tf")
+
+
+def check_opset(opset: int | None) -> None:
+    if opset is not None and opset not in _OPSETS:
+        raise InputError(
+            f"tf2onnx writes opsets {_OPSETS[0]} to {_OPSETS[-1]}, not {opset}. ConvertOpset goes further."
+        )
+
+
+def convert_function(function: Any, names: Sequence[str], opset: int, optimize: bool) -> ModelProto:
+    """A concrete function, with its variables frozen. `names` are for its outputs."""
+    tf = tensorflow()
+    specs = [spec for spec in tf.nest.flatten(function.structured_input_signature) if isinstance(spec, tf.TensorSpec)]
+    inputs = [tensor.name for tensor in function.inputs[: len(specs)]]
+    outputs = [tensor.name for tensor in function.outputs[: len(names)]]
+    wanted = [spec.name or name.removesuffix(":0") for spec, name in zip(specs, inputs, strict=True)]
+    wanted += [f"{name}_output" if name in wanted else name for name in names]
+    with tf.device("/cpu:0"), _complaints():
+        graph_def = tf2onnx().tf_loader.from_function(function, inputs, outputs)
+    return convert(graph_def, inputs, outputs, opset, optimize, dict(zip(inputs + outputs, wanted, strict=True)))
+
+
+def convert(
+    graph_def: Any, inputs: list[str], outputs: list[str], opset: int, optimize: bool, renames: Mapping[str, str]
+) -> ModelProto:
+    tf, converter = tensorflow(), tf2onnx()
+    _spell_out_gelu(graph_def)
+    with _complaints() as complaints, tf.Graph().as_default() as graph:
+        try:
+            tf.import_graph_def(graph_def, name="")
+            converted = converter.tfonnx.process_tf_graph(
+                graph, opset=opset, input_names=inputs, output_names=outputs, tensors_to_rename=dict(renames)
+            )
+        except Exception as error:
+            complaints.raise_if_unsupported(opset)
+            culprits = [node for node in graph_def.node if node.name in complaints.failed]
+            what = f"{culprits[0].op} node {culprits[0].name!r}" if culprits else "the graph"
+            raise StepError(f"tf2onnx cannot convert {what} at opset {opset}: {one_line(error)}") from error
+        complaints.raise_if_unsupported(opset)
+        if optimize:
+            converted = converter.optimizer.optimize_graph(converted)
+        model: ModelProto = converted.make_model("converted from TensorFlow")
+    _check(model)
+    return model
+
+
+def _spell_out_gelu(graph_def: Any) -> None:
+    """TensorFlow's exact GELU uses Erfc, which tf2onnx lacks. Elsewhere `1 - erf` would lose the small values."""
+    tf = tensorflow()
+    for node in [node for node in graph_def.node if node.op == "Erfc" and "gelu" in node.name.lower()]:
+        erf = graph_def.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr=node.attr)
+        one = graph_def.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": node.attr["T"]})
+        one.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(1.0, node.attr["T"].type))
+        node.op, node.input[:] = "Sub", [one.name, erf.name]
+
+
+def _check(model: ModelProto) -> None:
+    """Check the nodes alone: the checker refuses a whole model for an input of unknown rank, which backends take."""
+    probe = ModelProto()
+    probe.CopyFrom(model)
+    for info in (*probe.graph.input, *probe.graph.output):
+        if info.type.HasField("tensor_type"):
+            info.type.tensor_type.shape.SetInParent()
+    try:
+        checker.check_model(probe)
+    except checker.ValidationError as error:
+        raise StepError(f"tf2onnx wrote an invalid model: {one_line(error)}") from error
+
+
+class _Complaints(logging.Handler):
+    """tf2onnx only logs an op that it does not know, and leaves it in the model as if it were a standard one."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.unsupported: dict[str, str] = {}
+        self.failed: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        arguments = [str(item) for item in record.args] if isinstance(record.args, tuple) else []
+        if str(record.msg).startswith("Tensorflow op [") and len(arguments) == 2:
+            self.unsupported.setdefault(arguments[1], arguments[0])
+        elif str(record.msg).startswith("Failed to convert node"):
+            self.failed += arguments[:1]
+        logging.getLogger(__name__).debug("tf2onnx: %s", record.getMessage())
+
+    def raise_if_unsupported(self, opset: int) -> None:
+        if self.unsupported:
+            newer = f"Try opset={_OPSETS[-1]}, or rewrite" if opset < _OPSETS[-1] else "Rewrite"
+            raise StepError(
+                f"TensorFlow's op {listed(self.unsupported)} (in {listed(self.unsupported.values())}) is not supported "
+                f"at opset {opset}. {newer} that part with other ops."
+            )
+
+
+@contextlib.contextmanager
+def _complaints() -> Iterator[_Complaints]:
+    logger, handler = logging.getLogger("tf2onnx"), _Complaints()
+    level, propagate = logger.level, logger.propagate
+    logger.setLevel(logging.WARNING)
+    logger.propagate = False
+    logger.addHandler(handler)
+    try:
+        yield handler
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+def tensor_names(graph: Any, names: Sequence[str]) -> list[str]:
+    known = dict.fromkeys(tensor.name for op in graph.get_operations() for tensor in op.outputs)
+    full = [name if ":" in name else f"{name}:0" for name in as_list(names)]
+    for name in full:
+        if name not in known:
+            raise InputError(f"the TensorFlow graph has no tensor {name!r}.{nearest(name, known)}")
+    return full
+
+
+def output_names_of(outputs: Any, layers: list[str] | tuple[()]) -> list[str]:
+    """The keys of a dict, or else the names of the last layers, or else `output_0` and so on."""
+    count = sum(item is not None for item in tensorflow().nest.flatten(outputs))
+    names = sorted(map(str, outputs)) if isinstance(outputs, Mapping) else list(layers)
+    return names if len(names) == len(set(names)) == count else [f"output_{position}" for position in range(count)]

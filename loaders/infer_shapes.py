@@ -1,0 +1,61 @@
+"""`InferShapes`: run shape inference, and record the result in the model."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnxchain.errors import StepError, listed
+from onnxchain.loaders.base import FilePath, Transform, immediate
+from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, declare_all
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.io.reader import open_external_data
+from onnxchain.loaders.graph.passes.checker import require_sound, type_conflict
+from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
+from onnxchain.loaders.sources import open_model
+
+
+@dataclass(frozen=True)
+class InferShapes(Transform):
+    """State the type and shape of every tensor, with expressions such as `2*batch` for dynamic sizes.
+
+    It works at any size, in subgraphs, and behind ONNX Runtime's own ops. Stated shapes that are stale are corrected.
+    """
+
+    error_ok: bool | None = None
+    """False fails on a model whose types or shapes do not fit together."""
+    external_data_dir: FilePath | None = None
+    """The folder of external data that has not been opened yet."""
+    save_to_disk_threshold_bytes: int | None = None
+    """Has no effect: the weights never leave the disk."""
+    allow_onnxruntime: bool | None = None
+    """False does not ask ONNX Runtime about its own ops."""
+
+    def load(self, upstream: Upstream) -> Graph:
+        folder = Path(self.external_data_dir).expanduser() if self.external_data_dir else None
+        source = upstream._peek(self.model)
+        is_path = isinstance(source, str | os.PathLike)
+        graph = open_model(source, folder) if is_path and folder else upstream.graph(self.model)  # type: ignore[arg-type]
+        if folder:
+            open_external_data(graph, folder)
+        self.transform(graph)
+        return graph
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        assumptions = replace(DESCRIPTIVE, ask_runtime=self.allow_onnxruntime is not False)
+        unknown = declare_all(Analysis(graph, assumptions))
+        if drop_doomed_branches(graph):
+            unknown = declare_all(Analysis(graph, assumptions))
+        if self.error_ok is False and (conflict := type_conflict(graph)):
+            raise StepError(f"the model's types or shapes do not fit together: {conflict}")
+        if unknown:
+            graph.notes.append(
+                f"found no shape for {listed((t.name for t in unknown), 3)}, from {unknown[0].producer} on"
+            )
+
+
+infer_shapes = immediate(InferShapes)

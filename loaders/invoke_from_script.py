@@ -1,0 +1,53 @@
+"""`InvokeFromScript`: use a function from a Python file as a source or a step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar
+
+from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
+from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.scripts import call_script
+from onnxchain.loaders.sources import to_graph
+
+
+@dataclass(frozen=True)
+class InvokeFromScript(Loader[Any]):
+    """Call a function from a Python file. This runs the file's code.
+
+    First in a chain, the function takes nothing and returns a model. Later in one, it takes a `ModelProto`, with
+    all weights in memory, and changes it or returns another.
+    """
+
+    _continues: ClassVar[bool] = True
+
+    path: FilePath
+    """The Python file."""
+    name: str
+    """The function."""
+    model: ModelSource | None = field(default=None, kw_only=True, metadata={"python_only": True})
+    """The model to pass to it."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Arguments, if there are any, go to the function."""
+        return call_script(self.path, self.name, *args, **kwargs) if args or kwargs else super().__call__()
+
+    @classmethod
+    def _after(cls, model: ModelSource, /, *args: Any, **kwargs: Any) -> InvokeFromScript:
+        return replace(cls(*args, **kwargs), model=model)
+
+    def sources(self) -> tuple[Any, ...]:
+        return () if self.model is None else (self.model,)
+
+    def load(self, upstream: Upstream) -> Any:
+        if self.model is None:
+            return call_script(self.path, self.name)
+        graph = upstream.graph(self.model)
+        proto = graph.to_onnx()
+        result = call_script(self.path, self.name, proto)
+        changed = to_graph(proto if result is None else result)
+        changed.origin = graph.origin
+        return changed
+
+
+invoke_from_script = immediate(InvokeFromScript)

@@ -1,0 +1,76 @@
+"""Steps that state shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxchain.errors import InputError, nearest
+from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, forget_shapes, refresh_outputs
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.passes.checker import require_sound, type_conflict
+from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
+
+
+@dataclass(frozen=True)
+class SetInputShapes(Transform):
+    """Fix the sizes of inputs or make them dynamic. Stated shapes that follow from the old ones are dropped."""
+
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None
+    """The whole shape of an input. A name, None or -1 makes an axis dynamic."""
+    dims: Mapping[str, int | str] | None = None
+    """A size or a new name for a dynamic dimension, in all inputs that have it."""
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        fitted, pinned = type_conflict(graph) is None, set(_pinning_nodes(graph))
+        self._declare(graph)
+        forget_shapes(graph)
+        refresh_outputs(graph)
+        drop_doomed_branches(graph)
+        if fitted and (conflict := type_conflict(graph)):
+            raise InputError(f"the model does not work with these shapes: {conflict}")
+        for node, why in _pinning_nodes(graph).items():
+            if node not in pinned:
+                graph.notes.append(f"cannot free the sizes everywhere: {node} {why}, so other sizes will fail there")
+                break
+
+    def _declare(self, graph: Graph) -> None:
+        if not (self.shapes or self.dims):
+            raise InputError("give shapes or dims.")
+        infos = {port.tensor.name: port.info for port in graph.index.main.input_ports if port.tensor.is_fed}
+        names = [size for info in infos.values() for size in protos.declared_shape(info) or () if isinstance(size, str)]
+        for name in self.dims or ():
+            if name not in names:
+                raise InputError(f"no input has a dynamic dimension {name!r}.{nearest(name, dict.fromkeys(names))}")
+        for name, shape in (self.shapes or {}).items():
+            if name not in infos:
+                raise InputError(f"the model has no input {name!r}.{nearest(name, infos)}")
+            old = protos.declared_shape(infos[name])
+            if not infos[name].type.HasField("tensor_type"):
+                raise InputError(f"input {name!r} is not a tensor, and so has no shape.")
+            if old is not None and len(old) != len(shape):
+                raise InputError(f"input {name!r} has the shape {list(old)}, and {list(shape)} has another rank.")
+            protos.set_shape(infos[name], shape)
+        for info in infos.values() if self.dims else ():
+            if (declared := protos.declared_shape(info)) is not None:
+                dims = self.dims or {}
+                protos.set_shape(info, [dims.get(size, size) if isinstance(size, str) else size for size in declared])
+
+
+set_input_shapes = immediate(SetInputShapes)
+
+
+def _pinning_nodes(graph: Graph) -> dict[Node, str]:
+    """Reshapes to a constant shape that cannot hold whatever they may be given."""
+    analysis, found = Analysis(graph, DESCRIPTIVE), {}
+    for node in graph.index.main.nodes:
+        if node.op == "Reshape" and node.outputs:
+            before, after = analysis[node.inputs[0]], analysis[node.outputs[0]]
+            if before.shape is not None and after.static_shape is not None and before.nbytes != after.nbytes:
+                found[node] = f"has the shape {list(after.static_shape)} built in"
+    return found

@@ -1,0 +1,46 @@
+"""The step that makes a graph smaller."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, nearest
+from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.graph.analysis.shape_inference import Assumptions
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.constant_folding import Folder, is_foldable, note_leftovers
+from onnxchain.loaders.graph.passes.simplify.common_subexpressions import SHARE_WEIGHTS
+from onnxchain.loaders.graph.passes.simplify.simplifier import RULES, Simplifier
+
+
+@dataclass(frozen=True)
+class Simplify(Transform):
+    """Fold constants and apply rewrite rules until nothing changes.
+
+    The result has the same opset, inputs, outputs and dynamic dimensions, gains no op that is not standard, and is
+    at most 1% larger. It can differ from the original by rounding, and in the sign of a zero.
+    """
+
+    skip: Sequence[str] | None = None
+    """The names of rules to leave out."""
+    copy: bool | None = None
+    """False changes a `ModelProto` that is passed in."""
+
+    def transform(self, graph: Graph) -> None:
+        skip = as_list(self.skip)
+        for name in skip:
+            if name not in RULES and name != SHARE_WEIGHTS:
+                raise InputError(f"unknown rule {name!r}.{nearest(name, [*RULES, SHARE_WEIGHTS])}")
+        if not is_foldable(graph):
+            return
+        folder = Folder(graph, Assumptions(), "auto", small_file_allowance=0)
+        simplifier = Simplifier(folder, skip)
+        simplifier.run()
+        if fired := [f"{name} {count}" for name, count in simplifier.fired.most_common() if count]:
+            graph.notes.append(f"applied {', '.join(fired)}")
+        note_leftovers(graph, folder)
+
+
+simplify = immediate(Simplify)

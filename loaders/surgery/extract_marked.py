@@ -1,0 +1,105 @@
+"""The steps that use the marks of an exported model. They do not need torch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnx import ModelProto
+
+from onnxchain.errors import InputError
+from onnxchain.loaders.base import ModelSource, Transform, immediate
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, describe
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import Node, Port, Tensor
+from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.loaders.graph.passes.extraction import extract
+from onnxchain.loaders.graph.rewriter.pattern import is_constant
+from onnxchain.loaders.surgery.local_sizes import localize_sizes
+from onnxchain.loaders.surgery.mark_nodes import Mark, find_marks, select, strip_marks
+
+
+@dataclass(frozen=True)
+class ExtractMarked(Transform):
+    """Keep the part of a model that lies between marks. No `Mark` node is left in it.
+
+    Its inputs and outputs take their marks' names. Those that were given none keep their own.
+    """
+
+    start: str | Sequence[str] | None = None
+    """The marks of the new inputs, such as `add:input`. `add[1]:input` is the second call. None keeps the inputs."""
+    end: str | Sequence[str] | None = None
+    """The marks of the new outputs, such as `add:output`. None keeps the outputs."""
+
+    def transform(self, graph: Graph) -> None:
+        require_sound(graph)
+        if not (self.start or self.end):
+            raise InputError("give the marks to cut at as start, end or both. RemoveMarks keeps the whole model.")
+        marks = find_marks(graph)
+        starts, ends = (select(marks, side or (), graph.notes) for side in (self.start, self.end))
+        tensors = strip_marks(graph, marks, _separate(starts, ends, {mark.node for mark in marks}))
+        analysis = Analysis(graph, DESCRIPTIVE)
+        inputs, outputs = (_ports(side, tensors, analysis) for side in (starts, ends))
+        if starts:
+            localize_sizes(analysis, [port.tensor for port in inputs])
+        extract(graph, list(inputs) or None, list(outputs) or None)
+        main = graph.index.main
+        if starts and not any(tensor.is_used for tensor in main.inputs):
+            raise InputError("nothing at end depends on start. Check their order.")
+        _rename(graph, inputs | outputs)
+        graph.choose_outputs(main.output_ports)
+
+
+extract_marked = immediate(ExtractMarked)
+
+
+def extract_model(
+    model: ModelSource, start: str | Sequence[str] | None = None, end: str | Sequence[str] | None = None
+) -> ModelProto:
+    """The part of a model between marks: `ExtractMarked` at once, under the name that MMDeploy gives it."""
+    return ExtractMarked(model, start, end)()
+
+
+def _separate(starts: Sequence[Mark], ends: Sequence[Mark], nodes: set[Node]) -> list[Mark]:
+    """The marks that need a tensor of their own, since the one that they are on is another's, or a shared constant."""
+    names: dict[Tensor, str] = {}
+    kept = []
+    for position, mark in enumerate([*starts, *ends]):
+        source = mark.node.inputs[0]
+        while source.producer is not None and source.producer in nodes:
+            source = source.producer.inputs[0]
+        is_end = position >= len(starts)
+        if is_end and source.is_fed and not starts:
+            names.setdefault(source, source.name)
+        if is_constant(source) or names.setdefault(source, mark.name) != mark.name:
+            kept.append(mark)
+    return kept
+
+
+def _ports(marks: Sequence[Mark], tensors: dict[Node, Tensor], analysis: Analysis) -> dict[Port, str]:
+    ports = {}
+    for tensor, mark in {tensors[mark.node]: mark for mark in marks}.items():
+        info = describe(tensor, analysis[tensor])
+        # After a custom op nothing can be inferred, but the mark saw the tensor.
+        info.type.tensor_type.elem_type = info.type.tensor_type.elem_type or mark.dtype
+        if protos.declared_shape(info) is None and mark.shape is not None:
+            protos.set_shape(info, [None if size < 0 else size for size in mark.shape])
+        ports[Port(tensor, info)] = mark.name
+    return ports
+
+
+def _rename(graph: Graph, wanted: dict[Port, str]) -> None:
+    index = graph.index
+    names = {port.tensor: name for port, name in wanted.items() if name}
+    taken = {tensor.name for tensor in index.main.inputs + index.main.outputs if tensor not in names}
+    for tensor, name in names.items():
+        if name in taken:
+            graph.notes.append(f"named a second tensor {name!r} {(name := index.fresh_name(name))!r}")
+        taken.add(name)
+        for scope in index.main.walk():
+            if (other := scope.tensors.get(name)) and other is not tensor:
+                edits.rename(other, index.fresh_name(name))
+        edits.rename(tensor, name)

@@ -1,0 +1,163 @@
+"""The decorator that marks where a function's tensors go in and out."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import itertools
+import warnings
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from onnxchain.arguments import as_list
+from onnxchain.errors import InputError, import_extra
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+_Visit = Callable[[Any, str], Any]
+_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+def mark(
+    func_name: str | None = None, inputs: str | Sequence[str] | None = None, outputs: str | Sequence[str] | None = None
+) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    """Under `torch.onnx.export`, put a `Mark` node on each tensor that goes into or out of a function or method.
+
+    `inputs` name the arguments that hold tensors, in order, or else have a name for every parameter. `outputs` name
+    the result, or if there are several names its items, in the same way. A tensor inside a tuple, list or dict
+    gets its path added, as in `features.0`. Outside an export the function is called as it is.
+    """
+    if not isinstance(func_name, str | None):
+        raise InputError('mark takes a name. Write @mark("name"), or @mark() for the name of the function.')
+    torch = import_extra("torch", "torch")
+    input_names, output_names = as_list(inputs), as_list(outputs)
+
+    def decorate(function: Callable[_P, _R]) -> Callable[_P, _R]:
+        @functools.wraps(function)
+        def marked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            if not torch.onnx.is_in_onnx_export():
+                return function(*args, **kwargs)
+            call = _Call(torch, func_name or function.__name__)
+            bound = inspect.signature(function).bind(*args, **kwargs)
+            call.mark_arguments(bound, input_names)
+            try:
+                result: _R = call.mark_result(function(*bound.args, **bound.kwargs), output_names)
+            finally:
+                call.restore_containers()
+            call.pass_on_changes()
+            return result
+
+        return marked
+
+    return decorate
+
+
+class _Call:
+    """One call of a marked function during an export."""
+
+    def __init__(self, torch: Any, function: str) -> None:
+        from onnxchain.loaders.surgery import mark_export
+
+        self._tensor, self._function = torch.Tensor, function
+        self._emit = functools.partial(mark_export.emit, func=function, func_id=mark_export.count_call(function))
+        self._inputs: list[tuple[Any, Any, int]] = []
+        self._swaps: list[tuple[Any, Any, Any, Any]] = []
+
+    def mark_arguments(self, bound: inspect.BoundArguments, names: Sequence[str]) -> None:
+        def visit(tensor: Any, name: str) -> Any:
+            marked = self._emit(tensor, type="input", id=len(self._inputs), name=name)
+            self._inputs.append((tensor, marked, _version(marked)))
+            return marked
+
+        left, fixed = iter(names), _names_by_parameter(bound.signature, names)
+        for key, value in bound.arguments.items():
+            if fixed:
+                bound.arguments[key] = self._map(value, fixed.get(key, ""), visit, in_place=True)
+            elif bound.signature.parameters[key].kind in _VARIADIC:
+                bound.arguments[key] = self._name_items(value, left, visit, in_place=True)
+            elif self._holds_tensor(value):
+                bound.arguments[key] = self._map(value, next(left, ""), visit, in_place=True)
+
+    def mark_result(self, result: Any, names: Sequence[str]) -> Any:
+        positions = itertools.count()
+
+        def visit(tensor: Any, name: str) -> Any:
+            if any(_whole(tensor) is _whole(marked) for _, marked, _ in self._inputs):
+                warnings.warn(
+                    f"the result of {self._function!r} shares memory with an argument, and in the export it does not. "
+                    "The model is wrong if either is changed in place afterwards and the other is then read.",
+                    stacklevel=2,
+                )
+            return self._emit(tensor, type="output", id=next(positions), name=name)
+
+        if len(names) > 1 and (items := _items(result)):
+            if len(names) == len(items):  # then those that hold no tensor have names too
+                names = [name for name, (_, item) in zip(names, items, strict=True) if self._holds_tensor(item)]
+            return self._name_items(result, iter(names), visit, in_place=False)
+        return self._map(result, names[0] if names else "", visit, in_place=False)
+
+    def restore_containers(self) -> None:
+        """The function got the caller's own lists and dicts, since it may add to them."""
+        for container, key, original, marked in reversed(self._swaps):
+            if dict(_items(container)).get(key) is marked:
+                container[key] = original
+
+    def pass_on_changes(self) -> None:
+        """A mark makes a new tensor, but the caller must see what the function did to an argument in place."""
+        for original, marked, version in self._inputs:
+            if _version(marked) != version:
+                original.copy_(marked)
+
+    def _name_items(self, container: Any, names: Iterator[str], visit: _Visit, in_place: bool) -> Any:
+        named = {key: next(names, "") for key, item in _items(container) if self._holds_tensor(item)}
+        return self._replace(container, named, visit, in_place)
+
+    def _map(self, value: Any, name: str, visit: _Visit, in_place: bool) -> Any:
+        if isinstance(value, self._tensor):
+            return visit(value, name)
+        named = {key: name and f"{name}.{key}" for key, item in _items(value) if self._holds_tensor(item)}
+        return self._replace(value, named, visit, in_place)
+
+    def _replace(self, container: Any, names: dict[Any, str], visit: _Visit, in_place: bool) -> Any:
+        new = {key: self._map(container[key], name, visit, in_place) for key, name in names.items()}
+        if not new:
+            return container
+        if isinstance(container, tuple):
+            items = [new.get(position, item) for position, item in enumerate(container)]
+            return getattr(type(container), "_make", type(container))(items)
+        result = container if in_place else copy.copy(container)
+        for key, item in new.items():
+            if in_place:
+                self._swaps.append((container, key, container[key], item))
+            result[key] = item
+        return result
+
+    def _holds_tensor(self, value: Any) -> bool:
+        return isinstance(value, self._tensor) or any(self._holds_tensor(item) for _, item in _items(value))
+
+
+def _names_by_parameter(signature: inspect.Signature, names: Sequence[str]) -> dict[str, str]:
+    """Where it is plain which parameter a name is for, it does not move on when that is None or a size."""
+    keys = [key for key in signature.parameters if key not in ("self", "cls")]
+    if any(parameter.kind in _VARIADIC for parameter in signature.parameters.values()):
+        return {}
+    if len(names) == len(keys):
+        return dict(zip(keys, names, strict=True))
+    return {name: name for name in names} if [key for key in keys if key in names] == list(names) else {}
+
+
+def _whole(tensor: Any) -> Any:
+    """The tensor of which this one is a view, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, MutableMapping):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, list | tuple) else []
+
+
+def _version(tensor: Any) -> int:
+    """How often a tensor was changed in place."""
+    return int(tensor._version)

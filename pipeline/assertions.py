@@ -1,0 +1,34 @@
+"""A check as an assertion."""
+
+from __future__ import annotations
+
+from onnxchain.comparators.compare import Criteria, open_sides
+from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
+from onnxchain.comparators.results import CheckResult
+from onnxchain.loaders.base import ModelSource
+from onnxchain.pipeline.execution.checks import check_and_locate
+from onnxchain.pipeline.reports.text import check_text
+from onnxchain.runners.base import Backend
+from onnxchain.runners.inputs.spec import InputsLike, as_inputs
+
+
+def assert_models_agree(
+    reference: ModelSource,
+    candidate: ModelSource,
+    *,
+    inputs: InputsLike = None,
+    tolerance: ToleranceLike = None,
+    mask: str | None = None,
+    reference_runner: str | Backend | None = None,
+    candidate_runner: str | Backend | None = None,
+    max_slowdown: float | None = None,
+    locate: bool = True,
+) -> CheckResult:
+    """As `compare`, but anything other than a pass raises `AssertionError`, with the table and the culprit."""
+    __tracebackhide__ = True  # pytest then points at the caller
+    sides = open_sides(reference, candidate, reference_runner, candidate_runner)
+    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask, max_slowdown)
+    result = check_and_locate(sides, criteria, candidate, locate)
+    if not result:
+        raise AssertionError(f"{result.verdict.value}: {result.reason}\n\n{check_text(result)}")
+    return result

@@ -1,0 +1,43 @@
+"""Help on steps and runners, made from their declarations."""
+
+from __future__ import annotations
+
+import inspect
+
+from onnxchain.errors import InputError, nearest
+from onnxchain.pipeline.config.declarations import Parameter, field_docs, find_step, parameters, step_names
+from onnxchain.pipeline.reports.terminal import say, table
+from onnxchain.runners.registry import backend_names, backend_type
+
+
+def show_catalogue() -> None:
+    table(("step", ""), [(name, _paragraphs(find_step(name))[0]) for name in step_names()])
+    say()
+    table(("runner", ""), [(name, _paragraphs(backend_type(name))[0]) for name in backend_names()])
+    say()
+    say("`onnxchain steps NAME` shows the arguments of one.")
+
+
+def show_entry(name: str) -> None:
+    names = [*step_names(), *backend_names()]
+    if name not in names:
+        raise InputError(f"unknown step or runner {name!r}.{nearest(name, names)}")
+    declaration = backend_type(name) if name in backend_names() else find_step(name)
+    say(name, bold=True)
+    for paragraph in _paragraphs(declaration):
+        say(paragraph)
+    docs = field_docs(declaration)
+    for parameter in parameters(declaration).values():
+        say()
+        say(f"  {parameter.name}{_default(parameter)}", bold=True)
+        say(f"      {docs.get(parameter.name, '')}")
+
+
+def _default(parameter: Parameter) -> str:
+    if parameter.is_required:
+        return " (required)"
+    return "" if parameter.default in (None, (), {}) else f" (default: {parameter.default})"
+
+
+def _paragraphs(declaration: type) -> list[str]:
+    return [" ".join(paragraph.split()) for paragraph in (inspect.getdoc(declaration) or "").split("\n\n")]

@@ -1,0 +1,129 @@
+"""Turning the entries of a config into the arguments that a dataclass declares."""
+
+from __future__ import annotations
+
+import functools
+import os
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from onnx import ModelProto
+
+from onnxchain.comparators.metrics.tolerance import Tolerance, parse_tolerances
+from onnxchain.loaders import hub
+from onnxchain.pipeline.config.declarations import dataclasses_in, members, parameters
+from onnxchain.pipeline.config.document import Entry
+from onnxchain.runners.base import Backend
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Binder:
+    folder: Path
+    """What paths are relative to."""
+    find_model: Callable[[Entry], object]
+    """The model that a name or path stands for."""
+    find_runner: Callable[[Entry], Backend]
+    """The backend that a name, or a mapping with a `type`, stands for."""
+
+    def build(self, declaration: type[_T], entry: Entry, what: str, *leading: Any) -> _T:
+        """An instance with the entry's arguments. A lone value or a list is the first of them."""
+        declared = parameters(declaration)
+        if declared and entry.value is not None and not isinstance(entry.value, dict) and _is_step(declaration):
+            first = next(iter(declared.values()))
+            if isinstance(entry.value, bool) or bool in members(first.hint):
+                raise entry.error(
+                    f"{what} takes its arguments by name. To switch a step off, leave it out of the list."
+                )
+            given = {first.name: entry}
+        else:
+            given = entry.mapping(what, declared, "argument" if _is_step(declaration) else "key")
+        for parameter in declared.values():
+            if parameter.is_required and parameter.name not in given:
+                raise entry.error(f"{what} needs {parameter.name!r}.")
+        arguments = {
+            name: self.convert(item, declared[name].hint, f"{name!r} of {what}") for name, item in given.items()
+        }
+        with entry.blamed():
+            return typing.cast(_T, leading[0].then(declaration, **arguments)) if leading else declaration(**arguments)
+
+    def convert(self, entry: Entry, hint: Any, what: str) -> Any:
+        kinds = list(members(hint))
+        if entry.value is None and type(None) in kinds:
+            return None
+        if ModelProto in kinds:
+            return self.find_model(entry)
+        if Backend in kinds and not isinstance(entry.value, list):
+            return self.find_runner(entry)
+        if Tolerance in kinds:
+            with entry.blamed():
+                return parse_tolerances(entry.plain())
+        if typing.get_origin(hint) in (Sequence, list) and (items := dataclasses_in(typing.get_args(hint)[0])):
+            return [self.build(items[0], item, what) for item in entry.items()]
+        nested = dataclasses_in(hint)
+        if nested and (isinstance(entry.value, dict) or hint in nested):
+            return self.build(nested[0], entry, what)
+        value = _validate(entry, hint, what)
+        return self._resolved(value) if os.PathLike in kinds else value
+
+    def path(self, text: str) -> str:
+        if hub.is_address(text):
+            return text
+        return str(self.folder / os.path.expanduser(text)) + "/" * text.endswith("/")
+
+    def _resolved(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self._resolved(item) for item in value]
+        return self.path(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+
+
+def _is_step(declaration: type) -> bool:
+    return hasattr(declaration, "then")
+
+
+@functools.cache
+def adapter(hint: Any) -> Any:
+    import pydantic  # slow to import, and a chain of steps without arguments never needs it
+
+    config = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    return pydantic.TypeAdapter(hint, config=config)
+
+
+def _validate(entry: Entry, hint: Any, what: str) -> Any:
+    value = entry.plain()
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    if isinstance(value, str) and (hint is str or (is_union and str in typing.get_args(hint))):
+        return value  # as pydantic would, and `apply` need not import that for its own path
+    # Where a list is wanted, a lone value is a list of one.
+    attempts = [value] if value is None or isinstance(value, list) else [value, [value]]
+    problems: list[Any] = []
+    for attempt in attempts:
+        try:
+            return adapter(hint).validate_python(attempt)
+        except ValueError as error:
+            problems = problems or error.errors()  # type: ignore[attr-defined]
+    depth = max(len(problem["loc"]) for problem in problems)
+    deepest = [
+        problem for problem in problems if problem["input"] != value and len(problem["loc"]) == depth
+    ] or problems
+    wanted = dict.fromkeys(_expectation(problem["msg"]) for problem in deepest)
+    raise entry.error(f"{what} cannot take {deepest[0]['input']!r}. It should be {' or '.join(wanted)}.")
+
+
+def _expectation(message: str) -> str:
+    if "Sequence" in message:
+        return "a list"
+    if message.startswith(("Field required", "Tuple should")):
+        return "a list of another length"
+    return (
+        message.removeprefix("Input should be ")
+        .split(", unable")[0]
+        .split(", got")[0]
+        .replace("a valid ", "a ")
+        .replace("a int", "an int")
+    )

@@ -1,0 +1,157 @@
+"""The sections of a config, checked whole and turned into chains and checks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from onnxchain.errors import nearest
+from onnxchain.loaders import hub
+from onnxchain.loaders.graph.io.reader import require_file
+from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.pipeline.config import document
+from onnxchain.pipeline.config.binder import Binder
+from onnxchain.pipeline.config.chains import Config, Model
+from onnxchain.pipeline.config.checks import Target, read_checks, read_inputs
+from onnxchain.pipeline.config.declarations import find_step, takes_input, takes_input_optionally
+from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.saved_files import SAVES, SavedFiles
+from onnxchain.runners.base import Backend
+from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
+
+
+class ConfigBuilder:
+    def __init__(self, folder: Path, sections: Mapping[str, Entry], needs_files: bool = True) -> None:
+        """Without `needs_files`, a model file that is missing is found only when it is read."""
+
+        def section(name: str) -> Entry:
+            return sections.get(name, Entry(None, ""))
+
+        self._binder = Binder(folder, lambda entry: self._chain_of(entry, "a model"), self._runner)
+        self._config = Config()
+        self._needs_files = needs_files
+        self._declared = section("models").mapping("models")
+        self._building: list[str] = []
+        self._files: dict[str, OnnxFromPath] = {}
+        self._saved = SavedFiles()
+        self._backends: dict[str, Backend] = {}
+        for name, entry in section("runners").mapping("runners").items():
+            self._backends[name] = self._backend(name, entry)
+        self._inputs = read_inputs(section("inputs"), self._binder)
+        self._checks = section("checks").items()
+
+    def build(self) -> Config:
+        for name, entry in self._declared.items():
+            self._model(name, entry)
+        for entry in self._checks:
+            checks = read_checks(entry, self._binder, self._inputs, self._target)
+            for check in checks:
+                self._saved.require_two_models(entry, check, self._config)
+            self._config.checks += checks
+        self._saved.require_fresh_sources(self._config)
+        return self._config
+
+    def _model(self, name: str, user: Entry) -> Model:
+        if name in self._building:
+            raise user.error(f"models come from each other: {' → '.join([*self._building, name])}.")
+        if len(self._building) > 2 * document.MOST_DEPTH:
+            raise user.error("too many models come before the one that they come from. List each after its source.")
+        if name not in self._config.models:
+            self._building.append(name)
+            self._config.models[name] = self._read_model(name, self._declared[name])
+            self._building.pop()
+        return self._config.models[name]
+
+    def _read_model(self, name: str, entry: Entry) -> Model:
+        what = f"model {name!r}"
+        if isinstance(entry.value, dict):
+            keys = entry.mapping(what, ("from", "steps"))
+            origin, entries = keys.get("from"), keys["steps"].items() if "steps" in keys else []
+        else:
+            origin, entries = (None, entry.items()) if isinstance(entry.value, list) else (entry, [])
+        chain = None if origin is None else self._chain_of(origin, f"the source of {what}")
+        steps = []
+        # A list within the list is a variable that holds several steps.
+        for step in (step for listed in entries for step in listed.items()):
+            chain = self._step(step, chain)
+            steps.append(chain)
+        if chain is None:
+            raise entry.error(f"{what} needs a path, `from` or a step that reads a model.")
+        return Model(chain, origin.text(what) if origin else None, tuple(steps))
+
+    def _chain_of(self, entry: Entry, what: str) -> object:
+        text = entry.text(what)
+        # A model may be named as its file is.
+        if text in self._declared and not ([text] == self._building[-1:] and Path(text).suffix):
+            return self._model(text, entry).chain
+        path = self._binder.path(text)
+        if self._declared and entry.place and not ("/" in text or "." in text or Path(path).exists()):
+            raise entry.error(f"unknown model {text!r}.{nearest(text, self._declared)}")
+        if path not in self._files and (saver := self._saved.saver_of(path)):
+            return saver  # the file that is there now is that of an earlier run
+        if path not in self._files:
+            self._files[path] = self._source(entry, OnnxFromPath(path))
+        return self._files[path]
+
+    def _source(self, entry: Entry, loader: OnnxFromPath) -> OnnxFromPath:
+        with entry.blamed():
+            if hub.is_address(loader.path):
+                hub.parse_address(str(loader.path))
+            elif self._needs_files:
+                require_file(Path(loader.path))
+        self._config.sources.append((entry, loader))
+        return loader
+
+    def _step(self, entry: Entry, chain: object) -> object:
+        if isinstance(entry.value, dict):
+            if len(entry.value) != 1:
+                raise entry.error("a step is one name, with its arguments indented under it or in braces.")
+            ((name, arguments),) = entry.value.items()
+        else:
+            name, arguments = entry.text("a step"), Entry(None, entry.place)
+        with entry.blamed():
+            step = find_step(name)
+        if takes_input(step) == (chain is None) and not takes_input_optionally(step):
+            problem = (
+                "needs a model. Give `from`, or start with OnnxFromPath" if chain is None else "can only come first"
+            )
+            raise entry.error(f"{name} {problem}.")
+        loader: object = self._binder.build(step, arguments, name, *([] if chain is None else [chain]))
+        if isinstance(loader, SAVES):
+            self._saved.add(entry, loader)
+        return self._source(entry, loader) if isinstance(loader, OnnxFromPath) else loader
+
+    def _backend(self, name: str, entry: Entry) -> Backend:
+        options = entry.mapping(f"runner {name!r}") if not isinstance(entry.value, str) else {"type": entry}
+        kind = options.pop("type", Entry(name, entry.place))
+        type_name = kind.text("a runner's type")
+        with kind.blamed():
+            declaration = backend_type(type_name)
+        backend = self._binder.build(declaration, Entry(options, entry.place), f"runner {name!r}")
+        # A bare name, such as python3.12, that is no file beside the config is looked for on the PATH.
+        given = str(options["python"].value) if "python" in options else "/"
+        if backend.python and "/" not in given and not Path(backend.python).exists():
+            return replace(backend, python=given)
+        return backend
+
+    def _runner(self, entry: Entry) -> Backend:
+        if isinstance(entry.value, dict):
+            return self._backend(DEFAULT, entry)
+        name = entry.text("a runner")
+        if name not in self._backends:
+            if name != DEFAULT and name not in backend_names():
+                raise entry.error(f"unknown runner {name!r}.{nearest(name, [*self._backends, *backend_names()])}")
+            self._backends[name] = self._backend(name, Entry(None, entry.place))
+        return self._backends[name]
+
+    def _target(self, entry: Entry) -> Target:
+        text = entry.text("a side of a check")
+        model, _, runner = text.rpartition("@")
+        # A path may have an @ of its own.
+        if not model or "/" in runner or text in self._declared or Path(self._binder.path(text)).is_file():
+            model, runner = text, DEFAULT
+        backend = self._runner(Entry(runner, entry.place))
+        if model not in self._declared:
+            self._config.models[model] = Model(self._chain_of(Entry(model, entry.place), "a model"), model)
+        return Target(model, runner, backend)

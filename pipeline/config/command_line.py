@@ -1,0 +1,83 @@
+"""Command-line arguments as the entries of a config, so that both are checked and run in one way."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from onnxchain.errors import InputError
+from onnxchain.pipeline.config import document
+from onnxchain.pipeline.config.builder import ConfigBuilder
+from onnxchain.pipeline.config.chains import Config
+from onnxchain.pipeline.config.declarations import step_names
+from onnxchain.pipeline.config.document import Entry, wrap
+from onnxchain.runners.inputs.shape_syntax import split_nodename_and_shape
+
+
+def overrides(assignments: Iterable[str]) -> dict[str, Entry]:
+    """The values of `--set`. A list or mapping is read as YAML, and anything else is text as it stands."""
+    values = {}
+    for name, value in _assignments("--set", assignments):
+        is_yaml = value.startswith(("[", "{")) or value in ("null", "~")
+        values[name] = document.parse(value, f"--set {name}", with_lines=False) if is_yaml else Entry(value, "--set")
+    return values
+
+
+def apply_config(source: str, target: str, steps: Sequence[str], verify: Mapping[str, Entry] | None) -> Config:
+    name = target.partition(":")[0]
+    if name.isidentifier() and not name.islower() and name in step_names():
+        raise InputError(f"{target!r} is a step, where the file to write should be. The order is IN OUT STEP…")
+    if ".onnx@" in target:
+        raise InputError(f"OUT takes no runner, as {target!r} has. For that, add the step 'Verify: {{runner: NAME}}'.")
+    entries = [document.parse(step, f"step {number}", with_lines=False) for number, step in enumerate(steps, 1)]
+    if verify is not None:
+        entries.append(Entry({"Verify": Entry({"reference": Entry(source, ""), **verify}, "")}, ""))
+    entries.append(wrap({"SaveOnnx": {"path": target}}, ""))
+    model = Entry({"from": Entry(source, ""), "steps": Entry(entries, "")}, "")
+    return ConfigBuilder(Path(), {"models": Entry({"": model}, "")}).build()
+
+
+def compare_config(reference: str, candidate: str, **options: Any) -> Config:
+    keys = {"reference": Entry(reference, ""), "candidate": Entry(candidate, ""), **criteria_entries(**options)}
+    return ConfigBuilder(Path(), {"checks": Entry([Entry(keys, "")], "")}).build()
+
+
+def criteria_entries(
+    inputs: Sequence[str],
+    dims: Sequence[str],
+    shapes: Sequence[str],
+    ranges: Sequence[str],
+    seed: int | None,
+    tolerance: str | None,
+    mask: str | None,
+) -> dict[str, Entry]:
+    """The options that say what to feed and how to judge."""
+    sizes: dict[str, list[str]] = {}
+    for name, value in _assignments("--dim", dims):
+        sizes.setdefault(name, []).extend(value.split(","))
+    spans = {name: value.split(",") for name, value in _assignments("--range", ranges)}
+    hints = {"files": list(inputs), "dims": sizes, "shapes": _shapes(shapes), "ranges": spans, "seed": seed or 0}
+    return {
+        "inputs": wrap(hints, ""),
+        "tolerance": document.parse(tolerance or "", "--tolerance", with_lines=False),
+        "mask": Entry(mask, "--mask"),
+    }
+
+
+def _shapes(specs: Sequence[str]) -> dict[str, list[int | None]]:
+    shapes: dict[str, list[int | None]] = {}
+    for spec in specs:
+        names, given = split_nodename_and_shape(spec)
+        if given is None or len(given) < len(names) or any(None in shape for shape in given.values()):
+            raise InputError(f"--shape takes NAME[1,3,224,224], with all sizes for each name, not {spec!r}.")
+        shapes |= given
+    return shapes
+
+
+def _assignments(option: str, texts: Iterable[str]) -> Iterable[tuple[str, str]]:
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise InputError(f"{option} takes NAME=VALUE, not {text!r}.")
+        yield name, value

@@ -1,0 +1,82 @@
+"""The files that a config saves. Its sources are opened before any step runs, so reading one of these is a trap."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.loaders.save_bytes import SaveBytes
+from onnxchain.loaders.save_onnx import SaveOnnx
+from onnxchain.pipeline.config.chains import Config, steps_behind
+from onnxchain.pipeline.config.checks import Check, Target
+from onnxchain.pipeline.config.document import Entry
+
+SAVES = (SaveOnnx, SaveBytes)
+
+
+class SavedFiles:
+    """Those of one config, as it is being read."""
+
+    def __init__(self) -> None:
+        self._savers: dict[str, SaveOnnx | SaveBytes] = {}
+
+    def saver_of(self, path: FilePath) -> SaveOnnx | SaveBytes | None:
+        return self._savers.get(os.path.realpath(path))
+
+    def add(self, entry: Entry, step: SaveOnnx | SaveBytes) -> None:
+        other = self.saver_of(step.path)
+        if other is not None and not any(earlier is other for earlier in steps_behind([step])):
+            raise entry.error(f"another model is saved as {step.path} too. Give each a path of its own.")
+        self._savers[os.path.realpath(step.path)] = step
+
+    def require_fresh_sources(self, config: Config) -> None:
+        """Only a chain's own source may be a file that it saves."""
+        for entry, loader in config.sources:
+            saver = self.saver_of(loader.path)
+            if saver is not None and loader not in steps_behind([saver]):
+                raise entry.error(f"{loader.path} would be read before this config saves it. Name that model instead.")
+
+    def require_two_models(self, entry: Entry, check: Check, config: Config) -> None:
+        """Refuse a check that seems to hold a new model against an old file, and would hold one against itself."""
+        reference, chain = check.reference, config.models[check.candidate.model].chain
+        if isinstance(reference, Target) and reference.backend == check.candidate.backend:
+            named = config.models[reference.model]
+            is_saved_path = isinstance(named.chain, SAVES) and named.origin == reference.model
+            if is_saved_path and any(step is named.chain for step in config.models[check.candidate.model].steps):
+                raise entry.error(
+                    f"the reference {reference.model} is what the candidate saves. To check against the old file, "
+                    "put Verify with that reference before the save."
+                )
+        if isinstance(chain, OnnxFromPath) and self.saver_of(chain.path):
+            raise entry.error(
+                f"the candidate would be {chain.path} as it is before this config saves over it. "
+                "Name the model that is saved."
+            )
+
+
+def saves(config: Config) -> Iterator[tuple[str, object]]:
+    """The real path of each file that a config's steps write, with the step."""
+    for model in config.models.values():
+        for step in model.steps:
+            if isinstance(step, SAVES):
+                yield os.path.realpath(step.path), step
+
+
+def require_own_files(configs: list[Config], matrix: Entry) -> None:
+    """The entries of a matrix keep off each other's files."""
+    writers: dict[str, tuple[Config, object]] = {}
+    for config in configs:
+        for path, step in dict(saves(config)).items():
+            first, other = writers.setdefault(path, (config, step))
+            if first is not config and other != step:
+                name = next(name for name, label in config.matrix.items() if label != first.matrix[name])
+                raise matrix.error(
+                    f"entries of the matrix save different models as {path}. "
+                    f"Put ${{{name}.name}} in that path, or ${{{name}.stem}} for a file's name."
+                )
+    for config in configs:
+        for _, loader in config.sources:
+            if writers.get(os.path.realpath(loader.path), (config,))[0] is not config:
+                raise matrix.error(f"an entry of the matrix saves over {loader.path}, which another reads.")

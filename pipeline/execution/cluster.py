@@ -1,0 +1,221 @@
+"""Handing a suite's work to a Dask cluster."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, NoReturn
+
+from onnxchain.errors import OnnxchainError, import_extra, one_line
+from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.pipeline.cache.store import Store
+from onnxchain.pipeline.config.chains import Config, Model, steps_behind
+from onnxchain.pipeline.config.checks import Check, Stored
+from onnxchain.pipeline.config.saved_files import saves
+from onnxchain.pipeline.execution import cluster_tasks
+from onnxchain.pipeline.execution.run import CheckTask, Executor, MakeTask, checked_models
+from onnxchain.pipeline.execution.workspace import Bench, Built, Judged, Made, failed
+from onnxchain.runners.base import Backend
+from onnxchain.runners.hardware import needs_gpu
+
+_log = logging.getLogger(__name__)
+GPU = "GPU"
+PATIENCE = 30.0
+"""The seconds to wait for a scheduler, or for a worker that can take a task."""
+_LOOPBACK = "127.0.0.1"
+
+
+class _KilledError(OnnxchainError):
+    """The scheduler has given up on a task."""
+
+
+@contextmanager
+def cluster_executor(store: Store, reuses: bool, jobs: int, scheduler: str | None) -> Iterator[Executor]:
+    distributed = import_extra("distributed", "dask")
+    with ExitStack() as stack:
+        _log.info("Connecting to %s", scheduler or f"{jobs} new workers")
+        try:
+            address = scheduler or _local_cluster(distributed, jobs, stack)
+            client = stack.enter_context(distributed.Client(address, timeout=PATIENCE, set_as_default=False))
+        except (OSError, ValueError) as error:
+            raise OnnxchainError(f"cannot reach the Dask scheduler {scheduler or ''}: {one_line(error)}") from error
+        yield _ClusterExecutor(
+            client, cluster_tasks.Site(store, reuses, cluster_tasks.cache_at(store).keys.code.source)
+        )
+
+
+def _local_cluster(distributed: Any, jobs: int, stack: ExitStack) -> Any:
+    cluster = distributed.LocalCluster(
+        n_workers=0,
+        threads_per_worker=1,
+        memory_limit=None,
+        host=_LOOPBACK,
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
+        local_directory=stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxchain-")),
+        silence_logs=logging.CRITICAL,
+    )
+    stack.enter_context(cluster)
+    # One worker stands for the machine's GPU, so that its tasks take turns.
+    options = {**cluster.new_spec["options"], "resources": {GPU: 1}}
+    cluster.worker_spec["gpu"] = {**cluster.new_spec, "options": options}
+    cluster.scale(jobs)
+    return cluster
+
+
+class _ClusterExecutor(Executor):
+    def __init__(self, client: Any, site: cluster_tasks.Site) -> None:
+        super().__init__(cluster_tasks.cache_at(site.store) if site.reuses else Bench())
+        self._client = client
+        self._site = site
+        self._running: list[tuple[Any, bool]] = []
+        self._recordings: dict[str, CheckTask] = {}
+        self._stranded_since: dict[bool, float] = {}
+
+    def waves(self, configs: Sequence[Config]) -> Iterator[Sequence[Config]]:
+        """All at once, until a config uses a file that an earlier one writes, or writes one that it reads."""
+        wave: list[Config] = []
+        written: dict[str, object] = {}
+        read: set[str] = set()
+        for config in configs:
+            writes, reads = dict(saves(config)), {os.path.realpath(loader.path) for _, loader in config.sources}
+            overwrites = any(path in read or written.get(path, step) != step for path, step in writes.items())
+            if overwrites or any(path in written for path in reads):
+                yield wave
+                wave, written, read = [], {}, set()
+            wave.append(config)
+            written |= writes
+            read |= reads
+        yield wave
+
+    def make(self, config: Config, sources: Mapping[OnnxFromPath, Built]) -> MakeTask:
+        written, checked = dict(saves(config)), checked_models(config)
+        # A file that is about to be replaced cannot stand for its weights.
+        held = {s: self._site.put(model, os.path.realpath(s.path) in written) for s, model in sources.items()}
+        started = []
+        for models in _groups(config.models):
+            steps = steps_behind(model.chain for model in models.values())
+            own = {step: held[step] for step in steps if step.__class__ is OnnxFromPath}
+            gpu = any(isinstance(value, Backend) and needs_gpu(value) for s in steps for value in vars(s).values())
+            work = functools.partial(cluster_tasks.make, self._site, models, own, checked.intersection(models))
+            started.append((models, self._submit(work, gpu)))
+
+        def gather() -> dict[str, Made[Any]]:
+            made: dict[str, Made[Any]] = {}
+            for models, task in started:
+                try:
+                    made |= task()
+                except OnnxchainError as error:
+                    made |= dict.fromkeys(models, Made(error=str(error), exit_code=error.exit_code))
+            return made
+
+        return gather
+
+    def judge(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
+        work = functools.partial(cluster_tasks.judge, self._site, check, models, chain)
+        gpu = any(needs_gpu(target.backend) for target in check.targets)
+        golden = os.path.realpath(check.reference.path) if isinstance(check.reference, Stored) else ""
+        if golden in self._recordings:
+            self._recordings.pop(golden)()
+        is_timed = check.criteria.max_slowdown is not None  # other work would disturb it
+        task = None if is_timed else self._submit(work, gpu)
+
+        @functools.cache
+        def result() -> Judged:
+            try:
+                judged: Judged = (task or self._submit_alone(work, gpu))()
+            except OnnxchainError as error:
+                return failed(check, str(error), error.exit_code)
+            _log.info("%s: %s", judged.result.verdict.value, check.name)
+            return judged
+
+        if check.records:
+            self._recordings[golden] = result
+        return result
+
+    def _submit(self, work: Callable[[], Any], gpu: bool, is_alone: bool = False) -> Callable[[], Any]:
+        if self._client.status != "running":
+            return _lost
+        # The scheduler gives a task to another worker when its own dies.
+        key = f"onnxchain-{os.urandom(8).hex()}"
+        future = self._client.submit(work, key=key, resources={GPU: 1} if gpu else None)
+        self._running.append((future, gpu))
+
+        def result() -> Any:
+            try:
+                return self._result(future, gpu)
+            except _KilledError:
+                if is_alone:
+                    raise
+                # The scheduler also gives up on tasks that only stood in line behind one that crashes.
+                return self._submit_alone(work, gpu)()
+
+        return result
+
+    def _submit_alone(self, work: Callable[[], Any], gpu: bool) -> Callable[[], Any]:
+        """Once all other work has ended."""
+        while self._running:
+            self._wait(*self._running.pop())
+        return self._submit(work, gpu, is_alone=True)
+
+    def _result(self, future: Any, gpu: bool) -> Any:
+        import distributed
+
+        while self._wait(future, gpu):
+            try:
+                return future.result(timeout=PATIENCE)
+            except CancelledError:
+                _lost()
+            except OnnxchainError:
+                raise
+            except Exception as error:
+                if isinstance(error, TimeoutError) and future.status != "error":
+                    continue  # its worker died before handing the result over
+                if isinstance(error, distributed.KilledWorker):
+                    raise _KilledError("every worker that took this task died. It may crash its backend.") from error
+                raise OnnxchainError(f"on the cluster: {type(error).__name__}: {one_line(error)}") from error
+        future.cancel()
+        remedy = f' Start one with --resources "{GPU}=1".' if gpu else ""
+        raise OnnxchainError(f"for {PATIENCE:g} s the cluster has had no worker{' with a GPU' * gpu}.{remedy}")
+
+    def _wait(self, future: Any, gpu: bool) -> bool:
+        """Whether the task ended. Dask itself would wait for ever for a worker that can take it."""
+        import distributed
+
+        while not future.done():
+            workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
+            if any(not gpu or worker["resources"].get(GPU, 0) >= 1 for worker in workers):
+                self._stranded_since.pop(gpu, None)
+            elif time.monotonic() - self._stranded_since.setdefault(gpu, time.monotonic()) > PATIENCE:
+                return False
+            with suppress(TimeoutError, CancelledError), self._client.as_current():
+                distributed.wait([future], timeout=1)
+        return True
+
+
+def _lost() -> NoReturn:
+    """Dask cancels every task when the connection breaks, and does not take them up again."""
+    raise OnnxchainError("the connection to the Dask scheduler was lost.")
+
+
+def _groups(models: Mapping[str, Model]) -> list[dict[str, Model]]:
+    """The models, with those that share a step together, so that no step runs twice. Files are shared freely."""
+    group_of: dict[int, dict[str, Model]] = {}
+    steps_of: dict[int, list[int]] = {}
+    groups: dict[int, dict[str, Model]] = {}
+    for name, model in models.items():
+        steps = [id(step) for step in steps_behind([model.chain]) if step.__class__ is not OnnxFromPath]
+        group, *others = {id(group_of[s]): group_of[s] for s in steps if s in group_of}.values() or [{}]
+        for other in others:
+            group |= groups.pop(id(other))
+            steps += steps_of.pop(id(other))
+        group[name], groups[id(group)] = model, group
+        steps_of.setdefault(id(group), []).extend(steps)
+        group_of |= dict.fromkeys(steps, group)
+    return list(groups.values())

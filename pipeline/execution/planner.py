@@ -1,0 +1,128 @@
+"""What a run would do, and how much of it the cache has. Nothing is run, written or fetched."""
+
+from __future__ import annotations
+
+import importlib.util
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnxchain.errors import OnnxchainError
+from onnxchain.loaders import hub
+from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.pipeline.cache.cache import CachingBench
+from onnxchain.pipeline.cache.hashing import NoKeyError
+from onnxchain.pipeline.cache.steps import hands_on
+from onnxchain.pipeline.cache.store import Store
+from onnxchain.pipeline.config.chains import Config, steps_behind
+from onnxchain.pipeline.config.checks import Check
+from onnxchain.pipeline.execution.run import KnownNames
+from onnxchain.pipeline.reports.report import FORMAT, labelled
+from onnxchain.runners.cache_folder import cache_folder
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    step: str
+    cached: bool
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    name: str
+    origin: str | None
+    steps: tuple[PlannedStep, ...]
+
+
+@dataclass(frozen=True)
+class PlannedCheck:
+    name: str
+    cached: bool
+    never_cached: str | None = None
+    """Why no run of it is ever cached."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: list[PlannedModel]
+    checks: list[PlannedCheck]
+    problems: list[str]
+    """The sources that are no usable models."""
+    format: int = FORMAT
+
+
+def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, update_goldens: bool) -> Plan:
+    """The plan for the `chosen` among all `configs`."""
+    result, bench = Plan([], [], []), CachingBench(Store(cache_folder()))
+    known = KnownNames(replace(config, sources=list(_local_sources(config))) for config in configs)
+    for config in chosen:
+        planner = _Planner(bench, cache)
+        result.problems.extend(planner.walk(config))
+        for name, model in config.models.items():
+            steps = tuple(PlannedStep(type(step).__name__, id(step) in planner.cached) for step in model.steps)
+            result.models.append(PlannedModel(labelled(name, config.matrix), model.origin, steps))
+        for check in config.checks:
+            chains = [config.models[target.model].chain for target in check.targets]
+            check = known.fit(config, check, planner.names[id(chains[0])])
+            result.checks.append(planner.check(check, chains, check.records and update_goldens))
+    return result
+
+
+class _Planner:
+    def __init__(self, bench: CachingBench, cache: bool) -> None:
+        self._bench = bench
+        self._cache = cache
+        self._digests: dict[int, str | None] = {}
+        self.cached: set[int] = set()
+        self.names: dict[int, frozenset[str]] = {}
+        """For each step, the `input_names` of its result, as far as they are known."""
+
+    def walk(self, config: Config) -> Iterator[str]:
+        """Follow the chains through the cache, and give the problems of their sources."""
+        for entry, loader in config.sources:
+            try:
+                if local := _local(loader):
+                    source = self._bench.open(entry, local)
+                    self._digests[id(loader)], self.names[id(loader)] = source.digest, self._bench.input_names(source)
+            except OnnxchainError as error:
+                yield labelled(str(error), config.matrix)
+        for step in steps_behind(model.chain for model in config.models.values()):
+            sources = step.sources()
+            self.names.setdefault(id(step), self.names[id(sources[-1])] if sources else frozenset())
+            if hands_on(step):
+                self._digests[id(step)] = self._digests.get(id(sources[0]))
+            elif step.__class__ is not OnnxFromPath and (found := self._entry(step)):
+                self._digests[id(step)], self.names[id(step)] = found["model"]["digest"], frozenset(found["names"])
+                self.cached.add(id(step))
+
+    def check(self, check: Check, chains: Sequence[object], records: bool) -> PlannedCheck:
+        try:
+            key = self._bench.keys.check(check, [self._digests.get(id(chain)) or "" for chain in chains])
+        except NoKeyError as reason:
+            return PlannedCheck(check.name, False, str(reason))
+        return PlannedCheck(check.name, self._cache and not records and bool(self._bench.store.read(key)))
+
+    def _entry(self, step: Any) -> Any:
+        store = self._bench.store
+        try:
+            entry = store.read(self._bench.keys.step(step, [self._digests.get(id(s)) for s in step.sources()]))
+        except NoKeyError:
+            return None
+        return entry if self._cache and entry and store.blob(entry["model"]["skeleton"]).exists() else None
+
+
+def _local_sources(config: Config) -> Iterator[tuple[Any, OnnxFromPath]]:
+    return ((entry, local) for entry, loader in config.sources if (local := _local(loader)))
+
+
+def _local(loader: OnnxFromPath) -> OnnxFromPath | None:
+    """The loader, or for a model of the Hub one for the copy that was fetched last, if there is any."""
+    if not hub.is_address(loader.path):
+        return loader
+    if importlib.util.find_spec("huggingface_hub") is None:
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, revision, file = hub.parse_address(str(loader.path))
+    found = try_to_load_from_cache(repository, file, revision=revision)
+    return replace(loader, path=found) if isinstance(found, str) else None

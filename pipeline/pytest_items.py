@@ -1,0 +1,70 @@
+"""A config file as pytest sees it: one test for each check."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from onnxchain.errors import OnnxchainError
+from onnxchain.pipeline.config.chains import Config
+from onnxchain.pipeline.config.selection import narrow, unchecked
+from onnxchain.pipeline.pipeline import Pipeline, open_executor
+from onnxchain.pipeline.reports.outline import outline
+from onnxchain.pipeline.reports.report import Report, labelled
+
+
+class ConfigFile(pytest.File):
+    def collect(self) -> Iterator[CheckItem]:
+        try:
+            self._pipeline = Pipeline([os.path.relpath(self.path)], {})
+        except OnnxchainError as error:
+            raise self.CollectError(str(error)) from error
+        for config in self._pipeline._configs:
+            for check in config.checks:
+                yield CheckItem.from_parent(self, name=check.name, entry=config)
+            if (rest := unchecked(config)).models:
+                yield CheckItem.from_parent(self, name=labelled("making the models", config.matrix), entry=rest)
+
+    def setup(self) -> None:
+        option, self._stack = self.config.option, ExitStack()
+        executor = self._stack.enter_context(open_executor(cache=not option.onnxchain_no_cache))
+        locate = not option.onnxchain_no_locate
+        self._execution = self._pipeline._execution(executor, option.onnxchain_update_goldens, locate)
+        self._chosen = {item.name for item in self.session.items if item.parent is self}
+        self._ready: dict[str, Callable[[], Report]] = {}
+
+    def teardown(self) -> None:
+        self._ready = {}
+        self._stack.close()
+
+    def carry_out(self, config: Config, name: str) -> Report:
+        """The checks of one entry share its models, which are made when the first of them runs."""
+        if not config.checks:
+            return self._execution.report([config])
+        if name not in self._ready:
+            self._ready = self._execution.one_by_one(narrow(config, lambda one: one == name or one in self._chosen))
+        return self._ready[name]()
+
+
+class CheckItem(pytest.Item):
+    def __init__(self, *, entry: Config, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._entry = entry
+
+    def runtest(self) -> None:
+        assert isinstance(self.parent, ConfigFile)
+        try:
+            cases = outline(self.parent.carry_out(self._entry, self.name)).cases
+            failures = [case.text for case in cases if case.verdict != "pass"]
+        except OnnxchainError as error:
+            failures = [str(error)]
+        if failures:
+            pytest.fail("\n\n".join(failures), pytrace=False)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"{self.name} in {self.path.name}"

@@ -1,0 +1,58 @@
+"""A culprit as text."""
+
+from __future__ import annotations
+
+import math
+
+from onnxchain.comparators.culprit import Culprit
+from onnxchain.errors import listed
+from onnxchain.pipeline.reports.terminal import say, table
+
+_MOST_DIFFERENCES, _MOST_LAYERS = 8, 8
+
+
+def show_culprit(culprit: Culprit) -> None:
+    name = f"{culprit.op_type} node" + (f" {culprit.node!r}" if culprit.node else "")
+    say()
+    say(f"  culprit: {name}, which makes {culprit.tensor!r}", fg="red", bold=True)
+    say(f"  {culprit.reason}")
+    if culprit.step:
+        say(f"  the step that broke it: {culprit.step}", bold=True)
+    for difference in culprit.differences[:_MOST_DIFFERENCES]:
+        say(f"  {difference}", bold=True)
+    if len(culprit.differences) > _MOST_DIFFERENCES:
+        say(f"  and {len(culprit.differences) - _MOST_DIFFERENCES} more differences, which --json lists")
+    errors = {"own": culprit.own_error, "inherited": culprit.inherited_error, "on the outputs": culprit.output_error}
+    figures = ", ".join(f"{what} {_error(error)}" for what, error in errors.items() if error is not None)
+    say(f"  error on feed {culprit.feed}: {figures}")
+    if culprit.inputs:
+        rows = [(i.tensor, i.type, "constant" if i.is_constant else _error(i.error)) for i in culprit.inputs]
+        table(("input", "type", "error"), rows, right=(2,))
+    facts = {
+        "attributes": ", ".join(f"{key} = {value}" for key, value in culprit.attributes.items()),
+        "in the reference": culprit.reference_tensor != culprit.tensor
+        and listed(filter(None, [culprit.reference_tensor])),
+        "the group makes": listed(culprit.among, 6),
+        "first NaN or infinity": listed(filter(None, [culprit.first_non_finite])),
+        "first integer or boolean that differs": listed(filter(None, [culprit.first_integer])),
+        "differ without reaching an output": listed(culprit.harmless, 4),
+    }
+    for what, text in facts.items():
+        if text:
+            say(f"  {what}: {text}")
+    if culprit.kind == "drift":
+        _show_growth(culprit)
+    say()
+
+
+def _show_growth(culprit: Culprit) -> None:
+    layers = [layer for layer in culprit.layers if 0 < layer.error < math.inf]
+    shown = layers[:: -max(math.ceil(len(layers) / _MOST_LAYERS), 1)][::-1]
+    rows = [(layer.tensor, layer.op_type, _error(layer.own_error), _error(layer.error)) for layer in shown]
+    table(("along the model", "op", "own error", "error"), rows, right=(2, 3))
+
+
+def _error(error: float | None) -> str:
+    if error is None:
+        return "unknown"
+    return "beyond measure" if error == math.inf else f"{error:.1e}" if error else "0"

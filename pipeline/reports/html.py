@@ -1,0 +1,35 @@
+"""A report as one web page, without scripts and without other files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+import onnxchain
+from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
+from onnxchain.pipeline.reports import charts, text
+from onnxchain.pipeline.reports.outline import outline
+from onnxchain.pipeline.reports.report import Report, labelled
+from onnxchain.pipeline.reports.terminal import printable
+
+_MOST_OUTPUTS = 100
+
+
+def render(report: Report) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    helpers = {"charts": charts, "display": text, "labelled": labelled, "shown_outputs": _shown_outputs}
+    template = environment.get_template("page.html")
+    return template.render(report=report, outline=outline(report), version=onnxchain.__version__, **helpers)
+
+
+def _shown_outputs(check: CheckResult) -> list[tuple[str, OutputResult]]:
+    return sorted(check.outputs.items(), key=lambda item: item[1].verdict is Verdict.PASS)[:_MOST_OUTPUTS]

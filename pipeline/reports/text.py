@@ -1,0 +1,179 @@
+"""Reports and plans as text."""
+
+from __future__ import annotations
+
+import io
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stderr, redirect_stdout
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
+from onnxchain.loaders.evaluation import StepRecord
+from onnxchain.pipeline.byte_sizes import file_size
+from onnxchain.pipeline.reports.report import ModelResult, PipelineCheck, Report, labelled, placed
+from onnxchain.pipeline.reports.terminal import complain, say, say_verdict, table
+
+if TYPE_CHECKING:
+    from onnxchain.pipeline.execution.planner import Plan
+
+_MOST_OUTPUTS, _MOST_CHECKS = 30, 8
+STEP_HEADS = ("step", "nodes", "size", "time")
+OUTPUT_HEADS = ("output", "rel. L2", "worst row", "max abs", "cosine", "tolerance", "verdict")
+
+
+def show_report(report: Report) -> None:
+    """Of a large suite, only what failed is shown in full, and then a line for each check."""
+    checks = list(map(placed, report.checks))
+    is_large = len(checks) > _MOST_CHECKS
+    told = set()
+    for model in report.models:
+        failure = labelled(model.error or "", model.matrix)
+        if (model.error and failure not in told) or not (model.error or is_large):
+            show_model(model)
+        told.add(failure)  # the models that come from one that failed have its error
+    for check in checks:
+        if not (check and is_large):
+            show_check(check)
+    if is_large or any(check.matrix for check in checks):
+        rows = [(c.name, worst_error(c), _remarks(c), c.verdict.value) for c in checks]
+        table(("check", "rel. L2", "", "verdict"), rows, right=(1,))
+    if len(checks) != 1 or any(model.error for model in report.models):
+        say_verdict(report.verdict, summary(report))
+
+
+def _remarks(check: PipelineCheck) -> str:
+    warns = bool(check.warnings or any(output.warnings for output in check.outputs.values()))
+    return ", ".join(["cached"] * check.cached + ["golden updated"] * check.golden_updated + ["warns"] * warns)
+
+
+def show_model(model: ModelResult) -> None:
+    if model.steps:
+        say(labelled(model.name, model.matrix), bold=True)
+        show_steps(model.steps)
+        say()
+    if model.error:
+        complain("error", f"{labelled(f'model {model.name!r}', model.matrix)}: {model.error}")
+
+
+def show_steps(steps: Sequence[StepRecord]) -> None:
+    table(STEP_HEADS, map(step_row, steps), right=(1, 2, 3))
+    for step in steps:
+        for note in step.notes:
+            say(f"  {step.step} {note}")
+
+
+def step_row(step: StepRecord) -> tuple[str, ...]:
+    time = "cached" if step.cached else f"{step.seconds:.2f} s"
+    return step.step, _change(step, "nodes", "{:,}".format), _change(step, "bytes", file_size), time
+
+
+def _change(step: StepRecord, measure: str, spell: Callable[[Any], str]) -> str:
+    return " → ".join(dict.fromkeys(spell(getattr(size, measure)) for size in (step.before, step.after) if size))
+
+
+def show_check(result: CheckResult) -> None:
+    check = placed(result)
+    title = check.name + " (cached)" * check.cached
+    if check.verdict is Verdict.ERROR:
+        complain("error", f"{title}: {check.reason}")
+        return
+    say(title, bold=True)
+    if check.feeds:
+        say(f"  {describe_feeds(check)}")
+    if len(set(check.versions.values())) > (1 if check.reference else 0):
+        say(f"  {' against '.join(reversed(list(check.versions.values())))}")
+    # Of very many outputs, those that failed matter most.
+    ranked = sorted(check.outputs, key=lambda name: check.outputs[name].verdict is Verdict.PASS)
+    shown = set(ranked[:_MOST_OUTPUTS])
+    rows = [output_row(name, output) for name, output in check.outputs.items() if name in shown]
+    if rows:
+        table(OUTPUT_HEADS, rows, right=(1, 2, 3, 4))
+    if len(ranked) > len(shown):
+        say(f"  and {len(ranked) - len(shown)} more outputs, which --json lists")
+    for name in ranked[:_MOST_OUTPUTS]:
+        output = check.outputs[name]
+        line = f"output {name!r}: {output.reason}"
+        if output.verdict is Verdict.MISMATCH and not (check.reason or "").startswith(line):
+            say(f"  {line}")
+        for warning in output.warnings:
+            say(f"  warning: output {name!r}: {warning}", fg="yellow")
+    if timing := check.latency:
+        say(
+            f"  time: {timing.ratio:.3g} times the reference's ({timing.low:.3g} to {timing.high:.3g}; "
+            f"{timing.candidate_seconds * 1e3:.3g} ms against {timing.reference_seconds * 1e3:.3g} ms), "
+            f"limit {timing.limit:g}"
+        )
+    if check.golden_updated:
+        say("  the golden was updated")
+    for warning in check.warnings:
+        say(f"  warning: {warning}", fg="yellow")
+    if check.culprit:
+        from onnxchain.pipeline.reports.culprit_text import show_culprit
+
+        show_culprit(check.culprit)
+    say_verdict(
+        check.verdict, check.reason or ("all outputs agree" if check.reference else "it builds; it was not run")
+    )
+    if check.command:
+        say(f"  to repeat it: {check.command}")
+    say()
+
+
+def describe_feeds(check: CheckResult) -> str:
+    count = f"{len(check.feeds)} feed{'' if len(check.feeds) == 1 else 's'}, seed {check.seed}"
+    for name in check.feeds[0] if check.feeds else ():
+        shapes = list(dict.fromkeys(str(list(feed.get(name, ()))) for feed in check.feeds))
+        return f"{count}; {name} {', '.join(shapes[:6])}{', …' if len(shapes) > 6 else ''}"
+    return count
+
+
+def output_row(name: str, output: OutputResult) -> tuple[str, ...]:
+    errors = map(figure, (output.rel_l2, output.worst_row, output.max_abs))
+    cosine = "" if output.cosine is None else f"{output.cosine:.6f}"
+    tolerance = output.tolerance
+    limit = f" ({tolerance.rel_l2:g})" if tolerance and "rel_l2" not in str(tolerance) and tolerance.rel_l2 else ""
+    return (name, *errors, cosine, f"{tolerance or 'exact'}{limit}", output.verdict.value)
+
+
+def show_plan(plan: Plan) -> None:
+    say("models", bold=True)
+    for model in plan.models:
+        parts = filter(None, [model.origin, *(step.step + " (cached)" * step.cached for step in model.steps)])
+        say(f"  {model.name}: {' → '.join(parts)}")
+    if plan.checks:
+        say("checks", bold=True)
+        for check in plan.checks:
+            why = f" (runs each time: {check.never_cached})" if check.never_cached else ""
+            say(f"  {check.name}{' (cached)' * check.cached}{why}")
+        say(f"{sum(not check.cached for check in plan.checks)} of {len(plan.checks)} checks would run")
+    for problem in plan.problems:
+        complain("error", problem)
+
+
+def check_text(check: CheckResult) -> str:
+    """What the terminal would show, without colour."""
+    with redirect_stdout(io.StringIO()) as text, redirect_stderr(text):
+        show_check(check)
+    return click.unstyle(text.getvalue()).strip()
+
+
+def summary(report: Report) -> str:
+    counts = Counter(check.verdict.value for check in report.checks)
+    parts = [f"{count} {verdict}" for verdict, count in counts.items()]
+    if cached := sum(placed(check).cached for check in report.checks):
+        parts.append(f"{cached} from the cache")
+    if failed := sum(model.error is not None for model in report.models):
+        parts.append(f"{failed} of {len(report.models)} models failed")
+    return ", ".join(parts) or "the models were made; the config has no checks"
+
+
+def worst_error(check: CheckResult) -> str:
+    """The largest relative L2 error of any output."""
+    return figure(max((one.rel_l2 for one in check.outputs.values() if one.rel_l2 is not None), default=None))
+
+
+def figure(error: float | None) -> str:
+    return "" if error is None else f"{error:.1e}" if error else "0"

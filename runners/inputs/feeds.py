@@ -1,0 +1,153 @@
+"""Feeds that users bring: reading them, and holding them against a model's inputs."""
+
+from __future__ import annotations
+
+import glob
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import numpy as np
+
+from onnxchain.errors import InputError, listed, nearest, one_line
+from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.graph import dtypes, protos
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.tensor_metadata import TensorMetadata, TensorSpec
+from onnxchain.runners.inputs import polygraphy_json
+
+Feed: TypeAlias = dict[str, Any]
+"""A value for each input: an array, or a list of arrays for a sequence."""
+
+
+def model_inputs(graph: Graph, with_default: bool = False) -> TensorMetadata:
+    """The inputs that need a value, or else those that have a default. Only a tensor has a type here."""
+    metadata = TensorMetadata()
+    for port in graph.index.main.input_ports:
+        if port.tensor.is_fed and port.tensor.is_stored == with_default:
+            dtype = port.info.type.tensor_type.elem_type
+            numpy_type = dtypes.to_numpy(dtype) if dtypes.is_known(dtype) else None
+            metadata.add(port.tensor.name, numpy_type, protos.declared_shape(port.info))
+    return metadata
+
+
+def all_inputs(graph: Graph) -> TensorMetadata:
+    """Those with a default and those without."""
+    return TensorMetadata(model_inputs(graph) | model_inputs(graph, with_default=True))
+
+
+def feed_shapes(feed: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
+
+
+def find_feed_files(patterns: Iterable[FilePath]) -> list[Path]:
+    found: list[Path] = []
+    for pattern in (os.path.expanduser(pattern) for pattern in patterns):
+        # A folder that is there is no pattern, whatever its name holds.
+        folder = next((folder for folder in Path(pattern).parents if folder.is_dir()), Path())
+        names = glob.glob(str(Path(pattern).relative_to(folder)), root_dir=folder)
+        matches = [Path(pattern)] if os.path.isfile(pattern) else [folder / name for name in sorted(names)]
+        matches = [path for path in matches if path.is_file()]
+        if not matches:
+            raise InputError(f"no feed file matches {pattern}.")
+        found += matches
+    return found
+
+
+def read_feeds(path: Path) -> list[Feed]:
+    """The feed in an `.npz` file, or those that Polygraphy saved in a `.json` file."""
+    return polygraphy_json.read_inputs(path) if path.suffix == ".json" else [read_feed(path)]
+
+
+def read_feed(path: Path) -> Feed:
+    """The arrays of an `.npz` file."""
+    if not zipfile.is_zipfile(path):
+        raise InputError(f"{path} is not an .npz file. Save a feed with numpy.savez(path, input_name=array).")
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: archive[name] for name in archive.files}
+    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        if "allow_pickle" in str(error):
+            raise InputError(f"{path} holds pickled objects, which could run code. Save plain arrays.") from error
+        raise InputError(f"cannot read {path}: {one_line(error)}") from error
+
+
+def write_arrays(file: IO[bytes], arrays: Mapping[str, Any], compress: bool = False) -> None:
+    """Write an `.npz` file without dates, so that equal arrays give equal bytes. `savez` also reserves some names."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            entry = zipfile.ZipInfo(f"{name}.npy")
+            entry.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
+            with archive.open(entry, "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def feed_file(feed: Mapping[str, dtypes.Array]) -> bytes:
+    """A feed as the `.npz` file that gives it back when it is read and accepted."""
+    buffer = io.BytesIO()
+    texts = {name: value.astype(str) for name, value in feed.items() if value.dtype.kind == "O"}
+    foreign = {name: value.view(f"V{value.itemsize}") for name, value in feed.items() if value.dtype.isbuiltin == 2}
+    write_arrays(buffer, {**feed, **texts, **foreign})
+    return buffer.getvalue()
+
+
+def accept_feed(feed: Mapping[str, Any], graph: Graph, label: str) -> Feed:
+    """A user's feed in the form that runners take, or an error that starts with `label`."""
+    required, optional = model_inputs(graph), model_inputs(graph, with_default=True)
+    specs = {**required, **optional}
+    accepted = {name: _as_array(value, specs[name].dtype) if name in specs else value for name, value in feed.items()}
+    try:
+        check_feed(accepted, required, optional)
+    except InputError as error:
+        raise InputError(f"{label}: {error}") from error
+    return accepted
+
+
+def check_feed(feed: Mapping[str, Any], required: TensorMetadata, optional: TensorMetadata) -> None:
+    """Raise for a name, type or shape that the model does not take."""
+    specs = {**required, **optional}
+    for name in feed:
+        if name not in specs:
+            raise InputError(f"the model has no input {name!r}.{nearest(name, specs)}")
+    if missing := [name for name in required if name not in feed]:
+        raise InputError(f"the feed lacks {listed(missing)}.")
+    for name, value in feed.items():
+        if isinstance(value, np.ndarray):
+            _check_array(name, value, specs[name])
+
+
+def fits(shape: tuple[int, ...], declared: Iterable[int | str | None] | None) -> bool:
+    """Whether a shape is one of those that a declared shape stands for."""
+    if declared is None:
+        return True
+    sizes = list(declared)
+    return len(sizes) == len(shape) and all(n == m or not is_fixed(m) for n, m in zip(shape, sizes, strict=True))
+
+
+def is_fixed(size: int | str | None) -> bool:
+    return isinstance(size, int) and size >= 0
+
+
+def _check_array(name: str, value: dtypes.Array, spec: TensorSpec) -> None:
+    if spec.dtype is not None:
+        wanted = np.dtype(spec.dtype)
+        if value.dtype != wanted and not (value.dtype.kind in "OUS" and wanted.kind in "OUS"):
+            raise InputError(f"input {name!r} must be {wanted.name.replace('object', 'string')}, not {value.dtype}.")
+    if not fits(value.shape, spec.shape):
+        raise InputError(f"input {name!r} must have the shape {list(spec.shape or ())}, not {list(value.shape)}.")
+
+
+def _as_array(value: Any, dtype: np.dtype[Any] | None) -> Any:
+    if dtype is None:
+        return value
+    array = np.asarray(value)
+    if array.dtype.kind in "US":
+        return array.astype(str).astype(object)
+    # An .npz file keeps only the size of a type that numpy lacks.
+    if array.dtype == np.dtype(("V", dtype.itemsize)) and dtype.isbuiltin == 2:
+        return array.view(dtype)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())

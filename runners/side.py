@@ -1,0 +1,63 @@
+"""One side of a check: a model on a backend."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+
+from onnxchain.errors import BackendError
+from onnxchain.loaders.graph.analysis.value_info import output_ports
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
+from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.isolation.isolated import make_runner
+from onnxchain.runners.random_ops import noise_sources, seeded
+
+
+@dataclass(frozen=True)
+class Side:
+    """A model on a backend."""
+
+    name: str
+    graph: Graph
+    backend: Backend
+
+    @property
+    def outputs(self) -> list[str]:
+        return [tensor.name for tensor in self.graph.index.main.outputs]
+
+    @property
+    def noise(self) -> list[str]:
+        """The backend and the random ops. Two sides can draw the same numbers only if these are equal."""
+        return [type(self.backend).__name__, *sorted(noise_sources(self.graph))]
+
+    def computes(self, name: str) -> bool:
+        tensor = self.graph.index.main.tensors.get(name)
+        return tensor is not None and tensor.is_defined
+
+    def start(self, feeds: list[Feed], seed: int) -> BaseRunner:
+        """An active runner."""
+        runner = make_runner(self.backend, seeded(self.graph, seed), feeds)
+        try:
+            runner.activate()
+        except BackendError as error:
+            error.step = self.name
+            raise
+        return runner
+
+    def exposing(self, names: list[str]) -> Side:
+        """The side with these tensors as further outputs."""
+        if not set(names).difference(self.outputs):
+            return self
+        graph = self.graph.copy()
+        tensors = [graph.tensor(name) for name in dict.fromkeys(self.outputs + names)]
+        edits.set_outputs(graph.index.main, output_ports(graph, tensors))
+        drop_doomed_branches(graph)
+        return replace(self, graph=graph)
+
+
+def label(model: object, default: str) -> str:
+    """What to call a model in a report."""
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else default

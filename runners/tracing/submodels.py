@@ -1,0 +1,185 @@
+"""Some nodes of a model as a model of their own, fed with values that were seen in a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TypeProto, ValueInfoProto, helper
+
+from onnxchain.loaders.graph import dtypes, protos
+from onnxchain.loaders.graph.analysis.large_constants import constant_of, literal
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, Fact
+from onnxchain.loaders.graph.analysis.value_info import forget_shapes
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.export import export_node
+from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
+from onnxchain.runners.inputs.feeds import Feed, feed_shapes
+from onnxchain.runners.random_ops import seeded
+from onnxchain.runners.side import Side
+
+_TAKE_SIZES = {"CumSum", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK"}
+_TAKE_SIZES |= {"Trilu", "Unsqueeze", "Upsample"}
+
+
+@dataclass(frozen=True)
+class Part:
+    graph: Graph
+    feed: Feed
+    outputs: dict[Tensor, str]
+    """The tensors of the whole model that it gives, with their names here."""
+
+
+class Cutter:
+    """Cuts parts out of one side, as it runs on one feed."""
+
+    def __init__(self, side: Side, feed: Feed, seed: int) -> None:
+        self.side = replace(side, graph=seeded(side.graph, seed))
+        self.feed = feed
+        self._seed = seed
+        self.main = self.side.graph.index.main
+        needed = set(sorted_nodes(self.main, filter(None, (tensor.producer for tensor in self.main.outputs))))
+        self.nodes = [node for node in sorted_nodes(self.main) if node in needed and literal(node) is None]
+        """Those that an output depends on, in running order. A Constant node counts as a weight."""
+        self._readers: dict[Tensor, list[Node]] = {}
+        for node in self.nodes:
+            for tensor in node.dependencies():
+                self._readers.setdefault(tensor, []).append(node)
+        self._facts = _facts(self.side.graph, feed)
+
+    def fact(self, tensor: Tensor) -> Fact:
+        """What is known of a tensor before the run."""
+        return self._facts.get(tensor.name, UNKNOWN)
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return tensor.name not in self.feed and (tensor.is_stored or constant_of(tensor) is not None)
+
+    def results(self, nodes: Iterable[Node]) -> list[Tensor]:
+        """All that some nodes make and that anything needs."""
+        return [tensor for node in nodes for tensor in node.outputs if tensor.is_output or tensor in self._readers]
+
+    def exits(self, nodes: Sequence[Node]) -> list[Tensor]:
+        """What some nodes make for the rest of the model."""
+        inside = set(nodes)
+        return [t for t in self.results(nodes) if t.is_output or not inside.issuperset(self._readers[t])]
+
+    def entries(self, nodes: Sequence[Node]) -> list[Tensor]:
+        """What some nodes need from the rest of the model, but for constants."""
+        inside = set(nodes)
+        read = dict.fromkeys(tensor for node in nodes for tensor in node.dependencies())
+        return [tensor for tensor in read if tensor.producer not in inside and not self.is_constant(tensor)]
+
+    def behind(self, tensors: Iterable[Tensor], stops: Container[Tensor]) -> list[Node]:
+        """The nodes that compute some tensors from the stops, the inputs and the constants."""
+        found: set[Node] = set()
+        pending = list(tensors)
+        for tensor in pending:
+            if tensor.producer is not None and tensor.producer not in found:
+                found.add(tensor.producer)
+                pending += (source for source in tensor.producer.dependencies() if source not in stops)
+        return [node for node in self.nodes if node in found]
+
+    def after(self, tensors: Iterable[Tensor]) -> list[Node]:
+        """The nodes that depend on some tensors."""
+        reached, found = set(tensors), []
+        for node in self.nodes:
+            if not reached.isdisjoint(node.dependencies()):
+                reached.update(filter(None, node.outputs))
+                found.append(node)
+        return found
+
+    def cut(
+        self,
+        nodes: Sequence[Node],
+        outputs: Sequence[Tensor],
+        value: Callable[[Tensor], Any],
+        fed: Container[Tensor] = (),
+        *,
+        dynamic: bool = False,
+    ) -> Part:
+        """The tensors in `fed` are read from the feed even where one of the nodes makes them.
+
+        The inputs have the shapes of their values, unless they are to be `dynamic`: knowing them, a backend may
+        optimize in other ways, or notice a fault sooner.
+        """
+        model, inside, feed = self._empty_model(), set(nodes), {}
+        read = dict.fromkeys(tensor for node in nodes for tensor in node.dependencies())
+        renamed = {t: f"{t.name}/computed" for t in read if t in fed and t.producer in inside}
+        for tensor in read:
+            if self.is_constant(tensor):
+                _add_constant(model, tensor)
+            elif tensor.producer not in inside or tensor in renamed:
+                given = value(tensor)
+                if not dynamic and self._is_size(tensor, given, inside):
+                    model.graph.initializer.append(self.side.graph.weights.make_tensor(given, tensor.name))
+                else:
+                    model.graph.input.append(ValueInfoProto(name=tensor.name, type=self._type(tensor, given, dynamic)))
+                    if given is not None:
+                        feed[tensor.name] = given
+        names = {tensor: renamed.get(tensor, tensor.name) for tensor in outputs}
+        for node in nodes:
+            model.graph.node.append(export_node(node))
+            model.graph.node[-1].output[:] = [renamed.get(tensor, tensor.name) for tensor in node.outputs]
+            if node.domain:  # the types of what custom ops make have no other source
+                inner = (t for t in node.outputs if t not in names and self.fact(t).is_typed)
+                model.graph.value_info.extend(self._info(tensor, tensor.name) for tensor in inner)
+        model.graph.output.extend(self._info(tensor, name) for tensor, name in names.items())
+        return Part(Graph(model, self.side.graph.weights), feed, names)
+
+    def run(self, part: Part) -> dict[Tensor, Any]:
+        with replace(self.side, graph=part.graph).start([part.feed], self._seed) as runner:
+            outputs = runner.infer(part.feed, check_inputs=False)
+        return {tensor: outputs[name] for tensor, name in part.outputs.items()}
+
+    def _empty_model(self) -> ModelProto:
+        header = self.side.graph.header
+        model = ModelProto(ir_version=max(header.ir_version, 4), opset_import=header.opset_import)
+        model.functions.extend(header.functions)
+        model.graph.name = header.graph.name or "part"
+        return model
+
+    def _is_size(self, tensor: Tensor, value: Any, inside: set[Node]) -> bool:
+        """Whether a value is a shape, axes or the like, which many backends take only as a constant."""
+        if tensor.is_input or not isinstance(value, np.ndarray) or value.ndim > 1 or value.size > 16:
+            return False
+        readers = inside.intersection(self._readers[tensor])
+        return all((n.op in _TAKE_SIZES or n.op.startswith("Reduce")) and tensor is not n.inputs[0] for n in readers)
+
+    def _info(self, tensor: Tensor, name: str) -> ValueInfoProto:
+        fact = self.fact(tensor)
+        return ValueInfoProto(name=name, type=protos.without_shapes(fact.to_type()) if fact.is_typed else None)
+
+    def _type(self, tensor: Tensor, value: Any, dynamic: bool) -> TypeProto:
+        if dynamic and tensor.is_input and (declared := self.main.declared(tensor)):
+            return declared.type
+        if (container := self.fact(tensor).container) is not None:
+            return protos.without_shapes(container)
+        if isinstance(value, list) and value:
+            return helper.make_sequence_type_proto(
+                helper.make_tensor_type_proto(dtypes.from_numpy(value[0].dtype), None)
+            )
+        return helper.make_tensor_type_proto(
+            dtypes.from_numpy(value.dtype), [None] * value.ndim if dynamic else value.shape
+        )
+
+
+def _add_constant(model: ModelProto, tensor: Tensor) -> None:
+    if tensor.sparse is not None:
+        model.graph.sparse_initializer.append(tensor.sparse)
+    elif (message := constant_of(tensor)) is not None:
+        model.graph.initializer.append(message)
+        model.graph.initializer[-1].name = tensor.name
+
+
+def _facts(graph: Graph, feed: Feed) -> dict[str, Fact]:
+    sized, shapes = graph.copy(), feed_shapes(feed)
+    forget_shapes(sized)
+    for port in sized.index.main.input_ports:
+        if port.tensor.name in shapes and port.info.type.HasField("tensor_type"):
+            protos.set_shape(port.info, shapes[port.tensor.name])
+    analysis = Analysis(sized)
+    return {name: analysis[tensor].without_value() for name, tensor in sized.index.main.tensors.items()}
