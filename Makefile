@@ -1,12 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-SHARED ?= ../shared
 MODELS ?= out/bench
 PEERS := $(MODELS)/peers/bin
 
 export ORT_DISABLE_TELEMETRY := 1
 export OPENVINO_TELEMETRY_OPTOUT := 1
+export NNCF_CI := 1
 
 .PHONY: extras demo test test-all lint docs bench
 
@@ -31,7 +31,7 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/make_steps.py
 
-# About half an hour. It needs the scripts in SHARED that make the models, and 8 GB of disk.
+# About half an hour. It downloads the other tools and the models, and needs 8 GB of disk.
 bench: extras $(MODELS)/.ready
 	$(BIN)/python benchmarks/peers.py --peers $(PEERS)/python $(MODELS)/corpus/*.onnx $(MODELS)/big/*.onnx
 	$(BIN)/python benchmarks/overheads.py --peers $(PEERS)/python $(MODELS)/corpus/*.onnx
@@ -41,9 +41,9 @@ $(MODELS)/.ready:
 	$(PYTHON) -m venv $(MODELS)/peers
 	$(PEERS)/python -m pip install --quiet torch==2.13.0
 	$(PEERS)/python -m pip install --quiet onnx-graphsurgeon onnxruntime onnxscript onnxsim onnxslim polygraphy transformers
-	$(PEERS)/python $(SHARED)/corpus.py $(MODELS)/corpus
-	$(PEERS)/python $(SHARED)/make_big.py $(MODELS)/big/one_file_1gb.onnx --layers 20
-	$(PEERS)/python $(SHARED)/make_big.py $(MODELS)/big/external_2.5gb.onnx --layers 50 --external
+	$(PEERS)/python benchmarks/corpus.py $(MODELS)/corpus
+	$(PEERS)/python benchmarks/make_big.py $(MODELS)/big/one_file_1gb.onnx --layers 20
+	$(PEERS)/python benchmarks/make_big.py $(MODELS)/big/external_2.5gb.onnx --layers 50 --external
 	touch $@
 
 $(READY): setup.cfg

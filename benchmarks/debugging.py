@@ -2,7 +2,7 @@
 
 python benchmarks/debugging.py CORPUS [--only locate reduce memory fp16] [--faults N] [--big MODEL]
 
-CORPUS is a folder of NAME.onnx files, each with a real feed as NAME.npz.
+CORPUS is a folder of NAME.onnx files, each with a real feed as NAME.npz, as corpus.py writes them.
 """
 
 import argparse

@@ -4,6 +4,7 @@ import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
+os.environ["NNCF_CI"] = "1"
 pytest.register_assert_rewrite("support")
 
 

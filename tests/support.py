@@ -15,11 +15,15 @@ from onnxchain.loaders.graph import ort, protos
 from onnxchain.pipeline.cli import cli
 
 ROOT = Path(__file__).resolve().parent.parent
-SHARED = ROOT.parent / "shared"
+CASES = ROOT / "tests" / "cases"
+PEER_MODELS = ROOT.parent / "shared" / "peer-models"
 DEMO = ROOT / "configs" / "models" / "demo.onnx"
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the folder ../shared is absent")
+needs_peer_models = pytest.mark.skipif(
+    not PEER_MODELS.is_dir(),
+    reason="the test models of Polygraphy and onnx-graphsurgeon are not in ../shared/peer-models",
+)
 
 
 def parse(graph, opset=18, ir=8, domains=(), **weights):

@@ -7,7 +7,7 @@ from onnx import parser
 
 from onnxchain import FoldConstants, RenameTensors, SaveOnnx, SetInputShapes, SetMetadata, diff
 from onnxchain.loaders.sources import to_graph
-from support import DEMO, ROOT, SHARED, load_script, needs_shared, noise, parse, save
+from support import CASES, DEMO, ROOT, load_script, noise, parse, save
 
 planting = load_script(ROOT / "benchmarks" / "planting.py")
 
@@ -105,9 +105,8 @@ def test_finds_one_fault_among_scrambled_names(fault):
         assert len([change for change in diff(DEMO, graph) if change.action == "changed"]) == 2  # with the names
 
 
-@needs_shared
 def test_every_unusual_model_equals_itself():
-    paths = sorted(SHARED.glob("cases/*/model.onnx"))
+    paths = sorted(CASES.glob("*/model.onnx"))
     assert paths
     assert [change for path in paths for change in diff(path, path)] == []
 

@@ -7,9 +7,9 @@ import pytest
 from onnxchain import Graph, GraphMatcher, GraphPattern, InputError, OnnxFromPath, OpTypePattern as Op
 from onnxchain.loaders.graph.rewriter.pattern import OpSet
 from onnxchain.loaders.graph.rewriter.tree_pattern import Tree
-from support import SHARED, names, needs_shared, parse, save
+from support import PEER_MODELS, names, needs_peer_models, parse, save
 
-PEERS = SHARED / "peer-models" / "graphsurgeon"
+PEERS = PEER_MODELS / "graphsurgeon"
 TOY = """g (float[2] x) => (float[2] o1, float[2] o2 {outputs}) {{
     [n1] i = O(x)  [n2] a = A(i)  [n3] b = B(i)  [n4] c = C<x={x}>(a, b)  [n5] o1 = D(c)  [n6] o2 = E(c)  {more} }}"""
 
@@ -56,7 +56,7 @@ def summary(mapping):
     )
 
 
-@needs_shared
+@needs_peer_models
 @pytest.mark.parametrize("build", [plugin_pattern, constant_pattern, nested_pattern])
 def test_matches_agree_with_graphsurgeon_on_its_own_models(build):
     found = 0
