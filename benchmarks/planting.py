@@ -3,8 +3,8 @@
 import numpy as np
 
 from onnxchain.comparators.diff.alignment import computed_inputs, computing_nodes
-from onnxchain.loaders.graph.analysis.large_constants import constant_of
 from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import stored_or_default_value
 
 OTHER_OP = {
     "Add": "Sub",
@@ -26,7 +26,7 @@ ORDER_MATTERS = {"Div", "Less", "MatMul", "Pow", "Sub"}
 def _change_constant(graph, node, rng, large):
     """The node gets its own copy, so that it is the only one at fault."""
     for position in rng.permutation(len(node.inputs)):
-        message = constant_of(node.inputs[position])
+        message = stored_or_default_value(node.inputs[position])
         if message is None or (np.prod(message.dims) > 16) != large or not np.prod(message.dims):
             continue
         value = graph.weights.read(message).copy()

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from onnxchain.comparators.results import CheckResult, Verdict
 from onnxchain.errors import BackendError
-from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.runners.inputs.feeds import Feed, feed_shapes
 from onnxchain.runners.inputs.generator import FeedGenerator
 from onnxchain.runners.inputs.spec import Inputs, given_feeds
@@ -20,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 def check_builds(side: Side, inputs: Inputs) -> CheckResult:
     """Build the model for the shapes of its feeds, and raise if that fails. Nothing is run."""
-    require_sound(side.graph)
+    side.graph.validate()
     _log.info("Building %s", side.name)
     errors = []
     for feeds in _feed_choices(side, inputs):

@@ -27,7 +27,6 @@ from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.feeds import Feed, check_feed, feed_shapes, model_inputs
 from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs
@@ -97,8 +96,8 @@ def open_sides(
 
 
 def check(reference: Side, candidate: Side, criteria: Criteria, recorder: Recorder = record) -> CheckResult:
-    require_sound(reference.graph)
-    require_sound(candidate.graph)
+    reference.graph.validate()
+    candidate.graph.validate()
     pairing = pair(reference, candidate)
     require_known_outputs(criteria.tolerances, reference.outputs + candidate.outputs)
     require_mask_input(criteria.mask, model_inputs(reference.graph))

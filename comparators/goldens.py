@@ -25,7 +25,6 @@ from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.io.fingerprint import fingerprint
-from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs import polygraphy_json
 from onnxchain.runners.inputs.feeds import find_feed_files, model_inputs
@@ -56,7 +55,7 @@ def compare_golden(
 
 
 def check_golden(name: str, path: Path, candidate: Side, criteria: Criteria, update: bool) -> CheckResult:
-    require_sound(candidate.graph)
+    candidate.graph.validate()
     path = golden_folder(path)
     if path.suffix == ".json":
         result = _judge(name, _from_polygraphy(path, candidate, criteria.inputs), candidate, criteria)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from onnxchain.comparators.baseline import Baseline
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.graph import Graph
@@ -17,7 +17,7 @@ from onnxchain.runners.inputs.feeds import is_fixed
 def require_mask_input(mask: str | None, inputs: Iterable[str]) -> None:
     names = list(inputs)
     if mask is not None and mask not in names:
-        raise InputError(f"the mask {mask!r} is no input of the model.{nearest(mask, names)}")
+        raise InputError(f"the mask {mask!r} is no input of the model.{did_you_mean(mask, names)}")
 
 
 def masks_for(baseline: Baseline, output: str, mask: str | None, graph: Graph) -> list[Array | None]:

@@ -85,7 +85,7 @@ class Loader(Generic[T_co]):
         if bare or not self._has_own_call_impl():
             result = self.load(upstream)
             if isinstance(result, Graph):
-                result._settle()
+                result.finish_editing()
             return result
         token = _implementing.set(self)
         try:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.checker import checker_complaint, require_sound, type_conflict
+from onnxchain.loaders.graph.passes.checker import checker_complaint, type_conflict
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class CheckModel(Transform):
     """False does not check that types and shapes fit together."""
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         if complaint := checker_complaint(graph) or (self.full_check is not False and type_conflict(graph)):
             raise InputError(f"the model is not valid: {complaint}")
 

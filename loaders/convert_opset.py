@@ -15,7 +15,7 @@ from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, declare_all
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.metadata import restore_annotations
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.passes.checker import checker_complaint, require_sound
+from onnxchain.loaders.graph.passes.checker import checker_complaint
 from onnxchain.loaders.graph.passes.function_inlining import inline_functions
 from onnxchain.loaders.graph.passes.opsets.corrections import mend_after, mend_before
 
@@ -30,7 +30,7 @@ class ConvertOpset(Transform):
     def transform(self, graph: Graph) -> None:
         if not 1 <= self.opset <= defs.onnx_opset_version():
             raise InputError(f"opset must be from 1 to {defs.onnx_opset_version()}, not {self.opset}.")
-        require_sound(graph)
+        graph.validate()
         old = graph.opsets.get("", self.opset)
         if old == self.opset:
             return
@@ -38,7 +38,7 @@ class ConvertOpset(Transform):
         was_valid, original = checker_complaint(graph) is None, graph.skeleton()
         mend_before(graph, old, self.opset)
         # The converter decides by stated shapes, so those had better be right.
-        declare_all(Analysis(graph, DESCRIPTIVE))
+        declare_all(Analysis(graph.index, DESCRIPTIVE))
         needed = helper.find_min_ir_version_for([helper.make_opsetid("", self.opset)])
         if needed >= 4:
             edits.allow_unlisted_initializers(graph.index)

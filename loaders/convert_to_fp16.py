@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir.core import Node
-from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.loaders.graph.passes.fp16.conversion import apply_plan
 from onnxchain.loaders.graph.passes.fp16.plan import plan_fp16
 from onnxchain.loaders.graph.passes.function_inlining import inline_functions
@@ -34,7 +33,7 @@ class ConvertToFp16(Transform):
     """Nodes that stay in float32: names or patterns, of the node or of one of its outputs."""
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         inline_functions(graph)
         plan = plan_fp16(graph, select_nodes(graph, self.keep_ops, self.keep_nodes))
         by_reason: dict[str, list[Node]] = {}

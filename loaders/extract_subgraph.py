@@ -13,13 +13,13 @@ from onnxchain.loaders.base import Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, describe, forget_shapes, refresh_outputs
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, forget_shapes, make_value_info, refresh_outputs
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.graphsurgeon import is_surgeon_graph, to_surgeon
 from onnxchain.loaders.graph.ir.core import Port
-from onnxchain.loaders.graph.passes.checker import require_sound, type_conflict
+from onnxchain.loaders.graph.passes.checker import type_conflict
 from onnxchain.loaders.graph.passes.extraction import extract
-from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
+from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
 from onnxchain.loaders.tensor_metadata import TensorSpec, as_specs, element_type
 
 Tensors: TypeAlias = Sequence[str] | Mapping[str, Any] | None
@@ -54,21 +54,25 @@ class ExtractSubgraph(Loader[Any]):
         return to_surgeon(graph) if wants_surgeon else graph
 
     def _cut(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         inputs, outputs = (
             None if side is None else as_specs(side) for side in (self.input_metadata, self.output_metadata)
         )
         if outputs is not None and not outputs:
             raise InputError("output_metadata is empty. Give None to keep the model's outputs.")
-        analysis, main = Analysis(graph, DESCRIPTIVE), graph.index.main
-        extract(graph, _ports(analysis, inputs, main.input_ports), _ports(analysis, outputs, main.output_ports))
+        analysis, main = Analysis(graph.index, DESCRIPTIVE), graph.index.main
+        extract(
+            graph,
+            _ports(graph, analysis, inputs, main.input_ports),
+            _ports(graph, analysis, outputs, main.output_ports),
+        )
         fitted = type_conflict(graph) is None if _states_any(inputs) or _states_any(outputs) else None
         if any([_override(port.info, (inputs or {}).get(port.tensor.name)) for port in main.input_ports]):  # noqa: C419
-            forget_shapes(graph, types_too=True)
-            refresh_outputs(graph)
+            forget_shapes(graph.index, types_too=True)
+            refresh_outputs(graph.index)
         for port in main.output_ports:
             _override(port.info, (outputs or {}).get(port.tensor.name))
-        drop_doomed_branches(graph)
+        inline_invalid_branches(graph)
         if self.check_meta is not False:
             _check(graph, fitted)
 
@@ -76,12 +80,14 @@ class ExtractSubgraph(Loader[Any]):
 extract_subgraph = immediate(ExtractSubgraph)
 
 
-def _ports(analysis: Analysis, specs: Mapping[str, TensorSpec] | None, present: list[Port]) -> list[Port] | None:
+def _ports(
+    graph: Graph, analysis: Analysis, specs: Mapping[str, TensorSpec] | None, present: list[Port]
+) -> list[Port] | None:
     if specs is None:
         return None
     known = {port.tensor: port for port in present}
-    tensors = map(analysis.graph.tensor, specs)
-    return [known.get(tensor) or Port(tensor, describe(tensor, analysis[tensor])) for tensor in tensors]
+    tensors = map(graph.tensor, specs)
+    return [known.get(tensor) or Port(tensor, make_value_info(tensor, analysis[tensor])) for tensor in tensors]
 
 
 def _states_any(specs: Mapping[str, TensorSpec] | None) -> bool:

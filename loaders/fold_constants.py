@@ -10,7 +10,7 @@ from onnxchain.errors import InputError, StepError
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.analysis.shape_inference import Assumptions
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.constant_folding import Folder, is_foldable, note_leftovers
+from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder, is_foldable, note_leftovers
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class FoldConstants(Transform):
         assumptions = Assumptions(
             shapes=self.do_shape_inference is not False, shape_values=self.fold_shapes is not False
         )
-        folder = Folder(graph, assumptions, self.size_threshold)
+        folder = ConstantFolder(graph, assumptions, self.size_threshold)
         folder.fold(self.num_passes or math.inf)
         for node, reason in folder.failures.items() if self.error_ok is False else ():
             raise StepError(f"cannot compute {node}: {reason}. Without error_ok=False it is left in place.")

@@ -13,8 +13,8 @@ from onnxchain.loaders.graph.analysis.shape_inference import Analysis
 from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, declare_all
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.reader import open_external_data
-from onnxchain.loaders.graph.passes.checker import require_sound, type_conflict
-from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
+from onnxchain.loaders.graph.passes.checker import type_conflict
+from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
 from onnxchain.loaders.sources import open_model
 
 
@@ -45,11 +45,11 @@ class InferShapes(Transform):
         return graph
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         assumptions = replace(DESCRIPTIVE, ask_runtime=self.allow_onnxruntime is not False)
-        unknown = declare_all(Analysis(graph, assumptions))
-        if drop_doomed_branches(graph):
-            unknown = declare_all(Analysis(graph, assumptions))
+        unknown = declare_all(Analysis(graph.index, assumptions))
+        if inline_invalid_branches(graph):
+            unknown = declare_all(Analysis(graph.index, assumptions))
         if self.error_ok is False and (conflict := type_conflict(graph)):
             raise StepError(f"the model's types or shapes do not fit together: {conflict}")
         if unknown:

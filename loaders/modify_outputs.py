@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Final, Literal
 
 from onnxchain.arguments import as_list
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.analysis.value_info import output_ports
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir.core import Tensor
-from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
+from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
 
 MARK_ALL: Final = "mark-all"
 """For `ModifyOutputs`: every tensor that the main graph computes."""
@@ -44,12 +44,14 @@ class ModifyOutputs(Transform):
 
         excluded = set(_select(graph, self.exclude_outputs))
         required = set(wanted)
-        ports = output_ports(graph, [tensor for tensor in dict.fromkeys(wanted + optional) if tensor not in excluded])
+        ports = output_ports(
+            graph.index, [tensor for tensor in dict.fromkeys(wanted + optional) if tensor not in excluded]
+        )
         ports = [p for p in ports if p.tensor in required or p.info.type.WhichOneof("value") in ("tensor_type", None)]
         if not ports:
             raise InputError("the model would have no outputs left.")
         graph.choose_outputs(ports)
-        drop_doomed_branches(graph)
+        inline_invalid_branches(graph)
 
 
 modify_outputs = immediate(ModifyOutputs)
@@ -69,6 +71,6 @@ def _made_by(graph: Graph, op_types: Iterable[str] | None) -> list[Tensor]:
     present = {node.op_type.lower(): node.op_type for node in nodes}
     for op_type in as_list(op_types):
         if op_type.lower() not in present:
-            raise InputError(f"the main graph has no {op_type!r} node.{nearest(op_type, present.values())}")
+            raise InputError(f"the main graph has no {op_type!r} node.{did_you_mean(op_type, present.values())}")
     chosen = {op_type.lower() for op_type in as_list(op_types)}
     return [tensor for node in nodes if node.op_type.lower() in chosen for tensor in node.outputs if tensor]

@@ -14,15 +14,14 @@ from typing import Literal
 from onnx import TensorProto
 
 from onnxchain.arguments import as_list
-from onnxchain.errors import InputError, StepError, listed, nearest
+from onnxchain.errors import InputError, StepError, did_you_mean, listed
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import ort, protos
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.reader import read_model
 from onnxchain.loaders.graph.io.writer import Layout, write_model
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.topological_sort import sort_nodes
-from onnxchain.loaders.graph.passes.checker import new_type_conflict, require_sound
+from onnxchain.loaders.graph.passes.checker import new_type_conflict
 from onnxchain.loaders.graph.passes.node_selection import select_nodes
 
 
@@ -46,7 +45,7 @@ class QuantizeDynamic(Transform):
     """The names of nodes to leave in floats."""
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         ort.runtime()
         from onnxruntime.quantization import QuantType, quantize_dynamic, registry
 
@@ -68,7 +67,7 @@ class QuantizeDynamic(Transform):
                 extra_options={"EnableSubgraph": True, "DefaultTensorType": TensorProto.FLOAT},
             )
             result = read_model(target)  # its files stay open, and so outlast the folder
-        sort_nodes(result.index)  # it puts what a subgraph needs after that subgraph
+        edits.sort_nodes(result.index)  # it puts what a subgraph needs after that subgraph
         if _op_counts(result) == _op_counts(graph):
             graph.notes.append("found nothing to quantize")
         elif conflict := new_type_conflict(graph, result):
@@ -86,7 +85,7 @@ class QuantizeDynamic(Transform):
         select_nodes(graph, [op for op in as_list(self.op_types) if op not in known_ops], None)
         names = [node.name for node in graph.nodes() if node.name]
         for name in set(as_list(self.keep_nodes)).difference(names):
-            raise InputError(f"unknown node {name!r}.{nearest(name, names)}")
+            raise InputError(f"unknown node {name!r}.{did_you_mean(name, names)}")
 
 
 quantize_dynamic = immediate(QuantizeDynamic)

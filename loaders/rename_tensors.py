@@ -7,8 +7,7 @@ from dataclasses import dataclass
 
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.edits import rename_all
-from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.loaders.graph.ir import edits
 
 
 @dataclass(frozen=True)
@@ -19,8 +18,8 @@ class RenameTensors(Transform):
     """Old name to new name. All change at once, so two can be swapped."""
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
-        rename_all(graph.index, self.names)
+        graph.validate()
+        edits.rename_all(graph.index, self.names)
 
 
 rename_tensors = immediate(RenameTensors)

@@ -11,7 +11,6 @@ from onnxchain.loaders import hub
 from onnxchain.loaders.base import FilePath, Transform, immediate
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.writer import Layout, write_model
-from onnxchain.loaders.graph.passes.checker import require_sound
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class SaveOnnx(Transform):
             raise InputError(f"cannot save to {self.path}. Save to a file, and upload that with `hf upload`.")
         if os.fspath(self.path).endswith("/"):
             raise InputError(f"cannot write {self.path}: it names a folder. Give the path of a file.")
-        require_sound(graph)
+        graph.validate()
         layout = Layout(
             data_name=None if self.external_data_path is None else os.fspath(self.external_data_path),
             size_threshold=Layout.size_threshold if self.size_threshold is None else self.size_threshold,

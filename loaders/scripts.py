@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from onnxchain.errors import InputError, StepError, nearest, one_line
+from onnxchain.errors import InputError, StepError, did_you_mean, one_line
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph.io.reader import require_file
 
@@ -31,7 +31,7 @@ def call_script(path: FilePath, name: str, /, *args: Any, **kwargs: Any) -> Any:
             raise InputError(f"{script} failed to load: {type(error).__name__}: {one_line(error)}") from error
         if name not in defined:
             functions = (key for key, value in defined.items() if callable(value))
-            raise InputError(f"{script} defines no {name!r}.{nearest(name, functions)}")
+            raise InputError(f"{script} defines no {name!r}.{did_you_mean(name, functions)}")
         if not callable(defined[name]):
             raise InputError(f"{name!r} in {script} is not a function.")
         try:

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
 from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, forget_shapes, refresh_outputs
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir.core import Node
-from onnxchain.loaders.graph.passes.checker import require_sound, type_conflict
-from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
+from onnxchain.loaders.graph.passes.checker import type_conflict
+from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class SetInputShapes(Transform):
     """A size or a new name for a dynamic dimension, in all inputs that have it."""
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         fitted, pinned = type_conflict(graph) is None, set(_pinning_nodes(graph))
         self._declare(graph)
-        forget_shapes(graph)
-        refresh_outputs(graph)
-        drop_doomed_branches(graph)
+        forget_shapes(graph.index)
+        refresh_outputs(graph.index)
+        inline_invalid_branches(graph)
         if fitted and (conflict := type_conflict(graph)):
             raise InputError(f"the model does not work with these shapes: {conflict}")
         for node, why in _pinning_nodes(graph).items():
@@ -46,10 +46,12 @@ class SetInputShapes(Transform):
         names = [size for info in infos.values() for size in protos.declared_shape(info) or () if isinstance(size, str)]
         for name in self.dims or ():
             if name not in names:
-                raise InputError(f"no input has a dynamic dimension {name!r}.{nearest(name, dict.fromkeys(names))}")
+                raise InputError(
+                    f"no input has a dynamic dimension {name!r}.{did_you_mean(name, dict.fromkeys(names))}"
+                )
         for name, shape in (self.shapes or {}).items():
             if name not in infos:
-                raise InputError(f"the model has no input {name!r}.{nearest(name, infos)}")
+                raise InputError(f"the model has no input {name!r}.{did_you_mean(name, infos)}")
             old = protos.declared_shape(infos[name])
             if not infos[name].type.HasField("tensor_type"):
                 raise InputError(f"input {name!r} is not a tensor, and so has no shape.")
@@ -67,7 +69,7 @@ set_input_shapes = immediate(SetInputShapes)
 
 def _pinning_nodes(graph: Graph) -> dict[Node, str]:
     """Reshapes to a constant shape that cannot hold whatever they may be given."""
-    analysis, found = Analysis(graph, DESCRIPTIVE), {}
+    analysis, found = Analysis(graph.index, DESCRIPTIVE), {}
     for node in graph.index.main.nodes:
         if node.op == "Reshape" and node.outputs:
             before, after = analysis[node.inputs[0]], analysis[node.outputs[0]]

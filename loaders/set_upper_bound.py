@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TensorProto, numpy_helper
 
-from onnxchain.errors import InputError, StepError, listed, nearest
+from onnxchain.errors import InputError, StepError, did_you_mean, listed
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
@@ -16,8 +16,6 @@ from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Node, Tensor
 from onnxchain.loaders.graph.ir.schemas import RANDOM_OPS
-from onnxchain.loaders.graph.ir.topological_sort import running_order
-from onnxchain.loaders.graph.passes.checker import require_sound
 
 # The input of each op that sets the size of its result.
 _SIZE_INPUT = {
@@ -53,14 +51,14 @@ class SetUpperBound(Transform):
     """False changes a `ModelProto` that is passed in."""
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         bounds = dict(self.upper_bounds) if isinstance(self.upper_bounds, Mapping) else {"": self.upper_bounds}
-        analysis = Analysis(graph)
+        analysis = Analysis(graph.index)
         uses = _data_dependent_sizes(analysis)
         names = [tensor.name for tensor in uses]
         for name, bound in bounds.items():
             if name and name not in names:
-                raise InputError(f"{name!r} is no size that depends on data.{nearest(name, names)}")
+                raise InputError(f"{name!r} is no size that depends on data.{did_you_mean(name, names)}")
             if bound < 0:
                 raise InputError(f"a bound must not be negative, as {bound} is.")
         for tensor, readers in uses.items():
@@ -77,10 +75,10 @@ set_upper_bound = immediate(SetUpperBound)
 
 
 def _data_dependent_sizes(analysis: Analysis) -> dict[Tensor, list[Node]]:
-    scopes = list(analysis.graph.index.main.walk())
+    scopes = list(analysis.index.main.walk())
     from_data = {tensor for scope in scopes for tensor in scope.inputs if tensor.is_fed}
     uses: dict[Tensor, list[Node]] = {}
-    for node in running_order(scopes[0]):
+    for node in scopes[0].running_order():
         position = _SIZE_INPUT.get(node.op)
         if position is not None and position < len(node.inputs) and node.inputs[position] in from_data:
             uses.setdefault(node.inputs[position], []).append(node)

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxchain.arguments import as_list
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.analysis.shape_inference import Assumptions
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.constant_folding import Folder, is_foldable, note_leftovers
+from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder, is_foldable, note_leftovers
 from onnxchain.loaders.graph.passes.simplify.common_subexpressions import SHARE_WEIGHTS
-from onnxchain.loaders.graph.passes.simplify.simplifier import RULES, Simplifier
+from onnxchain.loaders.graph.passes.simplify.simplifier import RULES, simplify_graph
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,12 @@ class Simplify(Transform):
         skip = as_list(self.skip)
         for name in skip:
             if name not in RULES and name != SHARE_WEIGHTS:
-                raise InputError(f"unknown rule {name!r}.{nearest(name, [*RULES, SHARE_WEIGHTS])}")
+                raise InputError(f"unknown rule {name!r}.{did_you_mean(name, [*RULES, SHARE_WEIGHTS])}")
         if not is_foldable(graph):
             return
-        folder = Folder(graph, Assumptions(), "auto", small_file_allowance=0)
-        simplifier = Simplifier(folder, skip)
-        simplifier.run()
-        if fired := [f"{name} {count}" for name, count in simplifier.fired.most_common() if count]:
+        folder = ConstantFolder(graph, Assumptions(), "auto", small_file_allowance=0)
+        applied = simplify_graph(folder, skip)
+        if fired := [f"{name} {count}" for name, count in applied.most_common() if count]:
             graph.notes.append(f"applied {', '.join(fired)}")
         note_leftovers(graph, folder)
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.arguments import as_list
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import dtypes
 
 
@@ -65,6 +65,6 @@ def element_type(dtype: Any) -> int:
         return dtype
     if isinstance(dtype, str | int):
         if dtype not in by_name:
-            raise InputError(f"unknown element type {dtype!r}.{nearest(str(dtype), by_name)}")
+            raise InputError(f"unknown element type {dtype!r}.{did_you_mean(str(dtype), by_name)}")
         return by_name[str(dtype)]
     return dtypes.from_numpy(np.dtype(dtype.numpy() if hasattr(dtype, "numpy") else dtype))

@@ -33,7 +33,7 @@ class BackendError(OnnxchainError):
     """A backend could not load or run a model."""
 
 
-def nearest(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence to append to a message about an unknown name, with a space in front."""
     import difflib
 

@@ -10,10 +10,11 @@ from onnx import ValueInfoProto
 
 from onnxchain.errors import InputError, listed
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.large_constants import literal
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.checker import checker_complaint, faults, type_conflict
-from onnxchain.loaders.graph.passes.dead_code import is_dead
+from onnxchain.loaders.graph.ir.core import literal
+from onnxchain.loaders.graph.ir.dead_nodes import is_dead
+from onnxchain.loaders.graph.ir.validation import find_faults
+from onnxchain.loaders.graph.passes.checker import checker_complaint, type_conflict
 from onnxchain.loaders.graph.weights.store import LARGE
 from onnxchain.loaders.sources import open_model
 
@@ -102,7 +103,7 @@ def _weights(graph: Graph) -> Iterator[Weight]:
 
 
 def _problems(graph: Graph) -> Iterator[str]:
-    if broken := list(faults(graph)):
+    if broken := list(find_faults(graph.index)):
         yield from broken
         return
     if complaint := checker_complaint(graph) or type_conflict(graph):

@@ -23,7 +23,7 @@ from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.files import read_configs
 from onnxchain.pipeline.execution.run import Execution, Executor, KnownNames
-from onnxchain.pipeline.execution.workspace import Bench
+from onnxchain.pipeline.execution.workspace import Workspace
 from onnxchain.pipeline.reports.report import Report
 from onnxchain.runners.cache_folder import cache_folder
 
@@ -83,7 +83,7 @@ def open_executor(cache: bool = True, jobs: int = 1, scheduler: str | None = Non
         is_cluster = jobs > 1 or scheduler
         store = _open_store(stack, needed=bool(scheduler)) if cache or is_cluster else None
         if not is_cluster:
-            yield Executor(CachingBench(store) if store else Bench())
+            yield Executor(CachingBench(store) if store else Workspace())
             return
         from onnxchain.pipeline.execution.cluster import cluster_executor
 

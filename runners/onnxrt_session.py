@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from onnxchain.errors import BackendError, InputError, listed, nearest
+from onnxchain.errors import BackendError, InputError, did_you_mean, listed
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]
 """A name such as `cuda` or `CUDAExecutionProvider`, alone or with its settings."""
@@ -33,7 +33,7 @@ def open_session(
     if isinstance(optimization_level, str):
         if optimization_level not in _LEVELS:
             raise InputError(
-                f"unknown optimization level {optimization_level!r}.{nearest(optimization_level, _LEVELS)}"
+                f"unknown optimization level {optimization_level!r}.{did_you_mean(optimization_level, _LEVELS)}"
             )
         optimization_level = getattr(runtime.GraphOptimizationLevel, _LEVELS[optimization_level])
     if optimization_level is not None:

@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.errors import BackendError, InputError, import_extra, nearest, one_line
+from onnxchain.errors import BackendError, InputError, did_you_mean, import_extra, one_line
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.writer import Layout, write_model
@@ -51,7 +51,7 @@ class OpenVinoBackend(Backend):
         super().__post_init__()
         require_threads(self.threads)
         if self.precision not in _PRECISIONS:
-            raise InputError(f"unknown precision {self.precision!r}.{nearest(self.precision, _PRECISIONS)}")
+            raise InputError(f"unknown precision {self.precision!r}.{did_you_mean(self.precision, _PRECISIONS)}")
         if _PRECISION_HINT in self.properties:
             raise InputError(f"give `precision` in place of {_PRECISION_HINT}, so that the tolerance can follow it.")
 

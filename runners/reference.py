@@ -12,7 +12,7 @@ import onnx
 from onnxchain.errors import BackendError, one_line
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.topological_sort import sort_nodes
+from onnxchain.loaders.graph.ir import edits
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.model_runner import ModelRunner
@@ -29,7 +29,7 @@ class ReferenceRunner(ModelRunner):
         from onnx.reference import ReferenceEvaluator
 
         graph.weights.require_present(graph.snapshot())
-        sort_nodes(graph.index)  # it runs them in the order in which they are listed
+        edits.sort_nodes(graph.index)  # it runs them in the order in which they are listed
         try:
             self._evaluator = ReferenceEvaluator(graph.to_onnx(), new_ops=_missing_ops(graph))
         except Exception as error:

@@ -6,7 +6,7 @@ import importlib
 from importlib.metadata import entry_points
 from typing import cast
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.runners.base import Backend
 
 DEFAULT = "onnxruntime"
@@ -30,7 +30,7 @@ def backend_type(name: str) -> type[Backend]:
         if not (isinstance(found := entry.load(), type) and issubclass(found, Backend)):
             raise InputError(f"the runner type {name!r} ({entry.value}) is not a dataclass derived from Backend.")
         return found
-    raise InputError(f"unknown runner type {name!r}.{nearest(name, backend_names())}")
+    raise InputError(f"unknown runner type {name!r}.{did_you_mean(name, backend_names())}")
 
 
 def as_backend(runner: str | Backend | None) -> Backend:

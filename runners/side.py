@@ -9,7 +9,7 @@ from onnxchain.errors import BackendError
 from onnxchain.loaders.graph.analysis.value_info import output_ports
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.passes.invalid_branches import drop_doomed_branches
+from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.isolation.isolated import make_runner
@@ -53,8 +53,8 @@ class Side:
             return self
         graph = self.graph.copy()
         tensors = [graph.tensor(name) for name in dict.fromkeys(self.outputs + names)]
-        edits.set_outputs(graph.index.main, output_ports(graph, tensors))
-        drop_doomed_branches(graph)
+        edits.set_outputs(graph.index.main, output_ports(graph.index, tensors))
+        inline_invalid_branches(graph)
         return replace(self, graph=graph)
 
 

@@ -7,9 +7,7 @@ from collections.abc import Iterable
 
 from onnx import AttributeProto, TensorProto
 
-from onnxchain.loaders.graph.analysis.large_constants import constant_of, literal
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
-from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
+from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor, literal, stored_or_default_value
 from onnxchain.loaders.graph.weights.file_ranges import Span
 
 _SAMPLE = 256
@@ -17,11 +15,11 @@ _SAMPLE = 256
 
 def computing_nodes(scope: Scope) -> list[Node]:
     """The nodes in running order. A Constant node counts as a weight."""
-    return [node for node in sorted_nodes(scope) if literal(node) is None]
+    return [node for node in scope.sorted_nodes() if literal(node) is None]
 
 
 def computed_inputs(node: Node) -> list[Tensor]:
-    return [tensor for tensor in node.dependencies() if constant_of(tensor) is None]
+    return [tensor for tensor in node.dependencies() if stored_or_default_value(tensor) is None]
 
 
 class Alignment:
@@ -64,7 +62,9 @@ class Alignment:
             other = self.counterpart(node)
             if other is None or not self.fits(node):
                 return 1
-            ours, theirs = ({self._signature(t) for t in n.inputs if constant_of(t) is not None} for n in (node, other))
+            ours, theirs = (
+                {self._signature(t) for t in n.inputs if stored_or_default_value(t) is not None} for n in (node, other)
+            )
             return (ours != theirs) / 2
 
         return sum(map(cost, computing_nodes(new)))
@@ -139,7 +139,7 @@ class Alignment:
     def _sign(self, scope: Scope) -> None:
         """Give tensors equal numbers if they are computed in the same way from the same inputs."""
         for position, tensor in enumerate(scope.inputs):
-            if constant_of(tensor) is None:
+            if stored_or_default_value(tensor) is None:
                 self._signatures[tensor] = hash(tensor.name if scope.owner is None else position)
         for node in computing_nodes(scope):
             plain = [a for a in node.proto.attribute if a.type not in (AttributeProto.GRAPH, AttributeProto.TENSOR)]
@@ -149,7 +149,7 @@ class Alignment:
 
     def _signature(self, tensor: Tensor) -> int:
         if tensor not in self._signatures:
-            stored = constant_of(tensor)
+            stored = stored_or_default_value(tensor)
             self._signatures[tensor] = 0 if stored is None else hash((*stored.dims, _sample(tensor, stored)))
         return self._signatures[tensor]
 

@@ -11,9 +11,8 @@ from onnx import AttributeProto, TensorProto, helper
 from onnxchain.comparators.diff.alignment import Alignment, computing_nodes
 from onnxchain.comparators.diff.constants import Stored, constant_change
 from onnxchain.errors import listed
-from onnxchain.loaders.graph.analysis.large_constants import constant_of
 from onnxchain.loaders.graph.ir import attributes
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor, stored_or_default_value
 
 _LONGEST = 80
 
@@ -35,7 +34,7 @@ def node_name(node: Node) -> str:
 
 
 def stored(tensor: Tensor) -> Stored | None:
-    message = constant_of(tensor)
+    message = stored_or_default_value(tensor)
     return None if message is None else Stored(message, tensor.scope.index.weights)
 
 
@@ -112,7 +111,11 @@ class Differ:
     def _same_role(self, old: Tensor, new: Tensor) -> bool:
         if not (old and new):
             return not (old or new)
-        if constant_of(old) is not None and constant_of(new) is not None and not (old.is_fed and new.is_fed):
+        if (
+            stored_or_default_value(old) is not None
+            and stored_or_default_value(new) is not None
+            and not (old.is_fed and new.is_fed)
+        ):
             return True
         both_sparse = old.sparse is not None and new.sparse is not None
         return both_sparse or self._alignment.pairs.get(new) is old
@@ -177,7 +180,9 @@ class Differ:
 
 
 def _constants(scope: Scope) -> list[Tensor]:
-    return [tensor for tensor in scope.tensors.values() if tensor.is_stored or constant_of(tensor) is not None]
+    return [
+        tensor for tensor in scope.tensors.values() if tensor.is_stored or stored_or_default_value(tensor) is not None
+    ]
 
 
 def _role(tensor: Tensor) -> str:
@@ -195,7 +200,7 @@ def _used(tensors: list[Tensor]) -> list[bool]:
 
 
 def _with_defaults(node: Node) -> dict[str, AttributeProto]:
-    schema = attributes.schema_for(node)
+    schema = node.schema
     formals = schema.attributes.items() if schema is not None else ()
     defaults = {name: formal.default_value for name, formal in formals if formal.default_value.type}
     return defaults | {attribute.name: attribute for attribute in node.proto.attribute}

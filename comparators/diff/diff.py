@@ -13,9 +13,7 @@ from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.builder import Index
-from onnxchain.loaders.graph.ir.core import Port
-from onnxchain.loaders.graph.passes.checker import require_sound
+from onnxchain.loaders.graph.ir.core import Index, Port
 
 
 def diff(old: ModelSource, new: ModelSource) -> list[Change]:
@@ -25,8 +23,8 @@ def diff(old: ModelSource, new: ModelSource) -> list[Change]:
     """
     evaluation = Evaluation([old, new])
     before, after = evaluation.graph(old), evaluation.graph(new)
-    require_sound(before)
-    require_sound(after)
+    before.validate()
+    after.validate()
     a, b, differ = before.index.main, after.index.main, Differ(Alignment())
     return [
         *_entries("model", _header(before), _header(after)),

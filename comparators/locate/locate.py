@@ -6,9 +6,9 @@ import logging
 from dataclasses import replace
 
 from onnxchain.comparators.compare import Criteria, check, open_sides
-from onnxchain.comparators.locate.explanation import describe
+from onnxchain.comparators.locate.explanation import make_culprit
 from onnxchain.comparators.locate.failing_case import failed_outputs, open_case
-from onnxchain.comparators.locate.search import Study
+from onnxchain.comparators.locate.search import CulpritSearch
 from onnxchain.comparators.locate.step_bisect import breaking_step
 from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
 from onnxchain.comparators.results import CheckResult
@@ -57,9 +57,9 @@ def with_culprit(
         return result
     try:
         case = open_case(reference, candidate, criteria, result)
-        study = Study(case, memory_budget(max_memory))
-        culprit = describe(study, study.find())
-        del study
+        search = CulpritSearch(case, memory_budget(max_memory))
+        culprit = make_culprit(search, search.find())
+        del search
         result = replace(result, culprit=culprit)
         return replace(result, culprit=replace(culprit, step=breaking_step(case, chain)))
     except Exception as error:  # the mismatch is the news, and no trouble in explaining it may take its place

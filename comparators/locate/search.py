@@ -39,7 +39,7 @@ class Finding:
     """Whether the fault shows only while the backend does not know the shapes."""
 
 
-class Study:
+class CulpritSearch:
     def __init__(self, case: Case, memory: int) -> None:
         self.case = case
         self.reference = trace(Cutter(case.reference, case.feed, case.seed), memory)

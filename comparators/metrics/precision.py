@@ -11,7 +11,7 @@ from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.schemas import QUANTIZING_OPS
-from onnxchain.loaders.graph.passes.dead_code import prune
+from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 from onnxchain.runners.side import Side
 
 _QUANTIZED_HINTS = ("QLinear", "Integer", "Quantize", "QAttention", "QGemm", "QMoE", "NBits", "Bnb4")
@@ -33,9 +33,9 @@ def _model_preset(graph: Graph) -> str:
         return "fp32"
     live = graph.copy()
     main = live.index.main
-    prune(main)
+    eliminate_dead_code(main)
     edits.set_inputs(main, [port for port in main.input_ports if port.tensor.is_used])
-    prune(main)
+    eliminate_dead_code(main)
     return _preset_of(live.skeleton())
 
 

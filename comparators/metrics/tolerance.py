@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, TypeAlias
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,9 @@ def require_known_outputs(tolerances: Mapping[str, Tolerance], outputs: Iterable
     names = list(outputs)
     for name in tolerances:
         if name and name not in names:
-            raise InputError(f"the tolerance names {name!r}, which is no output.{nearest(name, [*names, *_LIMITS])}")
+            raise InputError(
+                f"the tolerance names {name!r}, which is no output.{did_you_mean(name, [*names, *_LIMITS])}"
+            )
 
 
 def _parse(given: Any) -> Tolerance:
@@ -80,7 +82,7 @@ def _parse(given: Any) -> Tolerance:
     if isinstance(given, Mapping):
         for key in given:
             if key not in _LIMITS:
-                raise InputError(f"unknown limit {key!r} in a tolerance.{nearest(key, _LIMITS)}")
+                raise InputError(f"unknown limit {key!r} in a tolerance.{did_you_mean(key, _LIMITS)}")
         return Tolerance(**{key: _number(key, limit) for key, limit in given.items() if limit is not None})
     if isinstance(given, str) and given[:1].isalpha():
         if given not in PRESETS:

@@ -14,7 +14,7 @@ from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
 from onnxchain.comparators.polygraphy.results import IterationResult
 from onnxchain.comparators.results import Verdict
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 
@@ -88,7 +88,7 @@ class SimpleCompareFunc(_ByOutput):
     def _compare(self, name: str, value: Any, reference: Any) -> OutputCompareResult:
         statistic = option_for(name, self.check_error_stat, "elemwise")
         if statistic not in _STATISTICS:
-            raise InputError(f"unknown check_error_stat {statistic!r}.{nearest(statistic, _STATISTICS)}")
+            raise InputError(f"unknown check_error_stat {statistic!r}.{did_you_mean(statistic, _STATISTICS)}")
         atol, rtol = option_for(name, self.atol, 1e-5), option_for(name, self.rtol, 1e-5)
         if not all(isinstance(v, np.ndarray | np.generic) and dtypes.is_float(v.dtype) for v in (value, reference)):
             found = compare_values(reference, value, Tolerance(atol=atol, rtol=rtol))

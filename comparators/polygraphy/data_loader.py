@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxchain.comparators.polygraphy.compare_funcs import option_for
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.tensor_metadata import TensorMetadata, TensorSpec
 from onnxchain.runners.inputs.feeds import fits, is_fixed
@@ -51,7 +51,7 @@ class DataLoader:
         inputs = self._wanted if self.input_metadata is None else self.input_metadata
         for name in (*self._wanted, *(self.val_range if isinstance(self.val_range, dict) else ())):
             if name and name not in inputs:
-                raise InputError(f"the model has no input {name!r}.{nearest(name, inputs)}")
+                raise InputError(f"the model has no input {name!r}.{did_you_mean(name, inputs)}")
         random = np.random.RandomState(self.seed + index)
         return OrderedDict((name, self._draw(name, spec, random, index)) for name, spec in inputs.items())
 

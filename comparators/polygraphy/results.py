@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from onnxchain.errors import nearest
+from onnxchain.errors import did_you_mean
 from onnxchain.loaders.base import FilePath
 from onnxchain.runners.inputs import polygraphy_json
 from onnxchain.runners.inputs.polygraphy_json import Iteration
@@ -47,7 +47,7 @@ class RunResults:
         if isinstance(key, int):
             return self._runs[key]
         if key not in self:
-            raise KeyError(f"there is no runner {key!r}.{nearest(key, self.keys())}")
+            raise KeyError(f"there is no runner {key!r}.{did_you_mean(key, self.keys())}")
         return self._runs[self.keys().index(key)][1]
 
     def __setitem__(self, key: int | str, value: Any) -> None:

@@ -9,7 +9,7 @@ from onnxchain.comparators.compare import Criteria, check
 from onnxchain.comparators.locate.failing_case import Case, failed_outputs
 from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable
 from onnxchain.comparators.locate.minimize import fewest, shortest_prefix
-from onnxchain.comparators.locate.search import Finding, Study
+from onnxchain.comparators.locate.search import CulpritSearch, Finding
 from onnxchain.comparators.reduce.reproducer import Reproducer, can_store, declare_outputs
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.graph import protos
@@ -22,9 +22,9 @@ from onnxchain.runners.tracing.submodels import Part
 
 def reduce_mismatch(case: Case, memory: int, offer: Callable[[Reproducer], None], is_one_model: bool) -> None:
     """Start from the culprit, and take in more only if that does not fail by itself."""
-    study = Study(case, memory)
-    finding, cutter = study.find(), study.candidate.cutter
-    pairs = _PartPairs(study, finding, is_one_model)
+    search = CulpritSearch(case, memory)
+    finding, cutter = search.find(), search.candidate.cutter
+    pairs = _PartPairs(search, finding, is_one_model)
 
     def fails(nodes: Sequence[Node]) -> bool:
         if found := pairs.failing(nodes):
@@ -43,18 +43,20 @@ def reduce_mismatch(case: Case, memory: int, offer: Callable[[Reproducer], None]
 class _PartPairs:
     """Cuts the same part out of both sides."""
 
-    def __init__(self, study: Study, finding: Finding, is_one_model: bool) -> None:
-        self._study = study
+    def __init__(self, search: CulpritSearch, finding: Finding, is_one_model: bool) -> None:
+        self._search = search
         self._harmless = set(finding.harmless)
         self._dynamic = finding.is_dynamic
         self._is_one_model = is_one_model
-        pairs = study.pairs.items()
-        self._feedable = {new: old for new, old in pairs if interchangeable(study.reference, old, study.candidate, new)}
+        pairs = search.pairs.items()
+        self._feedable = {
+            new: old for new, old in pairs if interchangeable(search.reference, old, search.candidate, new)
+        }
 
     def failing(self, nodes: Sequence[Node]) -> Reproducer | None:
-        study, case = self._study, self._study.case
-        cutter = study.candidate.cutter
-        outputs = {study.pairs[t]: t for t in cutter.exits(nodes) if t in study.pairs and t not in self._harmless}
+        search, case = self._search, self._search.case
+        cutter = search.candidate.cutter
+        outputs = {search.pairs[t]: t for t in cutter.exits(nodes) if t in search.pairs and t not in self._harmless}
         if not outputs:
             return None
         reference, candidate, feed = self._cut(set(nodes), outputs)
@@ -73,7 +75,7 @@ class _PartPairs:
 
     def _cut(self, inside: set[Node], outputs: Mapping[Tensor, Tensor]) -> tuple[Part, Part, Feed]:
         """`outputs` go from the reference's to the candidate's. Both parts get the reference's values."""
-        theirs, ours = self._study.reference, self._study.candidate
+        theirs, ours = self._search.reference, self._search.candidate
         stops = {new: old for new, old in self._feedable.items() if new.producer not in inside}
         nodes = ours.cutter.behind(outputs.values(), stops)
         candidate = ours.cutter.cut(

@@ -20,7 +20,6 @@ from onnxchain.comparators.results import Verdict
 from onnxchain.comparators.verify import InconclusiveError
 from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import FilePath, ModelSource
-from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.generator import generate_feeds
 from onnxchain.runners.inputs.spec import InputsLike, as_inputs
@@ -73,7 +72,7 @@ def reduce_sides(
 ) -> Reduction:
     folder, memory = folder.expanduser(), memory_budget(max_memory)
     require_room(folder, [side for side in (reference, candidate) if side is not None])
-    require_sound(candidate.graph)
+    candidate.graph.validate()
     if reference is None:
         crash = find_crash(candidate, generate_feeds(candidate.graph, criteria.inputs), criteria.inputs.seed)
         if crash is None:

@@ -56,7 +56,7 @@ def declare_outputs(part: Part, values: Trace) -> None:
         form, shape = values.form(tensor), values.cutter.fact(tensor).shape
         if port.info.type.HasField("tensor_type") and (shape := form[1] if form else shape) is not None:
             protos.set_shape(port.info, [None] * len(shape))
-    refresh_outputs(part.graph)
+    refresh_outputs(part.graph.index)
 
 
 def require_room(folder: Path, sides: list[Side]) -> None:

@@ -17,7 +17,6 @@ from onnxchain.comparators.verify import MismatchError
 from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.loaders.graph.passes.fp16.plan import ASKED
 from onnxchain.loaders.graph.passes.function_inlining import inline_functions
 from onnxchain.loaders.graph.passes.node_selection import select_nodes
@@ -61,7 +60,7 @@ class AutoFp16(Transform):
             raise InputError(f"min_fp16_share must be between 0 and 1, not {self.min_fp16_share}.")
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         inline_functions(graph)
         criteria = Criteria(as_inputs(self.inputs), parse_tolerances(self.tolerance), self.mask).with_default("fp16")
         # Seeded here, random ops draw the same noise for every set of feeds.

@@ -22,7 +22,7 @@ _ROUND_NOTHING = {"BitCast", "Cast", "CastLike", "Constant", "ConstantOfShape", 
 def simulation(converted: Graph) -> Side:
     """A side that computes what a float16 model does on hardware for it. Tensors keep their names."""
     graph = converted.copy()
-    analysis = Analysis(graph)
+    analysis = Analysis(graph.index)
     halves = {t for node in graph.nodes() for t in node.inputs + node.outputs if t and analysis[t].dtype == _HALF}
     widened: dict[Tensor, Tensor] = {}
     for node in [node for node in graph.nodes() if _computes_in_half(node, halves, analysis)]:
@@ -30,13 +30,13 @@ def simulation(converted: Graph) -> Side:
             if tensor in halves:
                 if tensor not in widened:
                     widened[tensor] = edits.new_tensor(tensor.scope, f"{tensor.name}_widened")
-                    edits.add_node(tensor.scope, "Cast", [tensor], [widened[tensor]], to=_FULL)
+                    edits.add_node(tensor.scope, "Cast", [tensor], [widened[tensor]], {"to": _FULL})
                 edits.set_input(node, position, widened[tensor])
         for position, tensor in enumerate(node.outputs):
             if tensor in halves:
                 exact = edits.new_tensor(node.scope, f"{tensor.name}_unrounded")
                 edits.set_output(node, position, exact)
-                edits.add_node(node.scope, "Cast", [exact], [tensor], to=_HALF)
+                edits.add_node(node.scope, "Cast", [exact], [tensor], {"to": _HALF})
     # The optimizer would fuse some of the Casts away.
     return Side("the float16 model", graph, OnnxrtBackend(optimization_level="none"))
 

@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from onnx import ModelProto
 
-from onnxchain.errors import InputError, nearest, one_line
+from onnxchain.errors import InputError, did_you_mean, one_line
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.frameworks.tf2onnx_conversion import (
@@ -48,7 +48,7 @@ class OnnxFromSavedModel(Loader[ModelProto]):
         known = list(loaded.signatures)
         name = self.signature or (known[0] if len(known) == 1 else "serving_default")
         if name not in known:
-            raise InputError(f"{folder} has no signature {name!r}.{nearest(name, known) or ' Save it with one.'}")
+            raise InputError(f"{folder} has no signature {name!r}.{did_you_mean(name, known) or ' Save it with one.'}")
         function = loaded.signatures[name]
         names = output_names_of(function.structured_outputs, ())
         return convert_function(function, names, self.opset or DEFAULT_OPSET, self.optimize is not False)

@@ -10,7 +10,7 @@ from typing import Any
 from onnx import ModelProto, checker
 
 from onnxchain.arguments import as_list
-from onnxchain.errors import InputError, StepError, import_extra, listed, nearest, one_line
+from onnxchain.errors import InputError, StepError, did_you_mean, import_extra, listed, one_line
 
 DEFAULT_OPSET = 17
 _OPSETS = range(7, 19)
@@ -137,7 +137,7 @@ def tensor_names(graph: Any, names: Sequence[str]) -> list[str]:
     full = [name if ":" in name else f"{name}:0" for name in as_list(names)]
     for name in full:
         if name not in known:
-            raise InputError(f"the TensorFlow graph has no tensor {name!r}.{nearest(name, known)}")
+            raise InputError(f"the TensorFlow graph has no tensor {name!r}.{did_you_mean(name, known)}")
     return full
 
 

@@ -10,17 +10,14 @@ from onnx.defs import OpSchema
 
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, one_line
-from onnxchain.loaders.graph.edit_session import Loan, innermost, is_within
+from onnxchain.loaders.graph.edit_session import EditSession, innermost, is_within
 from onnxchain.loaders.graph.ir import attributes, edits
-from onnxchain.loaders.graph.ir.builder import Index
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.ir.edits import create_node, rename_all
-from onnxchain.loaders.graph.ir.topological_sort import sort_nodes
+from onnxchain.loaders.graph.ir.core import Index, Node, Tensor
 
 TensorLike: TypeAlias = Tensor | str
 
 
-class Editable:
+class EditMethods:
     """Wherever a method takes a tensor or a node, its name will do."""
 
     @property
@@ -28,21 +25,21 @@ class Editable:
         raise NotImplementedError
 
     @property
-    def _loan(self) -> Loan:
-        return Loan.of(self.index)
+    def _session(self) -> EditSession:
+        return EditSession.of(self.index)
 
     def get_nodes(self, subgraphs: bool = False) -> list[Node]:
         """The nodes of the main graph, and with `subgraphs` those of all bodies and branches after them."""
-        main = self._loan.index.main
+        main = self._session.index.main
         return [node for scope in (main.walk() if subgraphs else [main]) for node in scope.nodes]
 
     def get_node_by_name(self, name: str) -> Node | None:
         """The node of this name, in a subgraph if the main graph has none."""
-        return self._loan.named(name)
+        return self._session.named(name)
 
     def get_tensor_value(self, output: TensorLike, as_list: bool = True) -> Any:
         """The value of a constant: a Python scalar or nested lists, or with `as_list=False` an array."""
-        return self._loan.tensor(output).get_tensor_value(as_list)
+        return self._session.tensor(output).get_tensor_value(as_list)
 
     def make_node(
         self,
@@ -61,19 +58,19 @@ class Editable:
 
         `outputs` are new names, or tensors whose node was removed. `dtypes` and `shapes` declare their types.
         """
-        loan = self._loan
-        read = [loan.tensor(item) for item in as_list(inputs)]
-        name = loan.node_name(name, op_type)
+        session = self._session
+        read = [session.tensor(item) for item in as_list(inputs)]
+        name = session.node_name(name, op_type)
         if outputs is None:
-            outputs = [loan.index.fresh_name(f"{name}:{position}") for position in range(output_count)]
+            outputs = [session.index.fresh_name(f"{name}:{position}") for position in range(output_count)]
         names = [item.name if isinstance(item, Tensor) else item for item in as_list(outputs)]
-        scope = loan.home(read, as_list(outputs))
+        scope = session.home(read, as_list(outputs))
         if (shapes and not dtypes) or any(given and len(given) != len(names) for given in (shapes, dtypes)):
             raise InputError(f"{name!r} has {len(names)} outputs. Give as many dtypes, and as many shapes or none.")
-        node = create_node(scope, op_type, read, names, attr or {}, name, domain or "")
+        node = edits.add_node(scope, op_type, read, names, attr, name=name, domain=domain or "")
         for tensor, dtype, shape in zip(node.outputs, dtypes or (), shapes or [None] * len(names), strict=False):
             dims = None if shape is None else [None if dim == -1 else dim for dim in shape]
-            edits.describe(tensor, helper.make_tensor_value_info(tensor.name, dtype, dims))
+            edits.set_value_info(tensor, helper.make_tensor_value_info(tensor.name, dtype, dims))
         return node
 
     def make_const(self, name: str, np_val: Any) -> Node:
@@ -98,11 +95,12 @@ class Editable:
 
         A list is all the new node's inputs. It takes the place of the first, or of the input at `input_index`.
         """
-        node = self._loan.node(node)
-        read = [self._loan.tensor(item, node.scope) for item in as_list(input_name)]
+        node = self._session.node(node)
+        read = [self._session.tensor(item, node.scope) for item in as_list(input_name)]
         position = _position(node, read[0] if input_index is None and read else None, input_index)
-        name = self._loan.node_name(name, op_type)
-        new = create_node(node.scope, op_type, read, [self.index.fresh_name(f"{name}:0")], kwargs, name, domain or "")
+        name = self._session.node_name(name, op_type)
+        output = self.index.fresh_name(f"{name}:0")
+        new = edits.add_node(node.scope, op_type, read, [output], kwargs, name=name, domain=domain or "")
         edits.set_input(node, position, new.outputs[0])
         return new
 
@@ -116,25 +114,26 @@ class Editable:
         **kwargs: Any,
     ) -> Node:
         """Put a new node between a tensor and all that reads it. `kwargs` are its attributes."""
-        tensor = self._loan.tensor(output_name)
-        read = [self._loan.tensor(item, tensor.scope) for item in inputs or [tensor]]
+        tensor = self._session.tensor(output_name)
+        read = [self._session.tensor(item, tensor.scope) for item in inputs or [tensor]]
         new = self.make_node(op_type, read, kwargs, name=name, domain=domain)
         self.replace_all_inputs(tensor, new.outputs[0])
         return new
 
     def remove_input(self, node: Node | str, to_be_removed: TensorLike, input_index: int | None = None) -> None:
         """Take an input from a node. Later ones move up, unless it is an optional one, whose place is kept empty."""
-        node = self._loan.node(node)
-        tensor = self._loan.tensor(to_be_removed, node.scope)
+        node = self._session.node(node)
+        tensor = self._session.tensor(to_be_removed, node.scope)
         if input_index is None and node.inputs.count(tensor) > 1:
             raise InputError(f"{node} reads {tensor.name!r} more than once. Choose one with input_index.")
         position = _position(node, tensor, input_index)
-        schema = attributes.schema_for(node)
+        schema = node.schema
         formal = schema.inputs[position : position + 1] if schema else []
-        edits.set_input(node, position, self.index.omitted)
         is_optional = any(item.option == OpSchema.FormalParameterOption.Optional for item in formal)
-        if not (is_optional and any(node.inputs[position:])):
-            del node.inputs[position], node.proto.input[position]
+        if is_optional and any(node.inputs[position + 1 :]):
+            edits.set_input(node, position, self.index.omitted)
+        else:
+            edits.remove_input(node, position)
 
     def replace_all_inputs(
         self, old_input: TensorLike, new_input: TensorLike, ops: Iterable[Node] | None = None
@@ -144,8 +143,8 @@ class Editable:
         Without `ops`, a graph output takes the new value too, and keeps its name. The new tensor's own node is
         left as it is, so it may read the old one.
         """
-        old = self._loan.tensor(old_input)
-        new = self._loan.tensor(new_input, old.scope)
+        old = self._session.tensor(old_input)
+        new = self._session.tensor(new_input, old.scope)
         if old is new:
             return
         chosen = None if ops is None else set(ops)
@@ -161,23 +160,23 @@ class Editable:
                     f"{new.name!r} lives inside a subgraph, where not all that reads {old.name!r} sees it."
                 )
         if moves_output:
-            self._loan.move_output(old, new)
+            self._session.move_output(old, new)
         edits.redirect(old, new, readers)
 
     def remove_node(self, node_name: Node | str) -> None:
         """Take a node out. What still reads its outputs must be dealt with before the graph is used."""
-        edits.remove_node(self._loan.node(node_name))
+        edits.remove_node(self._session.node(node_name))
 
     def rename(self, old: TensorLike, new: str) -> None:
         """Give a tensor another name, wherever it is defined or read. So it goes for its namesakes in subgraphs."""
-        rename_all(self.index, {old.name if isinstance(old, Tensor) else old: new})
+        edits.rename_all(self.index, {old.name if isinstance(old, Tensor) else old: new})
 
     def topological_sort(self, ops: Iterable[Node] | None = None) -> None:
         """Put every node after those that it reads from. An edited graph is written in that order anyway.
 
         `ops` has no effect: all nodes are sorted, and none is dropped.
         """
-        sort_nodes(self._loan.index)
+        edits.sort_nodes(self._session.index)
 
 
 def _position(node: Node, tensor: Tensor | None, wanted: int | None) -> int:

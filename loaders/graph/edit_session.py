@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Iterable, Sequence
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
+from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
+from onnxchain.loaders.graph.analysis.value_info import reconcile_declarations
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.builder import Index
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+from onnxchain.loaders.graph.ir.core import Index, Node, Scope, Tensor
 
 
-class Loan:
+class EditSession:
     """What the editing methods remember between calls."""
 
     def __init__(self, index: Index) -> None:
@@ -22,20 +23,29 @@ class Loan:
         self.undefined = {t for scope in scopes for t in scope.tensors.values() if t.is_used and not t.is_defined}
         """What was wrong with the model before the user had it."""
         self._former: dict[str, Tensor] = {}
-        self._nodes: dict[str, list[Node]] = {}
+        self._nodes: dict[str, dict[Node, None]] = {}
         self._holders: dict[Node, None] = {}
         for scope in scopes:
             for node in scope.nodes:
-                self.enter(node)
+                self.node_changed(node)
 
     @staticmethod
-    def of(index: Index) -> Loan:
-        index.loan = index.loan or Loan(index)
-        return index.loan
+    def of(index: Index) -> EditSession:
+        """The index's open session. If it has none, this opens one."""
+        if not isinstance(index.observer, EditSession):
+            index.observer = EditSession(index)
+        return index.observer
 
-    def enter(self, node: Node) -> None:
-        """Note a new node, or a node's new name."""
-        self._nodes.setdefault(node.name, []).append(node)
+    def finalize(self) -> None:
+        """Refuse edits that leave the graph broken, and correct the declared types and shapes that they made wrong."""
+        for scope in self.index.main.walk():
+            _check_links(scope, self.undefined)
+        if self.index.edited:
+            analysis = Analysis(self.index, Assumptions(names_are_sizes=True))  # which refuses a cycle
+            reconcile_declarations(analysis, outputs=True)
+
+    def node_changed(self, node: Node) -> None:
+        self._nodes.setdefault(node.name, {})[node] = None
         if node.scope.owner is not None:
             self._holders[node.scope.owner] = None
 
@@ -49,7 +59,7 @@ class Loan:
                 raise InputError(f"{node} is not in this graph. It was removed, or it is another graph's.")
             return node
         if (found := self.named(node)) is None:
-            raise InputError(f"unknown node {node!r}.{nearest(node, filter(self.named, self._nodes))}")
+            raise InputError(f"unknown node {node!r}.{did_you_mean(node, filter(self.named, self._nodes))}")
         return found
 
     def node_name(self, wanted: str | None, stem: str) -> str:
@@ -73,7 +83,7 @@ class Loan:
         if found := self._find(tensor, scope or self.scope) or self._former.get(tensor):
             return found
         names = (name for inner in self.index.main.walk() for name, t in inner.tensors.items() if t.is_defined)
-        raise InputError(f"unknown tensor {tensor!r}.{nearest(tensor, names)}")
+        raise InputError(f"unknown tensor {tensor!r}.{did_you_mean(tensor, names)}")
 
     def home(self, inputs: Sequence[Tensor], outputs: Iterable[Tensor | str]) -> Scope:
         """The scope for a new node."""
@@ -129,3 +139,20 @@ def innermost(scopes: Iterable[Scope]) -> Scope:
 
 def _lineage(scope: Scope) -> list[Scope]:
     return [scope, *(_lineage(scope.parent) if scope.parent else ())]
+
+
+def _check_links(scope: Scope, excused: set[Tensor]) -> None:
+    for name, tensor in scope.tensors.items():
+        if tensor.name != name:
+            raise InputError(f"the name of tensor {name!r} was assigned to. Use graph.rename(old, new).")
+        if tensor.is_used and not tensor.is_defined and tensor not in excused:
+            use = f"is read by {next(iter(tensor.readers))}" if tensor.readers else "is an output"
+            raise InputError(
+                f"tensor {name!r} {use}, but its node was removed. Use replace_all_inputs, or make a node for it."
+            )
+    for node in scope.nodes:
+        if [getattr(t, "name", None) for t in node.inputs + node.outputs] != [*node.proto.input, *node.proto.output]:
+            raise InputError(
+                f"the inputs or outputs of {node} were changed in place. Use the graph's methods, such as "
+                "replace_all_inputs(old, new, ops=[node])."
+            )

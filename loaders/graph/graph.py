@@ -8,14 +8,16 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.edit_methods import Editable
+from onnxchain.loaders.graph.edit_methods import EditMethods
+from onnxchain.loaders.graph.edit_session import EditSession
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.builder import Index
-from onnxchain.loaders.graph.ir.core import Node, Port, Tensor
+from onnxchain.loaders.graph.ir.builder import build_index
+from onnxchain.loaders.graph.ir.core import Index, Node, Port, Tensor
 from onnxchain.loaders.graph.ir.dot import to_dot
 from onnxchain.loaders.graph.ir.export import export_model
+from onnxchain.loaders.graph.ir.validation import find_faults
 from onnxchain.loaders.graph.weights.store import WeightStore
 
 
@@ -31,7 +33,7 @@ class Origin:
     """Outputs that a step removed on purpose."""
 
 
-class Graph(Editable):
+class Graph(EditMethods):
     """An ONNX model whose large tensors stay on disk."""
 
     def __init__(self, skeleton: ModelProto, weights: WeightStore, origin: Origin | None = None) -> None:
@@ -61,19 +63,29 @@ class Graph(Editable):
 
     def to_dot(self) -> str:
         """A drawing of the model in Graphviz's DOT language."""
-        return to_dot(self)
+        return to_dot(self.index)
+
+    def validate(self) -> None:
+        """Raise `InputError` for a cycle, a tensor that is defined twice or never, or data that misfits its shape."""
+        for fault in find_faults(self.index):
+            raise InputError(fault)
 
     def skeleton(self) -> ModelProto:
         """A new message for the model, with stubs in place of its large tensors."""
-        self._settle(keep_loan=True)
+        self._finalize_edits()
         return protos.clone(self._skeleton) if self._index is None else export_model(self._index)
 
-    def _settle(self, keep_loan: bool = False) -> None:
-        """Check and complete a user's edits, if there may be any."""
-        if self._index is not None and self._index.loan is not None:
-            from onnxchain.loaders.graph.settling import settle  # the analysis that it uses imports this module
+    def finish_editing(self) -> None:
+        """Finalize and close the edit session, if one is open. The evaluation calls this after each step."""
+        try:
+            self._finalize_edits()
+        finally:
+            if self._index is not None:
+                self._index.observer = None
 
-            settle(self, keep_loan)
+    def _finalize_edits(self) -> None:
+        if self._index is not None and isinstance(self._index.observer, EditSession):
+            self._index.observer.finalize()
 
     def snapshot(self) -> ModelProto:
         """The same, only to be read, and only until the next edit."""
@@ -95,17 +107,17 @@ class Graph(Editable):
     @property
     def index(self) -> Index:
         if self._index is None:
-            self._index = Index(self._skeleton, self.weights)
+            self._index = build_index(self._skeleton, self.weights)
         return self._index
 
     @property
     def opsets(self) -> dict[str, int]:
         """The version of each domain. The standard one is `""`."""
-        return {"" if o.domain == "ai.onnx" else o.domain: o.version for o in self._skeleton.opset_import}
+        return protos.opsets(self._skeleton)
 
     def nodes(self) -> Iterator[Node]:
         """Every node, in subgraphs too. It is safe to edit on the way."""
-        return iter([node for scope in self.index.main.walk() for node in scope.nodes])
+        return iter(self.index.nodes())
 
     def tensor(self, name: str) -> Tensor:
         """A tensor of the main graph."""
@@ -114,7 +126,9 @@ class Graph(Editable):
             return tensors[name]
         if any(name in scope.tensors for scope in self.index.main.walk() if scope.owner):
             raise InputError(f"tensor {name!r} lives inside a subgraph, where nothing outside can reach it.")
-        raise InputError(f"unknown tensor {name!r}.{nearest(name, (n for n, t in tensors.items() if t.is_defined))}")
+        raise InputError(
+            f"unknown tensor {name!r}.{did_you_mean(name, (n for n, t in tensors.items() if t.is_defined))}"
+        )
 
     def choose_outputs(self, ports: list[Port]) -> None:
         """Replace the outputs, and remember that those left out were meant to go."""

@@ -29,6 +29,11 @@ def clone(message: _M) -> _M:
     return copy
 
 
+def opsets(model: ModelProto) -> dict[str, int]:
+    """The version of each domain that a model imports. The standard domain is `""`."""
+    return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
+
+
 def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
     """The graphs that a node holds, each with its attribute's name."""
     for attribute in node.attribute:

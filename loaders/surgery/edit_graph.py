@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath, Transform, immediate
-from onnxchain.loaders.graph.edit_session import Loan
+from onnxchain.loaders.graph.edit_session import EditSession
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.scripts import call_script
 
@@ -33,7 +33,7 @@ class EditGraph(Transform):
             raise InputError("give EditGraph a function, or a function's name as func and its file as script.")
 
     def transform(self, graph: Graph) -> None:
-        Loan.of(graph.index)
+        EditSession.of(graph.index)
         if self.script:
             result = call_script(self.script, str(self.func), graph)
         elif callable(self.func):

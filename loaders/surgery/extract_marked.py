@@ -11,11 +11,10 @@ from onnxchain.errors import InputError
 from onnxchain.loaders.base import ModelSource, Transform, immediate
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, describe
+from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, make_value_info
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Node, Port, Tensor
-from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.loaders.graph.passes.extraction import extract
 from onnxchain.loaders.graph.rewriter.pattern import is_constant
 from onnxchain.loaders.surgery.local_sizes import localize_sizes
@@ -35,13 +34,13 @@ class ExtractMarked(Transform):
     """The marks of the new outputs, such as `add:output`. None keeps the outputs."""
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         if not (self.start or self.end):
             raise InputError("give the marks to cut at as start, end or both. RemoveMarks keeps the whole model.")
         marks = find_marks(graph)
         starts, ends = (select(marks, side or (), graph.notes) for side in (self.start, self.end))
         tensors = strip_marks(graph, marks, _separate(starts, ends, {mark.node for mark in marks}))
-        analysis = Analysis(graph, DESCRIPTIVE)
+        analysis = Analysis(graph.index, DESCRIPTIVE)
         inputs, outputs = (_ports(side, tensors, analysis) for side in (starts, ends))
         if starts:
             localize_sizes(analysis, [port.tensor for port in inputs])
@@ -82,7 +81,7 @@ def _separate(starts: Sequence[Mark], ends: Sequence[Mark], nodes: set[Node]) ->
 def _ports(marks: Sequence[Mark], tensors: dict[Node, Tensor], analysis: Analysis) -> dict[Port, str]:
     ports = {}
     for tensor, mark in {tensors[mark.node]: mark for mark in marks}.items():
-        info = describe(tensor, analysis[tensor])
+        info = make_value_info(tensor, analysis[tensor])
         # After a custom op nothing can be inferred, but the mark saw the tensor.
         info.type.tensor_type.elem_type = info.type.tensor_type.elem_type or mark.dtype
         if protos.declared_shape(info) is None and mark.shape is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.edit_session import Loan
+from onnxchain.loaders.graph.edit_session import EditSession
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.graphsurgeon import is_surgeon_graph
 from onnxchain.loaders.graph.rewriter.dag_pattern import (
@@ -95,7 +95,7 @@ class GraphPattern:
         """Why no match holds a node, which may be given by name. None if one does."""
         opened, view = _open(graph)
         own = next((own for own in opened.nodes() if view(own) is node), None)
-        own = own or Loan.of(opened.index).node(node if isinstance(node, str) else node.name)
+        own = own or EditSession.of(opened.index).node(node if isinstance(node, str) else node.name)
         try:
             miss = Dag(self._sketch, view).matcher.miss(own, anywhere=True)
         except MisfitError as error:

@@ -12,7 +12,6 @@ from onnxchain.loaders.graph.analysis.shape_inference import Analysis
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, symbol_named, symbols_in
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Tensor
-from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
 
 
 def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
@@ -20,10 +19,10 @@ def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
 
     PyTorch's exporter takes a dynamic size from the model's own input, whichever tensor the code asked for it.
     """
-    main = analysis.graph.index.main
+    main = analysis.index.main
     axes = {dim: (tensor, axis) for tensor in inputs for axis, dim in enumerate(analysis[tensor].shape or ())}
     outside = {tensor for tensor in main.inputs if tensor.is_fed}.difference(inputs)
-    for node in sorted_nodes(main):
+    for node in main.sorted_nodes():
         if outside.isdisjoint(node.dependencies()):
             continue
         for position, tensor in enumerate(node.outputs):
@@ -51,7 +50,7 @@ def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[D
         )
 
     def apply(op: str, *operands: Tensor, **attributes: int) -> Tensor:
-        return edits.add_node(scope, op, operands, [edits.new_tensor(scope, result.name)], **attributes).outputs[0]
+        return edits.add_node(scope, op, operands, [edits.new_tensor(scope, result.name)], attributes).outputs[0]
 
     def compute(size: Dim) -> Tensor:
         if isinstance(size, int):

@@ -10,7 +10,7 @@ from typing import Any
 from onnx import AttributeProto, NodeProto
 
 from onnxchain.arguments import as_list
-from onnxchain.errors import InputError, listed, nearest
+from onnxchain.errors import InputError, did_you_mean, listed
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import attributes, edits
@@ -65,7 +65,7 @@ def select(marks: Sequence[Mark], selectors: str | Sequence[str], notes: list[st
         if not marks:
             raise InputError("the model has no Mark nodes. Put @mark on a function, and export the model again.")
         if not (calls := sorted({mark.call for mark in marks if mark.func == func})):
-            raise InputError(f"unknown mark {func!r}.{nearest(func, dict.fromkeys(mark.func for mark in marks))}")
+            raise InputError(f"unknown mark {func!r}.{did_you_mean(func, dict.fromkeys(mark.func for mark in marks))}")
         found = [mark for mark in marks if (mark.func, mark.call, mark.side) == (func, call, side)]
         if not found:
             present = dict.fromkeys(f"{func}[{mark.call}]:{mark.side}" for mark in marks if mark.func == func)

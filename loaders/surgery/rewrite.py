@@ -7,19 +7,18 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from onnxchain.arguments import as_list
-from onnxchain.errors import InputError, StepError, nearest
+from onnxchain.errors import InputError, StepError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
-from onnxchain.loaders.graph.analysis.value_info import Audit
-from onnxchain.loaders.graph.edit_session import Loan
+from onnxchain.loaders.graph.analysis.value_info import DeclarationChecker
+from onnxchain.loaders.graph.edit_session import EditSession
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
-from onnxchain.loaders.graph.passes.checker import new_type_conflict, require_sound
+from onnxchain.loaders.graph.passes.checker import new_type_conflict
 from onnxchain.loaders.graph.protos import type_text
 from onnxchain.loaders.graph.rewriter.dag_pattern import Dag
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
-from onnxchain.loaders.graph.rewriter.pattern_rule import Rewriter, Tally
+from onnxchain.loaders.graph.rewriter.pattern_rule import Tally, replace_matches
 from onnxchain.loaders.graph.rewriter.text_pattern import TextPattern
 from onnxchain.loaders.graph.rewriter.text_replacement import TextReplacement
 from onnxchain.loaders.graph.rewriter.text_syntax import parse_snippet
@@ -70,7 +69,7 @@ class Rewrite(Transform):
         _as_rules(self.rules)
 
     def transform(self, graph: Graph) -> None:
-        require_sound(graph)
+        graph.validate()
         original = graph.copy()
         for number, rule in enumerate(_as_rules(self.rules), 1):
             label = f"rule {rule.name!r}" if rule.name else f"rule {number}"
@@ -92,10 +91,9 @@ def _changed_output(original: Graph, graph: Graph) -> str | None:
     """An output whose declaration had to be corrected, and was right before."""
     ports = zip(original.index.main.output_ports, graph.index.main.output_ports, strict=False)
     if changed := [(old, new) for old, new in ports if old.info != new.info]:
-        before = Analysis(original, Assumptions(names_are_sizes=True))
-        audit = Audit(before)
+        checker = DeclarationChecker(Analysis(original.index, Assumptions(names_are_sizes=True)))
         for old, new in changed:
-            if not audit.refutes(old.info, before[old.tensor]):
+            if not checker.is_stale(old.info, old.tensor):
                 return f"the output {old.tensor.name!r} is {type_text(new.info)}, was {type_text(old.info)}."
     return None
 
@@ -130,9 +128,9 @@ class _Application:
 
     def run(self) -> tuple[int, str]:
         """The number of matches that were replaced, and a report."""
-        tally = Rewriter(self._graph, self._matcher, self._objection, self._build).run()
+        tally = replace_matches(self._graph.index, self._matcher, self._objection, self._build)
         for scope in self._graph.index.main.walk() if self._text is None else ():
-            sorted_nodes(scope)  # a function may have read a tensor from anywhere
+            scope.sorted_nodes()  # a function may have read a tensor from anywhere
         is_short = tally.replaced < (1 if self._rule.expect is None else self._rule.expect)
         return tally.replaced, _report(tally) + (self._nearest_miss() if is_short else "")
 
@@ -149,7 +147,7 @@ class _Application:
             return None
         items = result if isinstance(result, list | tuple) else [result]
         made = [tensor for item in items for tensor in (item.outputs if isinstance(item, Node) else [item])]
-        return [Loan.of(self._graph.index).tensor(tensor, root.scope) for tensor in made]
+        return [EditSession.of(self._graph.index).tensor(tensor, root.scope) for tensor in made]
 
     def _nearest_miss(self) -> str:
         root = self._matcher.template.specs[self._matcher.template.root].ops
@@ -171,7 +169,7 @@ def _as_rule(item: Any) -> Rule:
     keys = [field.name for field in fields(Rule)]
     for key in item if isinstance(item, Mapping) else ():
         if key not in keys:
-            raise InputError(f"a rule has no key {key!r}.{nearest(str(key), keys)}")
+            raise InputError(f"a rule has no key {key!r}.{did_you_mean(str(key), keys)}")
     if not isinstance(item, Mapping) or not {"pattern", "replacement"} <= item.keys():
         raise InputError(f"a rule needs a pattern and a replacement, which {item!r} does not have.")
     return Rule(**item)

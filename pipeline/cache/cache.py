@@ -21,13 +21,13 @@ from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, state_of
 from onnxchain.pipeline.cache.keys import Keys
-from onnxchain.pipeline.cache.models import describe
+from onnxchain.pipeline.cache.models import make_manifest
 from onnxchain.pipeline.cache.steps import CachedEvaluation
 from onnxchain.pipeline.cache.store import Draft, Store
 from onnxchain.pipeline.config.binder import adapter
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.execution.workspace import Bench, Built, SourcedEvaluation
+from onnxchain.pipeline.execution.workspace import LoadedModel, SourcedEvaluation, Workspace
 from onnxchain.runners.array_json import pack, unpack
 from onnxchain.runners.inputs.feeds import write_arrays
 from onnxchain.runners.inputs.spec import Inputs
@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 _MOST_RECENT = 4
 
 
-class CachingBench(Bench):
+class CachingBench(Workspace):
     """Does the work that the cache does not have, and stores it. Of verdicts, only a pass is stored."""
 
     def __init__(self, store: Store) -> None:
@@ -47,7 +47,7 @@ class CachingBench(Bench):
         self.files = Files()
         self.keys = Keys(self.files)
         self._has_warned = False
-        self._recent: dict[object, Built] = {}
+        self._recent: dict[object, LoadedModel] = {}
 
     @contextmanager
     def writing(self) -> Iterator[Draft]:
@@ -60,7 +60,7 @@ class CachingBench(Bench):
                 _log.warning("Some results are not cached in %s: %s", self.store.root, error)
             self._has_warned = True
 
-    def open(self, entry: Entry, loader: OnnxFromPath) -> Built:
+    def open(self, entry: Entry, loader: OnnxFromPath) -> LoadedModel:
         """The entries of a matrix that follow each other mostly have one source, so the last few stay open."""
         is_remote = hub.is_address(loader.path)
         try:
@@ -73,18 +73,18 @@ class CachingBench(Bench):
         return source
 
     def identify(self, graph: Graph) -> str:
-        return str(describe(graph, self.files)["digest"])
+        return str(make_manifest(graph, self.files)["digest"])
 
     def evaluation(
         self,
         targets: Iterable[object],
         log: StepLog,
-        sources: Mapping[OnnxFromPath, Built],
+        sources: Mapping[OnnxFromPath, LoadedModel],
     ) -> SourcedEvaluation:
         return CachedEvaluation(targets, log, sources, self)
 
     def verdict(
-        self, check: Check, models: Sequence[Built], work: Callable[[Recorder], CheckResult]
+        self, check: Check, models: Sequence[LoadedModel], work: Callable[[Recorder], CheckResult]
     ) -> tuple[CheckResult, bool]:
         key = self._check_key(check, models)
         if key and (entry := self.store.read(key)):
@@ -96,7 +96,7 @@ class CachingBench(Bench):
                 draft.commit(key, asdict(result))
         return result, False
 
-    def _check_key(self, check: Check, models: Sequence[Built]) -> str | None:
+    def _check_key(self, check: Check, models: Sequence[LoadedModel]) -> str | None:
         digests = [model.digest for model in models if model.digest]
         with suppress(NoKeyError):
             return self.keys.check(check, digests) if len(digests) == len(models) else None
@@ -133,7 +133,7 @@ class CachingBench(Bench):
             draft.commit(key, {"arrays": draft.add([archive.getbuffer()]), "values": values, **flags})
 
 
-def _may_be_luck(check: Check, models: Sequence[Built]) -> bool:
+def _may_be_luck(check: Check, models: Sequence[LoadedModel]) -> bool:
     """Whether a side draws numbers that no seed fixes, and that the other has not shown to be without effect."""
     noise = [noise_sources(model.graph) for model in models]
     seeded = [target.backend.seeds_random_ops for target in check.targets]

@@ -25,7 +25,7 @@ from onnxchain.pipeline.cache.store import Draft, Store
 Manifest = dict[str, Any]
 
 
-def describe(graph: Graph, files: Files, draft: Draft | None = None, copy_all: bool = False) -> Manifest:
+def make_manifest(graph: Graph, files: Files, draft: Draft | None = None, copy_all: bool = False) -> Manifest:
     """What the model is made of. The parts that are in no file yet go into the draft, if there is one."""
     add: Callable[[Iterable[bytes | memoryview]], str] = draft.add if draft else _hash
     skeleton = graph.skeleton()

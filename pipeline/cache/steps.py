@@ -14,10 +14,10 @@ from onnxchain.loaders.evaluation import StepLog, Upstream
 from onnxchain.loaders.graph.graph import Graph, Size
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.hashing import NoKeyError
-from onnxchain.pipeline.cache.models import assemble, describe
+from onnxchain.pipeline.cache.models import assemble, make_manifest
 from onnxchain.pipeline.config.saved_files import SAVES
 from onnxchain.pipeline.execution.checks import input_names
-from onnxchain.pipeline.execution.workspace import Built, SourcedEvaluation
+from onnxchain.pipeline.execution.workspace import LoadedModel, SourcedEvaluation
 from onnxchain.runners.random_ops import noise_sources
 
 if TYPE_CHECKING:
@@ -36,11 +36,11 @@ class CachedEvaluation(SourcedEvaluation):
         self,
         targets: Iterable[object],
         log: StepLog,
-        sources: Mapping[OnnxFromPath, Built],
-        bench: CachingBench,
+        sources: Mapping[OnnxFromPath, LoadedModel],
+        workspace: CachingBench,
     ) -> None:
         super().__init__(targets, log, sources)
-        self._bench = bench
+        self._bench = workspace
         self._paths: dict[int, Path | None] = {}
 
     def _perform(self, step: Any, upstream: Upstream) -> object:
@@ -83,22 +83,22 @@ class CachedEvaluation(SourcedEvaluation):
         return graph
 
     def _work(self, step: Any, key: str | None, digests: list[str | None], upstream: Upstream) -> object:
-        value, bench = super()._perform(step, upstream), self._bench
+        value, workspace = super()._perform(step, upstream), self._bench
         if isinstance(value, ModelProto):
-            self.digests[id(step)] = bench.identify(Graph.from_onnx(value))
+            self.digests[id(step)] = workspace.identify(Graph.from_onnx(value))
         if not isinstance(value, Graph):
             return value
         # A file among its arguments may have changed meanwhile, and a step that runs a random model may be lucky.
         if key != self._key(step, digests) or (getattr(step, "runner", None) and noise_sources(value)):
             key = None
         continued = [n for n, path in enumerate(self._source_paths(step)) if path and path == value.origin.path]
-        with bench.writing() as draft:
-            model = describe(value, bench.files, draft)
+        with workspace.writing() as draft:
+            model = make_manifest(value, workspace.files, draft)
             before = upstream._first_size and astuple(upstream._first_size)
             entry = {"model": model, "notes": value.notes, "before": before, "continues": max(continued, default=None)}
             draft.commit(key or model["digest"], entry | {"names": sorted(input_names(value))})
             # From here on its new weights are in a file that the next step's entry can refer to.
-            stored = assemble(model, bench.store, bench.files, value.origin.path)
+            stored = assemble(model, workspace.store, workspace.files, value.origin.path)
             stored.notes, self.digests[id(step)] = value.notes, model["digest"]
             return stored
         return value

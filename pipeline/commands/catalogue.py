@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.pipeline.config.declarations import Parameter, field_docs, find_step, parameters, step_names
 from onnxchain.pipeline.reports.terminal import say, table
 from onnxchain.runners.registry import backend_names, backend_type
@@ -21,7 +21,7 @@ def show_catalogue() -> None:
 def show_entry(name: str) -> None:
     names = [*step_names(), *backend_names()]
     if name not in names:
-        raise InputError(f"unknown step or runner {name!r}.{nearest(name, names)}")
+        raise InputError(f"unknown step or runner {name!r}.{did_you_mean(name, names)}")
     declaration = backend_type(name) if name in backend_names() else find_step(name)
     say(name, bold=True)
     for paragraph in _paragraphs(declaration):

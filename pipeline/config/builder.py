@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from onnxchain.errors import nearest
+from onnxchain.errors import did_you_mean
 from onnxchain.loaders import hub
 from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
@@ -87,7 +87,7 @@ class ConfigBuilder:
             return self._model(text, entry).chain
         path = self._binder.path(text)
         if self._declared and entry.place and not ("/" in text or "." in text or Path(path).exists()):
-            raise entry.error(f"unknown model {text!r}.{nearest(text, self._declared)}")
+            raise entry.error(f"unknown model {text!r}.{did_you_mean(text, self._declared)}")
         if path not in self._files and (saver := self._saved.saver_of(path)):
             return saver  # the file that is there now is that of an earlier run
         if path not in self._files:
@@ -141,7 +141,7 @@ class ConfigBuilder:
         name = entry.text("a runner")
         if name not in self._backends:
             if name != DEFAULT and name not in backend_names():
-                raise entry.error(f"unknown runner {name!r}.{nearest(name, [*self._backends, *backend_names()])}")
+                raise entry.error(f"unknown runner {name!r}.{did_you_mean(name, [*self._backends, *backend_names()])}")
             self._backends[name] = self._backend(name, Entry(None, entry.place))
         return self._backends[name]
 

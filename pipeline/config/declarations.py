@@ -16,7 +16,7 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from onnxchain import _lazy
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Loader, Transform
 
 _GROUP = "onnxchain.steps"
@@ -95,7 +95,7 @@ def find_step(name: str) -> type:
         if not _is_step(found := entry.load()):
             raise InputError(f"the step {name!r} ({entry.value}) is not a dataclass derived from Loader.")
         return typing.cast(type, found)
-    raise InputError(f"unknown step {name!r}.{nearest(name, step_names())}")
+    raise InputError(f"unknown step {name!r}.{did_you_mean(name, step_names())}")
 
 
 def step_names() -> list[str]:

@@ -14,7 +14,7 @@ from typing import Any
 
 import yaml
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 
 MOST_VALUES = 200_000
 MOST_DEPTH = 50
@@ -56,7 +56,7 @@ class Entry:
             raise self.error(f"{what} must be a mapping of names to values, not {self._kind()}.")
         for key, entry in self.value.items():
             if keys is not None and key not in keys:
-                raise entry.error(f"unknown {noun} {key!r} in {what}.{nearest(key, keys)}")
+                raise entry.error(f"unknown {noun} {key!r} in {what}.{did_you_mean(key, keys)}")
         return dict(self.value)
 
     def items(self) -> list[Entry]:

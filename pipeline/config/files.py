@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from onnxchain.comparators.golden_files import golden_folder
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.io.reader import require_file
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.builder import ConfigBuilder
@@ -31,7 +31,7 @@ def read_configs(paths: Sequence[Path], overrides: Mapping[str, Entry]) -> list[
     for name in overrides:
         if name not in known:
             raise InputError(
-                f"{', '.join(map(str, paths))}: there is no variable {name!r} to set.{nearest(name, known)}"
+                f"{', '.join(map(str, paths))}: there is no variable {name!r} to set.{did_you_mean(name, known)}"
             )
     configs = [config for path, sections in files.items() for config in _expand(path, sections, overrides)]
     _name_checks(configs)

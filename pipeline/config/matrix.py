@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from onnxchain.errors import nearest
+from onnxchain.errors import did_you_mean
 from onnxchain.loaders import hub
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.variables import Variables
@@ -58,7 +58,7 @@ def _axis(name: str, entry: Entry, override: Entry | None, variables: Variables,
         if picked and all(label in named for label in picked):
             return {label: named[label] for label in picked}
         if named and isinstance(override.value, str) and not any(isinstance(e.value, str) for e in named.values()):
-            raise override.error(f"the matrix has no {name} {override.value!r}.{nearest(override.value, named)}")
+            raise override.error(f"the matrix has no {name} {override.value!r}.{did_you_mean(override.value, named)}")
         entry = override
     entry = variables.expand(entry) if isinstance(entry.value, str) else entry
     axis = entry.mapping(name) if isinstance(entry.value, dict) else {}
@@ -114,7 +114,9 @@ def _excluded(entry: Entry, axes: Mapping[str, _Axis], overrides: Mapping[str, E
         for pattern in map(_label, given.items()):
             matches = [label for label in axes[name] if label == pattern or fnmatchcase(label, pattern)]
             if not matches and name not in overrides:
-                raise given.error(f"the matrix has no {name} {pattern!r} to exclude.{nearest(pattern, axes[name])}")
+                raise given.error(
+                    f"the matrix has no {name} {pattern!r} to exclude.{did_you_mean(pattern, axes[name])}"
+                )
             rule[name].update(matches)
     if not rule:
         raise entry.error("an exclusion needs a variable and its value, such as {runner: openvino}.")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePath
 
-from onnxchain.errors import nearest
+from onnxchain.errors import did_you_mean
 from onnxchain.pipeline.config.document import MOST_DEPTH, MOST_VALUES, Entry
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
@@ -54,7 +54,9 @@ class Variables:
             whole, _, part = name.rpartition(".")
             return _part(Entry(self._value(whole, user).value, user.place), whole, part)
         if name not in self._declared:
-            raise user.error(f"unknown variable {name!r}.{nearest(name, self._declared) or ' Declare it under vars.'}")
+            raise user.error(
+                f"unknown variable {name!r}.{did_you_mean(name, self._declared) or ' Declare it under vars.'}"
+            )
         if name in self._expanding or len(self._expanding) > MOST_DEPTH:
             raise user.error(f"the variable {name!r} depends on itself: {' → '.join([*self._expanding, name])}.")
         self._expanding.append(name)
@@ -69,5 +71,5 @@ def _part(value: Entry, name: str, part: str) -> Entry:
     if isinstance(value.value, str):
         parts = {"stem": Entry(PurePath(value.value).stem, value.place)}
     if part not in parts:
-        raise value.error(f"the variable {name!r} has no {part!r}.{nearest(part, parts)}")
+        raise value.error(f"the variable {name!r} has no {part!r}.{did_you_mean(part, parts)}")
     return parts[part]

@@ -20,7 +20,7 @@ from onnxchain.pipeline.config.checks import Check, Stored
 from onnxchain.pipeline.config.saved_files import saves
 from onnxchain.pipeline.execution import cluster_tasks
 from onnxchain.pipeline.execution.run import CheckTask, Executor, MakeTask, checked_models
-from onnxchain.pipeline.execution.workspace import Bench, Built, Judged, Made, failed
+from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, LoadedModel, Workspace, failed
 from onnxchain.runners.base import Backend
 from onnxchain.runners.hardware import needs_gpu
 
@@ -71,7 +71,7 @@ def _local_cluster(distributed: Any, jobs: int, stack: ExitStack) -> Any:
 
 class _ClusterExecutor(Executor):
     def __init__(self, client: Any, site: cluster_tasks.Site) -> None:
-        super().__init__(cluster_tasks.cache_at(site.store) if site.reuses else Bench())
+        super().__init__(cluster_tasks.cache_at(site.store) if site.reuses else Workspace())
         self._client = client
         self._site = site
         self._running: list[tuple[Any, bool]] = []
@@ -94,7 +94,7 @@ class _ClusterExecutor(Executor):
             read |= reads
         yield wave
 
-    def make(self, config: Config, sources: Mapping[OnnxFromPath, Built]) -> MakeTask:
+    def make(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> MakeTask:
         written, checked = dict(saves(config)), checked_models(config)
         # A file that is about to be replaced cannot stand for its weights.
         held = {s: self._site.put(model, os.path.realpath(s.path) in written) for s, model in sources.items()}
@@ -106,13 +106,13 @@ class _ClusterExecutor(Executor):
             work = functools.partial(cluster_tasks.make, self._site, models, own, checked.intersection(models))
             started.append((models, self._submit(work, gpu)))
 
-        def gather() -> dict[str, Made[Any]]:
-            made: dict[str, Made[Any]] = {}
+        def gather() -> dict[str, BuildResult[Any]]:
+            made: dict[str, BuildResult[Any]] = {}
             for models, task in started:
                 try:
                     made |= task()
                 except OnnxchainError as error:
-                    made |= dict.fromkeys(models, Made(error=str(error), exit_code=error.exit_code))
+                    made |= dict.fromkeys(models, BuildResult(error=str(error), exit_code=error.exit_code))
             return made
 
         return gather
@@ -127,9 +127,9 @@ class _ClusterExecutor(Executor):
         task = None if is_timed else self._submit(work, gpu)
 
         @functools.cache
-        def result() -> Judged:
+        def result() -> CheckOutcome:
             try:
-                judged: Judged = (task or self._submit_alone(work, gpu))()
+                judged: CheckOutcome = (task or self._submit_alone(work, gpu))()
             except OnnxchainError as error:
                 return failed(check, str(error), error.exit_code)
             _log.info("%s: %s", judged.result.verdict.value, check.name)

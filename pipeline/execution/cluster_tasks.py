@@ -10,11 +10,11 @@ from pathlib import Path
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.cache import CachingBench
-from onnxchain.pipeline.cache.models import assemble, describe
+from onnxchain.pipeline.cache.models import assemble, make_manifest
 from onnxchain.pipeline.cache.store import Store
 from onnxchain.pipeline.config.chains import Model
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.execution.workspace import Bench, Built, Judged, Made
+from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, LoadedModel, Workspace
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,18 @@ class Site:
     code: str
     """The digest of the client's own source."""
 
-    def put(self, model: Built, copy_all: bool = False) -> Reference:
+    def put(self, model: LoadedModel, copy_all: bool = False) -> Reference:
         with self.store.draft() as draft:
-            manifest = describe(model.graph, cache_at(self.store).files, draft, copy_all)
+            manifest = make_manifest(model.graph, cache_at(self.store).files, draft, copy_all)
             draft.commit(manifest["digest"], {"model": manifest})
         # A copy goes by its own digest, since results that are cached for the original refer to the original's file.
         return Reference(manifest["digest"], manifest["digest"] if copy_all else model.digest, model.graph.origin.path)
 
-    def get(self, reference: Reference) -> Built:
+    def get(self, reference: Reference) -> LoadedModel:
         try:
             if not (entry := self.store.read(reference.key)):
                 raise ValueError("its entry is gone")
-            return Built(
+            return LoadedModel(
                 assemble(entry["model"], self.store, cache_at(self.store).files, reference.path), reference.digest
             )
         except (OSError, ValueError) as error:
@@ -53,7 +53,7 @@ class Site:
                 f"a worker cannot read a model: {error}. It needs the cache and the models under the client's paths."
             ) from error
 
-    def bench(self) -> Bench:
+    def workspace(self) -> Workspace:
         if not (self.store.scratch and self.store.scratch.is_dir()):
             raise OnnxchainError(
                 f"a worker does not see {self.store.root}. Set ONNXCHAIN_CACHE_DIR to a shared folder."
@@ -61,7 +61,7 @@ class Site:
         cache = cache_at(self.store)
         if cache.keys.code.source != self.code:
             raise OnnxchainError("a worker has another onnxchain than the client. Install the same, and restart it.")
-        return cache if self.reuses else Bench()
+        return cache if self.reuses else Workspace()
 
 
 @functools.lru_cache(maxsize=4)
@@ -72,10 +72,10 @@ def cache_at(store: Store) -> CachingBench:
 
 def make(
     site: Site, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, Reference], checked: frozenset[str]
-) -> dict[str, Made[Reference]]:
-    made = site.bench().make(models, {loader: site.get(source) for loader, source in sources.items()}, checked)
+) -> dict[str, BuildResult[Reference]]:
+    made = site.workspace().make(models, {loader: site.get(source) for loader, source in sources.items()}, checked)
     return {name: replace(one, model=one.model and site.put(one.model)) for name, one in made.items()}  # type: ignore[arg-type, misc]
 
 
-def judge(site: Site, check: Check, models: Sequence[Reference], chain: object) -> Judged:
-    return site.bench().judge(check, [site.get(model) for model in models], chain)
+def judge(site: Site, check: Check, models: Sequence[Reference], chain: object) -> CheckOutcome:
+    return site.workspace().judge(check, [site.get(model) for model in models], chain)

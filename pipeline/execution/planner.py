@@ -53,10 +53,10 @@ class Plan:
 
 def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, update_goldens: bool) -> Plan:
     """The plan for the `chosen` among all `configs`."""
-    result, bench = Plan([], [], []), CachingBench(Store(cache_folder()))
+    result, workspace = Plan([], [], []), CachingBench(Store(cache_folder()))
     known = KnownNames(replace(config, sources=list(_local_sources(config))) for config in configs)
     for config in chosen:
-        planner = _Planner(bench, cache)
+        planner = _Planner(workspace, cache)
         result.problems.extend(planner.walk(config))
         for name, model in config.models.items():
             steps = tuple(PlannedStep(type(step).__name__, id(step) in planner.cached) for step in model.steps)
@@ -69,8 +69,8 @@ def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, updat
 
 
 class _Planner:
-    def __init__(self, bench: CachingBench, cache: bool) -> None:
-        self._bench = bench
+    def __init__(self, workspace: CachingBench, cache: bool) -> None:
+        self._bench = workspace
         self._cache = cache
         self._digests: dict[int, str | None] = {}
         self.cached: set[int] = set()

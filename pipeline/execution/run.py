@@ -15,29 +15,29 @@ from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.execution.checks import hinted_names, input_names, without_hints
-from onnxchain.pipeline.execution.workspace import Bench, Built, Judged, Made, failed
+from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, LoadedModel, Workspace, failed
 from onnxchain.pipeline.reports.report import ModelResult, PipelineCheck, Report, combine, labelled
 
 _log = logging.getLogger(__name__)
-MakeTask = Callable[[], Mapping[str, Made[Any]]]
-CheckTask = Callable[[], Judged]
+MakeTask = Callable[[], Mapping[str, BuildResult[Any]]]
+CheckTask = Callable[[], CheckOutcome]
 
 
 class Executor:
     """Hands out work, and gives a function that waits for its result. This one does it then, in this process."""
 
-    def __init__(self, bench: Bench) -> None:
-        self.bench = bench
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
 
     def waves(self, configs: Sequence[Config]) -> Iterator[Sequence[Config]]:
         """The configs, in batches whose work may be done at the same time."""
         return ([config] for config in configs)
 
-    def make(self, config: Config, sources: Mapping[OnnxFromPath, Built]) -> MakeTask:
-        return lambda: self.bench.make(config.models, sources, checked_models(config))
+    def make(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> MakeTask:
+        return lambda: self.workspace.make(config.models, sources, checked_models(config))
 
     def judge(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
-        return lambda: self.bench.judge(check, models, chain)
+        return lambda: self.workspace.judge(check, models, chain)
 
 
 def checked_models(config: Config) -> frozenset[str]:
@@ -102,25 +102,25 @@ class Execution:
         if config.matrix:
             _log.info("%s", labelled("Entry", config.matrix))
         try:
-            sources = {loader: self.executor.bench.open(entry, loader) for entry, loader in config.sources}
+            sources = {loader: self.executor.workspace.open(entry, loader) for entry, loader in config.sources}
         except OnnxchainError as error:
             if is_alone and not config.matrix:
                 raise
-            lost = dict.fromkeys(config.models, Made[Any](error=str(error), exit_code=error.exit_code))
+            lost = dict.fromkeys(config.models, BuildResult[Any](error=str(error), exit_code=error.exit_code))
             return lambda: lost
         for source in sources.values():
-            self.known.add(config, self.executor.bench.input_names(source))
+            self.known.add(config, self.executor.workspace.input_names(source))
         return self.executor.make(config, sources)
 
-    def _judge(self, config: Config, models: Mapping[str, Made[Any]]) -> list[CheckTask]:
+    def _judge(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> list[CheckTask]:
         self._note_names(config, models)
         return [self._judge_one(config, check, models) for check in config.checks]
 
-    def _note_names(self, config: Config, models: Mapping[str, Made[Any]]) -> None:
+    def _note_names(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> None:
         for model in models.values():
             self.known.add(config, model.input_names)
 
-    def _judge_one(self, config: Config, check: Check, models: Mapping[str, Made[Any]]) -> CheckTask:
+    def _judge_one(self, config: Config, check: Check, models: Mapping[str, BuildResult[Any]]) -> CheckTask:
         needed = [models[target.model] for target in check.targets]
         for target, model in zip(check.targets, needed, strict=True):
             if model.error is not None:
@@ -130,7 +130,7 @@ class Execution:
         check = self.known.fit(config, check, needed[0].input_names)
         return self.executor.judge(check, [made.model for made in needed], config.models[check.candidate.model].chain)
 
-    def _collect(self, config: Config, models: Mapping[str, Made[Any]], tasks: list[CheckTask]) -> Report:
+    def _collect(self, config: Config, models: Mapping[str, BuildResult[Any]], tasks: list[CheckTask]) -> Report:
         where: dict[str, Any] = {"config": config.path, "matrix": config.matrix}
         judged = [task() for task in tasks]
         checks = (

@@ -27,6 +27,6 @@ def run_chain(name: str, model: Model) -> Report:
 
 def run_config(config: Config, locate: bool = False) -> Report:
     from onnxchain.pipeline.execution.run import Execution, Executor, KnownNames
-    from onnxchain.pipeline.execution.workspace import Bench  # a chain alone needs no comparator
+    from onnxchain.pipeline.execution.workspace import Workspace  # a chain alone needs no comparator
 
-    return Execution(Executor(Bench()), KnownNames([config]), locate=locate).report([config])
+    return Execution(Executor(Workspace()), KnownNames([config]), locate=locate).report([config])

@@ -14,7 +14,6 @@ from onnxchain.comparators.results import CheckResult, verdict_of
 from onnxchain.errors import InputError, OnnxchainError
 from onnxchain.loaders.evaluation import Evaluation, StepLog, StepRecord, Upstream
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.checker import require_sound
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
 from onnxchain.pipeline.config.chains import Model
@@ -24,18 +23,18 @@ from onnxchain.pipeline.execution.checks import input_names, run_check
 
 _log = logging.getLogger(__name__)
 Held = TypeVar("Held")
-"""A model as it is passed between tasks: `Built` within one process, a reference to the cache between two."""
+"""A model as it is passed between tasks: `LoadedModel` within one process, a reference to the cache between two."""
 
 
 @dataclass(frozen=True)
-class Built:
+class LoadedModel:
     graph: Graph
     digest: str | None = None
     """What the cache knows its content by."""
 
 
 @dataclass(frozen=True)
-class Made(Generic[Held]):
+class BuildResult(Generic[Held]):
     """What became of one model."""
 
     steps: tuple[StepRecord, ...] = ()
@@ -47,7 +46,7 @@ class Made(Generic[Held]):
 
 
 @dataclass(frozen=True)
-class Judged:
+class CheckOutcome:
     """What became of one check."""
 
     result: CheckResult
@@ -57,9 +56,9 @@ class Judged:
     """That of the error which ended it, if one did."""
 
 
-def failed(check: Check, reason: str, exit_code: int) -> Judged:
+def failed(check: Check, reason: str, exit_code: int) -> CheckOutcome:
     names = {"reference": str(check.reference or ""), "candidate": str(check.candidate)}
-    return Judged(CheckResult(verdict=verdict_of(exit_code), reason=reason, **names), exit_code=exit_code)  # type: ignore[arg-type]
+    return CheckOutcome(CheckResult(verdict=verdict_of(exit_code), reason=reason, **names), exit_code=exit_code)  # type: ignore[arg-type]
 
 
 class SourcedEvaluation(Evaluation):
@@ -69,7 +68,7 @@ class SourcedEvaluation(Evaluation):
         self,
         targets: Iterable[object],
         log: StepLog,
-        sources: Mapping[OnnxFromPath, Built],
+        sources: Mapping[OnnxFromPath, LoadedModel],
     ) -> None:
         super().__init__(targets, log)
         self._opened = sources
@@ -83,27 +82,27 @@ class SourcedEvaluation(Evaluation):
         return self._opened[step].graph.copy()
 
 
-class Bench:
+class Workspace:
     """Does the work as it is asked for. The cache is a subclass."""
 
     def __init__(self) -> None:
         self.names: dict[str | None, frozenset[str]] = {}
         """The `input_names` of models by their digests, which spares indexing one that no check has to run."""
 
-    def input_names(self, model: Built) -> frozenset[str]:
+    def input_names(self, model: LoadedModel) -> frozenset[str]:
         if model.digest is None or model.digest not in self.names:
             self.names[model.digest] = input_names(model.graph)
         return self.names[model.digest]
 
-    def open(self, entry: Entry, loader: OnnxFromPath) -> Built:
+    def open(self, entry: Entry, loader: OnnxFromPath) -> LoadedModel:
         """A source. One that is no usable model raises."""
         with entry.blamed():
             graph = open_source(Evaluation([loader]), loader, loader.path)
-            return Built(graph, self.identify(graph))
+            return LoadedModel(graph, self.identify(graph))
 
     def make(
-        self, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, Built], checked: frozenset[str]
-    ) -> dict[str, Made[Built]]:
+        self, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, LoadedModel], checked: frozenset[str]
+    ) -> dict[str, BuildResult[LoadedModel]]:
         log: StepLog = {}
         chains = [model.chain for model in models.values()]
         evaluation = self.evaluation(chains, log, sources)
@@ -114,15 +113,15 @@ class Bench:
                 value = evaluation.result(model.chain)
                 if name in checked:
                     graph = to_graph(value)
-                    built = Built(graph, evaluation.digests.get(id(model.chain)) or self.identify(graph))
+                    built = LoadedModel(graph, evaluation.digests.get(id(model.chain)) or self.identify(graph))
                     outcome = {"model": built, "input_names": self.input_names(built)}
             except OnnxchainError as error:
                 _log.debug("Going on after an error", exc_info=error)
                 outcome = {"error": str(error), "exit_code": error.exit_code}
-            made[name] = Made[Built](model.records(log), **outcome)
+            made[name] = BuildResult[LoadedModel](model.records(log), **outcome)
         return made
 
-    def judge(self, check: Check, models: Sequence[Built], chain: object) -> Judged:
+    def judge(self, check: Check, models: Sequence[LoadedModel], chain: object) -> CheckOutcome:
         """`models` are those of the check's targets, and `chain` is the candidate's."""
         started, graphs = time.perf_counter(), [model.graph for model in models]
 
@@ -134,7 +133,7 @@ class Bench:
         except OnnxchainError as error:
             _log.debug("Going on after an error", exc_info=error)
             return failed(check, str(error), error.exit_code)
-        return Judged(result, cached, time.perf_counter() - started)
+        return CheckOutcome(result, cached, time.perf_counter() - started)
 
     def identify(self, graph: Graph) -> str | None:
         return None
@@ -143,12 +142,12 @@ class Bench:
         self,
         targets: Iterable[object],
         log: StepLog,
-        sources: Mapping[OnnxFromPath, Built],
+        sources: Mapping[OnnxFromPath, LoadedModel],
     ) -> SourcedEvaluation:
         return SourcedEvaluation(targets, log, sources)
 
     def verdict(
-        self, check: Check, models: Sequence[Built], work: Callable[[Recorder], CheckResult]
+        self, check: Check, models: Sequence[LoadedModel], work: Callable[[Recorder], CheckResult]
     ) -> tuple[CheckResult, bool]:
         """A check's result, and whether it comes from the cache."""
         return work(record), False
@@ -162,7 +161,7 @@ def open_source(evaluation: Evaluation, source: object, name: object) -> Graph:
         error.step = None
         raise
     try:
-        require_sound(graph)
+        graph.validate()
     except InputError as error:
         raise InputError(f"{name}: {error}") from error
     return graph

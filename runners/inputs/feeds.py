@@ -13,7 +13,7 @@ from typing import IO, Any, TypeAlias
 
 import numpy as np
 
-from onnxchain.errors import InputError, listed, nearest, one_line
+from onnxchain.errors import InputError, did_you_mean, listed, one_line
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.graph import Graph
@@ -112,7 +112,7 @@ def check_feed(feed: Mapping[str, Any], required: TensorMetadata, optional: Tens
     specs = {**required, **optional}
     for name in feed:
         if name not in specs:
-            raise InputError(f"the model has no input {name!r}.{nearest(name, specs)}")
+            raise InputError(f"the model has no input {name!r}.{did_you_mean(name, specs)}")
     if missing := [name for name in required if name not in feed]:
         raise InputError(f"the feed lacks {listed(missing)}.")
     for name, value in feed.items():

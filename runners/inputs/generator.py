@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from onnx import TypeProto, ValueInfoProto
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import dtypes, protos
@@ -45,7 +45,7 @@ class FeedGenerator:
         self._types = {port.tensor.name: _tensor_type(port.info) for port in ports}
         for name in inputs.ranges:
             if name not in self._types:
-                raise InputError(f"the model has no input {name!r} to give a range.{nearest(name, self._types)}")
+                raise InputError(f"the model has no input {name!r} to give a range.{did_you_mean(name, self._types)}")
         declared = {name: protos.declared_shape(ValueInfoProto(type=kind)) for name, (kind, _) in self._types.items()}
         self._switches = {name: self._roles[name].settings for name in self._types if self._roles[name].settings}
         combinations = math.prod(map(len, self._switches.values()))

@@ -60,7 +60,7 @@ class Role:
 
 def find_roles(graph: Graph) -> dict[str, Role]:
     graph = _without_functions(graph)
-    analysis, ports = Analysis(graph, DESCRIPTIVE), graph.index.main.input_ports
+    analysis, ports = Analysis(graph.index, DESCRIPTIVE), graph.index.main.input_ports
     roles = {port.tensor.name: _role_of(analysis, port.tensor) for port in ports if port.tensor.is_fed}
     shapes = {port.tensor.name: protos.declared_shape(port.info) or () for port in ports}
     lone = {port.tensor.name for port in ports if analysis[port.tensor].static_shape in ((), (1,), (1, 1))}

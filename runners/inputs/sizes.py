@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.runners.inputs.feeds import fits, is_fixed
 from onnxchain.runners.inputs.spec import Inputs, dim_choices
 
@@ -59,10 +59,10 @@ class ShapePlan:
         names = dimension_names(declared.values())
         for name in self._choices:
             if name not in names:
-                raise InputError(f"no input has a dynamic dimension {name!r}.{nearest(name, names)}")
+                raise InputError(f"no input has a dynamic dimension {name!r}.{did_you_mean(name, names)}")
         for name, shape in inputs.shapes.items():
             if name not in declared:
-                raise InputError(f"the model has no input {name!r} to give a shape.{nearest(name, declared)}")
+                raise InputError(f"the model has no input {name!r} to give a shape.{did_you_mean(name, declared)}")
             if not fits(tuple(shape), declared[name]):
                 raise InputError(f"input {name!r} has the shape {list(declared[name] or ())}, not {list(shape)}.")
             for dim, size in zip(declared[name] or (), shape, strict=False):

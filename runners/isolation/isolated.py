@@ -17,7 +17,7 @@ from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_timeout
 from onnxchain.runners.inputs.feeds import Feed, model_inputs
 from onnxchain.runners.isolation.process import Process
-from onnxchain.runners.isolation.spec import describe, find_interpreter
+from onnxchain.runners.isolation.spec import backend_spec, find_interpreter
 
 
 class Isolated(BaseRunner):
@@ -41,7 +41,7 @@ class Isolated(BaseRunner):
             raise InputError(f"{self.name} is already active in this process. Isolate it before it is activated.")
         python = None if self._python is None else find_interpreter(self._python)
         recipe = self._runner._recipe()
-        order = recipe and describe(recipe[0], python is not None)
+        order = recipe and backend_spec(recipe[0], python is not None)
         if python and not order:
             raise InputError(
                 f"{self.name} exists only in this process, so it cannot run under {python}. "

@@ -25,7 +25,7 @@ def find_interpreter(python: FilePath) -> str:
     raise InputError(f"python: {python} is neither an interpreter nor the folder of an environment.")
 
 
-def describe(backend: Backend, is_foreign: bool) -> dict[str, Any] | None:
+def backend_spec(backend: Backend, is_foreign: bool) -> dict[str, Any] | None:
     """The backend's class and options, or None if another interpreter could not find the one or read the other."""
     kind = type(backend)
     own = {field.name for field in dataclasses.fields(Backend)}

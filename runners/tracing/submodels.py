@@ -10,14 +10,11 @@ import numpy as np
 from onnx import ModelProto, TypeProto, ValueInfoProto, helper
 
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.large_constants import constant_of, literal
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, Fact
+from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, TensorInfo
 from onnxchain.loaders.graph.analysis.value_info import forget_shapes
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.ir.export import export_node
-from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
+from onnxchain.loaders.graph.ir.core import Node, Tensor, literal, stored_or_default_value
 from onnxchain.runners.inputs.feeds import Feed, feed_shapes
 from onnxchain.runners.random_ops import seeded
 from onnxchain.runners.side import Side
@@ -42,8 +39,8 @@ class Cutter:
         self.feed = feed
         self._seed = seed
         self.main = self.side.graph.index.main
-        needed = set(sorted_nodes(self.main, filter(None, (tensor.producer for tensor in self.main.outputs))))
-        self.nodes = [node for node in sorted_nodes(self.main) if node in needed and literal(node) is None]
+        needed = set(self.main.sorted_nodes(filter(None, (tensor.producer for tensor in self.main.outputs))))
+        self.nodes = [node for node in self.main.sorted_nodes() if node in needed and literal(node) is None]
         """Those that an output depends on, in running order. A Constant node counts as a weight."""
         self._readers: dict[Tensor, list[Node]] = {}
         for node in self.nodes:
@@ -51,12 +48,12 @@ class Cutter:
                 self._readers.setdefault(tensor, []).append(node)
         self._facts = _facts(self.side.graph, feed)
 
-    def fact(self, tensor: Tensor) -> Fact:
+    def fact(self, tensor: Tensor) -> TensorInfo:
         """What is known of a tensor before the run."""
         return self._facts.get(tensor.name, UNKNOWN)
 
     def is_constant(self, tensor: Tensor) -> bool:
-        return tensor.name not in self.feed and (tensor.is_stored or constant_of(tensor) is not None)
+        return tensor.name not in self.feed and (tensor.is_stored or stored_or_default_value(tensor) is not None)
 
     def results(self, nodes: Iterable[Node]) -> list[Tensor]:
         """All that some nodes make and that anything needs."""
@@ -122,7 +119,7 @@ class Cutter:
                         feed[tensor.name] = given
         names = {tensor: renamed.get(tensor, tensor.name) for tensor in outputs}
         for node in nodes:
-            model.graph.node.append(export_node(node))
+            model.graph.node.append(node.to_proto())
             model.graph.node[-1].output[:] = [renamed.get(tensor, tensor.name) for tensor in node.outputs]
             if node.domain:  # the types of what custom ops make have no other source
                 inner = (t for t in node.outputs if t not in names and self.fact(t).is_typed)
@@ -170,16 +167,16 @@ class Cutter:
 def _add_constant(model: ModelProto, tensor: Tensor) -> None:
     if tensor.sparse is not None:
         model.graph.sparse_initializer.append(tensor.sparse)
-    elif (message := constant_of(tensor)) is not None:
+    elif (message := stored_or_default_value(tensor)) is not None:
         model.graph.initializer.append(message)
         model.graph.initializer[-1].name = tensor.name
 
 
-def _facts(graph: Graph, feed: Feed) -> dict[str, Fact]:
+def _facts(graph: Graph, feed: Feed) -> dict[str, TensorInfo]:
     sized, shapes = graph.copy(), feed_shapes(feed)
-    forget_shapes(sized)
+    forget_shapes(sized.index)
     for port in sized.index.main.input_ports:
         if port.tensor.name in shapes and port.info.type.HasField("tensor_type"):
             protos.set_shape(port.info, shapes[port.tensor.name])
-    analysis = Analysis(sized)
+    analysis = Analysis(sized.index)
     return {name: analysis[tensor].without_value() for name, tensor in sized.index.main.tensors.items()}

@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from onnxchain.errors import BackendError, InputError
-from onnxchain.loaders.graph.analysis.large_constants import constant_of
 from onnxchain.loaders.graph.dtypes import raw_bytes
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_or_default_value
 from onnxchain.loaders.graph.weights.file_ranges import ScratchFile, Span
 from onnxchain.runners.isolation.process import WorkerLostError
 from onnxchain.runners.tracing.submodels import Cutter
@@ -59,7 +58,7 @@ class Trace:
             return value
         if self._base is not None:
             return self._base[tensor]
-        if tensor.name not in self.cutter.feed and (message := constant_of(tensor)) is not None:
+        if tensor.name not in self.cutter.feed and (message := stored_or_default_value(tensor)) is not None:
             return self.cutter.side.graph.weights.read(message)
         return self.cutter.feed.get(tensor.name)
 

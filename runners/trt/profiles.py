@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from onnxchain.errors import BackendError, InputError, nearest
+from onnxchain.errors import BackendError, InputError, did_you_mean
 from onnxchain.runners.inputs.feeds import Feed, fits
 
 _log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class Profile(dict[str, ShapeRange]):
         profile, inputs = builder.create_optimization_profile(), _inputs(network)
         for name, shapes in self.items():
             if name not in inputs:  # TensorRT would ignore it
-                raise InputError(f"the profile names {name!r}, which is no input.{nearest(name, inputs)}")
+                raise InputError(f"the profile names {name!r}, which is no input.{did_you_mean(name, inputs)}")
             tensor = inputs[name]
             if tensor.is_shape_tensor:
                 profile.set_shape_input(tensor.name, *map(list, shapes))

@@ -19,7 +19,7 @@ from onnxchain import (
     diff,
     locate,
 )
-from onnxchain.comparators.locate.search import Study
+from onnxchain.comparators.locate.search import CulpritSearch
 from onnxchain.errors import BackendError
 from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.tracing.submodels import Cutter
@@ -237,7 +237,7 @@ def test_trouble_in_locating_leaves_the_verdict(monkeypatch):
     def fail(*arguments):
         raise MemoryError("no room")
 
-    monkeypatch.setattr(Study, "find", fail)
+    monkeypatch.setattr(CulpritSearch, "find", fail)
     result = locate(DEMO, Spoil(DEMO))
     assert (result.verdict, result.warnings) == (Verdict.MISMATCH, ("could not name the node at fault: no room",))
 

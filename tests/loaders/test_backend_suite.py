@@ -63,7 +63,7 @@ def test_inferred_shapes_are_those_of_the_results(dynamic, least):
             for axis, dim in enumerate(info.type.tensor_type.shape.dim):
                 sizes[f"n{axis}"], dim.dim_param = feed[info.name].shape[axis], f"n{axis}"
         graph = Graph.from_onnx(model)
-        analysis = Analysis(graph)
+        analysis = Analysis(graph.index)
         is_complete = True
         for tensor, value in zip(graph.index.main.outputs, data_of(case)[1], strict=True):
             if (shape := analysis[tensor].shape) is None:

@@ -11,7 +11,7 @@ from onnx.defs import OpSchema
 from onnxchain.errors import one_line
 from onnxchain.loaders.graph import dtypes, ort, protos
 from onnxchain.loaders.graph.analysis.numpy_kernels import KERNELS
-from onnxchain.loaders.graph.analysis.tensor_info import Call, Fact, NotKnownError
+from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir.core import Tensor
 
@@ -20,18 +20,18 @@ class NotComputedError(Exception):
     """A node with constant inputs could not be computed. The message says why."""
 
 
-def compute(call: Call, schema: OpSchema) -> list[Array]:
+def compute(ctx: NodeContext, schema: OpSchema) -> list[Array]:
     """The node's outputs, less those left out, as its opset defines them."""
-    if kernel := KERNELS.get(call.node.op):
+    if kernel := KERNELS.get(ctx.node.op):
         try:
             with np.errstate(all="ignore"):
-                return [np.asarray(kernel(call), object if call.node.op == "Gather" and _holds_text(call) else None)]
+                return [np.asarray(kernel(ctx), object if ctx.node.op == "Gather" and _holds_text(ctx) else None)]
         except NotKnownError:
             pass
         except (ArithmeticError, IndexError, MemoryError, TypeError, ValueError) as error:
             raise NotComputedError(one_line(error)) from error
     try:
-        return _by_backend(call, schema)
+        return _by_backend(ctx, schema)
     except Exception as error:
         raise NotComputedError(ort.explain(error)) from error
 
@@ -45,31 +45,31 @@ class UnroundedHalves:
     def forget(self, tensor: Tensor) -> None:
         self._values.pop(tensor, None)
 
-    def compute(self, call: Call, schema: OpSchema) -> list[Array]:
-        inputs = list(call.inputs)
-        for position, tensor in enumerate(call.node.inputs):
+    def compute(self, ctx: NodeContext, schema: OpSchema) -> list[Array]:
+        inputs = list(ctx.inputs)
+        for position, tensor in enumerate(ctx.node.inputs):
             if inputs[position].dtype == TensorProto.FLOAT16:
-                inputs[position] = Fact.of(self._values.get(tensor, call.value(position)).astype(np.float32))
-        call = replace(call, inputs=inputs)
-        results = [call.value(0)] if call.node.op == "Cast" else compute(call, schema)
-        self._values.update(zip(filter(None, call.node.outputs), results, strict=True))
+                inputs[position] = TensorInfo.of(self._values.get(tensor, ctx.value(position)).astype(np.float32))
+        ctx = replace(ctx, inputs=inputs)
+        results = [ctx.value(0)] if ctx.node.op == "Cast" else compute(ctx, schema)
+        self._values.update(zip(filter(None, ctx.node.outputs), results, strict=True))
         with np.errstate(over="ignore"):
             return [result.astype(np.float16) for result in results]
 
 
-def _holds_text(call: Call) -> bool:
-    return call.value(0).dtype == object
+def _holds_text(ctx: NodeContext) -> bool:
+    return ctx.value(0).dtype == object
 
 
-def anonymous(call: Call) -> NodeProto:
+def anonymous(ctx: NodeContext) -> NodeProto:
     """The node with its tensors named by position: `i0`, `i1`, `o0`."""
-    proto = protos.clone(call.node.proto)
+    proto = protos.clone(ctx.node.proto)
     proto.ClearField("name")
     proto.ClearField("doc_string")
     proto.ClearField("metadata_props")
-    proto.domain = call.node.domain
-    proto.input[:] = [f"i{position}" if tensor else "" for position, tensor in enumerate(call.node.inputs)]
-    proto.output[:] = [f"o{position}" if tensor else "" for position, tensor in enumerate(call.node.outputs)]
+    proto.domain = ctx.node.domain
+    proto.input[:] = [f"i{position}" if tensor else "" for position, tensor in enumerate(ctx.node.inputs)]
+    proto.output[:] = [f"o{position}" if tensor else "" for position, tensor in enumerate(ctx.node.outputs)]
     return proto
 
 
@@ -79,15 +79,15 @@ def lone_node_model(node: NodeProto, opsets: dict[str, int]) -> ModelProto:
     return ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid(*item) for item in opsets.items()])
 
 
-def _by_backend(call: Call, schema: OpSchema) -> list[Array]:
+def _by_backend(ctx: NodeContext, schema: OpSchema) -> list[Array]:
     # The oldest opset with this same definition, since a model may be newer than the backend.
-    version = max(schema.since_version, min(call.opset, 7)) if not schema.domain else schema.since_version
-    model = lone_node_model(anonymous(call), {"": 17, schema.domain: version})
+    version = max(schema.since_version, min(ctx.opset, 7)) if not schema.domain else schema.since_version
+    model = lone_node_model(anonymous(ctx), {"": 17, schema.domain: version})
     feed = {}
     for position, name in enumerate(model.graph.node[0].input):
         if not name:
             continue
-        value = call.value(position)
+        value = ctx.value(position)
         if value.dtype == object:
             model.graph.initializer.append(numpy_helper.from_array(value, name))
         else:

@@ -7,58 +7,65 @@ from collections.abc import Callable, Sequence
 from onnx import TensorProto, helper
 
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols
-from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, Call, Fact, normal_axis
+from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, TensorInfo, normal_axis
 from onnxchain.loaders.graph.ir.core import Scope
 
-Walk = Callable[[Scope, Sequence[Fact]], list[Fact]]
+Walk = Callable[[Scope, Sequence[TensorInfo]], list[TensorInfo]]
 """Analyses a subgraph, given what is known of its inputs, and returns what is known of its outputs."""
 
 _DEEPEST_RETRY = 3  # each level of nested loops multiplies the work
 
 
-def infer_control_flow(call: Call, walk: Walk) -> list[Fact]:
-    op = call.node.op
+def infer_control_flow(ctx: NodeContext, walk: Walk) -> list[TensorInfo]:
+    op = ctx.node.op
     if op == "If":
-        return _if(call, walk)
+        return _if(ctx, walk)
     if op == "Loop":
-        return _loop(call, walk)
-    if op == "Scan" and call.opset >= 9:
-        return _scan(call, walk)
-    results = [walk(scope, [UNKNOWN] * len(scope.input_ports)) for scope in call.node.subgraphs]
+        return _loop(ctx, walk)
+    if op == "Scan" and ctx.opset >= 9:
+        return _scan(ctx, walk)
+    results = [walk(scope, [UNKNOWN] * len(scope.input_ports)) for scope in ctx.node.subgraphs]
     if op == "Scan":
         return [fact.type_alone() for fact in results[0]]
     if op == "SequenceMap" and all(fact.dtype for fact in results[0]):
-        return [Fact(container=helper.make_sequence_type_proto(fact.type_alone().to_type())) for fact in results[0]]
-    return [UNKNOWN] * len(call.node.outputs)
+        return [
+            TensorInfo(container=helper.make_sequence_type_proto(fact.type_alone().to_type())) for fact in results[0]
+        ]
+    return [UNKNOWN] * len(ctx.node.outputs)
 
 
-def taken_branch(condition: Fact) -> str | None:
+def taken_branch(condition: TensorInfo) -> str | None:
     """The attribute that holds the branch which an If is sure to take."""
     if not condition.constant or condition.value is None or condition.value.size != 1:
         return None
     return "then_branch" if condition.value.item() else "else_branch"
 
 
-def _if(call: Call, walk: Walk) -> list[Fact]:
-    results = {scope.attribute: walk(scope, []) for scope in call.node.subgraphs}
-    if branch := taken_branch(call.inputs[0]):
+def _if(ctx: NodeContext, walk: Walk) -> list[TensorInfo]:
+    results = {scope.attribute: walk(scope, []) for scope in ctx.node.subgraphs}
+    if branch := taken_branch(ctx.inputs[0]):
         return [fact.without_value() if fact.value is None else fact for fact in results[branch]]
     first, second = results.values()
-    return [_either(call.symbols, a, b) for a, b in zip(first, second, strict=True)]
+    return [_either(ctx.symbols, a, b) for a, b in zip(first, second, strict=True)]
 
 
-def _either(symbols: Symbols, a: Fact, b: Fact) -> Fact:
+def _either(symbols: Symbols, a: TensorInfo, b: TensorInfo) -> TensorInfo:
     """What holds for a tensor that is one of two."""
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return (a if a.is_typed else b).type_alone()
-    return Fact(
+    return TensorInfo(
         a.dtype or b.dtype, tuple(m if m == n else symbols.fresh() for m, n in zip(a.shape, b.shape, strict=True))
     )
 
 
 def _iterate(
-    call: Call, walk: Walk, body: Scope, before: list[Fact], state: list[Fact], after: list[Fact]
-) -> list[Fact]:
+    ctx: NodeContext,
+    walk: Walk,
+    body: Scope,
+    before: list[TensorInfo],
+    state: list[TensorInfo],
+    after: list[TensorInfo],
+) -> list[TensorInfo]:
     """The body's outputs, under assumptions about the state that hold in every iteration. It updates `state`.
 
     The first guess is that the state keeps its shape. What the body then changes is given up.
@@ -75,11 +82,11 @@ def _iterate(
             if new.shape is None or len(new.shape) != len(old.shape):
                 state[position], settled = old.type_alone(), False
             elif any(m != n and m not in loose for m, n in zip(old.shape, new.shape, strict=True)):
-                state[position], settled = _either(call.symbols, old, new), False
+                state[position], settled = _either(ctx.symbols, old, new), False
                 loose |= set(state[position].shape or ()) - set(old.shape)
         if settled:
             return results
-    state[:] = map(Fact.type_alone, state)
+    state[:] = map(TensorInfo.type_alone, state)
     return walk(body, before + state + after)
 
 
@@ -87,38 +94,38 @@ def _depth(scope: Scope) -> int:
     return 0 if scope.parent is None else 1 + _depth(scope.parent)
 
 
-def _loop(call: Call, walk: Walk) -> list[Fact]:
-    body, state = call.node.subgraphs[0], call.inputs[2:]
+def _loop(ctx: NodeContext, walk: Walk) -> list[TensorInfo]:
+    body, state = ctx.node.subgraphs[0], ctx.inputs[2:]
     # ONNX Runtime makes the counter a list of one where the body declares it so.
     is_scalar = not body.input_ports[0].info.type.tensor_type.shape.dim
-    before = [Fact(TensorProto.INT64, () if is_scalar else None), Fact(TensorProto.BOOL)]
-    results = _iterate(call, walk, body, before, state, [])
-    count = call.symbols.fresh()
-    return _final(call, state) + [_stacked(fact, 0, count) for fact in results[1 + len(state) :]]
+    before = [TensorInfo(TensorProto.INT64, () if is_scalar else None), TensorInfo(TensorProto.BOOL)]
+    results = _iterate(ctx, walk, body, before, state, [])
+    count = ctx.symbols.fresh()
+    return _final(ctx, state) + [_stacked(fact, 0, count) for fact in results[1 + len(state) :]]
 
 
-def _final(call: Call, state: list[Fact]) -> list[Fact]:
+def _final(ctx: NodeContext, state: list[TensorInfo]) -> list[TensorInfo]:
     """The state after the last iteration, where a size that changed on the way equals no size of the body."""
-    first = 2 if call.node.op == "Loop" else 0
-    return [_either(call.symbols, inside, initial) for inside, initial in zip(state, call.inputs[first:], strict=False)]
+    first = 2 if ctx.node.op == "Loop" else 0
+    return [_either(ctx.symbols, inside, initial) for inside, initial in zip(state, ctx.inputs[first:], strict=False)]
 
 
-def _scan(call: Call, walk: Walk) -> list[Fact]:
-    node, scanned = call.node, call.node.attribute("num_scan_inputs")
-    state, rows = call.inputs[:-scanned], []
-    count: Dim = call.symbols.fresh()
-    for fact, axis in zip(call.inputs[-scanned:], node.attribute("scan_input_axes", [0] * scanned), strict=True):
+def _scan(ctx: NodeContext, walk: Walk) -> list[TensorInfo]:
+    node, scanned = ctx.node, ctx.node.attribute("num_scan_inputs")
+    state, rows = ctx.inputs[:-scanned], []
+    count: Dim = ctx.symbols.fresh()
+    for fact, axis in zip(ctx.inputs[-scanned:], node.attribute("scan_input_axes", [0] * scanned), strict=True):
         sizes = None if fact.shape is None else list(fact.shape)
         if sizes is not None:
             count = sizes.pop(axis)
-        rows.append(Fact(fact.dtype, None if sizes is None else tuple(sizes)))
-    results = _iterate(call, walk, node.subgraphs[0], [], state, rows)[len(state) :]
+        rows.append(TensorInfo(fact.dtype, None if sizes is None else tuple(sizes)))
+    results = _iterate(ctx, walk, node.subgraphs[0], [], state, rows)[len(state) :]
     axes = node.attribute("scan_output_axes", [0] * len(results))
-    return _final(call, state) + [_stacked(fact, axis, count) for fact, axis in zip(results, axes, strict=True)]
+    return _final(ctx, state) + [_stacked(fact, axis, count) for fact, axis in zip(results, axes, strict=True)]
 
 
-def _stacked(fact: Fact, axis: int, count: Dim) -> Fact:
+def _stacked(fact: TensorInfo, axis: int, count: Dim) -> TensorInfo:
     if fact.shape is None:
-        return Fact(fact.dtype)
+        return TensorInfo(fact.dtype)
     axis = normal_axis(axis, len(fact.shape) + 1)
-    return Fact(fact.dtype, (*fact.shape[:axis], count, *fact.shape[axis:]))
+    return TensorInfo(fact.dtype, (*fact.shape[:axis], count, *fact.shape[axis:]))

@@ -5,35 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
 from onnxchain.loaders.graph.weights.store import WeightStore
-
-_LITERAL_TYPES = {"value_float": TensorProto.FLOAT, "value_int": TensorProto.INT64, "value_string": TensorProto.STRING}
-
-
-def literal(node: Node) -> TensorProto | None:
-    """The tensor that a Constant node holds, unless it is sparse."""
-    if node.op != "Constant" or len(node.proto.attribute) != 1:
-        return None
-    attribute = node.proto.attribute[0]
-    if attribute.name == "value":
-        return attribute.t
-    dtype, value = _LITERAL_TYPES.get(attribute.name.removesuffix("s")), helper.get_attribute_value(attribute)
-    if dtype is None:
-        return None
-    is_list = isinstance(value, list)
-    return helper.make_tensor("", dtype, [len(value)] if is_list else [], value if is_list else [value])
-
-
-def stored_value(tensor: Tensor) -> TensorProto | None:
-    """The message that holds a tensor's fixed value, as an initializer or in a Constant node."""
-    if tensor.producer is not None:
-        return literal(tensor.producer)
-    return None if tensor.is_fed else tensor.initializer
 
 
 class LargeConstants:
@@ -72,8 +49,3 @@ class LargeConstants:
         found = self._done.get(tensor) or stored_value(tensor)
         assert found is not None, f"{tensor} is not constant"
         return protos.clone(found)
-
-
-def constant_of(tensor: Tensor) -> TensorProto | None:
-    """The stored value of a tensor, also if that is only an input's default."""
-    return stored_value(tensor) if tensor.initializer is None else tensor.initializer

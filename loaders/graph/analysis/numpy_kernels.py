@@ -14,82 +14,82 @@ import numpy as np
 from onnx import numpy_helper
 
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.tensor_info import Call, NotKnownError, normal_axis
+from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, normal_axis
 from onnxchain.loaders.graph.dtypes import Array
 
-Kernel = Callable[[Call], Any]
+Kernel = Callable[[NodeContext], Any]
 
 
-def _data(call: Call, position: int = 0) -> Array:
+def _data(ctx: NodeContext, position: int = 0) -> Array:
     """An input that is only moved about, so that its elements may be symbols."""
-    value = call.inputs[position].value
+    value = ctx.inputs[position].value
     if value is None:
         raise NotKnownError
     return value
 
 
-def _reshape(call: Call) -> Array:
-    data, sizes = _data(call), call.ints(1, "shape")
+def _reshape(ctx: NodeContext) -> Array:
+    data, sizes = _data(ctx), ctx.ints(1, "shape")
     if min(sizes, default=0) < -1:
         raise ValueError(f"{sizes} is not a shape")
-    if not call.node.attribute("allowzero"):
+    if not ctx.node.attribute("allowzero"):
         sizes = [size or data.shape[axis] for axis, size in enumerate(sizes)]
     return data.reshape(sizes)
 
 
-def _squeeze(call: Call) -> Array:
-    axes = call.ints(1, "axes")
-    if call.has(1) and not axes:
+def _squeeze(ctx: NodeContext) -> Array:
+    axes = ctx.ints(1, "axes")
+    if ctx.has(1) and not axes:
         raise NotKnownError  # backends read an empty list in two ways
-    return np.squeeze(_data(call), tuple(axes) or None)
+    return np.squeeze(_data(ctx), tuple(axes) or None)
 
 
-def _flatten(call: Call) -> Array:
-    data, axis = _data(call), call.node.attribute("axis", 1)
+def _flatten(ctx: NodeContext) -> Array:
+    data, axis = _data(ctx), ctx.node.attribute("axis", 1)
     return data.reshape(math.prod(data.shape[:axis]), math.prod(data.shape[axis:]))
 
 
-def _concat(call: Call) -> Array:
-    _require_one_type(call, 0)
-    return np.concatenate([_data(call, i) for i in range(len(call.inputs))], call.node.attribute("axis", 1))
+def _concat(ctx: NodeContext) -> Array:
+    _require_one_type(ctx, 0)
+    return np.concatenate([_data(ctx, i) for i in range(len(ctx.inputs))], ctx.node.attribute("axis", 1))
 
 
-def _slice(call: Call) -> Array:
-    data, starts, ends = _data(call), call.ints(1, "starts"), call.ints(2, "ends")
-    axes = call.ints(3, "axes") or range(len(starts))
+def _slice(ctx: NodeContext) -> Array:
+    data, starts, ends = _data(ctx), ctx.ints(1, "starts"), ctx.ints(2, "ends")
+    axes = ctx.ints(3, "axes") or range(len(starts))
     index = [slice(None)] * data.ndim
-    for axis, start, end, step in zip(axes, starts, ends, call.ints(4) or [1] * len(starts), strict=True):
+    for axis, start, end, step in zip(axes, starts, ends, ctx.ints(4) or [1] * len(starts), strict=True):
         if step < 0 and (start < -data.shape[axis] or end >= 2**31 - 1):
             raise NotKnownError  # ONNX clamps these in another way than Python
         index[normal_axis(axis, data.ndim)] = slice(start, end, step)
     return data[tuple(index)]
 
 
-def _expand(call: Call) -> Array:
-    data = _data(call)
-    return np.broadcast_to(data, np.broadcast_shapes(data.shape, tuple(call.ints(1))))
+def _expand(ctx: NodeContext) -> Array:
+    data = _data(ctx)
+    return np.broadcast_to(data, np.broadcast_shapes(data.shape, tuple(ctx.ints(1))))
 
 
-def _tile(call: Call) -> Array:
-    if call.opset < 6 or len(call.ints(1)) != _data(call).ndim:
+def _tile(ctx: NodeContext) -> Array:
+    if ctx.opset < 6 or len(ctx.ints(1)) != _data(ctx).ndim:
         raise NotKnownError
-    return np.tile(_data(call), call.ints(1))
+    return np.tile(_data(ctx), ctx.ints(1))
 
 
-def _constant_of_shape(call: Call) -> Array:
-    fill = call.node.attribute("value")
+def _constant_of_shape(ctx: NodeContext) -> Array:
+    fill = ctx.node.attribute("value")
     value = np.zeros((), np.float32) if fill is None else numpy_helper.to_array(fill).reshape(())
-    return np.broadcast_to(value, call.ints(0))
+    return np.broadcast_to(value, ctx.ints(0))
 
 
-def _range(call: Call) -> Array:
-    (start,), (limit,), (delta,) = (call.ints(position) for position in range(3))
-    return np.arange(start, limit, delta, dtype=call.value(0).dtype)
+def _range(ctx: NodeContext) -> Array:
+    (start,), (limit,), (delta,) = (ctx.ints(position) for position in range(3))
+    return np.arange(start, limit, delta, dtype=ctx.value(0).dtype)
 
 
-def _cast(call: Call) -> Array:
-    value = call.value(0)
-    to = call.node.attribute("to") if call.node.op_type == "Cast" else call.inputs[1].dtype
+def _cast(ctx: NodeContext) -> Array:
+    value = ctx.value(0)
+    to = ctx.node.attribute("to") if ctx.node.op_type == "Cast" else ctx.inputs[1].dtype
     if not isinstance(to, int) or not dtypes.is_known(to):
         raise NotKnownError
     source, target = value.dtype, dtypes.to_numpy(to)
@@ -104,18 +104,18 @@ def _cast(call: Call) -> Array:
     return value.astype(target)
 
 
-def _where(call: Call) -> Array:
-    _require_one_type(call, 1)
-    return np.where(call.value(0), _data(call, 1), _data(call, 2))
+def _where(ctx: NodeContext) -> Array:
+    _require_one_type(ctx, 1)
+    return np.where(ctx.value(0), _data(ctx, 1), _data(ctx, 2))
 
 
 def _elementwise(function: Callable[..., Any], kinds: str) -> Kernel:
-    def kernel(call: Call) -> Any:
-        values = [call.value(position) for position in range(len(call.inputs))]
+    def kernel(ctx: NodeContext) -> Any:
+        values = [ctx.value(position) for position in range(len(ctx.inputs))]
         # Before opset 7, broadcasting followed an `axis` attribute.
-        if call.node.attribute("broadcast") or not _is_native(values[0].dtype) or values[0].dtype.kind not in kinds:
+        if ctx.node.attribute("broadcast") or not _is_native(values[0].dtype) or values[0].dtype.kind not in kinds:
             raise NotKnownError
-        _require_one_type(call, 0)
+        _require_one_type(ctx, 0)
         return function(*values)
 
     return kernel
@@ -128,13 +128,13 @@ def _divide(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
-def _mod(call: Call) -> Any:
-    a, b = call.value(0), call.value(1)
+def _mod(ctx: NodeContext) -> Any:
+    a, b = ctx.value(0), ctx.value(1)
     if a.dtype.kind not in "iu":
         raise NotKnownError
-    _require_one_type(call, 0)
+    _require_one_type(ctx, 0)
     _require_divisible(a, b)
-    return np.fmod(a, b) if call.node.attribute("fmod") else np.mod(a, b)
+    return np.fmod(a, b) if ctx.node.attribute("fmod") else np.mod(a, b)
 
 
 def _require_divisible(a: Array, b: Array) -> None:
@@ -143,8 +143,8 @@ def _require_divisible(a: Array, b: Array) -> None:
         raise ZeroDivisionError("an integer division by zero, or one that overflows")
 
 
-def _require_one_type(call: Call, first: int) -> None:
-    if len({fact.dtype for fact in call.inputs[first:]}) > 1:
+def _require_one_type(ctx: NodeContext, first: int) -> None:
+    if len({fact.dtype for fact in ctx.inputs[first:]}) > 1:
         raise ValueError("its inputs differ in type")
 
 
@@ -156,14 +156,14 @@ MOVERS: dict[str, Kernel] = {
     "Concat": _concat,
     "Expand": _expand,
     "Flatten": _flatten,
-    "Gather": lambda call: np.take(_data(call), call.value(1), call.node.attribute("axis", 0)),
+    "Gather": lambda ctx: np.take(_data(ctx), ctx.value(1), ctx.node.attribute("axis", 0)),
     "Identity": _data,
     "Reshape": _reshape,
     "Slice": _slice,
     "Squeeze": _squeeze,
     "Tile": _tile,
-    "Transpose": lambda call: np.transpose(_data(call), call.node.attribute("perm")),
-    "Unsqueeze": lambda call: np.expand_dims(_data(call), tuple(call.ints(1, "axes"))),
+    "Transpose": lambda ctx: np.transpose(_data(ctx), ctx.node.attribute("perm")),
+    "Unsqueeze": lambda ctx: np.expand_dims(_data(ctx), tuple(ctx.ints(1, "axes"))),
     "Where": _where,
 }
 """Kernels that only pick and arrange elements, and so work on symbols too."""

@@ -11,36 +11,36 @@ from onnx.defs import OpSchema
 from onnxchain.loaders.graph import ort, protos
 from onnxchain.loaders.graph.analysis.constant_evaluation import anonymous, lone_node_model
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim
-from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, Call, Fact
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, TensorInfo
+from onnxchain.loaders.graph.ir.core import Index
 
 _MOST_ELEMENTS = 1024
 _RUNTIME_DOMAINS = ("", "com.microsoft", "ai.onnx.ml")
 Types = dict[str, TypeProto]
 
 
-class BorrowedInference:
+class OnnxInference:
     """Asks once for each combination of op, attributes and input types."""
 
-    def __init__(self, graph: Graph, ask_runtime: bool, analyse_call: Callable[[ModelProto], Types]) -> None:
+    def __init__(self, index: Index, ask_runtime: bool, analyse_call: Callable[[ModelProto], Types]) -> None:
         """`analyse_call` finds the types of a model whose one node calls a local function."""
         self._analyse_call = analyse_call
         self._runtime_domains = _RUNTIME_DOMAINS if ask_runtime else ()
-        self._opsets = graph.opsets
-        self._functions = {(f.domain, f.name, f.overload): f for f in graph.header.functions}
+        self._opsets = protos.opsets(index.model)
+        self._functions = {(f.domain, f.name, f.overload): f for f in index.model.functions}
         self._answers: dict[Hashable, Types] = {}
 
     def defines(self, node: NodeProto) -> bool:
         """Whether the node calls one of the model's own functions."""
         return (node.domain, node.op_type, node.overload) in self._functions
 
-    def infer(self, call: Call, schema: OpSchema | None) -> list[Fact]:
-        if not all(fact.is_typed for position, fact in enumerate(call.inputs) if call.has(position)):
-            return [UNKNOWN] * len(call.node.outputs)
+    def infer(self, ctx: NodeContext, schema: OpSchema | None) -> list[TensorInfo]:
+        if not all(fact.is_typed for position, fact in enumerate(ctx.inputs) if ctx.has(position)):
+            return [UNKNOWN] * len(ctx.node.outputs)
         # Sizes are renamed in the order in which they appear, so that like layers ask the same question.
         names: dict[Dim, str] = {}
-        model = lone_node_model(anonymous(call), self._opsets)
-        for name, fact in zip(model.graph.node[0].input, call.inputs, strict=True):
+        model = lone_node_model(anonymous(ctx), self._opsets)
+        for name, fact in zip(model.graph.node[0].input, ctx.inputs, strict=True):
             if fact.constant and fact.value is not None and fact.value.size <= _MOST_ELEMENTS and fact.value.ndim <= 1:
                 model.graph.initializer.append(numpy_helper.from_array(fact.value, name))
             if name:
@@ -52,10 +52,10 @@ class BorrowedInference:
         types, sizes = self._answers[question], {name: dim for dim, name in names.items()}
 
         def symbol(name: str) -> Dim:
-            return sizes[name] if name in sizes else call.symbols.fresh()
+            return sizes[name] if name in sizes else ctx.symbols.fresh()
 
         outputs = model.graph.node[0].output
-        return [Fact.from_type(types[name], symbol) if name in types else UNKNOWN for name in outputs]
+        return [TensorInfo.from_type(types[name], symbol) if name in types else UNKNOWN for name in outputs]
 
     def _ask(self, model: ModelProto, schema: OpSchema | None) -> Types:
         node, graph = model.graph.node[0], model.graph

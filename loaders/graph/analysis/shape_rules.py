@@ -14,9 +14,9 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, Symbols, divide_exactly, product
-from onnxchain.loaders.graph.analysis.tensor_info import Call, Fact, NotKnownError, normal_axis
+from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo, normal_axis
 
-Rule = Callable[[Call], Fact]
+Rule = Callable[[NodeContext], TensorInfo]
 OPEN_END = 2**31 - 1
 """From here on, the end of a Slice means the end of the axis."""
 
@@ -28,85 +28,87 @@ def broadcast(symbols: Symbols, shapes: Sequence[Shape]) -> Shape:
     return tuple(functools.reduce(symbols.broadcast, column) for column in columns)[::-1]
 
 
-def _like_input(call: Call, shape: Sequence[Dim]) -> Fact:
-    return Fact(call.inputs[0].dtype, tuple(shape))
+def _like_input(ctx: NodeContext, shape: Sequence[Dim]) -> TensorInfo:
+    return TensorInfo(ctx.inputs[0].dtype, tuple(shape))
 
 
-def _same(call: Call) -> Fact:
-    return call.inputs[0].without_value()
+def _same(ctx: NodeContext) -> TensorInfo:
+    return ctx.inputs[0].without_value()
 
 
 def _broadcasting(typed_like: int = 0, dtype: int = 0) -> Rule:
-    def rule(call: Call) -> Fact:
-        if call.opset < 7:
+    def rule(ctx: NodeContext) -> TensorInfo:
+        if ctx.opset < 7:
             raise NotKnownError
-        shapes = [fact.shape for fact in call.inputs if fact.shape is not None]
-        shape = broadcast(call.symbols, shapes) if len(shapes) == len(call.inputs) else None
-        return Fact(dtype or call.inputs[typed_like].dtype, shape)
+        shapes = [fact.shape for fact in ctx.inputs if fact.shape is not None]
+        shape = broadcast(ctx.symbols, shapes) if len(shapes) == len(ctx.inputs) else None
+        return TensorInfo(dtype or ctx.inputs[typed_like].dtype, shape)
 
     return rule
 
 
-def _cast(call: Call) -> Fact:
-    to = call.node.attribute("to")
+def _cast(ctx: NodeContext) -> TensorInfo:
+    to = ctx.node.attribute("to")
     if not isinstance(to, int) or not dtypes.is_known(to):
         raise NotKnownError
-    return Fact(to, call.inputs[0].shape)
+    return TensorInfo(to, ctx.inputs[0].shape)
 
 
-def _shape(call: Call) -> Fact:
-    if call.inputs[0].shape is None:
-        return Fact(TensorProto.INT64, (call.symbols.fresh(),))
-    return Fact(TensorProto.INT64, (len(call.shape(0)[call.node.attribute("start", 0) : call.node.attribute("end")]),))
+def _shape(ctx: NodeContext) -> TensorInfo:
+    if ctx.inputs[0].shape is None:
+        return TensorInfo(TensorProto.INT64, (ctx.symbols.fresh(),))
+    return TensorInfo(
+        TensorProto.INT64, (len(ctx.shape(0)[ctx.node.attribute("start", 0) : ctx.node.attribute("end")]),)
+    )
 
 
-def _target(call: Call, position: int) -> list[Dim]:
+def _target(ctx: NodeContext, position: int) -> list[Dim]:
     """A list of sizes given as an input, with symbols for those that are not known."""
-    fact = call.inputs[position]
+    fact = ctx.inputs[position]
     if (elements := fact.elements) is not None:
         return elements
     if (shape := fact.static_shape) is None or len(shape) != 1 or shape[0] > 64:
         raise NotKnownError
-    return [call.symbols.derived((fact, i), signed=True) for i in range(shape[0])]
+    return [ctx.symbols.derived((fact, i), signed=True) for i in range(shape[0])]
 
 
-def _sizes(call: Call, position: int) -> Shape:
+def _sizes(ctx: NodeContext, position: int) -> Shape:
     """The like, for an op that fails on a negative size."""
-    sizes = _target(call, position)
+    sizes = _target(ctx, position)
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ValueError(f"{sizes} is not a shape")
-    return tuple(size if call.symbols.is_size(size) else call.symbols.derived(("size", size)) for size in sizes)
+    return tuple(size if ctx.symbols.is_size(size) else ctx.symbols.derived(("size", size)) for size in sizes)
 
 
-def _reshape(call: Call) -> Fact:
-    if not call.has(1):
+def _reshape(ctx: NodeContext) -> TensorInfo:
+    if not ctx.has(1):
         raise NotKnownError
-    source, copies_zero = call.inputs[0].shape, not call.node.attribute("allowzero")
+    source, copies_zero = ctx.inputs[0].shape, not ctx.node.attribute("allowzero")
     sizes: list[Dim | None] = []
-    for axis, size in enumerate(_target(call, 1)):
+    for axis, size in enumerate(_target(ctx, 1)):
         if size == 0 and copies_zero:
             sizes.append(None if source is None else source[axis])
         else:
             # A computed size that comes to zero would mean the input's size instead.
             is_literal = not copies_zero or (source is not None and axis >= len(source))
-            is_sure = call.symbols.is_size(size) and (is_literal or call.symbols.is_positive(size, source or ()))
+            is_sure = ctx.symbols.is_size(size) and (is_literal or ctx.symbols.is_positive(size, source or ()))
             sizes.append(size if is_sure else None)
     if source is not None and sizes.count(None) == 1:
         total, rest = product(source), product(size for size in sizes if size is not None)
         missing = divide_exactly(total, rest)
-        sizes[sizes.index(None)] = call.symbols.derived(("/", total, rest)) if missing is None else missing
-    return _like_input(call, [call.symbols.fresh() if size is None else size for size in sizes])
+        sizes[sizes.index(None)] = ctx.symbols.derived(("/", total, rest)) if missing is None else missing
+    return _like_input(ctx, [ctx.symbols.fresh() if size is None else size for size in sizes])
 
 
-def _constant_of_shape(call: Call) -> Fact:
-    fill = call.node.attribute("value")
-    return Fact(TensorProto.FLOAT if fill is None else fill.data_type, _sizes(call, 0))
+def _constant_of_shape(ctx: NodeContext) -> TensorInfo:
+    fill = ctx.node.attribute("value")
+    return TensorInfo(TensorProto.FLOAT if fill is None else fill.data_type, _sizes(ctx, 0))
 
 
-def _range(call: Call) -> Fact:
-    (start,), (limit,), (step,) = call.dims(0), call.dims(1), call.ints(2)
-    span = call.symbols.maximum(limit - start if step > 0 else start - limit, 0)
-    return _like_input(call, [_steps_in(call.symbols, span, abs(step))])
+def _range(ctx: NodeContext) -> TensorInfo:
+    (start,), (limit,), (step,) = ctx.dims(0), ctx.dims(1), ctx.ints(2)
+    span = ctx.symbols.maximum(limit - start if step > 0 else start - limit, 0)
+    return _like_input(ctx, [_steps_in(ctx.symbols, span, abs(step))])
 
 
 def _steps_in(symbols: Symbols, span: Dim, step: int) -> Dim:
@@ -114,93 +116,93 @@ def _steps_in(symbols: Symbols, span: Dim, step: int) -> Dim:
     return symbols.divide(span + step - 1, step) if exact is None else exact
 
 
-def _concat(call: Call) -> Fact:
-    shapes = [call.shape(position) for position in range(len(call.inputs))]
-    axis = normal_axis(call.node.attribute("axis", 1), len(shapes[0]))
+def _concat(ctx: NodeContext) -> TensorInfo:
+    shapes = [ctx.shape(position) for position in range(len(ctx.inputs))]
+    axis = normal_axis(ctx.node.attribute("axis", 1), len(shapes[0]))
     # ONNX Runtime lets an empty input have any other sizes.
     shapes = [shape for shape in shapes if shape[axis] != 0] or shapes
     sizes = [next((s for s in column if isinstance(s, int)), column[0]) for column in zip(*shapes, strict=True)]
     sizes[axis] = sum(shape[axis] for shape in shapes)
-    return _like_input(call, sizes)
+    return _like_input(ctx, sizes)
 
 
-def _gather(call: Call) -> Fact:
-    shape = call.shape(0)
-    axis = normal_axis(call.node.attribute("axis", 0), len(shape))
-    return _like_input(call, shape[:axis] + call.shape(1) + shape[axis + 1 :])
+def _gather(ctx: NodeContext) -> TensorInfo:
+    shape = ctx.shape(0)
+    axis = normal_axis(ctx.node.attribute("axis", 0), len(shape))
+    return _like_input(ctx, shape[:axis] + ctx.shape(1) + shape[axis + 1 :])
 
 
-def _unsqueeze(call: Call) -> Fact:
-    sizes, axes = list(call.shape(0)), call.ints(1, "axes")
+def _unsqueeze(ctx: NodeContext) -> TensorInfo:
+    sizes, axes = list(ctx.shape(0)), ctx.ints(1, "axes")
     for axis in sorted(normal_axis(axis, len(sizes) + len(axes)) for axis in axes):
         sizes.insert(axis, 1)
-    return _like_input(call, sizes)
+    return _like_input(ctx, sizes)
 
 
-def _squeeze(call: Call) -> Fact:
-    shape = call.shape(0)
-    if axes := {normal_axis(axis, len(shape)) for axis in call.ints(1, "axes")}:
-        return _like_input(call, [size for axis, size in enumerate(shape) if axis not in axes])
-    if call.has(1) or call.inputs[0].static_shape is None:
-        return Fact(call.inputs[0].dtype)  # any dynamic size may turn out to be 1
-    return _like_input(call, [size for size in shape if size != 1])
+def _squeeze(ctx: NodeContext) -> TensorInfo:
+    shape = ctx.shape(0)
+    if axes := {normal_axis(axis, len(shape)) for axis in ctx.ints(1, "axes")}:
+        return _like_input(ctx, [size for axis, size in enumerate(shape) if axis not in axes])
+    if ctx.has(1) or ctx.inputs[0].static_shape is None:
+        return TensorInfo(ctx.inputs[0].dtype)  # any dynamic size may turn out to be 1
+    return _like_input(ctx, [size for size in shape if size != 1])
 
 
-def _transpose(call: Call) -> Fact:
-    shape = call.shape(0)
-    order = call.node.attribute("perm") or range(len(shape))[::-1]
+def _transpose(ctx: NodeContext) -> TensorInfo:
+    shape = ctx.shape(0)
+    order = ctx.node.attribute("perm") or range(len(shape))[::-1]
     if sorted(order) != list(range(len(shape))):
         raise ValueError(f"{order} is not an order of {len(shape)} axes")
-    return _like_input(call, [shape[axis] for axis in order])
+    return _like_input(ctx, [shape[axis] for axis in order])
 
 
-def _flatten(call: Call) -> Fact:
-    shape, axis = call.shape(0), call.node.attribute("axis", 1)
-    return _like_input(call, [product(shape[:axis]), product(shape[axis:])])
+def _flatten(ctx: NodeContext) -> TensorInfo:
+    shape, axis = ctx.shape(0), ctx.node.attribute("axis", 1)
+    return _like_input(ctx, [product(shape[:axis]), product(shape[axis:])])
 
 
-def _matmul(call: Call) -> Fact:
-    a, b = call.shape(0), call.shape(1)
-    batch = broadcast(call.symbols, [a[:-2], b[:-2]])
-    return _like_input(call, batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
+def _matmul(ctx: NodeContext) -> TensorInfo:
+    a, b = ctx.shape(0), ctx.shape(1)
+    batch = broadcast(ctx.symbols, [a[:-2], b[:-2]])
+    return _like_input(ctx, batch + a[-2:-1] + (b[-1:] if len(b) > 1 else ()))
 
 
-def _einsum(call: Call) -> Fact:
+def _einsum(ctx: NodeContext) -> TensorInfo:
     """Backends broadcast a size of 1 along any letter, where ONNX takes the first size that it meets."""
-    terms, arrow, result = call.node.attribute("equation").replace(" ", "").replace("...", ".").partition("->")
+    terms, arrow, result = ctx.node.attribute("equation").replace(" ", "").replace("...", ".").partition("->")
     sizes: dict[str, list[Shape]] = {".": [()]}
     for position, term in enumerate(terms.split(",")):
-        rest = call.shape(position)
+        rest = ctx.shape(position)
         for place, letter in enumerate(term):
             count = len(rest) - (len(term) - place - 1) if letter == "." else 1
             sizes.setdefault(letter, []).append(rest[:count])
             rest = rest[count:]
     letters = result if arrow else [".", *sorted(c for c in sizes if c != "." and len(sizes[c]) == 1)]
-    return _like_input(call, [size for letter in letters for size in broadcast(call.symbols, sizes.get(letter, []))])
+    return _like_input(ctx, [size for letter in letters for size in broadcast(ctx.symbols, sizes.get(letter, []))])
 
 
-def _tile(call: Call) -> Fact:
-    if call.opset < 6:
+def _tile(ctx: NodeContext) -> TensorInfo:
+    if ctx.opset < 6:
         raise NotKnownError
-    return _like_input(call, [size * count for size, count in zip(call.shape(0), _sizes(call, 1), strict=True)])
+    return _like_input(ctx, [size * count for size, count in zip(ctx.shape(0), _sizes(ctx, 1), strict=True)])
 
 
-def _pad(call: Call) -> Fact:
-    sizes, pads = list(call.shape(0)), _target(call, 1) if call.has(1) else call.dims(1, "pads")
-    axes = call.ints(3) or range(len(sizes))
+def _pad(ctx: NodeContext) -> TensorInfo:
+    sizes, pads = list(ctx.shape(0)), _target(ctx, 1) if ctx.has(1) else ctx.dims(1, "pads")
+    axes = ctx.ints(3) or range(len(sizes))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         sizes[axis] = sizes[axis] + before + after
-    return _like_input(call, sizes)
+    return _like_input(ctx, sizes)
 
 
-def _slice(call: Call) -> Fact:
-    sizes = list(call.shape(0))
-    call.note_sizes(sizes)
-    starts, ends = (_target(call, i) if call.has(i) else call.dims(i, name) for i, name in ((1, "starts"), (2, "ends")))
-    axes, steps = call.ints(3, "axes") or range(len(starts)), call.ints(4) or [1] * len(starts)
+def _slice(ctx: NodeContext) -> TensorInfo:
+    sizes = list(ctx.shape(0))
+    ctx.note_sizes(sizes)
+    starts, ends = (_target(ctx, i) if ctx.has(i) else ctx.dims(i, name) for i, name in ((1, "starts"), (2, "ends")))
+    axes, steps = ctx.ints(3, "axes") or range(len(starts)), ctx.ints(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        sizes[axis] = _slice_length(call.symbols, sizes[axis], start, end, step)
-    return _like_input(call, sizes)
+        sizes[axis] = _slice_length(ctx.symbols, sizes[axis], start, end, step)
+    return _like_input(ctx, sizes)
 
 
 def _slice_length(symbols: Symbols, size: Dim, start: Dim, end: Dim, step: int) -> Dim:
@@ -236,7 +238,7 @@ RULES: dict[str, Rule] = {
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Einsum": _einsum,
-    "Expand": lambda call: _like_input(call, broadcast(call.symbols, [call.shape(0), _sizes(call, 1)])),
+    "Expand": lambda ctx: _like_input(ctx, broadcast(ctx.symbols, [ctx.shape(0), _sizes(ctx, 1)])),
     "Flatten": _flatten,
     "Gather": _gather,
     "MatMul": _matmul,

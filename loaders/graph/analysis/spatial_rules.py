@@ -10,16 +10,16 @@ from collections.abc import Callable
 import numpy as np
 
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape
-from onnxchain.loaders.graph.analysis.tensor_info import Call, NotKnownError
+from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError
 
-Correction = Callable[[Call, Shape], Shape]
+Correction = Callable[[NodeContext, Shape], Shape]
 
 
-def _windows(call: Call, inferred: Shape) -> Shape:
+def _windows(ctx: NodeContext, inferred: Shape) -> Shape:
     """For convolutions and pools."""
-    node, sizes = call.node, call.shape(0)[2:]
+    node, sizes = ctx.node, ctx.shape(0)[2:]
     rank = len(sizes)
-    kernel = node.attribute("kernel_shape") or call.shape(3 if node.op_type == "QLinearConv" else 1)[2:]
+    kernel = node.attribute("kernel_shape") or ctx.shape(3 if node.op_type == "QLinearConv" else 1)[2:]
     strides, dilations = node.attribute("strides", [1] * rank), node.attribute("dilations", [1] * rank)
     padding, pads = node.attribute("auto_pad", "NOTSET"), node.attribute("pads", [0] * 2 * rank)
     result = list(inferred[:2])
@@ -29,24 +29,24 @@ def _windows(call: Call, inferred: Shape) -> Shape:
         count: Dim | None
         if padding.startswith("SAME"):
             is_plain = "Conv" in node.op_type or (dilations[axis] == 1 and not node.attribute("ceil_mode"))
-            count = call.symbols.divide(size + stride - 1, stride) if is_plain else None
+            count = ctx.symbols.divide(size + stride - 1, stride) if is_plain else None
         elif isinstance(room, int) and room < 0:
             count = None
         elif not node.attribute("ceil_mode") or stride == 1:
-            count = call.symbols.divide(room, stride) + 1
+            count = ctx.symbols.divide(room, stride) + 1
         elif isinstance(room, int) and isinstance(size, int) and -(-room // stride) * stride < size + pads[axis]:
             count = -(-room // stride) + 1
         else:
             count = None  # opsets and backends differ on a last window that starts in the padding
-        result.append(call.symbols.fresh() if count is None else count)
+        result.append(ctx.symbols.fresh() if count is None else count)
     return tuple(result)
 
 
-def _transposed(call: Call, inferred: Shape) -> Shape:
-    node, sizes = call.node, call.shape(0)[2:]
+def _transposed(ctx: NodeContext, inferred: Shape) -> Shape:
+    node, sizes = ctx.node, ctx.shape(0)[2:]
     if node.attribute("output_shape") or node.attribute("auto_pad", "NOTSET").startswith("SAME"):
-        return inferred[:2] + tuple(call.symbols.fresh() for _ in sizes)
-    rank, kernel = len(sizes), call.shape(1)[2:]
+        return inferred[:2] + tuple(ctx.symbols.fresh() for _ in sizes)
+    rank, kernel = len(sizes), ctx.shape(1)[2:]
     strides, dilations = node.attribute("strides", [1] * rank), node.attribute("dilations", [1] * rank)
     pads, extra = node.attribute("pads", [0] * 2 * rank), node.attribute("output_padding", [0] * rank)
     return inferred[:2] + tuple(
@@ -55,16 +55,16 @@ def _transposed(call: Call, inferred: Shape) -> Shape:
     )
 
 
-def _resized(call: Call, inferred: Shape) -> Shape:
-    node, sizes = call.node, list(call.shape(0))
+def _resized(ctx: NodeContext, inferred: Shape) -> Shape:
+    node, sizes = ctx.node, list(ctx.shape(0))
     axes = node.attribute("axes") or range(len(sizes))
-    if call.has(3) and call.inputs[3].shape != (0,):
+    if ctx.has(3) and ctx.inputs[3].shape != (0,):
         keeps_ratio = node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch"
-        for axis, size in zip(axes, call.dims(3), strict=True):
-            sizes[axis] = call.symbols.fresh() if keeps_ratio else size
+        for axis, size in zip(axes, ctx.dims(3), strict=True):
+            sizes[axis] = ctx.symbols.fresh() if keeps_ratio else size
         return tuple(sizes)
-    position = 1 if call.opset < 11 else 2
-    scales = call.value(position).tolist() if call.has(position) else node.attribute("scales")
+    position = 1 if ctx.opset < 11 else 2
+    scales = ctx.value(position).tolist() if ctx.has(position) else node.attribute("scales")
     if scales is None:
         raise NotKnownError
     crops = node.attribute("coordinate_transformation_mode") == "tf_crop_and_resize"
@@ -75,18 +75,18 @@ def _resized(call: Call, inferred: Shape) -> Shape:
         elif not crops and isinstance(size, int) and int(np.float32(size) * np.float32(scale)) == int(size * scale):
             sizes[axis] = int(size * scale)
         else:
-            sizes[axis] = call.symbols.fresh()
+            sizes[axis] = ctx.symbols.fresh()
     return tuple(sizes)
 
 
-def _counted_in_floats(call: Call, inferred: Shape) -> Shape:
+def _counted_in_floats(ctx: NodeContext, inferred: Shape) -> Shape:
     """A Range of floats, whose length depends on how the backend rounds."""
-    return (call.symbols.fresh(),)
+    return (ctx.symbols.fresh(),)
 
 
-def _non_zero(call: Call, inferred: Shape) -> Shape:
+def _non_zero(ctx: NodeContext, inferred: Shape) -> Shape:
     """For a scalar, backends differ on the number of rows."""
-    return inferred if inferred[0] != 0 else (call.symbols.fresh(), *inferred[1:])
+    return inferred if inferred[0] != 0 else (ctx.symbols.fresh(), *inferred[1:])
 
 
 CORRECTIONS: dict[str, Correction] = {

@@ -71,6 +71,13 @@ def symbols_in(dim: Dim) -> set[Dim]:
     return {symbol_named(name) for names in terms_of(dim) for name in names}
 
 
+def contradicts(declared: int | str | None, inferred: Dim, free: set[Dim]) -> bool:
+    """Whether a declared size is another number than was inferred, or fixes a size that depends on a `free` one."""
+    if not isinstance(declared, int):
+        return False
+    return declared != inferred if isinstance(inferred, int) else not free.isdisjoint(symbols_in(inferred))
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:
@@ -155,9 +162,6 @@ class Symbols:
     def note_input(self, size: Dim) -> Dim:
         self._inputs.add(size)
         return size
-
-    def is_input(self, size: Dim) -> bool:
-        return size in self._inputs
 
     def is_positive(self, dim: Dim, shape: Iterable[Dim]) -> bool:
         """Whether a size is sure to be above zero as long as no input is empty, nor a tensor of the given shape."""

@@ -16,7 +16,7 @@ from onnxchain.loaders.graph.protos import without_shapes
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Fact:
+class TensorInfo:
     """What holds for a tensor on every input that the model runs on."""
 
     dtype: int = 0
@@ -30,11 +30,11 @@ class Fact:
     """The type of a sequence, map or optional."""
 
     @classmethod
-    def of(cls, value: Array) -> Fact:
+    def of(cls, value: Array) -> TensorInfo:
         return cls(dtypes.from_numpy(value.dtype), value.shape, value, constant=True)
 
     @classmethod
-    def from_type(cls, proto: TypeProto, symbol: Callable[[str], Dim]) -> Fact:
+    def from_type(cls, proto: TypeProto, symbol: Callable[[str], Dim]) -> TensorInfo:
         """`symbol` gives the size that a name stands for. The name is empty where there is none."""
         kind = proto.WhichOneof("value")
         if kind != "tensor_type":
@@ -64,11 +64,13 @@ class Fact:
                         proto.tensor_type.shape.dim.add(dim_param=name(dim))
         return proto
 
-    def without_value(self) -> Fact:
-        return Fact(self.dtype, self.shape, container=self.container)
+    def without_value(self) -> TensorInfo:
+        return TensorInfo(self.dtype, self.shape, container=self.container)
 
-    def type_alone(self) -> Fact:
-        return Fact(self.dtype) if self.container is None else Fact(container=without_shapes(self.container))
+    def type_alone(self) -> TensorInfo:
+        return (
+            TensorInfo(self.dtype) if self.container is None else TensorInfo(container=without_shapes(self.container))
+        )
 
     @property
     def is_typed(self) -> bool:
@@ -93,7 +95,7 @@ class Fact:
         return cast("list[Dim]", self.value.ravel().tolist())
 
 
-UNKNOWN = Fact()
+UNKNOWN = TensorInfo()
 
 
 class NotKnownError(Exception):
@@ -101,11 +103,11 @@ class NotKnownError(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
+class NodeContext:
     """A node with what is known of its inputs. Asking for what is not known raises `NotKnownError`."""
 
     node: Node
-    inputs: list[Fact]
+    inputs: list[TensorInfo]
     opset: int
     symbols: Symbols
 

@@ -9,18 +9,16 @@ from onnx import TypeProto, ValueInfoProto
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis.shape_comparison import are_shapes_compatible
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
-from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Expression, symbols_in
-from onnxchain.loaders.graph.analysis.tensor_info import Fact
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, contradicts, symbols_in
+from onnxchain.loaders.graph.analysis.tensor_info import TensorInfo
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Port, Tensor
-from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
+from onnxchain.loaders.graph.ir.core import Index, Port, Tensor
 
 DESCRIPTIVE = Assumptions(names_are_sizes=True, declared_shapes=True)
 """For describing a model, where nothing is built into it."""
 
 
-def describe(tensor: Tensor, fact: Fact) -> ValueInfoProto:
+def make_value_info(tensor: Tensor, fact: TensorInfo) -> ValueInfoProto:
     """A declaration of the tensor with the type that was found. The rest of an old declaration is kept."""
     old = tensor.scope.declared(tensor)
     info = ValueInfoProto(name=tensor.name) if old is None else protos.clone(old)
@@ -31,69 +29,49 @@ def describe(tensor: Tensor, fact: Fact) -> ValueInfoProto:
     return info
 
 
-def output_ports(graph: Graph, tensors: Sequence[Tensor]) -> list[Port]:
+def output_ports(index: Index, tensors: Sequence[Tensor]) -> list[Port]:
     """Ports for tensors of the main graph. Those that are outputs already keep their declarations."""
-    ports = {port.tensor: port for port in graph.index.main.output_ports}
+    ports = {port.tensor: port for port in index.main.output_ports}
     if new := [tensor for tensor in tensors if tensor not in ports]:
-        analysis = Analysis(graph, DESCRIPTIVE)
-        ports |= {tensor: Port(tensor, describe(tensor, analysis[tensor])) for tensor in new}
+        analysis = Analysis(index, DESCRIPTIVE)
+        ports |= {tensor: Port(tensor, make_value_info(tensor, analysis[tensor])) for tensor in new}
     return [ports[tensor] for tensor in tensors]
-
-
-def drop_stale_shapes(analysis: Analysis) -> int:
-    """Remove each `value_info` that the inputs prove wrong, lest a backend build on it. Returns their number."""
-    main = analysis.graph.index.main
-    free = free_sizes(analysis)
-    stated = ((scope, tensor, info) for scope in main.walk() for tensor, info in scope.value_info.items())
-    stale = [(scope, t) for scope, t, info in stated if t.is_defined and has_stale_shape(info, analysis[t], free)]
-    for scope, tensor in stale:
-        del scope.value_info[tensor]
-        scope.index.edited = True
-    return len(stale)
-
-
-def has_stale_shape(info: ValueInfoProto, fact: Fact, free: set[Dim]) -> bool:
-    """Whether a declaration states another rank or size than was found, or fixes one that the caller chooses."""
-    declared, found = protos.declared_shape(info), fact.shape
-    if declared is None or found is None:
-        return False
-    return len(declared) != len(found) or any(_contradicts(*pair, free) for pair in zip(declared, found, strict=True))
 
 
 def declare_all(analysis: Analysis) -> list[Tensor]:
     """State what was found of every computed tensor. Returns those of the main graph whose shape is unknown."""
-    main, unknown = analysis.graph.index.main, []
-    free = free_sizes(analysis)
+    main, unknown = analysis.index.main, []
+    free = analysis.free_sizes
     for scope in main.walk():
-        for tensor in (tensor for node in sorted_nodes(scope) for tensor in node.outputs if tensor):
+        for tensor in (tensor for node in scope.sorted_nodes() for tensor in node.outputs if tensor):
             fact = analysis[tensor]
             if fact.is_typed and not tensor.is_output:
-                edits.describe(tensor, describe(tensor, fact))
+                edits.set_value_info(tensor, make_value_info(tensor, fact))
             if scope is main and fact.shape is None and fact.container is None:
                 unknown.append(tensor)
         for port in scope.output_ports:
             _complete(port.info, analysis[port.tensor], free)
-            edits.describe(port.tensor, None)
+            edits.set_value_info(port.tensor, None)
     return unknown
 
 
-def refresh_outputs(graph: Graph) -> None:
+def refresh_outputs(index: Index) -> None:
     """Bring the outputs' declarations in line with inputs that have changed."""
-    analysis = Analysis(graph, Assumptions(names_are_sizes=True))
-    for port in graph.index.main.output_ports:
+    analysis = Analysis(index, Assumptions(names_are_sizes=True))
+    for port in index.main.output_ports:
         fact, declared = analysis[port.tensor], protos.declared_shape(port.info)
         if fact.shape is None and declared is not None:
             protos.set_shape(port.info, [None] * len(declared))
         elif fact.dtype:
-            port.info.type.CopyFrom(describe(port.tensor, fact).type)
+            port.info.type.CopyFrom(make_value_info(port.tensor, fact).type)
 
 
-def forget_shapes(graph: Graph, types_too: bool = False) -> None:
+def forget_shapes(index: Index, types_too: bool = False) -> None:
     """Drop the sizes that are stated inside a model. The types of what custom ops make have no other source."""
-    for scope in graph.index.main.walk():
+    for scope in index.main.walk():
         for tensor, info in list(scope.value_info.items()):
             if tensor.is_stored or (types_too and tensor.producer is not None and not tensor.producer.domain):
-                edits.describe(tensor, None)
+                edits.set_value_info(tensor, None)
             else:
                 info.type.CopyFrom(protos.without_shapes(info.type))
         if scope.owner is not None:
@@ -104,7 +82,7 @@ def forget_shapes(graph: Graph, types_too: bool = False) -> None:
                     protos.set_shape(port.info, [None] * len(shape))
 
 
-def _complete(info: ValueInfoProto, fact: Fact, free: set[Dim]) -> None:
+def _complete(info: ValueInfoProto, fact: TensorInfo, free: set[Dim]) -> None:
     """Fill in an output's declaration. What it says already stands, unless it is stale."""
     declared = protos.declared_shape(info)
     if not fact.is_typed or (fact.shape is None and info.HasField("type")):
@@ -114,52 +92,69 @@ def _complete(info: ValueInfoProto, fact: Fact, free: set[Dim]) -> None:
         return
     sizes = (
         (dim if isinstance(dim, int) else str(dim))
-        if stated is None or isinstance(dim, int) or _contradicts(stated, dim, free)
+        if stated is None or isinstance(dim, int) or contradicts(stated, dim, free)
         else stated
         for stated, dim in zip(declared, fact.shape, strict=True)
     )
     protos.set_shape(info, list(sizes))
 
 
-def free_sizes(analysis: Analysis) -> set[Dim]:
-    """The sizes that the caller chooses."""
-    inputs = analysis.graph.index.main.inputs
-    return {dim for tensor in inputs for dim in analysis[tensor].shape or () if isinstance(dim, Expression)}
+def reconcile_declarations(analysis: Analysis, outputs: bool = False) -> int:
+    """Drop each `value_info` that the analysis proves wrong, and return their number.
+
+    A backend refuses a model that declares a wrong type, and may plan its memory by a wrong shape. With `outputs`,
+    wrong declarations of graph outputs are corrected too.
+    """
+    checker, dropped = DeclarationChecker(analysis), 0
+    for scope in analysis.index.main.walk():
+        for port in scope.output_ports if outputs else ():
+            if checker.is_stale(port.info, port.tensor):
+                port.info = _corrected(port.tensor, port.info, analysis[port.tensor])
+        for tensor, info in list(scope.value_info.items()):
+            if tensor.is_defined and checker.is_stale(info, tensor):
+                del scope.value_info[tensor]
+                scope.index.edited = True
+                dropped += 1
+    return dropped
 
 
-def _contradicts(stated: int | str | None, dim: Dim, free: set[Dim]) -> bool:
-    if not isinstance(stated, int) or isinstance(dim, int):
-        return isinstance(stated, int) and stated != dim
-    return not free.isdisjoint(symbols_in(dim))
+class DeclarationChecker:
+    """Decides which declared types and shapes an analysis proves wrong.
 
-
-class Audit:
-    """Goes through the declarations of a graph that was analysed with names as sizes.
-
-    A backend reuses memory between sizes of one name, so a name keeps the meaning that it has where it is first met.
+    If the analysis takes equal names for equal sizes, so does the checker. A backend reuses memory between sizes of
+    one name, so a name then keeps the meaning that it has in the first declaration that is checked.
     """
 
     def __init__(self, analysis: Analysis) -> None:
-        self._free = free_sizes(analysis)
+        self._analysis = analysis
+        self._free = analysis.free_sizes
         self._meanings: dict[str, Dim] = {str(size): size for size in self._free}
 
-    def refutes(self, info: ValueInfoProto, fact: Fact) -> bool:
-        stated, found = _unwrapped(info.type), _unwrapped(fact.to_type())
+    def is_stale(self, info: ValueInfoProto, tensor: Tensor) -> bool:
+        """Whether a declaration gives a tensor another type, rank or size than was inferred."""
+        inferred = self._analysis[tensor]
+        stated, found = _unwrapped(info.type), _unwrapped(inferred.to_type())
         if stated.HasField("sequence_type") and found.HasField("sequence_type"):
             items = [ValueInfoProto(type=kind.sequence_type.elem_type) for kind in (stated, found)]
-            return _types_differ(*(item.type for item in items)) or not are_shapes_compatible(
-                *map(protos.declared_shape, items)
-            )
-        if _types_differ(stated, found):
-            return True
-        sizes = zip(protos.declared_shape(info) or (), fact.shape or (), strict=False)
-        return has_stale_shape(info, fact, self._free) or any(
-            isinstance(name, str) and self._differ(self._meanings.setdefault(name, size), size) for name, size in sizes
-        )
+            shapes = map(protos.declared_shape, items)
+            return _types_differ(*(item.type for item in items)) or not are_shapes_compatible(*shapes)
+        return _types_differ(stated, found) or self._shapes_differ(protos.declared_shape(info), inferred.shape)
 
-    def _differ(self, a: Dim, b: Dim) -> bool:
-        """Two sizes that the analysis could not work out may well be equal."""
-        return a != b and symbols_in(a) - self._free == symbols_in(b) - self._free
+    def _shapes_differ(self, declared: Sequence[int | str | None] | None, found: Shape | None) -> bool:
+        if declared is None or found is None:
+            return False
+        if len(declared) != len(found):
+            return True
+        sizes = list(zip(declared, found, strict=True))
+        if any(contradicts(stated, size, self._free) for stated, size in sizes):
+            return True
+        names = [(name, size) for name, size in sizes if isinstance(name, str)]
+        return self._analysis.assumptions.names_are_sizes and any(self._means_other_size(*pair) for pair in names)
+
+    def _means_other_size(self, name: str, size: Dim) -> bool:
+        meaning = self._meanings.setdefault(name, size)
+        # Two sizes that the analysis could not work out may well be equal.
+        return meaning != size and symbols_in(meaning) - self._free == symbols_in(size) - self._free
 
 
 def _unwrapped(kind: TypeProto) -> TypeProto:
@@ -171,3 +166,13 @@ def _types_differ(stated: TypeProto, found: TypeProto) -> bool:
     kinds = {kind.WhichOneof("value") for kind in (stated, found)}
     elements = {kind.tensor_type.elem_type for kind in (stated, found)}
     return len(kinds - {None, "sparse_tensor_type"}) > 1 or len(elements - {0}) > 1
+
+
+def _corrected(tensor: Tensor, old: ValueInfoProto, fact: TensorInfo) -> ValueInfoProto:
+    if fact.container is not None:
+        return make_value_info(tensor, fact.type_alone())
+    if fact.shape is not None or not old.type.HasField("tensor_type"):
+        return make_value_info(tensor, fact)
+    info = protos.clone(old)
+    info.type.tensor_type.elem_type = fact.dtype
+    return info

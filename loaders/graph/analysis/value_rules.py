@@ -13,7 +13,7 @@ from onnx import TensorProto
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis.numpy_kernels import MOVERS
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, divide_exactly, product
-from onnxchain.loaders.graph.analysis.tensor_info import Call, Fact, NotKnownError
+from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.dtypes import Array
 
 MOST_ELEMENTS = 64
@@ -21,58 +21,58 @@ MOST_ELEMENTS = 64
 _SIZE_TYPES = (TensorProto.INT64, TensorProto.INT32)
 
 
-def with_value(call: Call, output: Fact) -> Fact:
+def with_value(ctx: NodeContext, output: TensorInfo) -> TensorInfo:
     """What is known of a node's only output, with its elements if they follow from sizes."""
-    rule, shape = _RULES.get(call.node.op), output.static_shape
+    rule, shape = _RULES.get(ctx.node.op), output.static_shape
     if rule is None or shape is None or math.prod(shape) > MOST_ELEMENTS or not output.dtype:
         return output
     try:
-        value = np.asarray(rule(call), object)
+        value = np.asarray(rule(ctx), object)
         if value.shape != shape:
             return output
         if all(isinstance(element, int) for element in value.flat):
-            return Fact.of(value.astype(dtypes.to_numpy(output.dtype)))
+            return TensorInfo.of(value.astype(dtypes.to_numpy(output.dtype)))
     except (NotKnownError, ArithmeticError, IndexError, TypeError, ValueError):
         return output
     return replace(output, value=value) if output.dtype in _SIZE_TYPES else output
 
 
-def _operand(call: Call, position: int) -> Array:
-    fact = call.inputs[position]
+def _operand(ctx: NodeContext, position: int) -> Array:
+    fact = ctx.inputs[position]
     if fact.value is None or fact.dtype not in _SIZE_TYPES:
         raise NotKnownError
     return fact.value.astype(object)
 
 
-def _shape(call: Call) -> Any:
-    sizes = call.shape(0)[call.node.attribute("start", 0) : call.node.attribute("end")]
-    call.note_sizes(sizes)
+def _shape(ctx: NodeContext) -> Any:
+    sizes = ctx.shape(0)[ctx.node.attribute("start", 0) : ctx.node.attribute("end")]
+    ctx.note_sizes(sizes)
     return sizes
 
 
-def _concat(call: Call) -> Any:
+def _concat(ctx: NodeContext) -> Any:
     """A list in which only some parts are known still tells those parts."""
-    if all(fact.value is None for fact in call.inputs) or call.inputs[0].dtype not in _SIZE_TYPES:
+    if all(fact.value is None for fact in ctx.inputs) or ctx.inputs[0].dtype not in _SIZE_TYPES:
         raise NotKnownError
     parts = []
-    for fact in call.inputs:
+    for fact in ctx.inputs:
         if fact.value is not None:
             parts.append(fact.value.astype(object))
         elif (shape := fact.static_shape) is not None:
-            unknowns = [call.symbols.derived((fact, i), signed=True) for i in range(math.prod(shape))]
+            unknowns = [ctx.symbols.derived((fact, i), signed=True) for i in range(math.prod(shape))]
             parts.append(np.array(unknowns, object).reshape(shape))
         else:
             raise NotKnownError
-    return np.concatenate(parts, call.node.attribute("axis", 1))
+    return np.concatenate(parts, ctx.node.attribute("axis", 1))
 
 
-def _cast(call: Call) -> Any:
-    to = call.node.attribute("to") if call.node.op_type == "Cast" else call.inputs[1].dtype
+def _cast(ctx: NodeContext) -> Any:
+    to = ctx.node.attribute("to") if ctx.node.op_type == "Cast" else ctx.inputs[1].dtype
     if to not in _SIZE_TYPES:
         raise NotKnownError
     # Only a size is sure to fit: a number from a feed may wrap.
-    value = _operand(call, 0)
-    if to != call.inputs[0].dtype == TensorProto.INT64 and not all(map(_fits_32_bits(call.symbols), value.flat)):
+    value = _operand(ctx, 0)
+    if to != ctx.inputs[0].dtype == TensorProto.INT64 and not all(map(_fits_32_bits(ctx.symbols), value.flat)):
         raise NotKnownError
     return value
 
@@ -81,18 +81,18 @@ def _fits_32_bits(symbols: Symbols) -> Callable[[Dim], bool]:
     return lambda dim: -(2**31) <= dim < 2**31 if isinstance(dim, int) else symbols.is_size(dim)
 
 
-def _reduce_prod(call: Call) -> Any:
-    value = _operand(call, 0)
-    if value.ndim != 1 or call.node.attribute("noop_with_empty_axes") or call.ints(1, "axes") not in ([], [0], [-1]):
+def _reduce_prod(ctx: NodeContext) -> Any:
+    value = _operand(ctx, 0)
+    if value.ndim != 1 or ctx.node.attribute("noop_with_empty_axes") or ctx.ints(1, "axes") not in ([], [0], [-1]):
         raise NotKnownError
-    return [product(value)] if call.node.attribute("keepdims", 1) else product(value)
+    return [product(value)] if ctx.node.attribute("keepdims", 1) else product(value)
 
 
-def _binary(function: Callable[[Symbols, Dim, Dim], Dim]) -> Callable[[Call], Any]:
-    def rule(call: Call) -> Any:
-        if len(call.inputs) != 2 or call.node.attribute("broadcast"):
+def _binary(function: Callable[[Symbols, Dim, Dim], Dim]) -> Callable[[NodeContext], Any]:
+    def rule(ctx: NodeContext) -> Any:
+        if len(ctx.inputs) != 2 or ctx.node.attribute("broadcast"):
             raise NotKnownError
-        return np.frompyfunc(lambda a, b: function(call.symbols, a, b), 2, 1)(_operand(call, 0), _operand(call, 1))
+        return np.frompyfunc(lambda a, b: function(ctx.symbols, a, b), 2, 1)(_operand(ctx, 0), _operand(ctx, 1))
 
     return rule
 
@@ -122,7 +122,7 @@ def _remainder(symbols: Symbols, a: Dim, b: Dim) -> Dim:
     return a % b if isinstance(a, int) and isinstance(b, int) else symbols.derived(("%", a, b))
 
 
-_RULES: dict[str, Callable[[Call], Any]] = MOVERS | {
+_RULES: dict[str, Callable[[NodeContext], Any]] = MOVERS | {
     "Add": _binary(lambda _, a, b: a + b),
     "Cast": _cast,
     "CastLike": _cast,
@@ -137,9 +137,9 @@ _RULES: dict[str, Callable[[Call], Any]] = MOVERS | {
     "Min": _binary(Symbols.minimum),
     "Mod": _binary(_remainder),
     "Mul": _binary(lambda _, a, b: a * b),
-    "Neg": lambda call: -_operand(call, 0),
+    "Neg": lambda ctx: -_operand(ctx, 0),
     "ReduceProd": _reduce_prod,
     "Shape": _shape,
-    "Size": lambda call: product(call.shape(0)),
+    "Size": lambda ctx: product(ctx.shape(0)),
     "Sub": _binary(lambda _, a, b: a - b),
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
-from onnxchain.errors import InputError, nearest, one_line
+from onnxchain.errors import InputError, did_you_mean, one_line
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.graph import Graph, Origin
 from onnxchain.loaders.graph.io import wire_format
@@ -78,7 +78,7 @@ def require_file(path: Path) -> None:
         raise InputError(f"{path} is a folder, not a file.")
     if not path.is_file():
         siblings = (other.name for other in path.parent.glob("*") if other.suffix == path.suffix)
-        hint = nearest(path.name, siblings)
+        hint = did_you_mean(path.name, siblings)
         raise InputError(f"{path}: no such file.{hint if 'mean' in hint else ''}")
 
 

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
-from onnx import AttributeProto, TensorProto, helper
+from onnx import AttributeProto, NodeProto, TensorProto, helper
 from onnx.defs import OpSchema
 
 from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.weights.store import WeightStore, text_of
-
-if TYPE_CHECKING:
-    from onnxchain.loaders.graph.ir.core import Node
 
 _NUMBER_TYPES: dict[int, type] = {
     AttributeProto.FLOAT: np.float64,
@@ -25,11 +22,28 @@ _NUMBER_TYPES: dict[int, type] = {
 }
 
 
+_LITERAL_TYPES = {"value_float": TensorProto.FLOAT, "value_int": TensorProto.INT64, "value_string": TensorProto.STRING}
+
+
+class AttributeOwner(Protocol):
+    """What `Attributes` needs from a node."""
+
+    proto: NodeProto
+
+    @property
+    def schema(self) -> OpSchema | None: ...
+
+    def to_proto(self) -> NodeProto: ...
+
+    def mark_edited(self) -> None: ...
+
+
 class Attributes(MutableMapping[str, Any]):
     """A node's attributes as Python values. Changing this changes the node."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: AttributeOwner, weights: WeightStore) -> None:
         self._node = node
+        self._weights = weights
 
     def __iter__(self) -> Iterator[str]:
         return iter([attribute.name for attribute in self._node.proto.attribute])
@@ -44,14 +58,12 @@ class Attributes(MutableMapping[str, Any]):
         return repr(dict(self))
 
     def __getitem__(self, name: str) -> Any:
-        from onnxchain.loaders.graph.ir.export import export_node
-
         position = self._position(name)
-        return decode(export_node(self._node).attribute[position], self._node.scope.index.weights)
+        return decode(self._node.to_proto().attribute[position], self._weights)
 
     def __setitem__(self, name: str, value: Any) -> None:
         node = self._node
-        attribute = encode(name, value, node.scope.index.weights, declared_type(schema_for(node), name))
+        attribute = encode(name, value, self._weights, declared_type(node.schema, name))
         self._prepare(name, attribute)
         if name in self:
             node.proto.attribute[self._position(name)].CopyFrom(attribute)
@@ -69,20 +81,12 @@ class Attributes(MutableMapping[str, Any]):
         return list(self).index(name)
 
     def _prepare(self, name: str, new: AttributeProto | None = None) -> None:
-        if any(scope.attribute == name for scope in self._node.subgraphs) or (
-            new and (new.HasField("g") or new.graphs)
-        ):
+        holds_subgraph = any(attribute == name for attribute, _ in protos.subgraphs(self._node.proto))
+        if holds_subgraph or (new and (new.HasField("g") or new.graphs)):
             raise InputError(
                 f"cannot change the subgraph {name!r} of {self._node}. Edit its nodes, or make a new node."
             )
-        self._node.scope.index.edited = True
-
-
-def schema_for(node: Node) -> OpSchema | None:
-    """The definition of a node's op at its model's opset, or None for a custom op."""
-    from onnxchain.loaders.graph.ir.schemas import find_schema  # which imports the index, as that imports this
-
-    return find_schema(node.op_type, node.scope.index.opset(node.domain), node.domain)
+        self._node.mark_edited()
 
 
 def declared_type(schema: OpSchema | None, name: str) -> int | None:
@@ -136,3 +140,14 @@ def as_array(value: Any) -> Array:
     """A value as an array that ONNX can hold. Text is kept as objects, so that no trailing NUL is lost."""
     array = np.asarray(value)
     return np.array(value, dtype=object) if array.dtype.kind in "SU" else array
+
+
+def constant_value(attribute: AttributeProto) -> TensorProto | None:
+    """The tensor that the one attribute of a Constant node stands for, or None if it is sparse."""
+    if attribute.name == "value":
+        return attribute.t
+    dtype, value = _LITERAL_TYPES.get(attribute.name.removesuffix("s")), helper.get_attribute_value(attribute)
+    if dtype is None:
+        return None
+    is_list = isinstance(value, list)
+    return helper.make_tensor("", dtype, [len(value)] if is_list else [], value if is_list else [value])

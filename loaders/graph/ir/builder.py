@@ -1,129 +1,96 @@
-"""Building the index of a model."""
+"""Building the index of a model: linking every node to the tensors that it reads and defines."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
-from onnx import ModelProto
+from onnx import ModelProto, NodeProto
 
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.ir.core import Node, Port, Scope, Tensor
+from onnxchain.loaders.graph.ir.core import Index, Node, Port, Scope, Tensor
 from onnxchain.loaders.graph.weights.store import WeightStore
 
-if TYPE_CHECKING:
-    from onnxchain.loaders.graph.edit_session import Loan
+
+def build_index(model: ModelProto, weights: WeightStore) -> Index:
+    """Index a model. The index wraps the model's messages and does not copy them."""
+    index = Index(model, weights)
+    _populate(index.main)
+    return index
 
 
-class Index:
-    """All scopes of a model."""
+def insert_node(scope: Scope, proto: NodeProto) -> Node:
+    """Index one further node, whose inputs and outputs are given by name."""
+    node = Node(proto, scope)
+    _define_outputs(node)
+    _link_inputs(node)
+    return node
 
-    def __init__(self, model: ModelProto, weights: WeightStore | None = None) -> None:
-        self.model = model
-        self.weights = weights or WeightStore()
-        self.loan: Loan | None = None
-        """Set while a user's code may be editing the graph."""
-        self.edited = False
-        """Whether the structure differs from that of `model`."""
-        self.names: set[str] = set()
-        """Every tensor name that any scope has had."""
-        self.defined_twice: list[str] = []
-        self._node_names: set[str] = set()
-        self._suffixes: dict[str, int] = {}
-        self.main = Scope(self, model.graph)
-        self.omitted = Tensor("", self.main)
-        self._populate(self.main)
 
-    def opset(self, domain: str) -> int:
-        """The version of a domain that the model imports, or 0."""
-        names = (domain or "ai.onnx", domain)
-        return next((entry.version for entry in self.model.opset_import if entry.domain in names), 0)
+def _populate(scope: Scope) -> None:
+    _define_sources(scope)
+    # All definitions come first, because the nodes may be in any order.
+    for proto in scope.proto.node:
+        _define_outputs(Node(proto, scope))
+    for node in scope.nodes:
+        _link_inputs(node)
+    for info in scope.proto.output:
+        tensor = _resolve(scope, info.name)
+        tensor.output_count += 1
+        scope.output_ports.append(Port(tensor, info))
+    for info in scope.proto.value_info:
+        if described := scope.find(info.name):
+            scope.value_info[described] = info
 
-    def import_domain(self, domain: str) -> None:
-        """Import a custom domain at version 1, unless the model has it."""
-        if domain and not self.opset(domain):
-            self.model.opset_import.add(domain=domain, version=1)
 
-    def fresh_name(self, stem: str) -> str:
-        """A tensor name that no scope uses, as near to `stem` as can be."""
-        name = stem
-        while not name or name in self.names:
-            self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
-            name = f"{stem}_{self._suffixes[stem]}"
-        self.names.add(name)
-        return name
+def _define_outputs(node: Node) -> None:
+    index = node.scope.index
+    node.scope.nodes[node] = None
+    index.node_names.add(node.name)
+    for name in node.proto.output:
+        tensor = index.local(node.scope, name) if name else index.omitted
+        if name:
+            if tensor.is_defined:
+                index.defined_twice.append(name)
+            tensor.producer = node
+        node.outputs.append(tensor)
 
-    def fresh_node_name(self, stem: str) -> str:
-        while (name := self.fresh_name(stem)) in self._node_names:
-            pass
-        return name
 
-    def local(self, scope: Scope, name: str) -> Tensor:
-        """The scope's own tensor of this name, made if there is none."""
-        tensor = scope.tensors.get(name)
-        if tensor is None:
-            tensor = scope.tensors[name] = Tensor(name, scope)
-            self.names.add(name)
-        return tensor
+def _link_inputs(node: Node) -> None:
+    """Connect a node to the tensors that it reads, and index its subgraphs."""
+    index = node.scope.index
+    for name in node.proto.input:
+        tensor = _resolve(node.scope, name)
+        node.inputs.append(tensor)
+        if name:
+            tensor.readers[node] = None
+    for attribute, graph in protos.subgraphs(node.proto):
+        node.subgraphs.append(Scope(index, graph, node, attribute))
+        _populate(node.subgraphs[-1])
+    if index.observer is not None:
+        index.observer.node_changed(node)
 
-    def resolve(self, scope: Scope, name: str) -> Tensor:
-        """The tensor that a name means in a scope. An unknown name gets an undefined tensor in the main graph."""
-        return (scope.find(name) or self.local(self.main, name)) if name else self.omitted
 
-    def define_outputs(self, node: Node) -> None:
-        """Enter a node, and the tensors that it makes, into its scope."""
-        node.scope.nodes[node] = None
-        self._node_names.add(node.name)
-        if self.loan is not None:
-            self.loan.enter(node)
-        for name in node.proto.output:
-            tensor = self.local(node.scope, name) if name else self.omitted
-            if name:
-                if tensor.is_defined:
-                    self.defined_twice.append(name)
-                tensor.producer = node
-            node.outputs.append(tensor)
+def _resolve(scope: Scope, name: str) -> Tensor:
+    """The tensor that a name refers to in a scope. An unknown name gets an undefined tensor in the main graph."""
+    index = scope.index
+    return (scope.find(name) or index.local(index.main, name)) if name else index.omitted
 
-    def link_inputs(self, node: Node) -> None:
-        """Connect a node to what it reads, and index its subgraphs."""
-        for name in node.proto.input:
-            tensor = self.resolve(node.scope, name)
-            node.inputs.append(tensor)
-            if name:
-                tensor.readers[node] = None
-        for attribute, graph in protos.subgraphs(node.proto):
-            node.subgraphs.append(Scope(self, graph, node, attribute))
-            self._populate(node.subgraphs[-1])
 
-    def _populate(self, scope: Scope) -> None:
-        self._define_sources(scope)
-        # All definitions come first, because the nodes may be in any order.
-        for proto in scope.proto.node:
-            self.define_outputs(Node(proto, scope))
-        for node in scope.nodes:
-            self.link_inputs(node)
-        for info in scope.proto.output:
-            tensor = self.resolve(scope, info.name)
-            tensor.output_count += 1
-            scope.output_ports.append(Port(tensor, info))
-        for info in scope.proto.value_info:
-            if described := scope.find(info.name):
-                scope.value_info[described] = info
+def _define_sources(scope: Scope) -> None:
+    """Define the scope's inputs and initializers."""
+    for info in scope.proto.input:
+        tensor = scope.index.local(scope, info.name)
+        if tensor.is_input:
+            scope.index.defined_twice.append(info.name)
+        tensor.is_input = True
+        scope.input_ports.append(Port(tensor, info))
+    for initializer in scope.proto.initializer:
+        _define_stored(scope, initializer.name).initializer = initializer
+    for sparse in scope.proto.sparse_initializer:
+        _define_stored(scope, sparse.values.name).sparse = sparse
 
-    def _define_sources(self, scope: Scope) -> None:
-        for info in scope.proto.input:
-            tensor = self.local(scope, info.name)
-            if tensor.is_input:
-                self.defined_twice.append(info.name)
-            tensor.is_input = True
-            scope.input_ports.append(Port(tensor, info))
-        for initializer in scope.proto.initializer:
-            self._define_stored(scope, initializer.name).initializer = initializer
-        for sparse in scope.proto.sparse_initializer:
-            self._define_stored(scope, sparse.values.name).sparse = sparse
 
-    def _define_stored(self, scope: Scope, name: str) -> Tensor:
-        tensor = self.local(scope, name)
-        if tensor.is_stored:
-            self.defined_twice.append(name)
-        scope.stored[tensor] = None
-        return tensor
+def _define_stored(scope: Scope, name: str) -> Tensor:
+    tensor = scope.index.local(scope, name)
+    if tensor.is_stored:
+        scope.index.defined_twice.append(name)
+    scope.stored[tensor] = None
+    return tensor

@@ -1,29 +1,34 @@
-"""What the index is made of: tensors that know their producer and readers, in scopes that know their parent.
+"""Tensors, nodes, scopes and the index that holds them. They all refer to each other, so they share a module.
 
-Nodes and ports wrap the model's own messages, so that whatever a step does not touch survives. Change the
-structure through `editing` alone, which keeps the links right.
+A tensor knows its producer and its readers, and a scope (a graph or subgraph) knows its parent. Nodes and ports wrap
+the model's own protobuf messages, so whatever a step does not touch is preserved. Change the structure only through
+the `edits` module, which keeps the links consistent.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from onnx import (
     AttributeProto,
     GraphProto,
+    ModelProto,
     NodeProto,
     SparseTensorProto,
     TensorProto,
     ValueInfoProto,
     helper,
 )
+from onnx.defs import OpSchema
 
-from onnxchain.loaders.graph.ir.attributes import Attributes
-
-if TYPE_CHECKING:
-    from onnxchain.loaders.graph.ir.builder import Index
+from onnxchain.errors import InputError
+from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph.ir.attributes import Attributes, constant_value
+from onnxchain.loaders.graph.ir.schemas import find_schema
+from onnxchain.loaders.graph.ir.topological_sort import topological_sort
+from onnxchain.loaders.graph.weights.store import WeightStore
 
 
 class Tensor:
@@ -72,9 +77,11 @@ class Tensor:
 
     def get_tensor_value(self, as_list: bool = True) -> Any:
         """The value of a constant: a Python scalar or nested lists, or with `as_list=False` an array."""
-        from onnxchain.loaders.graph.members import tensor_value
-
-        return tensor_value(self, as_list)
+        stored = stored_value(self)
+        if stored is None:
+            raise InputError(f"tensor {self.name!r} is not a dense constant, so it has no value to read.")
+        value = self.scope.index.weights.read(stored)
+        return value.tolist() if as_list else value
 
 
 class Node:
@@ -103,8 +110,8 @@ class Node:
     @name.setter
     def name(self, name: str) -> None:
         self.proto.name = name
-        if loan := self.scope.index.loan:
-            loan.enter(self)
+        if observer := self.scope.index.observer:
+            observer.node_changed(self)
 
     @property
     def op_type(self) -> str:
@@ -112,8 +119,9 @@ class Node:
 
     @op_type.setter
     def op_type(self, op_type: str) -> None:
-        self.proto.op_type, self.scope.index.edited = op_type, True
+        self.proto.op_type = op_type
         self._read_op()
+        self.mark_edited()
 
     @property
     def domain(self) -> str:
@@ -122,8 +130,9 @@ class Node:
 
     @domain.setter
     def domain(self, domain: str) -> None:
-        self.proto.domain, self.scope.index.edited = domain, True
+        self.proto.domain = domain
         self._read_op()
+        self.mark_edited()
         self.scope.index.import_domain(self._domain)
 
     def _read_op(self) -> None:
@@ -135,7 +144,7 @@ class Node:
     @property
     def attrs(self) -> MutableMapping[str, Any]:
         """The attributes as Python values, with strings decoded and tensors as arrays. They can be changed."""
-        return Attributes(self)
+        return Attributes(self, self.scope.index.weights)
 
     @property
     def data_format(self) -> str | None:
@@ -151,13 +160,37 @@ class Node:
 
     def get_onnx_attrs(self) -> dict[str, AttributeProto]:
         """Copies of the attributes that a standard op's schema knows, or of all that a custom op has."""
-        from onnxchain.loaders.graph.members import known_attributes
-
-        return known_attributes(self)
+        schema, holder = self.schema, ModelProto()
+        copies = holder.graph.node.add().attribute
+        copies.extend(a for a in self.to_proto().attribute if schema is None or a.name in schema.attributes)
+        for tensor, _ in protos.all_tensors(holder):
+            self.scope.index.weights.fill(tensor)
+        return {attribute.name: attribute for attribute in copies}
 
     def get_tensor_value(self, as_list: bool = True) -> Any:
         """The value of a Constant node."""
         return self.outputs[0].get_tensor_value(as_list)
+
+    @property
+    def schema(self) -> OpSchema | None:
+        """The definition of the op at the model's opset, or None for a custom op."""
+        return find_schema(self._op_type, self.scope.index.opset(self._domain), self._domain)
+
+    def to_proto(self) -> NodeProto:
+        """The node's message, with its subgraphs as they are now. For a node without subgraphs it is not a copy."""
+        if not self.subgraphs:
+            return self.proto
+        proto = protos.clone(self.proto)
+        for scope, (_, graph) in zip(self.subgraphs, protos.subgraphs(proto), strict=True):
+            scope.write_to(graph)
+        return proto
+
+    def mark_edited(self) -> None:
+        """Record that the node's op, attributes, inputs or outputs have changed."""
+        index = self.scope.index
+        index.edited = True
+        if index.observer is not None:
+            index.observer.node_changed(self)
 
     @property
     def is_present(self) -> bool:
@@ -239,6 +272,37 @@ class Scope:
             for scope in node.subgraphs:
                 yield from scope.walk()
 
+    def sorted_nodes(self, wanted: Iterable[Node] | None = None) -> list[Node]:
+        """The scope's nodes in topological order, or only the `wanted` ones and those that they depend on."""
+
+        def producers(node: Node) -> Iterator[Node]:
+            return (t.producer for t in node.dependencies() if t.producer is not None and t.scope is self)
+
+        return topological_sort(self.nodes if wanted is None else wanted, producers)
+
+    def running_order(self) -> Iterator[Node]:
+        """All nodes in topological order, with those of each subgraph just before the node that holds it."""
+        for node in self.sorted_nodes():
+            for inner in node.subgraphs:
+                yield from inner.running_order()
+            yield node
+
+    def write_to(self, graph: GraphProto) -> None:
+        """Replace the content of a graph message by that of the scope, with the nodes in topological order."""
+
+        def named(info: ValueInfoProto, tensor: Tensor) -> ValueInfoProto:
+            info.name = tensor.name
+            return info
+
+        for field in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
+            graph.ClearField(field)
+        graph.node.extend(node.to_proto() for node in self.sorted_nodes())
+        graph.initializer.extend(tensor.initializer for tensor in self.stored if tensor.initializer is not None)
+        graph.sparse_initializer.extend(tensor.sparse for tensor in self.stored if tensor.sparse is not None)
+        graph.input.extend(named(port.info, port.tensor) for port in self.input_ports)
+        graph.output.extend(named(port.info, port.tensor) for port in self.output_ports)
+        graph.value_info.extend(named(info, tensor) for tensor, info in self.value_info.items() if tensor.is_defined)
+
     def declared(self, tensor: Tensor) -> ValueInfoProto | None:
         """What the model says of a tensor's type. Only for an input is that sure to be true."""
         if tensor.is_input or tensor.is_output:
@@ -246,3 +310,83 @@ class Scope:
                 if port.tensor is tensor and port.info.HasField("type"):
                     return port.info
         return self.value_info.get(tensor)
+
+
+class Observer(Protocol):
+    """Follows the edits of a graph."""
+
+    def node_changed(self, node: Node) -> None:
+        """Called when a node is added, renamed or edited."""
+
+
+class Index:
+    """All scopes of a model, and the names in use. `build_index` makes one."""
+
+    def __init__(self, model: ModelProto, weights: WeightStore) -> None:
+        self.model = model
+        self.weights = weights
+        self.observer: Observer | None = None
+        self.edited = False
+        """Whether the structure differs from that of `model`."""
+        self.names: set[str] = set()
+        """Every tensor name that any scope has had."""
+        self.node_names: set[str] = set()
+        self.defined_twice: list[str] = []
+        """The names of tensors that the model defines more than once."""
+        self._suffixes: dict[str, int] = {}
+        self.main = Scope(self, model.graph)
+        self.omitted = Tensor("", self.main)
+        """Stands for every optional input or output that is left out."""
+
+    def nodes(self) -> list[Node]:
+        """Every node, those of subgraphs included."""
+        return [node for scope in self.main.walk() for node in scope.nodes]
+
+    def opset(self, domain: str) -> int:
+        """The version of a domain that the model imports, or 0."""
+        return protos.opsets(self.model).get("" if domain == "ai.onnx" else domain, 0)
+
+    def import_domain(self, domain: str) -> None:
+        """Import a custom domain at version 1, unless the model has it."""
+        if domain and not self.opset(domain):
+            self.model.opset_import.add(domain=domain, version=1)
+
+    def fresh_name(self, stem: str) -> str:
+        """A tensor name that no scope uses: `stem`, with a number added if that is taken."""
+        name = stem
+        while not name or name in self.names:
+            self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
+            name = f"{stem}_{self._suffixes[stem]}"
+        self.names.add(name)
+        return name
+
+    def fresh_node_name(self, stem: str) -> str:
+        while (name := self.fresh_name(stem)) in self.node_names:
+            pass
+        return name
+
+    def local(self, scope: Scope, name: str) -> Tensor:
+        """The scope's own tensor of this name. If there is none, an undefined one is created."""
+        tensor = scope.tensors.get(name)
+        if tensor is None:
+            tensor = scope.tensors[name] = Tensor(name, scope)
+            self.names.add(name)
+        return tensor
+
+
+def literal(node: Node) -> TensorProto | None:
+    """The tensor that a Constant node holds. None for any other node, and for a sparse constant."""
+    is_constant = node.op == "Constant" and len(node.proto.attribute) == 1
+    return constant_value(node.proto.attribute[0]) if is_constant else None
+
+
+def stored_value(tensor: Tensor) -> TensorProto | None:
+    """The message that holds a tensor's fixed value, as an initializer or in a Constant node."""
+    if tensor.producer is not None:
+        return literal(tensor.producer)
+    return None if tensor.is_fed else tensor.initializer
+
+
+def stored_or_default_value(tensor: Tensor) -> TensorProto | None:
+    """Like `stored_value`, but also the default of an input."""
+    return stored_value(tensor) if tensor.initializer is None else tensor.initializer

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
-
-if TYPE_CHECKING:
-    from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.core import Index, Node, Scope, Tensor
 
 _ESCAPES = {ord("\\"): "\\\\", ord('"'): '\\"', ord("&"): "&amp;"} | dict.fromkeys([*range(32), 127], " ")
 _LONGEST = 200
 
 
-def to_dot(graph: Graph) -> str:
+def to_dot(index: Index) -> str:
     """Nodes as boxes, inputs and outputs as ovals, initializers as notes, subgraphs as frames. No weight is read."""
     drawing = _Drawing()
     lines = [
@@ -24,7 +20,7 @@ def to_dot(graph: Graph) -> str:
         '  node [shape=box, fontname="Helvetica"];',
         '  edge [fontname="Helvetica", fontsize=9];',
     ]
-    lines += drawing.scope(graph.index.main, "  ")
+    lines += drawing.scope(index.main, "  ")
     return "\n".join([*lines, *drawing.edges, "}", ""])
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from onnx import AttributeProto, NodeProto, TensorProto, ValueInfoProto, helper
+from onnx import NodeProto, TensorProto, ValueInfoProto
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.ir import attributes
-from onnxchain.loaders.graph.ir.builder import Index
-from onnxchain.loaders.graph.ir.core import Node, Port, Scope, Tensor
+from onnxchain.loaders.graph.ir.builder import insert_node
+from onnxchain.loaders.graph.ir.core import Index, Node, Port, Scope, Tensor
 from onnxchain.loaders.graph.ir.schemas import find_schema
 
 
@@ -19,27 +19,39 @@ def new_tensor(scope: Scope, stem: str) -> Tensor:
     return scope.index.local(scope, scope.index.fresh_name(stem))
 
 
-def insert_node(scope: Scope, proto: NodeProto) -> Node:
-    """Add a node whose inputs and outputs are given by name."""
-    for name in proto.output:
-        if name in scope.tensors and scope.tensors[name].is_defined:
-            raise InputError(f"the graph already has a tensor {name!r}.")
-    scope.index.edited = True
-    node = Node(proto, scope)
-    scope.index.define_outputs(node)
-    scope.index.link_inputs(node)
-    return node
-
-
 def add_node(
-    scope: Scope, op_type: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor], **attributes: Any
+    scope: Scope,
+    op_type: str,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor | str],
+    attrs: Mapping[str, Any] | None = None,
+    *,
+    name: str = "",
+    domain: str = "",
 ) -> Node:
-    """Add a standard op that defines the given tensors."""
+    """Add a node. Its outputs are tensors that nothing defines yet, or the names for new ones.
+
+    An attribute whose value is None is left out. A domain that the model does not import yet gets version 1.
+    """
+    index = scope.index
     for tensor in inputs:
         _unshadow(tensor, scope)
-    names = [tensor.name for tensor in outputs]
-    name = scope.index.fresh_node_name(f"{names[0]}/{op_type}")
-    return insert_node(scope, helper.make_node(op_type, [t.name for t in inputs], names, name, **attributes))
+    names = [output if isinstance(output, str) else output.name for output in outputs]
+    for output in names:
+        if output in scope.tensors and scope.tensors[output].is_defined:
+            raise InputError(f"the graph already has a tensor {output!r}.")
+    name = name or index.fresh_node_name(f"{names[0]}/{op_type}")
+    proto = NodeProto(op_type=op_type, name=name, input=[t.name for t in inputs], output=names, domain=domain or None)
+    if attrs:
+        schema = find_schema(op_type, index.opset(domain) or 1, domain)
+        proto.attribute.extend(
+            attributes.encode(key, value, index.weights, attributes.declared_type(schema, key))
+            for key, value in attrs.items()
+            if value is not None
+        )
+    index.edited = True
+    index.import_domain(domain)
+    return insert_node(scope, proto)
 
 
 def remove_node(node: Node) -> None:
@@ -54,7 +66,6 @@ def remove_node(node: Node) -> None:
 
 def set_input(node: Node, position: int, tensor: Tensor) -> None:
     """Make a node read another tensor."""
-    node.scope.index.edited = True
     _unshadow(tensor, node.scope)
     old, node.inputs[position] = node.inputs[position], tensor
     node.proto.input[position] = tensor.name
@@ -62,16 +73,23 @@ def set_input(node: Node, position: int, tensor: Tensor) -> None:
         old.readers.pop(node, None)
     if tensor:
         tensor.readers[node] = None
+    node.mark_edited()
+
+
+def remove_input(node: Node, position: int) -> None:
+    """Remove one input of a node. The later ones move up."""
+    set_input(node, position, node.scope.index.omitted)
+    del node.inputs[position], node.proto.input[position]
 
 
 def set_output(node: Node, position: int, tensor: Tensor) -> None:
     """Make a node define another tensor. The former one is left undefined."""
-    node.scope.index.edited = True
     node.outputs[position].producer = None
     node.outputs[position] = tensor
     node.proto.output[position] = tensor.name
     if tensor:
         tensor.producer = node
+    node.mark_edited()
 
 
 def redirect(old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) -> None:
@@ -112,7 +130,16 @@ def store(tensor: Tensor, value: TensorProto) -> None:
     tensor.scope.stored[tensor] = None
     # ONNX would take a declaration without a shape at its word, and misread the value.
     if (info := tensor.scope.value_info.get(tensor)) and not info.type.tensor_type.HasField("shape"):
-        describe(tensor, None)
+        set_value_info(tensor, None)
+
+
+def set_constant(tensor: Tensor, value: TensorProto) -> None:
+    """Give another value to a constant, be it an initializer or the output of a Constant node."""
+    if tensor.producer is None:
+        store(tensor, value)
+    else:
+        tensor.producer.proto.ClearField("attribute")
+        tensor.producer.attrs["value"] = value
 
 
 def add_constant(scope: Scope, stem: str, value: TensorProto) -> Tensor:
@@ -158,19 +185,19 @@ def set_port(port: Port, tensor: Tensor) -> None:
     port.tensor.output_count -= 1
     port.tensor = tensor
     tensor.output_count += 1
+    if tensor.scope.owner is not None:
+        tensor.scope.owner.mark_edited()
 
 
 def set_attribute(node: Node, name: str, value: Any) -> None:
-    """Set an attribute that is no graph. None removes it."""
-    attributes = node.proto.attribute
-    for position in reversed([i for i, attribute in enumerate(attributes) if attribute.name == name]):
-        del attributes[position]
+    """Remove an attribute and, unless the value is None, add it again as the node's last one."""
+    while name in node.attrs:
+        del node.attrs[name]
     if value is not None:
-        is_empty = isinstance(value, list | tuple) and not value
-        attributes.append(helper.make_attribute(name, value, attr_type=AttributeProto.INTS if is_empty else None))
+        node.attrs[name] = value
 
 
-def describe(tensor: Tensor, info: ValueInfoProto | None) -> None:
+def set_value_info(tensor: Tensor, info: ValueInfoProto | None) -> None:
     """Set or drop the `value_info` of a tensor."""
     scope = tensor.scope
     if info is not None:
@@ -201,6 +228,26 @@ def rename(tensor: Tensor, name: str) -> None:
         for entry in annotation.quant_parameter_tensor_names:
             if entry.value == old:
                 entry.value = name
+
+
+def move_contents(inner: Scope, outer: Scope) -> None:
+    """Move all nodes and tensors of a subgraph to a scope around it. The caller resolves name clashes first."""
+    outer.index.edited = True
+    for tensor in inner.tensors.values():
+        tensor.scope = outer
+    for node in inner.nodes:
+        node.scope = outer
+    outer.tensors |= inner.tensors
+    outer.nodes |= inner.nodes
+    outer.stored |= inner.stored
+    inner.nodes = {}
+
+
+def sort_nodes(index: Index) -> None:
+    """Put the nodes of every scope in topological order."""
+    for scope in list(index.main.walk()):
+        scope.nodes = dict.fromkeys(scope.sorted_nodes())
+    index.edited = True
 
 
 def make_results_unique(index: Index) -> None:
@@ -238,30 +285,6 @@ def allow_unlisted_initializers(index: Index) -> None:
         index.model.ir_version = 4
 
 
-def create_node(
-    scope: Scope,
-    op_type: str,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[str],
-    values: Mapping[str, Any],
-    name: str,
-    domain: str = "",
-) -> Node:
-    """Add a node with these attribute values. A domain that the model does not import yet gets version 1."""
-    index = scope.index
-    proto = NodeProto(op_type=op_type, name=name, input=[""] * len(inputs), output=outputs, domain=domain or None)
-    schema = find_schema(op_type, index.opset(domain) or 1, domain)
-    for key, value in values.items():
-        if value is not None:
-            kind = attributes.declared_type(schema, key)
-            proto.attribute.append(attributes.encode(key, value, index.weights, kind))
-    node = insert_node(scope, proto)
-    for position, tensor in enumerate(inputs):
-        set_input(node, position, tensor)
-    index.import_domain(domain)
-    return node
-
-
 def rename_all(index: Index, names: Mapping[str, str]) -> None:
     """Change old names to new ones in every scope, all at once. If one is refused, none changes."""
     scopes = list(index.main.walk())
@@ -273,7 +296,7 @@ def rename_all(index: Index, names: Mapping[str, str]) -> None:
     for old, new in names.items():
         if not moving[old]:
             known = (name for scope in scopes for name, tensor in scope.tensors.items() if tensor.is_defined)
-            raise InputError(f"unknown tensor {old!r}.{nearest(old, known)}")
+            raise InputError(f"unknown tensor {old!r}.{did_you_mean(old, known)}")
         others = [] if new in names else [scope.tensors[new] for scope in scopes if new in scope.tensors]
         if not new or new in taken or any(tensor.is_defined or tensor.is_used for tensor in others):
             raise InputError(f"cannot rename {old!r} to {new!r}: that name is {'taken' if new else 'empty'}.")

@@ -1,25 +1,22 @@
-"""The order in which nodes can run."""
+"""Topological sort, without recursion, so that a chain of any length can be sorted."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from onnxchain.errors import InputError
-from onnxchain.loaders.graph.ir.builder import Index
-from onnxchain.loaders.graph.ir.core import Node, Scope
+
+_Node = TypeVar("_Node")
 
 
-def sorted_nodes(scope: Scope, wanted: Iterable[Node] | None = None) -> list[Node]:
-    """The nodes of a scope, or the wanted ones and what they need, each after its producers.
+def topological_sort(nodes: Iterable[_Node], producers: Callable[[_Node], Iterator[_Node]]) -> list[_Node]:
+    """The given nodes and all that they depend on, each after its producers.
 
-    Nodes that are in order already keep their places.
+    Nodes that are already in order keep their places. A cycle raises `InputError`.
     """
-
-    def producers(node: Node) -> Iterator[Node]:
-        return (t.producer for t in node.dependencies() if t.producer is not None and t.scope is scope)
-
-    done: dict[Node, None] = {}
-    for start in scope.nodes if wanted is None else wanted:
+    done: dict[_Node, None] = {}
+    for start in nodes:
         if start in done:
             continue
         path, waiting = [start], {start: producers(start)}
@@ -38,21 +35,6 @@ def sorted_nodes(scope: Scope, wanted: Iterable[Node] | None = None) -> list[Nod
     return list(done)
 
 
-def sort_nodes(index: Index) -> None:
-    """Put the nodes of every scope in order."""
-    for scope in list(index.main.walk()):
-        scope.nodes = dict.fromkeys(sorted_nodes(scope))
-    index.edited = True
-
-
-def running_order(scope: Scope) -> Iterator[Node]:
-    """All nodes within a scope, those of a subgraph before the node that holds it."""
-    for node in sorted_nodes(scope):
-        for inner in node.subgraphs:
-            yield from running_order(inner)
-        yield node
-
-
-def _cycle_error(cycle: list[Node]) -> InputError:
+def _cycle_error(cycle: Sequence[object]) -> InputError:
     through = f", by way of {cycle[1]} ({len(cycle)} nodes in all)" if len(cycle) > 1 else ""
     return InputError(f"the graph has a cycle: {cycle[0]} depends on its own output{through}.")

@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from onnx import ModelProto, NodeProto, checker, shape_inference
 
-from onnx import ModelProto, NodeProto, TensorProto, checker, helper, shape_inference
-
-from onnxchain.errors import InputError, one_line
-from onnxchain.loaders.graph import dtypes, protos
+from onnxchain.errors import one_line
+from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Scope
 from onnxchain.loaders.graph.ir.schemas import find_schema
-from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
 from onnxchain.loaders.graph.weights.store import LARGE, TOKEN_PREFIX, point_to
 
 
@@ -66,7 +61,7 @@ def _cut_unknown_ops(model: ModelProto, graph: Graph) -> None:
 
     if not any(map(is_unknown, protos.walk_nodes(model.graph.node))):
         return
-    analysis, tensors = Analysis(graph), graph.index.main.tensors
+    analysis, tensors = Analysis(graph.index), graph.index.main.tensors
     untyped: set[str] = set()
     dropped = []
     for position, node in enumerate(model.graph.node):
@@ -80,53 +75,3 @@ def _cut_unknown_ops(model: ModelProto, graph: Graph) -> None:
                     untyped.add(name)
     for position in reversed(dropped):
         del model.graph.node[position]
-
-
-def require_sound(graph: Graph) -> None:
-    """Raise for the first fault, if there is one."""
-    for fault in faults(graph):
-        raise InputError(fault)
-
-
-def faults(graph: Graph) -> Iterator[str]:
-    """Tensors that are defined twice or never, cycles, and data that does not fit its shape."""
-    for name in dict.fromkeys(graph.index.defined_twice):
-        yield f"tensor {name!r} is defined twice."
-    for scope in graph.index.main.walk():
-        yield from _undefined(scope)
-        try:
-            sorted_nodes(scope)
-        except InputError as cycle:
-            yield str(cycle)
-        stored = [(tensor.name, tensor.initializer) for tensor in scope.stored]
-        stored += [(n.outputs[0].name, n.attribute("value")) for n in scope.nodes if n.op == "Constant" and n.outputs]
-        for name, tensor in stored:
-            if isinstance(tensor, TensorProto) and (misfit := _misfit(graph, tensor)):
-                yield f"tensor {name!r} {misfit}."
-
-
-def _undefined(scope: Scope) -> Iterator[str]:
-    for tensor in scope.tensors.values():
-        if tensor.is_used and not tensor.is_defined:
-            use = f"is read by {next(iter(tensor.readers))}" if tensor.readers else "is an output"
-            yield f"tensor {tensor.name!r} {use}, but no input, initializer or node defines it."
-
-
-def _misfit(graph: Graph, tensor: TensorProto) -> str | None:
-    dtype, shape = tensor.data_type, list(tensor.dims)
-    if not dtypes.is_known(dtype):
-        return f"has the element type {dtype}, which the installed onnx does not know"
-    if min(shape, default=0) < 0:
-        return f"has the shape {shape}"
-    if graph.weights.is_absent(tensor):
-        return None
-    weight = graph.weights.find(tensor)
-    if weight or tensor.HasField("raw_data"):
-        unit, held, needed = "bytes", len(weight.span if weight else tensor.raw_data), dtypes.byte_size(dtype, shape)
-    elif dtypes.bits(dtype) >= 8:
-        parts = 2 if dtypes.to_numpy(dtype).kind == "c" else 1
-        unit, held, needed = "values", len(getattr(tensor, helper.tensor_dtype_to_field(dtype))), math.prod(shape)
-        needed *= parts
-    else:
-        return None
-    return None if held == needed else f"holds {held:,} {unit}, but {dtypes.name_of(dtype)}{shape} takes {needed:,}"

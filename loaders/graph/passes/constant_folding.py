@@ -8,22 +8,21 @@ from typing import Literal
 
 from onnxchain.loaders.graph.analysis.constant_evaluation import NotComputedError
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
-from onnxchain.loaders.graph.analysis.value_info import drop_stale_shapes
+from onnxchain.loaders.graph.analysis.value_info import reconcile_declarations
 from onnxchain.loaders.graph.graph import Graph, measure
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Node
-from onnxchain.loaders.graph.ir.topological_sort import running_order
-from onnxchain.loaders.graph.passes.checker import require_sound
-from onnxchain.loaders.graph.passes.dead_code import is_dead, prune
+from onnxchain.loaders.graph.ir.dead_nodes import is_dead
+from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 from onnxchain.loaders.graph.passes.if_inlining import inline_decided
-from onnxchain.loaders.graph.passes.invalid_branches import note_doomed_branch
-from onnxchain.loaders.graph.passes.size_budget import GrowthBudget
+from onnxchain.loaders.graph.passes.invalid_branches import warn_of_invalid_branch
+from onnxchain.loaders.graph.passes.size_budget import SizeBudget
 
 SizeLimit = int | Literal["auto"] | None
 _LEAST_WORKING_ROOM = 64 << 20
 
 
-class Folder:
+class ConstantFolder:
     """Folds the constants of one graph."""
 
     def __init__(
@@ -32,7 +31,7 @@ class Folder:
         self._graph = graph
         self._limit = limit
         model_bytes = measure(graph).bytes
-        self.budget = GrowthBudget(model_bytes, small_file_allowance)
+        self.budget = SizeBudget(model_bytes, small_file_allowance)
         largest = math.inf if limit is None else max(_LEAST_WORKING_ROOM, model_bytes, 0 if limit == "auto" else limit)
         self._assumptions = replace(assumptions, largest=largest)
         self.failures: dict[Node, str] = {}
@@ -44,22 +43,22 @@ class Folder:
     def fold(self, most_passes: float = math.inf) -> Analysis:
         """Fold all that can be, and return the last analysis. Only inlining an If calls for another pass."""
         main = self._graph.index.main
-        prune(main)
+        eliminate_dead_code(main)
         while True:
-            analysis = Analysis(self._graph, self._assumptions)
+            analysis = Analysis(self._graph.index, self._assumptions)
             most_passes -= 1
             inlined = inline_decided(analysis)
             if inlined:
-                prune(main)
+                eliminate_dead_code(main)
             if not inlined or most_passes <= 0:
                 break
-        self.stale_shapes += drop_stale_shapes(analysis)
+        self.stale_shapes += reconcile_declarations(analysis)
         self.replace_constants(analysis)
         return analysis
 
     def replace_constants(self, analysis: Analysis) -> None:
         main = self._graph.index.main
-        nodes = [node for node in running_order(main) if _is_constant(analysis, node)]
+        nodes = [node for node in main.running_order() if _is_constant(analysis, node)]
         nodes = [node for node in nodes if not _bypassed(node)]
         declined = self._declined(analysis, nodes)
         for node in reversed(nodes):
@@ -68,7 +67,7 @@ class Folder:
             elif node not in declined and not self._replace(analysis, node):
                 # Its inputs were affordable only on the way to its result.
                 declined |= self.budget.declined(analysis, [n for n in nodes if n in n.scope.nodes and n is not node])
-        prune(main)
+        eliminate_dead_code(main)
         live = set(self._graph.nodes())
         self.failures = {node: reason for node, reason in analysis.failures.items() if node in live}
         self.too_large = [node for node in nodes if node in declined and node in live]
@@ -108,13 +107,13 @@ def _is_constant(analysis: Analysis, node: Node) -> bool:
 
 def is_foldable(graph: Graph) -> bool:
     """Whether a model's weights are fixed. A broken graph raises."""
-    require_sound(graph)
+    graph.validate()
     if graph.header.training_info:
         graph.notes.append("left the model alone, because its training graphs may change any weight")
     return not graph.header.training_info
 
 
-def note_leftovers(graph: Graph, folder: Folder) -> None:
+def note_leftovers(graph: Graph, folder: ConstantFolder) -> None:
     for node, reason in folder.failures.items():
         graph.notes.append(f"left {node}, which cannot be computed: {reason}")
     if large := [node for node in folder.too_large if node in node.scope.nodes]:
@@ -122,4 +121,4 @@ def note_leftovers(graph: Graph, folder: Folder) -> None:
         graph.notes.append(f"left {large[0]}{others} unfolded, to keep the file small")
     if folder.stale_shapes:
         graph.notes.append(f"dropped the stated shapes of {folder.stale_shapes} tensors, which the inputs contradict")
-    note_doomed_branch(graph)
+    warn_of_invalid_branch(graph)

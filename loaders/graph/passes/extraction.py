@@ -6,7 +6,7 @@ from onnxchain.errors import InputError, listed
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Port, Tensor
-from onnxchain.loaders.graph.passes.dead_code import prune
+from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 
 
 def extract(graph: Graph, inputs: list[Port] | None, outputs: list[Port] | None) -> None:
@@ -19,7 +19,7 @@ def extract(graph: Graph, inputs: list[Port] | None, outputs: list[Port] | None)
         for port in inputs:
             _cut_off(port.tensor)
         edits.set_inputs(main, inputs)
-    prune(main)
+    eliminate_dead_code(main)
 
     left_out = [port for port in former if not port.tensor.is_input and port.tensor.is_used]
     if missing := [port.tensor for port in left_out if not port.tensor.is_stored]:
@@ -37,7 +37,7 @@ def _cut_off(tensor: Tensor) -> None:
         edits.set_output(node, node.outputs.index(tensor), edits.new_tensor(tensor.scope, f"{tensor.name}_unused"))
     elif tensor.is_stored and not tensor.is_fed:
         edits.unstore(tensor)
-    edits.describe(tensor, None)
+    edits.set_value_info(tensor, None)
 
 
 def _output_behind(tensor: Tensor) -> str:

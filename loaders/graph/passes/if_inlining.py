@@ -7,16 +7,14 @@ from collections import Counter
 from onnxchain.loaders.graph.analysis.control_flow import taken_branch
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.builder import Index
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+from onnxchain.loaders.graph.ir.core import Index, Node, Scope, Tensor
 
 
 def decided_ifs(analysis: Analysis) -> dict[Node, str]:
     """The Ifs that can be inlined, each with the branch that it takes."""
-    graph = analysis.graph
-    ifs = [node for node in graph.nodes() if node.op == "If" and node.inputs and len(node.subgraphs) == 2]
+    ifs = [node for node in analysis.index.nodes() if node.op == "If" and node.inputs and len(node.subgraphs) == 2]
     # An output may need an Identity to keep its name, which took no sequence or optional before opset 16.
-    if graph.opsets.get("", 0) < 16:
+    if analysis.index.opset("") < 16:
         ifs = [node for node in ifs if not any(t.is_output and analysis[t].container for t in node.outputs)]
     return {node: branch for node in ifs if (branch := taken_branch(analysis[node.inputs[0]]))}
 
@@ -24,7 +22,7 @@ def decided_ifs(analysis: Analysis) -> dict[Node, str]:
 def inline_decided(analysis: Analysis) -> int:
     """Inline each If whose condition is known. Returns their number."""
     if decided := decided_ifs(analysis):
-        inliner = _BranchInliner(analysis.graph.index)
+        inliner = _BranchInliner(analysis.index)
         for node, branch in reversed(decided.items()):  # inner ones first, to be moved along with those around them
             inliner.inline(node, node.subgraph(branch))
     return len(decided)
@@ -57,13 +55,8 @@ class _BranchInliner:
             if self._tensor_names[tensor.name] > 1:
                 self._tensor_names[tensor.name] -= 1
                 edits.rename(tensor, scope.index.fresh_name(tensor.name))
-            tensor.scope = scope
-            scope.tensors[tensor.name] = tensor
         for node in branch.nodes:
             if node.name and self._node_names[node.name] > 1:
                 self._node_names[node.name] -= 1
-                node.proto.name = scope.index.fresh_node_name(node.name)
-            node.scope = scope
-        scope.nodes |= branch.nodes
-        scope.stored |= branch.stored
-        branch.nodes = {}
+                node.name = scope.index.fresh_node_name(node.name)
+        edits.move_contents(branch, scope)

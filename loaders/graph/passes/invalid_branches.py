@@ -11,30 +11,30 @@ from contextlib import suppress
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
 from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.ir.core import Index, Node
 from onnxchain.loaders.graph.passes.checker import type_conflict
 from onnxchain.loaders.graph.passes.if_inlining import decided_ifs, inline_decided
 
 
-def drop_doomed_branches(graph: Graph) -> bool:
+def inline_invalid_branches(graph: Graph) -> bool:
     """If there is such a branch, replace each If whose condition is known by the branch that it takes."""
     if not any(node.op == "If" for node in graph.nodes()):
         return False
-    analysis = Analysis(graph)
+    analysis = Analysis(graph.index)
     # ONNX's own check misses a Squeeze whose axes come from outside the branch.
-    reason = _doomed_squeeze(analysis)
+    reason = _invalid_squeeze(analysis)
     if not (decided_ifs(analysis) and (reason or "op_type:If" in (type_conflict(graph) or ""))):
         _warn(graph, reason)
         return False
     count = inline_decided(analysis)
     graph.notes.append(f"inlined {count} If node{'s' * (count > 1)}, since a branch cannot run with these sizes")
-    note_doomed_branch(graph)
+    warn_of_invalid_branch(graph)
     return True
 
 
-def note_doomed_branch(graph: Graph) -> None:
-    if _squeezes_in_branches(graph):
-        _warn(graph, _doomed_squeeze(Analysis(graph)))
+def warn_of_invalid_branch(graph: Graph) -> None:
+    if _squeezes_in_branches(graph.index):
+        _warn(graph, _invalid_squeeze(Analysis(graph.index)))
 
 
 def _warn(graph: Graph, reason: str | None) -> None:
@@ -42,13 +42,13 @@ def _warn(graph: Graph, reason: str | None) -> None:
         graph.notes.append(f"warns: a backend may refuse a branch that cannot run with these sizes: {reason}")
 
 
-def _squeezes_in_branches(graph: Graph) -> list[Node]:
-    branches = (scope for scope in graph.index.main.walk() if scope.owner is not None and scope.owner.op == "If")
+def _squeezes_in_branches(index: Index) -> list[Node]:
+    branches = (scope for scope in index.main.walk() if scope.owner is not None and scope.owner.op == "If")
     return [node for scope in branches for node in scope.nodes if node.op == "Squeeze"]
 
 
-def _doomed_squeeze(analysis: Analysis) -> str | None:
-    for call in map(analysis.call, _squeezes_in_branches(analysis.graph)):
+def _invalid_squeeze(analysis: Analysis) -> str | None:
+    for call in map(analysis.call, _squeezes_in_branches(analysis.index)):
         with suppress(NotKnownError, IndexError):
             sizes = (call.shape(0)[axis] for axis in call.ints(1, "axes"))
             if wrong := [size for size in sizes if isinstance(size, int) and size != 1]:

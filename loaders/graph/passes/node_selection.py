@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from onnx import defs
 
 from onnxchain.arguments import as_list
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir.core import Node
 
@@ -21,7 +21,7 @@ def select_nodes(graph: Graph, op_types: Iterable[str] | None, patterns: Iterabl
     for op_type in as_list(op_types):
         # One list may serve many models, so only a name that is no op at all is a mistake.
         if op_type not in present and not defs.has(op_type):
-            raise InputError(f"unknown op type {op_type!r}.{nearest(op_type, present)}")
+            raise InputError(f"unknown op type {op_type!r}.{did_you_mean(op_type, present)}")
         chosen.update(node for node in nodes if node.op_type == op_type)
     by_name: dict[str, list[Node]] = {}
     for node in nodes:
@@ -30,6 +30,6 @@ def select_nodes(graph: Graph, op_types: Iterable[str] | None, patterns: Iterabl
     for pattern in as_list(patterns):
         names = [pattern] if pattern in by_name else [name for name in by_name if fnmatch.fnmatchcase(name, pattern)]
         if not names:
-            raise InputError(f"unknown node {pattern!r}.{nearest(pattern, by_name)}")
+            raise InputError(f"unknown node {pattern!r}.{did_you_mean(pattern, by_name)}")
         chosen.update(node for name in names for node in by_name[name])
     return chosen.union(inner for node in chosen for body in node.subgraphs for s in body.walk() for inner in s.nodes)

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.large_constants import stored_value
 from onnxchain.loaders.graph.analysis.shape_inference import SMALL, Analysis
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
 
 _NODE_BYTES = 128
 _SMALL_TOTAL = 8 << 10
 
 
-class GrowthBudget:
+class SizeBudget:
     """A file may grow by 1%, and a small one by a few kilobytes.
 
     Nodes that share large constants are judged together: three Slices of one weight each add bytes, but between

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.ir.core import Node, Tensor
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
 from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Template, require_constant
@@ -35,7 +35,7 @@ class PatternMapping(dict[str, "PatternMapping"]):
     def get(self, name: str) -> Any:  # type: ignore[override]
         """The node of this name, or the mapping of the sub-pattern."""
         if name not in self:
-            raise InputError(f"the pattern has no node {name!r}.{nearest(name, self)}")
+            raise InputError(f"the pattern has no node {name!r}.{did_you_mean(name, self)}")
         return self[name] if self[name].onnx_node is None else self[name].onnx_node
 
     def __bool__(self) -> bool:

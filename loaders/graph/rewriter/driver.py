@@ -1,53 +1,76 @@
-"""The nodes that rules have yet to look at."""
+"""The driver that applies rewrite rules to a graph, for both `Rewrite` and `Simplify`."""
 
 from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
-from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.passes.dead_code import is_dead
+from onnxchain.loaders.graph.ir.dead_nodes import remove_dead_nodes
 
 
-class WorkList:
-    """Gives the earliest waiting node first. A node waits again only when something beside it has changed."""
+class RewriteRule(Protocol):
+    """What the driver needs from a rule."""
 
-    def __init__(self, running_order: Iterable[Node]) -> None:
-        # No node has a lower rank than one that it depends on. A new node takes that of the one it stands in for.
-        self._rank = {node: rank for rank, node in enumerate(running_order)}
+    @property
+    def name(self) -> str: ...
+
+    def apply(self, root: Node) -> bool:
+        """Rewrite the graph at a node, and return whether that was done. The rule reports its edits to the driver."""
+
+
+class RewriteDriver:
+    """Visits nodes in topological order, and tries rules on each.
+
+    With `to_fixed_point`, it also visits new nodes, and visits a node again when a neighbour has changed. Without,
+    it makes one pass, and so ends whatever the rules are.
+    """
+
+    def __init__(self, order: Iterable[Node], to_fixed_point: bool) -> None:
+        self.ranks = {node: rank for rank, node in enumerate(order)}
+        """The nodes' places in topological order. No node has a lower rank than one that it depends on."""
+        self._to_fixed_point = to_fixed_point
         self._serial = itertools.count()
-        self._heap = [(rank, next(self._serial), node) for node, rank in self._rank.items()]
-        self._waiting = set(self._rank)
+        self._heap = [(rank, next(self._serial), node) for node, rank in self.ranks.items()]
+        self._waiting = set(self.ranks)
 
-    def __iter__(self) -> Iterator[Node]:
+    def run(self, rules_for: Callable[[Node], Iterable[RewriteRule]]) -> Counter[str]:
+        """At each node, try its rules until one applies. Returns how often each rule did."""
+        applied: Counter[str] = Counter()
         while self._heap:
             node = heapq.heappop(self._heap)[2]
             self._waiting.discard(node)
-            if node.is_present:
-                yield node
+            for rule in rules_for(node) if node.is_present else ():
+                if rule.apply(node):
+                    applied[rule.name] += 1
+                    break
+        return applied
 
-    def add(self, node: Node, *replaced: Node) -> None:
-        self._rank[node] = min(self._rank[old] for old in replaced)
-        self.revisit([node])
+    def place(self, nodes: Sequence[Node], rank: int) -> None:
+        """Give new or moved nodes their rank."""
+        self.ranks |= dict.fromkeys(nodes, rank)
+        self.revisit(nodes)
 
     def revisit(self, nodes: Iterable[Node]) -> None:
-        for node in nodes:
+        """Report nodes on which a rule may now apply that did not before."""
+        for node in nodes if self._to_fixed_point else ():
             if node not in self._waiting:
                 self._waiting.add(node)
-                heapq.heappush(self._heap, (self._rank[node], next(self._serial), node))
+                heapq.heappush(self._heap, (self.ranks[node], next(self._serial), node))
+
+    def release(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Report tensors that have lost a reader, and remove the nodes that are now dead.
+
+        Returns these tensors, and all others that have lost a reader as a result.
+        """
+        released = [*reversed(tensors), *remove_dead_nodes(t.producer for t in tensors if t.producer is not None)]
+        # Many rules apply only to a tensor that has a single reader.
+        self.revisit(reader for tensor in released if len(tensor.readers) == 1 for reader in tensor.readers)
+        return released
 
     def precedes(self, tensor: Tensor, node: Node) -> bool:
-        """Whether it is sure that a tensor does not depend on a node."""
-        return tensor.producer is None or self._rank[tensor.producer] < self._rank[node]
-
-    def release(self, tensors: list[Tensor]) -> None:
-        """These have lost a reader. Drop what is now dead, and look again at each reader that now has one to itself."""
-        while tensors:
-            tensor = tensors.pop()
-            if (node := tensor.producer) is not None and is_dead(node):
-                tensors += node.dependencies()
-                edits.remove_node(node)
-            elif len(tensor.readers) == 1:
-                self.revisit(tensor.readers)
+        """Whether it is certain that a tensor does not depend on a node."""
+        return tensor.producer is None or self.ranks[tensor.producer] < self.ranks[node]

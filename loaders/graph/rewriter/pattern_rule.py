@@ -7,55 +7,63 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from onnxchain.errors import InputError
-from onnxchain.loaders.graph.edit_session import Loan, innermost, is_within
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.edit_session import EditSession, innermost, is_within
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
-from onnxchain.loaders.graph.ir.topological_sort import sorted_nodes
-from onnxchain.loaders.graph.passes.dead_code import is_dead
+from onnxchain.loaders.graph.ir.core import Index, Node, Scope, Tensor
+from onnxchain.loaders.graph.ir.dead_nodes import remove_unused_initializers
+from onnxchain.loaders.graph.rewriter.driver import RewriteDriver
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher, Objection
 
 Builder = Callable[[Match], Sequence[Tensor] | None]
 """Adds nodes, and gives a tensor for each output of the match. None leaves the match alone."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Tally:
-    replaced: int = 0
-    overlapping: int = 0
-    cyclic: int = 0
-    declined: int = 0
+    """What became of the matches of a pattern."""
+
+    replaced: int
+    overlapping: int
+    cyclic: int
+    declined: int
 
 
-class Rewriter:
-    """One pass. It does not look at the nodes that it adds, so it always ends."""
+def replace_matches(index: Index, matcher: Matcher, objection: Objection, build: Builder) -> Tally:
+    """Replace the matches of a pattern in one pass. The nodes that this adds are not matched again."""
+    nodes = [node for scope in index.main.walk() for node in scope.sorted_nodes()]
+    roots = {match.nodes[match.template.root] for match in matcher.match_all(nodes, objection)}
+    driver = RewriteDriver(nodes, to_fixed_point=False)
+    rule = _PatternRule(EditSession.of(index), driver, matcher, objection, build)
+    replaced = driver.run(lambda node: [rule] if node in roots else [])[rule.name]
+    return Tally(replaced, len(roots) - replaced - rule.cyclic - rule.declined, rule.cyclic, rule.declined)
 
-    def __init__(self, graph: Graph, matcher: Matcher, objection: Objection, build: Builder) -> None:
-        self._loan = Loan.of(graph.index)
+
+class _PatternRule:
+    """A user's pattern with its replacement, as a rule for the driver."""
+
+    name = "pattern"
+
+    def __init__(
+        self, session: EditSession, driver: RewriteDriver, matcher: Matcher, objection: Objection, build: Builder
+    ) -> None:
+        self._session = session
+        self._driver = driver
         self._matcher = matcher
         self._objection = objection
         self._build = build
         self._taken: set[Node] = set()
-        self._levels = {
-            node: level for scope in graph.index.main.walk() for level, node in enumerate(sorted_nodes(scope))
-        }
-        """No node has a lower level than one that it reads from."""
+        self.cyclic = self.declined = 0
 
-    def run(self) -> Tally:
-        tally = Tally()
-        for found in self._matcher.match_all(list(self._levels), self._objection):
-            # The tensors of a match may have been replaced since, and its root may now have other partners.
-            root = found.nodes[found.template.root]
-            match = self._matcher.match(root, self._object) if root.is_present else None
-            if match is None:
-                tally.overlapping += 1
-            elif (between := self._between(match)) is None:
-                tally.cyclic += 1
-            elif self._replace(match, between):
-                tally.replaced += 1
-            else:
-                tally.declined += 1
-        return tally
+    def apply(self, root: Node) -> bool:
+        # It is matched again here, since earlier replacements may have changed the nodes around the root.
+        if (match := self._matcher.match(root, self._object)) is None:
+            return False
+        if (between := self._between(match)) is None:
+            self.cyclic += 1
+            return False
+        is_replaced = self._replace(match, between)
+        self.declined += not is_replaced
+        return is_replaced
 
     def _object(self, match: Match) -> str | None:
         return self._objection(match) if self._taken.isdisjoint(match.nodes.values()) else "it overlaps"
@@ -65,37 +73,41 @@ class Rewriter:
         nodes, outputs = set(match.nodes.values()), outputs_of(match)
         if any(match.tensors.get(slot) in outputs for slot in match.template.inputs if match.tensors.get(slot)):
             return None
-        scope, last = match.nodes[0].scope, max(self._levels.get(node, 0) for node in nodes)
+        scope, last = match.nodes[0].scope, self._last_rank(nodes)
         pending = [reader for reader in _readers(outputs, scope) if reader not in nodes]
         between: set[Node] = set()
         while pending:
             node = pending.pop()
             if node in nodes:
                 return None
-            if node not in between and self._levels.get(node, last) <= last:
+            if node not in between and self._driver.ranks.get(node, last) <= last:
                 between.add(node)
                 pending += _readers(node.outputs, scope)
         return between
 
     def _replace(self, match: Match, between: set[Node]) -> bool:
         nodes, scope, outputs = list(match.nodes.values()), match.nodes[0].scope, outputs_of(match)
-        self._loan.scope = scope
+        self._session.scope = scope
         try:
             results = self._build(match)
         finally:
-            self._loan.scope = scope.index.main
+            self._session.scope = scope.index.main
         added = self._added(scope)
         if results is not None:
             _connect(outputs, results, set(nodes), set(added))
             added = self._added(scope)
             self._taken.update(nodes)
         self._taken.update(added)
-        self._levels |= dict.fromkeys([*added, *between], max(self._levels.get(node, 0) for node in nodes))
-        _sweep(added if results is None else added + nodes)
+        self._driver.place([*added, *between], self._last_rank(nodes))
+        maybe_dead = added if results is None else added + nodes
+        remove_unused_initializers(self._driver.release([tensor for node in maybe_dead for tensor in node.outputs]))
         return results is not None
 
+    def _last_rank(self, nodes: Iterable[Node]) -> int:
+        return max(self._driver.ranks.get(node, 0) for node in nodes)
+
     def _added(self, scope: Scope) -> list[Node]:
-        return list(itertools.takewhile(lambda node: node not in self._levels, reversed(scope.nodes)))
+        return list(itertools.takewhile(lambda node: node not in self._driver.ranks, reversed(scope.nodes)))
 
 
 def outputs_of(match: Match) -> list[Tensor]:
@@ -131,16 +143,3 @@ def _connect(outputs: Sequence[Tensor], results: Sequence[Tensor], matched: set[
             edits.alias(old, new)
         if not new.is_defined:
             moved[source] = old
-
-
-def _sweep(pending: list[Node]) -> None:
-    """Remove those of the nodes that are dead, and whatever only they needed."""
-    while pending:
-        node = pending.pop()
-        if node in node.scope.nodes and is_dead(node):
-            needed = node.dependencies()
-            edits.remove_node(node)
-            pending += (tensor.producer for tensor in needed if tensor.producer is not None)
-            for tensor in needed:
-                if tensor.is_stored and not (tensor.is_used or tensor.is_fed):
-                    edits.unstore(tensor)

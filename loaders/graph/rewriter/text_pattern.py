@@ -11,12 +11,10 @@ from onnx import AttributeProto, NodeProto, ValueInfoProto
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.large_constants import stored_value
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import attributes
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.ir.export import export_node
+from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
 from onnxchain.loaders.graph.rewriter.dag_pattern import Layout
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
 from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Template, require_constant
@@ -54,7 +52,7 @@ class TextPattern:
         self.references = {a.ref_attr_name for proto in self._protos for a in proto.attribute if a.ref_attr_name}
         self.matcher = Matcher(template, lambda match: next(self._objections(match), None))
         # Made now, because later the graph is being rewritten.
-        self._analysis = Analysis(graph, Assumptions(names_are_sizes=True)) if self._typed else None
+        self._analysis = Analysis(graph.index, Assumptions(names_are_sizes=True)) if self._typed else None
 
     def captured(self, match: Match) -> Captured:
         return dict(self._captures(match))
@@ -83,7 +81,7 @@ class TextPattern:
             node, listed = match.nodes[number], {attribute.name for attribute in proto.attribute}
             for attribute in proto.attribute:
                 if attribute.ref_attr_name and attribute.name == OTHERS:
-                    yield attribute.ref_attr_name, [a for a in export_node(node).attribute if a.name not in listed]
+                    yield attribute.ref_attr_name, [a for a in node.to_proto().attribute if a.name not in listed]
                 elif attribute.ref_attr_name:
                     found = _effective(node, attribute.name)
                     yield attribute.ref_attr_name, [] if found is None else [found]
@@ -134,11 +132,11 @@ def _other_attributes(wanted: NodeProto, node: Node) -> str | None:
 
 
 def _effective(node: Node, name: str) -> AttributeProto | None:
-    return next((a for a in export_node(node).attribute if a.name == name), None) or _default(node, name)
+    return next((a for a in node.to_proto().attribute if a.name == name), None) or _default(node, name)
 
 
 def _default(node: Node, name: str) -> AttributeProto | None:
-    schema = attributes.schema_for(node)
+    schema = node.schema
     default = schema.attributes[name].default_value if schema is not None and name in schema.attributes else None
     return default if default is not None and default.type else None
 

@@ -6,13 +6,10 @@ from collections.abc import Callable, Collection, Iterator
 
 from onnx import AttributeProto, NodeProto, defs
 
-from onnxchain.errors import InputError, nearest
-from onnxchain.loaders.graph.analysis.large_constants import stored_value
-from onnxchain.loaders.graph.edit_session import Loan
-from onnxchain.loaders.graph.ir import attributes
-from onnxchain.loaders.graph.ir.builder import Index
-from onnxchain.loaders.graph.ir.core import Tensor
-from onnxchain.loaders.graph.ir.edits import create_node
+from onnxchain.errors import InputError, did_you_mean
+from onnxchain.loaders.graph.edit_session import EditSession
+from onnxchain.loaders.graph.ir import attributes, edits
+from onnxchain.loaders.graph.ir.core import Index, Tensor, stored_value
 from onnxchain.loaders.graph.ir.schemas import find_schema
 from onnxchain.loaders.graph.rewriter.matcher import Match
 from onnxchain.loaders.graph.rewriter.pattern import Template
@@ -42,7 +39,7 @@ class TextReplacement:
         for name in snippet.free:
             if name not in self._slots:
                 raise InputError(
-                    f"the replacement reads {name!r}, which the pattern lacks.{nearest(name, self._slots)}"
+                    f"the replacement reads {name!r}, which the pattern lacks.{did_you_mean(name, self._slots)}"
                 )
         for name in self._outputs if snippet.outputs is None else ():
             if not name:
@@ -80,8 +77,8 @@ class TextReplacement:
                 tensors[proto.output[0]] = inputs[0]
                 continue
             outputs = [name and index.fresh_name(f"{stem}/{name}") for name in proto.output]
-            name = Loan.of(index).node_name(None, f"{stem}/{proto.name or proto.op_type}")
-            node = create_node(scope, proto.op_type, inputs, outputs, values, name, proto.domain)
+            name = EditSession.of(index).node_name(None, f"{stem}/{proto.name or proto.op_type}")
+            node = edits.add_node(scope, proto.op_type, inputs, outputs, values, name=name, domain=proto.domain)
             tensors |= zip(proto.output, node.outputs, strict=True)
         return [tensors[name] for name in self._outputs]
 
@@ -99,7 +96,7 @@ class TextReplacement:
         for attribute in proto.attribute:
             name = attribute.ref_attr_name
             if (name or attribute.name == OTHERS) and name not in known:
-                raise InputError(f"the replacement uses @{name}, which the pattern lacks.{nearest(name, known)}")
+                raise InputError(f"the replacement uses @{name}, which the pattern lacks.{did_you_mean(name, known)}")
         op, version = proto.op_type, self._index.opset(proto.domain)
         schema = find_schema(op, version or 1, proto.domain)
         if schema is not None or proto.domain:
@@ -152,7 +149,7 @@ def _check_use(proto: NodeProto, schema: defs.OpSchema | None, values: Collectio
     op = f"the replacement's {proto.op_type}"
     for name in values:
         if name not in schema.attributes:
-            raise InputError(f"{op} has no attribute {name!r} at this opset.{nearest(name, schema.attributes)}")
+            raise InputError(f"{op} has no attribute {name!r} at this opset.{did_you_mean(name, schema.attributes)}")
     for name, formal in schema.attributes.items():
         if formal.required and name not in values:
             raise InputError(f"{op} needs the attribute {name!r}.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from onnxchain.errors import InputError, nearest
+from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.ir.core import Node, Tensor
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
 from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Reorder, Template, is_constant
@@ -105,7 +105,7 @@ class MatchResult:
         """The tensor that a part stands for."""
         if part not in self._tree.places:
             names = (name for name in self._tree.places if isinstance(name, str))
-            raise InputError(f"the pattern has no part {part!r}.{nearest(str(part), names)}")
+            raise InputError(f"the pattern has no part {part!r}.{did_you_mean(str(part), names)}")
         return self._match.tensors[self._tree.places[part]]
 
     def get_tensor(self, pattern_or_name: OpTypePattern | str, default: Any = None) -> Any:

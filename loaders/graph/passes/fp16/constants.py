@@ -7,9 +7,8 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.large_constants import stored_value
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
 from onnxchain.loaders.graph.passes.fp16.weight_conversion import SMALLEST, Extent, extent, least_magnitude
 
 
@@ -23,7 +22,7 @@ class Constants:
         if tensor not in self._extents:
             if (stored := self._message(tensor)) is None:
                 return None
-            self._extents[tensor] = extent(self._analysis.graph.weights, stored)
+            self._extents[tensor] = extent(self._analysis.index.weights, stored)
         return self._extents[tensor]
 
     def _message(self, tensor: Tensor) -> TensorProto | None:
@@ -40,7 +39,7 @@ class Constants:
         if position is None or (stored := self._message(node.inputs[position])) is None:
             return None
         epsilon = node.attribute("epsilon", 1e-5) if position == 4 else 0
-        least = least_magnitude(self._analysis.graph.weights, stored) + epsilon
+        least = least_magnitude(self._analysis.index.weights, stored) + epsilon
         return least if 0 < least < SMALLEST and math.prod(stored.dims) > 1 else None
 
     def has_fine_limit(self, node: Node) -> bool:

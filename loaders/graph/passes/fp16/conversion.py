@@ -5,11 +5,10 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, numpy_helper
 
-from onnxchain.loaders.graph.analysis.large_constants import stored_value
 from onnxchain.loaders.graph.analysis.shape_inference import SMALL
-from onnxchain.loaders.graph.analysis.value_info import drop_stale_shapes
+from onnxchain.loaders.graph.analysis.value_info import reconcile_declarations
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Port, Scope, Tensor
+from onnxchain.loaders.graph.ir.core import Node, Port, Scope, Tensor, stored_value
 from onnxchain.loaders.graph.passes.fp16.plan import Plan
 from onnxchain.loaders.graph.passes.fp16.weight_conversion import halved
 
@@ -19,9 +18,8 @@ _Use = tuple[Node, int] | Port
 
 def apply_plan(plan: Plan, keep_io_types: bool) -> None:
     """A tensor keeps its name in the type that it is made in, except that a graph's ports keep theirs."""
-    graph = plan.analysis.graph
-    main = graph.index.main
-    drop_stale_shapes(plan.analysis)  # among the new Casts a backend would reuse buffers by them
+    main = plan.analysis.index.main
+    reconcile_declarations(plan.analysis)  # among the new Casts a backend would reuse buffers by them
     half_uses: dict[Tensor, list[_Use]] = {}
     full_uses: dict[Tensor, list[_Use]] = {}
     for scope in main.walk():
@@ -77,7 +75,7 @@ def _set_result_type(plan: Plan, node: Node) -> None:
         edits.set_attribute(node, "to", _HALF)
     elif node.op == "ConstantOfShape":
         fill = node.attribute("value", numpy_helper.from_array(np.zeros(1, np.float32)))
-        edits.set_attribute(node, "value", halved(plan.analysis.graph.weights, fill))
+        edits.set_attribute(node, "value", halved(plan.analysis.index.weights, fill))
 
 
 def _convert_constant(plan: Plan, tensor: Tensor, wants_half: list[_Use], wants_full: list[_Use]) -> None:
@@ -89,18 +87,13 @@ def _convert_constant(plan: Plan, tensor: Tensor, wants_half: list[_Use], wants_
     may_round = all(not isinstance(use, Port) and not plan.needs_exact_weights(use[0]) for use in wants_full)
     if not (is_weight and fits and may_round and (wants_full or extent.fill is None)):
         if wants_full and wants_half and not _names_an_output(tensor, wants_half):
-            copy = halved(plan.analysis.graph.weights, stored)
+            copy = halved(plan.analysis.index.weights, stored)
             _connect(edits.add_constant(tensor.scope, f"{tensor.name}_fp16", copy), _HALF, wants_half)
             return
         if wants_full or not wants_half:
             _serve(tensor, _HALF, wants_half)
             return
-    value = halved(plan.analysis.graph.weights, stored)
-    if tensor.producer is not None:
-        tensor.producer.proto.ClearField("attribute")
-        edits.set_attribute(tensor.producer, "value", value)
-    else:
-        edits.store(tensor, value)
+    edits.set_constant(tensor, halved(plan.analysis.index.weights, stored))
     _declare(tensor, _HALF)
     widened = _serve(tensor, _FULL, wants_full)
     if widened is not None and extent.fill is not None:
@@ -126,7 +119,7 @@ def _serve(tensor: Tensor, dtype: int, uses: list[_Use]) -> Tensor | None:
         name = tensor.name
         edits.rename(tensor, scope.index.fresh_name(f"{name}_{suffix[_HALF + _FULL - dtype]}"))
         edits.rename(copy, name)
-    edits.add_node(scope, "Cast", [tensor], [copy], to=dtype)
+    edits.add_node(scope, "Cast", [tensor], [copy], {"to": dtype})
     _connect(copy, dtype, uses)
     return copy
 

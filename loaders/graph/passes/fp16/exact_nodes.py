@@ -6,10 +6,9 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.large_constants import stored_value
 from onnxchain.loaders.graph.analysis.numpy_kernels import MOVERS
 from onnxchain.loaders.graph.analysis.shape_inference import SMALL, Analysis
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
 
 SIZE_INPUTS = {("OneHot", 0), ("OneHot", 1), ("Range", 0), ("Range", 1), ("Range", 2), ("Resize", 1), ("Resize", 2)}
 SIZE_INPUTS |= {("Upsample", 1), ("RoiAlign", 1)}

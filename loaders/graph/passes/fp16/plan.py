@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 from onnx.defs import OpSchema
 
-from onnxchain.loaders.graph.analysis.large_constants import literal
 from onnxchain.loaders.graph.analysis.numpy_kernels import MOVERS
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.tensor_info import Fact
+from onnxchain.loaders.graph.analysis.tensor_info import TensorInfo
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.ir.schemas import QUANTIZING_OPS, RANDOM_OPS, schema_of
-from onnxchain.loaders.graph.ir.topological_sort import running_order
+from onnxchain.loaders.graph.ir.core import Node, Tensor, literal
+from onnxchain.loaders.graph.ir.schemas import QUANTIZING_OPS, RANDOM_OPS
 from onnxchain.loaders.graph.passes.fp16.exact_nodes import SIZE_INPUTS, exact_nodes
 from onnxchain.loaders.graph.passes.fp16.value_ranges import Ranges
 
@@ -56,15 +54,15 @@ class Plan:
 
 def plan_fp16(graph: Graph, keep: Collection[Node] = ()) -> Plan:
     """The plan for a graph without local functions, in which the given nodes stay in float32."""
-    analysis = Analysis(graph)
+    analysis = Analysis(graph.index)
     plan = Plan(analysis, Ranges(analysis))
-    order = [node for node in running_order(graph.index.main) if literal(node) is None]
+    order = [node for node in graph.index.main.running_order() if literal(node) is None]
     exact = exact_nodes(analysis, order)
     _follow_ranges(plan, order)
     for node in order:
         if not any(map(plan.is_float, _crossing(node))):
             continue
-        schema = schema_of(node, graph.opsets)
+        schema = node.schema
         reason = ASKED if node in keep else _EXACT if node in exact else _obstacle(plan, node, schema)
         if reason is None:
             reason = _convert_contrib(plan, node) if schema is None else _convert(plan, node, schema)
@@ -134,7 +132,7 @@ def _convert_contrib(plan: Plan, node: Node) -> str | None:
     """The like for one of ONNX Runtime's own ops, whose schema shows only in what it accepts."""
     floats = {position for position, tensor in enumerate(node.inputs) if plan.is_float(tensor)}
     facts = [plan.analysis[tensor] for tensor in node.inputs]
-    halves = [Fact(TensorProto.FLOAT16, fact.shape) if i in floats else fact for i, fact in enumerate(facts)]
+    halves = [TensorInfo(TensorProto.FLOAT16, fact.shape) if i in floats else fact for i, fact in enumerate(facts)]
     results = dict(zip(node.outputs, plan.analysis.types_if_fed(node, halves), strict=True))
     if not floats or not all(fact.is_typed for tensor, fact in results.items() if tensor):
         return _NO_HALF

@@ -88,7 +88,7 @@ class Ranges:
 
     def _magnitude(self, node: Node) -> float | None:
         if node.op == "ConstantOfShape" and (fill := node.attribute("value")) and fill.data_type == TensorProto.FLOAT:
-            return extent(self._analysis.graph.weights, fill).peak
+            return extent(self._analysis.index.weights, fill).peak
         if node.op == "Pad" and node.attribute("value"):
             return float(abs(node.attribute("value")))
         if node.op in ("Cast", "CastLike") and (fact := self._analysis[node.inputs[0]]).dtype != TensorProto.FLOAT:

@@ -13,7 +13,7 @@ from onnxchain.loaders.graph.ir.core import Node
 
 def mend_before(graph: Graph, old: int, new: int) -> None:
     """Prepare nodes for the converter, or refuse those that it would get wrong."""
-    analysis = Analysis(graph)
+    analysis = Analysis(graph.index)
     for node in graph.nodes():
         if node.op in ("Softmax", "LogSoftmax") and new < 13 <= old:
             _require_last_axis(analysis, node)
@@ -26,14 +26,14 @@ def mend_before(graph: Graph, old: int, new: int) -> None:
 def mend_after(graph: Graph, old: int, new: int) -> None:
     """Correct what the converter made."""
     if old <= 10 < new:
-        analysis = Analysis(graph)
+        analysis = Analysis(graph.index)
         for node in (node for node in graph.nodes() if node.op == "Resize"):
             # The defaults changed in opset 11.
             edits.set_attribute(node, "coordinate_transformation_mode", "asymmetric")
             if node.attribute("mode", "nearest") == "nearest":
                 edits.set_attribute(node, "nearest_mode", "floor")
                 if old == 10:
-                    _round_as_before(analysis, node)
+                    _round_as_before(analysis, node, graph.notes)
 
 
 def _require_last_axis(analysis: Analysis, node: Node) -> None:
@@ -58,15 +58,15 @@ def _spread_over_channels(analysis: Analysis, node: Node) -> None:
         raise StepError(f"{node} needs a fixed number of channels, scale and bias to pass opset 21.")
     for position, tensor in enumerate(node.inputs[1:], 1):
         value = analysis.value(tensor)
-        spread = analysis.graph.weights.make_tensor(np.repeat(value, channels // value.size))
+        spread = analysis.index.weights.make_tensor(np.repeat(value, channels // value.size))
         edits.set_input(node, position, edits.add_constant(node.scope, tensor.name, spread))
 
 
-def _round_as_before(analysis: Analysis, node: Node) -> None:
+def _round_as_before(analysis: Analysis, node: Node, notes: list[str]) -> None:
     """In opset 10, backends round up where they shrink an image and down where they enlarge it."""
     scales = analysis[node.inputs[2]]
     if not scales.constant or scales.value is None:
-        analysis.graph.notes.append(f"took {node} to enlarge. If it shrinks, it now picks other pixels")
+        notes.append(f"took {node} to enlarge. If it shrinks, it now picks other pixels")
     elif scales.value.min() < 1 < scales.value.max():
         raise StepError(f"{node} both shrinks and enlarges, and no later opset rounds that as opset 10 does.")
     elif scales.value.min() < 1:

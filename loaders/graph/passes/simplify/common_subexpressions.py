@@ -8,8 +8,8 @@ from collections.abc import Hashable
 from onnxchain.loaders.graph.analysis.shape_inference import SMALL, Analysis
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Scope, Tensor
-from onnxchain.loaders.graph.ir.schemas import RANDOM_OPS, find_schema
-from onnxchain.loaders.graph.passes.simplify.context import Rewriter, constant_key
+from onnxchain.loaders.graph.ir.schemas import RANDOM_OPS
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext, constant_key
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
 from onnxchain.loaders.graph.rewriter.pattern import COMMUTATIVE
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
@@ -19,12 +19,12 @@ SHARE_WEIGHTS = "share_weights"
 
 
 @rule(op("*"))
-def share_results(g: Rewriter, match: MatchResult) -> bool:
+def share_results(g: RuleContext, match: MatchResult) -> bool:
     """A node that does what an earlier one does. Random and custom ops may differ from call to call."""
     node = g.node
     if node.domain or node.subgraphs or node.op in RANDOM_OPS or node.op == "Dropout" or not g.result:
         return False
-    if find_schema(node.op_type, g.opset) is None:
+    if node.schema is None:
         return False
     # With more than two inputs the order changes the rounding, and Max and Min may care where a NaN is.
     swaps = node.op in COMMUTATIVE and len(node.inputs) == 2 and node.op not in ("Max", "Min") and g.opset >= 7
@@ -37,7 +37,7 @@ def share_results(g: Rewriter, match: MatchResult) -> bool:
     return False
 
 
-def share_small_weights(g: Rewriter, scope: Scope) -> int:
+def share_small_weights(g: RuleContext, scope: Scope) -> int:
     """Make readers of equal small constants read one, so that equal nodes look equal. Returns how many go."""
     small = [t for t in scope.stored if g.fact(t).value is not None and g.fact(t).constant]
     return sum(_merge(tensor, g.share(tensor)) for tensor in small)
@@ -66,7 +66,7 @@ def _merge(tensor: Tensor, first: Tensor) -> bool:
 
 def _digest(analysis: Analysis, tensor: Tensor, most: int | None = None) -> Hashable:
     assert tensor.initializer is not None
-    weight = analysis.graph.weights.find(tensor.initializer)
+    weight = analysis.index.weights.find(tensor.initializer)
     if weight is None:
         return constant_key(analysis.value(tensor))
     span, digest = weight.span, hashlib.sha256()

@@ -10,34 +10,34 @@ from onnx import AttributeProto
 
 from onnxchain.loaders.graph.analysis.shape_inference import SMALL, Analysis
 from onnxchain.loaders.graph.analysis.symbolic_dims import Shape
-from onnxchain.loaders.graph.analysis.tensor_info import Call, Fact, NotKnownError
+from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
-from onnxchain.loaders.graph.passes.size_budget import GrowthBudget
-from onnxchain.loaders.graph.rewriter.driver import WorkList
+from onnxchain.loaders.graph.passes.size_budget import SizeBudget
+from onnxchain.loaders.graph.rewriter.driver import RewriteDriver
 
 
-class Rewriter:
+class RuleContext:
     """The graph around `node`, the root of the present match. A question without an answer raises `NotKnownError`."""
 
     node: Node
 
-    def __init__(self, analysis: Analysis, budget: GrowthBudget, work: WorkList) -> None:
+    def __init__(self, analysis: Analysis, budget: SizeBudget, driver: RewriteDriver) -> None:
         self.analysis = analysis
-        self.opset = analysis.graph.opsets.get("", 0)
+        self.opset = analysis.index.opset("")
         self._budget = budget
-        self._work = work
+        self._driver = driver
         self._seen: dict[tuple[Scope, Hashable], Tensor] = {}
 
     @property
     def result(self) -> Tensor:
         return self.node.outputs[0]
 
-    def fact(self, tensor: Tensor) -> Fact:
+    def fact(self, tensor: Tensor) -> TensorInfo:
         return self.analysis[tensor]
 
-    def call(self, node: Node | None = None) -> Call:
+    def call(self, node: Node | None = None) -> NodeContext:
         return self.analysis.call(node or self.node)
 
     def shape(self, tensor: Tensor) -> Shape:
@@ -83,7 +83,7 @@ class Rewriter:
         return None
 
     def comes_before_root(self, tensor: Tensor) -> bool:
-        return self._work.precedes(tensor, self.node)
+        return self._driver.precedes(tensor, self.node)
 
     def remember(self, key: Hashable, tensor: Tensor) -> None:
         if self.earlier(key) is None:
@@ -96,7 +96,7 @@ class Rewriter:
         if key and (known := self._seen.get((self.node.scope, key))):
             return known
         stem = like.name if like else f"{self.result.name}_c"
-        tensor = edits.add_constant(self.node.scope, stem, self.analysis.graph.weights.make_tensor(array))
+        tensor = edits.add_constant(self.node.scope, stem, self.analysis.index.weights.make_tensor(array))
         if key:
             self._seen[tensor.scope, key] = tensor
         return tensor
@@ -108,9 +108,9 @@ class Rewriter:
     def emit(self, op_type: str, *inputs: Tensor, **attributes: Any) -> Tensor:
         """The result of a new node, for the root's replacement to read."""
         result = edits.new_tensor(self.node.scope, f"{self.result.name}_{op_type}")
-        node = edits.add_node(self.node.scope, op_type, inputs, [result], **attributes)
+        node = edits.add_node(self.node.scope, op_type, inputs, [result], attributes)
         self.analysis.visit(node)
-        self._work.add(node, self.node)
+        self._driver.place([node], self._driver.ranks[self.node])
         return result
 
     def become(
@@ -131,15 +131,15 @@ class Rewriter:
         node.proto.attribute.extend(_attributes(like))
         for name, value in attributes.items():
             edits.set_attribute(node, name, value)
-        self._work.add(node, *formers)
-        self._work.release(needs)
+        self._driver.place([node], min(self._driver.ranks[former] for former in formers))
+        self._driver.release(needs)
         # A Conv that swallows what follows it is still that Conv.
         namesake = like if like is not None and like not in like.scope.nodes else old
-        node.proto.name = namesake.name
+        node.name = namesake.name
         if namesake.proto.doc_string:
             node.proto.doc_string = namesake.proto.doc_string
         node.proto.metadata_props.extend(namesake.proto.metadata_props)
-        self._work.revisit(reader for tensor in outputs for reader in tensor.readers)
+        self._driver.revisit(reader for tensor in outputs for reader in tensor.readers)
         return True
 
     def with_axes(self, op_type: str, data: Tensor, axes: Iterable[int]) -> bool:
@@ -156,12 +156,12 @@ class Rewriter:
             return False
         if any(old.is_output and not edits.can_take_over(old, new) for old, new in pairs):
             return False
-        self._work.revisit(reader for old, _ in pairs for reader in old.readers)
+        self._driver.revisit(reader for old, _ in pairs for reader in old.readers)
         needs = list(node.inputs)
         edits.remove_node(node)
         for old, new in pairs:
             edits.alias(old, new)
-        self._work.release(needs)
+        self._driver.release(needs)
         return True
 
     def store(self) -> bool:
@@ -171,10 +171,10 @@ class Rewriter:
         edits.remove_node(node)
         for tensor, value in values.items():
             edits.store(tensor, value)
-            self._work.revisit(tensor.readers)
+            self._driver.revisit(tensor.readers)
             if (known := self.share(tensor)) is not tensor:
                 edits.redirect(tensor, known)
-        self._work.release(needs)
+        self._driver.release(needs)
         return True
 
 

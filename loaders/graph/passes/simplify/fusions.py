@@ -9,12 +9,12 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph.dtypes import to_numpy
 from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.passes.simplify.context import Rewriter
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, OpTypePattern
 
 
-def _is_near(g: Rewriter, match: MatchResult, **wanted: float) -> bool:
+def _is_near(g: RuleContext, match: MatchResult, **wanted: float) -> bool:
     """Whether named constants have these values, and do not add axes to `x`."""
     for name, value in wanted.items():
         rank = len(g.shape(match[name]))
@@ -23,7 +23,7 @@ def _is_near(g: Rewriter, match: MatchResult, **wanted: float) -> bool:
     return True
 
 
-def _is_closed(g: Rewriter, match: MatchResult, *leaves: str) -> bool:
+def _is_closed(g: RuleContext, match: MatchResult, *leaves: str) -> bool:
     """Whether nothing else needs what the matched nodes make on the way, and they work on float32."""
     outside = {match[name].producer for name in leaves}
     nodes = [node for node in match.get_nodes() if node not in outside]
@@ -43,7 +43,7 @@ def _layer_norms() -> list[OpTypePattern]:
 
 
 @rule(_layer_norms())
-def fuse_layer_norm(g: Rewriter, match: MatchResult) -> bool:
+def fuse_layer_norm(g: RuleContext, match: MatchResult) -> bool:
     """A layer norm over the last axis becomes a LayerNormalization, from opset 17."""
     x = match["x"]
     if g.opset < 17 or not _is_closed(g, match, "x") or (match.get_tensor("two") and not _is_near(g, match, two=2)):
@@ -58,7 +58,7 @@ def fuse_layer_norm(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Add", op("LayerNormalization", "x", "scale", name="norm"), "=bias"))
-def fold_norm_bias(g: Rewriter, match: MatchResult) -> bool:
+def fold_norm_bias(g: RuleContext, match: MatchResult) -> bool:
     """An Add after a LayerNormalization without a bias becomes that bias."""
     norm = match.get_op("norm")
     if len(norm.outputs) > 1 or not g.is_private(match["norm"]) or g.shape(match["bias"]) != g.shape(match["scale"]):
@@ -74,7 +74,7 @@ _GATE = op("Add", op("Erf", op("Div|Mul", "x", "=root", name="scaled")), "=one")
     op("Mul", op("Mul", "x", "=half"), _GATE),
     op("Mul", op("Mul", _GATE, "=half"), "x"),
 )
-def fuse_gelu(g: Rewriter, match: MatchResult) -> bool:
+def fuse_gelu(g: RuleContext, match: MatchResult) -> bool:
     """The form of GELU with Erf becomes a Gelu, from opset 20."""
     root = math.sqrt(2 if match.get_op("scaled").op == "Div" else 0.5)
     fits = g.opset >= 20 and _is_near(g, match, root=root, one=1, half=0.5) and _is_closed(g, match, "x")
@@ -85,7 +85,7 @@ _RAMP = op("Clip", op("Add", "x", "=three"), "=zero", "=top")
 
 
 @rule(op("Div", _RAMP, "=six"), op("Div", op("Mul", _RAMP, "x", name="gated"), "=six"))
-def fuse_hard_sigmoid(g: Rewriter, match: MatchResult) -> bool:
+def fuse_hard_sigmoid(g: RuleContext, match: MatchResult) -> bool:
     """`Clip(x + 3, 0, 6) / 6` becomes a HardSigmoid."""
     if not (_is_near(g, match, three=3, zero=0, top=6, six=6) and _is_closed(g, match, "x")):
         return False
@@ -95,14 +95,14 @@ def fuse_hard_sigmoid(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Mul", "x", op("HardSigmoid", "x", name="gate")))
-def fuse_hard_swish(g: Rewriter, match: MatchResult) -> bool:
+def fuse_hard_swish(g: RuleContext, match: MatchResult) -> bool:
     """`x * HardSigmoid(x)` becomes a HardSwish, from opset 14."""
     gate = match.get_op("gate")
     fits = math.isclose(gate.attribute("alpha", 0.2), 1 / 6, rel_tol=1e-6) and gate.attribute("beta", 0.5) == 0.5
     return fits and g.opset >= 14 and _is_closed(g, match, "x") and g.become("HardSwish", match["x"])
 
 
-def _limits(g: Rewriter, node: Node) -> tuple[float, float]:
+def _limits(g: RuleContext, node: Node) -> tuple[float, float]:
     if node.op == "Relu":
         return 0, math.inf
     if node.op == "Clip":
@@ -117,7 +117,7 @@ def _limits(g: Rewriter, node: Node) -> tuple[float, float]:
 
 
 @rule(chain("Relu|Clip|Max|Min", "Relu|Clip|Max|Min", 3))
-def merge_clips(g: Rewriter, match: MatchResult) -> bool:
+def merge_clips(g: RuleContext, match: MatchResult) -> bool:
     """Two of Relu, Clip, and Max or Min with a number become one Clip."""
     first, dtype = match.get_op("first"), g.fact(g.result).dtype
     if g.opset < 11 or dtype != TensorProto.FLOAT or g.node.inputs[0] is not match["first"]:
@@ -130,7 +130,7 @@ def merge_clips(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Mul", op("Mul", "x", "=a", name="first"), "=b"), op("Add", op("Add", "x", "=a", name="first"), "=b"))
-def merge_constants(g: Rewriter, match: MatchResult) -> bool:
+def merge_constants(g: RuleContext, match: MatchResult) -> bool:
     """Two small constant factors become one, and so do two integer terms. Float terms could cancel each other."""
     a: Tensor = match["a"]
     if g.fact(a).value is None or g.fact(match["b"]).value is None or not g.is_private(match["first"]) or g.opset < 7:

@@ -9,7 +9,7 @@ import numpy as np
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError, normal_axis
 from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.passes.simplify.context import Rewriter
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.passes.simplify.shape_arithmetic import constant_target
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
@@ -19,11 +19,11 @@ _POINTWISE = "Abs|Cast|Clip|Elu|Erf|Exp|Gelu|HardSigmoid|HardSwish|LeakyRelu|Log
 _MOST_PARTS = 256
 
 
-def permutation(g: Rewriter, transpose: Node) -> list[int]:
+def permutation(g: RuleContext, transpose: Node) -> list[int]:
     return list(transpose.attribute("perm") or range(len(g.shape(transpose.inputs[0])))[::-1])
 
 
-def _only_reshapes(g: Rewriter, node: Node) -> bool:
+def _only_reshapes(g: RuleContext, node: Node) -> bool:
     if node.op != "Transpose":
         return True
     shape = g.shape(node.inputs[0])
@@ -32,7 +32,7 @@ def _only_reshapes(g: Rewriter, node: Node) -> bool:
 
 
 @rule(chain(_RESHAPING, _RESHAPING))
-def merge_reshapes(g: Rewriter, match: MatchResult) -> bool:
+def merge_reshapes(g: RuleContext, match: MatchResult) -> bool:
     """Two of Reshape, Flatten, Squeeze, Unsqueeze and a Transpose of axes of size 1 become one, or none."""
     first, second = match.get_op("first"), g.node
     x = first.inputs[0]
@@ -70,7 +70,7 @@ def _extra_ones(short: tuple[object, ...], long: tuple[object, ...]) -> list[int
 
 
 @rule(chain("Unsqueeze", "Unsqueeze"))
-def merge_unsqueezes(g: Rewriter, match: MatchResult) -> bool:
+def merge_unsqueezes(g: RuleContext, match: MatchResult) -> bool:
     """Two Unsqueezes become one, even where the rank is not known."""
     first = match.get_op("first")
     inner, outer = g.call(first).ints(1, "axes"), g.call().ints(1, "axes")
@@ -81,7 +81,7 @@ def merge_unsqueezes(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Transpose", op("Transpose", "x", name="first")))
-def merge_transposes(g: Rewriter, match: MatchResult) -> bool:
+def merge_transposes(g: RuleContext, match: MatchResult) -> bool:
     """Two Transposes become one, or none."""
     inner = permutation(g, match.get_op("first"))
     order = [inner[axis] for axis in permutation(g, g.node)]
@@ -89,7 +89,7 @@ def merge_transposes(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Transpose", op(_POINTWISE + "|Add|Sub|Mul|Div", name="middle")))
-def cancel_transposes(g: Rewriter, match: MatchResult) -> bool:
+def cancel_transposes(g: RuleContext, match: MatchResult) -> bool:
     """A Transpose that undoes those before an elementwise op goes, and they with it."""
     middle, order = match.get_op("middle"), permutation(g, g.node)
     sources: list[Tensor | None] = []
@@ -119,7 +119,7 @@ def cancel_transposes(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Cast", op("Cast", "x", name="first")))
-def merge_casts(g: Rewriter, match: MatchResult) -> bool:
+def merge_casts(g: RuleContext, match: MatchResult) -> bool:
     """Two Casts become one where the first loses nothing."""
     kinds = [g.fact(tensor).dtype for tensor in (match["x"], match["first"], g.result)]
     if not all(kinds):
@@ -138,7 +138,7 @@ def merge_casts(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Concat"))
-def merge_concats(g: Rewriter, match: MatchResult) -> bool:
+def merge_concats(g: RuleContext, match: MatchResult) -> bool:
     """A Concat takes in the Concats before it on the same axis."""
     axis, parts = g.node.attribute("axis", 1), list[Tensor]()
     for tensor in g.node.inputs:
@@ -151,7 +151,7 @@ def merge_concats(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Concat"))
-def drop_split_concat(g: Rewriter, match: MatchResult) -> bool:
+def drop_split_concat(g: RuleContext, match: MatchResult) -> bool:
     """A Concat of all parts of a Split, in order and on the same axis."""
     split = g.node.inputs[0].producer
     if split is None or split.op != "Split" or split.outputs != g.node.inputs:
@@ -161,7 +161,7 @@ def drop_split_concat(g: Rewriter, match: MatchResult) -> bool:
     return same_axis and g.forward(split.inputs[0])
 
 
-def _ranges(g: Rewriter, node: Node) -> dict[int, tuple[int, int, int]]:
+def _ranges(g: RuleContext, node: Node) -> dict[int, tuple[int, int, int]]:
     """The start, end and step of a Slice, by axis."""
     call = g.call(node)
     starts, ends = call.ints(1, "starts"), call.ints(2, "ends")
@@ -171,7 +171,7 @@ def _ranges(g: Rewriter, node: Node) -> dict[int, tuple[int, int, int]]:
 
 
 @rule(chain("Slice", "Slice", 5))
-def merge_slices(g: Rewriter, match: MatchResult) -> bool:
+def merge_slices(g: RuleContext, match: MatchResult) -> bool:
     """Two Slices become one: on different axes, or on the same if both count from its start."""
     first = match.get_op("first")
     ranges = _ranges(g, first)
@@ -189,7 +189,7 @@ def merge_slices(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Slice"))
-def slices_to_split(g: Rewriter, match: MatchResult) -> bool:
+def slices_to_split(g: RuleContext, match: MatchResult) -> bool:
     """Slices that between them cut an axis into parts become one Split."""
     x = g.node.inputs[0]
     if not 1 < len(x.readers) <= _MOST_PARTS or len(own := _ranges(g, g.node)) != 1:
@@ -216,6 +216,6 @@ def slices_to_split(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Where", op("Not", "condition"), "yes", "no"))
-def swap_where(g: Rewriter, match: MatchResult) -> bool:
+def swap_where(g: RuleContext, match: MatchResult) -> bool:
     """A Where of a negated condition swaps its inputs."""
     return g.become("Where", match["condition"], match["no"], match["yes"])

@@ -8,7 +8,7 @@ from onnx import TensorProto
 from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError, normal_axis
 from onnxchain.loaders.graph.dtypes import Array, to_numpy
 from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.passes.simplify.context import Rewriter
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.layout import permutation
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
@@ -17,12 +17,12 @@ _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 _LAYERS = "Conv|ConvTranspose|Gemm|BatchNormalization"
 
 
-def _is_inference(g: Rewriter, norm: Node) -> bool:
+def _is_inference(g: RuleContext, norm: Node) -> bool:
     is_plain = norm.attribute("spatial", 1) and not norm.attribute("training_mode") and not any(norm.outputs[1:])
     return bool(is_plain) and g.opset >= 7
 
 
-def _channels(g: Rewriter, layer: Node) -> tuple[int, int, int]:
+def _channels(g: RuleContext, layer: Node) -> tuple[int, int, int]:
     """The rank of a layer's result, its channel axis and the size of that."""
     if layer.op in ("Conv", "ConvTranspose"):
         weight = g.shape(layer.inputs[1])
@@ -42,7 +42,7 @@ def _channels(g: Rewriter, layer: Node) -> tuple[int, int, int]:
     return rank, rank - 1 if layer.op == "MatMul" else 1, size
 
 
-def _per_channel(g: Rewriter, layer: Node, tensor: Tensor) -> Array:
+def _per_channel(g: RuleContext, layer: Node, tensor: Tensor) -> Array:
     """A constant that broadcasts along the layer's channels alone, with a value for each."""
     (rank, axis, size), shape = _channels(g, layer), g.shape(tensor)
     if len(shape) > rank or any(n != 1 and (i, n) != (axis, size) for i, n in enumerate(shape, rank - len(shape))):
@@ -60,7 +60,7 @@ def _scaled_weight(layer: Node, weight: Array, scale: Array) -> Array:
     return np.asarray(weight * (factors.reshape(-1, *[1] * (weight.ndim - 1)) if by_rows else factors))
 
 
-def _absorb(g: Rewriter, layer: Node, scale: Array | None, shift: Array | None) -> bool:
+def _absorb(g: RuleContext, layer: Node, scale: Array | None, shift: Array | None) -> bool:
     """Put a layer in the root's place that gives `layer * scale + shift`."""
     call = g.call(layer)
     if call.inputs[1].dtype not in _FLOATS or not g.is_private(layer.outputs[0]) or g.opset < 7:
@@ -95,7 +95,7 @@ def _absorb(g: Rewriter, layer: Node, scale: Array | None, shift: Array | None) 
 
 
 @rule(op("BatchNormalization", op(_LAYERS, name="layer"), "=scale", "=bias", "=mean", "=variance"))
-def fold_batch_norm(g: Rewriter, match: MatchResult) -> bool:
+def fold_batch_norm(g: RuleContext, match: MatchResult) -> bool:
     """A BatchNormalization goes into the weights of the Conv, ConvTranspose or Gemm before it."""
     gamma, beta, mean, variance = (g.value(tensor).astype(np.float64) for tensor in g.node.inputs[1:])
     with np.errstate(all="ignore"):
@@ -104,7 +104,7 @@ def fold_batch_norm(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Mul|Div", op(_LAYERS + "|MatMul", name="layer"), "=factor"))
-def fold_scale(g: Rewriter, match: MatchResult) -> bool:
+def fold_scale(g: RuleContext, match: MatchResult) -> bool:
     """A factor for each channel goes into the weights of the layer before it."""
     layer = match.get_op("layer")
     factor = _per_channel(g, layer, match["factor"])
@@ -113,7 +113,7 @@ def fold_scale(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Add|Sub", op(_LAYERS, name="layer"), "=term"))
-def fold_bias(g: Rewriter, match: MatchResult) -> bool:
+def fold_bias(g: RuleContext, match: MatchResult) -> bool:
     """A term for each channel goes into the bias of the layer before it."""
     layer = match.get_op("layer")
     term = _per_channel(g, layer, match["term"])
@@ -124,7 +124,7 @@ def fold_bias(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(chain("Pad", "Conv|AveragePool", 3))
-def fold_pad(g: Rewriter, match: MatchResult) -> bool:
+def fold_pad(g: RuleContext, match: MatchResult) -> bool:
     """Zeros around an image go into the `pads` of a Conv or an AveragePool."""
     pad, node = match.get_op("first"), g.node
     call = g.call(pad)
@@ -159,7 +159,7 @@ def fold_pad(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Add", op("MatMul", "a", "b", name="product"), "c"))
-def fuse_gemm(g: Rewriter, match: MatchResult) -> bool:
+def fuse_gemm(g: RuleContext, match: MatchResult) -> bool:
     """A MatMul of two matrices and an Add become a Gemm."""
     a, b, c, product = match["a"], match["b"], match["c"], match["product"]
     if len(g.shape(a)) != 2 or len(g.shape(b)) != 2 or g.fact(a).dtype not in _FLOATS or g.opset < 7:
@@ -173,7 +173,7 @@ def fuse_gemm(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Gemm|MatMul"))
-def fold_transpose(g: Rewriter, match: MatchResult) -> bool:
+def fold_transpose(g: RuleContext, match: MatchResult) -> bool:
     """A Transpose of a matrix goes into `transA` or `transB`. A quantized weight keeps the form that backends know."""
     node = g.node
     for position, flag in enumerate(("transA", "transB")):
@@ -191,7 +191,7 @@ def fold_transpose(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Reshape", op("Gemm", op("Reshape|Flatten", name="rows"), "weight", "bias", name="gemm"), "shape"))
-def unflatten_gemm(g: Rewriter, match: MatchResult) -> bool:
+def unflatten_gemm(g: RuleContext, match: MatchResult) -> bool:
     """Reshape, Gemm and Reshape back become MatMul and Add, which need no computed shapes."""
     gemm, x, bias = match.get_op("gemm"), match.get_op("rows").inputs[0], match["bias"]
     settings = [

@@ -5,25 +5,25 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from onnxchain.loaders.graph.passes.simplify.context import Rewriter
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, OpTypePattern
 
-Apply = Callable[[Rewriter, MatchResult], object]
+Apply = Callable[[RuleContext, MatchResult], object]
 """Changes the graph and returns something true, or changes nothing. It may also decline by `NotKnownError`."""
 
 
 @dataclass(frozen=True)
-class Rule:
+class SimplifyRule:
     name: str
     summary: str
     patterns: tuple[OpTypePattern, ...]
     apply: Apply
 
 
-def rule(*patterns: OpTypePattern | Iterable[OpTypePattern]) -> Callable[[Apply], Rule]:
+def rule(*patterns: OpTypePattern | Iterable[OpTypePattern]) -> Callable[[Apply], SimplifyRule]:
     """Make a function a rule, named as the function is."""
     flat = tuple(one for given in patterns for one in ([given] if isinstance(given, OpTypePattern) else given))
-    return lambda apply: Rule(apply.__name__, " ".join((apply.__doc__ or "").split()), flat, apply)
+    return lambda apply: SimplifyRule(apply.__name__, " ".join((apply.__doc__ or "").split()), flat, apply)
 
 
 def op(ops: str, *inputs: OpTypePattern | str, name: str | None = None) -> OpTypePattern:

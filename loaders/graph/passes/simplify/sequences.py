@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.passes.simplify.context import Rewriter
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
 
 
 @rule(op("SequenceAt", op("SequenceConstruct", name="items"), "=position"))
-def pick_item(g: Rewriter, match: MatchResult) -> bool:
+def pick_item(g: RuleContext, match: MatchResult) -> bool:
     """An item of a sequence that was just built."""
     return g.forward(match.get_op("items").inputs[g.scalar(match["position"])])
 
 
 @rule(op("ConcatFromSequence", op("SequenceConstruct", name="items")))
-def concat_items(g: Rewriter, match: MatchResult) -> bool:
+def concat_items(g: RuleContext, match: MatchResult) -> bool:
     """The items of a sequence that was just built are joined by a plain Concat."""
     items = match.get_op("items").inputs
     return not g.node.attribute("new_axis") and g.become("Concat", *items, axis=g.node.attribute("axis"))
 
 
 @rule(op("SequenceAt", op("SplitToSequence", "x", "=lengths", name="items"), "=position"))
-def split_items(g: Rewriter, match: MatchResult) -> bool:
+def split_items(g: RuleContext, match: MatchResult) -> bool:
     """A SplitToSequence whose parts are only read by position becomes a Split."""
     items, x, given = match["items"], match["x"], g.value(match["lengths"])
     axis = match.get_op("items").attribute("axis", 0)

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from onnxchain.loaders.graph.analysis.shape_rules import OPEN_END
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape
 from onnxchain.loaders.graph.ir.core import Tensor
-from onnxchain.loaders.graph.passes.simplify.context import Rewriter
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
 
@@ -33,7 +33,7 @@ def constant_target(source: Shape | None, result: Shape, asked: Sequence[Dim] = 
 
 
 @rule(op("Reshape", "x", "shape"))
-def constant_reshape(g: Rewriter, match: MatchResult) -> bool:
+def constant_reshape(g: RuleContext, match: MatchResult) -> bool:
     """A computed shape becomes a constant, with 0 for a size that stays and -1 for the one that follows."""
     asked = g.fact(match["shape"])
     if asked.constant:
@@ -43,7 +43,7 @@ def constant_reshape(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Expand", "x", "shape"))
-def constant_expand(g: Rewriter, match: MatchResult) -> bool:
+def constant_expand(g: RuleContext, match: MatchResult) -> bool:
     """A computed shape becomes a constant, with 1 for a size that stays."""
     source, result = g.shape(match["x"]), g.shape(g.result)
     before = (1,) * (len(result) - len(source)) + source
@@ -53,7 +53,7 @@ def constant_expand(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Slice"))
-def constant_slice(g: Rewriter, match: MatchResult) -> bool:
+def constant_slice(g: RuleContext, match: MatchResult) -> bool:
     """A computed end of a Slice becomes a constant where it is counted from the end of the axis."""
     call = g.call()
     if not call.has(2) or call.inputs[2].constant or set(call.ints(4)) - {1}:
@@ -76,7 +76,7 @@ def constant_slice(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op(_ON_SIZES))
-def share_sizes(g: Rewriter, match: MatchResult) -> bool:
+def share_sizes(g: RuleContext, match: MatchResult) -> bool:
     """Sizes that an earlier node has found already, in whatever way."""
     fact = g.fact(g.result)
     if fact.constant or fact.elements is None:
@@ -92,7 +92,7 @@ def share_sizes(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op(_ON_SIZES.replace("|Shape", "")))
-def pick_sizes(g: Rewriter, match: MatchResult) -> bool:
+def pick_sizes(g: RuleContext, match: MatchResult) -> bool:
     """A chain that only picks and arranges the sizes of one Shape becomes a Gather."""
     fact, source = g.fact(g.result), g.node.inputs[0].producer
     sizes = fact.elements
@@ -109,7 +109,7 @@ def pick_sizes(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(chain("Shape", "Gather|Slice", 5))
-def narrow_shape(g: Rewriter, match: MatchResult) -> bool:
+def narrow_shape(g: RuleContext, match: MatchResult) -> bool:
     """A run of sizes from a Shape that nothing else reads becomes a Shape with `start` and `end`."""
     sizes, x = tuple(g.fact(g.result).elements or ()), match.get_op("first").inputs[0]
     if g.opset < 15 or not sizes or len(g.shape(g.result)) != 1 or not g.is_private(match["first"]):
@@ -120,7 +120,7 @@ def narrow_shape(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("Shape|Size", "x"))
-def measure_earlier(g: Rewriter, match: MatchResult) -> bool:
+def measure_earlier(g: RuleContext, match: MatchResult) -> bool:
     """A tensor that is computed only to be measured gives way to an input of the same shape."""
     x: Tensor = match["x"]
     if x.producer is None or not g.is_private(x):
@@ -130,7 +130,7 @@ def measure_earlier(g: Rewriter, match: MatchResult) -> bool:
 
 
 @rule(op("CastLike", "x", "other"))
-def plain_cast(g: Rewriter, match: MatchResult) -> bool:
+def plain_cast(g: RuleContext, match: MatchResult) -> bool:
     """A CastLike to a known type becomes a Cast, which frees the other input."""
     to = g.fact(match["other"]).dtype
     return to != 0 and g.become("Cast", match["x"], like=g.node, to=to)

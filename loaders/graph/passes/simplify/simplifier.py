@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 from onnxchain.loaders.graph.analysis.control_flow import taken_branch
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
 from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError
 from onnxchain.loaders.graph.ir.core import Node
-from onnxchain.loaders.graph.ir.topological_sort import running_order
-from onnxchain.loaders.graph.passes.constant_folding import Folder
-from onnxchain.loaders.graph.passes.dead_code import prune
+from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder
+from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 from onnxchain.loaders.graph.passes.simplify import (
     common_subexpressions,
     fusions,
@@ -23,94 +23,116 @@ from onnxchain.loaders.graph.passes.simplify import (
     sequences,
     shape_arithmetic,
 )
-from onnxchain.loaders.graph.passes.simplify.context import Rewriter
-from onnxchain.loaders.graph.passes.simplify.rule import Rule
-from onnxchain.loaders.graph.rewriter.driver import WorkList
+from onnxchain.loaders.graph.passes.simplify.common_subexpressions import (
+    SHARE_WEIGHTS,
+    share_large_weights,
+    share_small_weights,
+)
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext
+from onnxchain.loaders.graph.passes.simplify.rule import SimplifyRule
+from onnxchain.loaders.graph.rewriter.driver import RewriteDriver
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, Tree
 
 RULES = {
     found.name: found
     for module in (noops, common_subexpressions, shape_arithmetic, layout, sequences, linear, projections, fusions)
     for found in vars(module).values()
-    if isinstance(found, Rule)
+    if isinstance(found, SimplifyRule)
 }
 """In the order in which they are tried on a node."""
 
 
-class Simplifier:
-    def __init__(self, folder: Folder, skip: Collection[str]) -> None:
-        self._folder = folder
+def simplify_graph(folder: ConstantFolder, skip: Collection[str]) -> Counter[str]:
+    """Fold constants and apply the rules until nothing changes. Returns how often each rule was applied."""
+    applied: Counter[str] = Counter()
+    while True:
+        analysis = folder.fold()
+        rule_pass = _RulePass(analysis, folder, skip)
+        if SHARE_WEIGHTS not in skip:
+            scopes = analysis.index.main.walk()
+            applied[SHARE_WEIGHTS] += sum(share_small_weights(rule_pass.context, scope) for scope in scopes)
+        applied.update(rewrites := rule_pass.run())
+        if not (rewrites and rule_pass.has_more_to_fold()):
+            break
+    # Large weights are shared last, since a weight that two layers share cannot absorb what follows either of them.
+    if SHARE_WEIGHTS not in skip:
+        applied[SHARE_WEIGHTS] += sum(share_large_weights(analysis, scope) for scope in analysis.index.main.walk())
+    eliminate_dead_code(analysis.index.main)
+    return applied
+
+
+class _RulePass:
+    """One run of the driver. It also folds the small constants that the rules uncover."""
+
+    def __init__(self, analysis: Analysis, folder: ConstantFolder, skip: Collection[str]) -> None:
+        self._analysis = analysis
         self._skip = skip
-        self.fired: Counter[str] = Counter()
+        self._driver = RewriteDriver(analysis.index.main.running_order(), to_fixed_point=True)
+        self._too_large = set(folder.too_large)
+        self._unvisited = set(self._driver.ranks) - self._too_large
+        self._found_constant = False
+        self.context = RuleContext(analysis, folder.budget, self._driver)
 
-    def run(self) -> None:
-        while True:
-            analysis = self._folder.fold()
-            if not self._rewrite(analysis):
-                break
-        main = analysis.graph.index.main
-        # Last, since a weight that two layers share cannot take in what follows either.
-        if common_subexpressions.SHARE_WEIGHTS not in self._skip:
-            self.fired[common_subexpressions.SHARE_WEIGHTS] += sum(
-                common_subexpressions.share_large_weights(analysis, s) for s in main.walk()
-            )
-        prune(main)
+    def run(self) -> Counter[str]:
+        return self._driver.run(self._rules_for)
 
-    def _rewrite(self, analysis: Analysis) -> bool:
-        """Work off the list. Returns whether that has made an If's condition or a large tensor constant."""
-        main = analysis.graph.index.main
-        order = list(running_order(main))
-        work, unseen, left = WorkList(order), set(order), set(self._folder.too_large)
-        g = Rewriter(analysis, self._folder.budget, work)
-        if common_subexpressions.SHARE_WEIGHTS not in self._skip:
-            self.fired[common_subexpressions.SHARE_WEIGHTS] += sum(
-                common_subexpressions.share_small_weights(g, s) for s in main.walk()
-            )
-        more_to_fold, fired_before = False, self.fired.total()
-        for node in work:
-            g.node = node
-            if node in unseen and node not in left:
-                unseen.remove(node)
-                analysis.visit(node)  # what has been merged so far may tell more about its sizes
-                facts = [analysis[tensor] for tensor in node.outputs if tensor]
-                if facts and all(fact.constant for fact in facts):
-                    if all(fact.value is not None for fact in facts):
-                        g.store()
-                        continue
-                    more_to_fold = True
-                more_to_fold |= node.op == "If" and taken_branch(analysis[node.inputs[0]]) is not None
-            self._try_rules(g, node)
-        # Where one large fold has been merged with another, the file may have room for it now.
-        more_to_fold |= 0 < sum(node in node.scope.nodes for node in left) < len(left)
-        return more_to_fold and self.fired.total() > fired_before
+    def has_more_to_fold(self) -> bool:
+        """Whether the pass has made an If's condition or a large tensor constant, or has made room for a fold."""
+        left = sum(node in node.scope.nodes for node in self._too_large)
+        return self._found_constant or 0 < left < len(self._too_large)
 
-    def _try_rules(self, g: Rewriter, node: Node) -> None:
-        if node.domain or not node.outputs:
+    def _rules_for(self, node: Node) -> Iterator[_BoundRule]:
+        self.context.node = node
+        if node in self._unvisited and self._folds(node):
             return
-        for rule, tree in _candidates(node.op_type, len(node.inputs), _makers(node)):
-            if rule.name not in self._skip and _fires(g, rule, tree, node):
-                self.fired[rule.name] += 1
-                return
+        if node.outputs and not node.domain:
+            for rule, tree in _candidates(node.op_type, len(node.inputs), _producer_ops(node)):
+                if rule.name not in self._skip:
+                    yield _BoundRule(rule, tree, self.context)
+
+    def _folds(self, node: Node) -> bool:
+        """Analyse a node again, since what was merged before it may tell more about its sizes, and try to fold it."""
+        self._unvisited.remove(node)
+        self._analysis.visit(node)
+        outputs = [self._analysis[tensor] for tensor in node.outputs if tensor]
+        if outputs and all(output.constant for output in outputs):
+            if all(output.value is not None for output in outputs):
+                return self.context.store()
+            self._found_constant = True
+        self._found_constant |= node.op == "If" and taken_branch(self._analysis[node.inputs[0]]) is not None
+        return False
 
 
-def _fires(g: Rewriter, rule: Rule, tree: Tree, node: Node) -> bool:
-    def accept(match: MatchResult) -> object:
+@dataclass(slots=True)
+class _BoundRule:
+    """One pattern of a rule, ready for the driver."""
+
+    rule: SimplifyRule
+    tree: Tree
+    context: RuleContext
+
+    @property
+    def name(self) -> str:
+        return self.rule.name
+
+    def apply(self, root: Node) -> bool:
+        return self.tree.match(root, self._accept) is not None
+
+    def _accept(self, match: MatchResult) -> object:
         try:
-            return rule.apply(g, match)
+            return self.rule.apply(self.context, match)
         except (NotKnownError, ArithmeticError, IndexError, ValueError):
-            if node not in node.scope.nodes:  # no longer a refusal: the edit is half done
+            if not self.context.node.is_present:  # the rule did not decline: it failed halfway through its edit
                 raise
             return False
 
-    return tree.match(node, accept) is not None
 
-
-def _makers(node: Node) -> frozenset[str]:
+def _producer_ops(node: Node) -> frozenset[str]:
     return frozenset(tensor.producer.op for tensor in node.inputs if tensor.producer is not None)
 
 
 @functools.cache
-def _candidates(op_type: str, inputs: int, makers: frozenset[str]) -> list[tuple[Rule, Tree]]:
+def _candidates(op_type: str, inputs: int, producer_ops: frozenset[str]) -> list[tuple[SimplifyRule, Tree]]:
     """The patterns that could match a node, judging by its op and those that make its inputs."""
     found = []
     for rule in RULES.values():
@@ -118,7 +140,7 @@ def _candidates(op_type: str, inputs: int, makers: frozenset[str]) -> list[tuple
             if pattern.op_type != "*" and op_type not in pattern.op_type.split("|"):
                 continue
             needed = [part.op_type.split("|") for part in pattern.inputs if part.op_type not in ("*", "Const")]
-            if len(pattern.inputs) in (0, inputs) and all(makers.intersection(ops) for ops in needed):
+            if len(pattern.inputs) in (0, inputs) and all(producer_ops.intersection(ops) for ops in needed):
                 found.append((rule, _compiled(pattern)))
     return found
 

@@ -1,0 +1,41 @@
+"""Removing the nodes and initializers that nothing needs any more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+
+
+def is_dead(node: Node) -> bool:
+    """Whether nothing reads a node's outputs. A node without outputs is there for its side effects, and stays."""
+    return bool(node.outputs) and not any(tensor.is_used for tensor in node.outputs)
+
+
+def remove_dead_nodes(candidates: Iterable[Node]) -> list[Tensor]:
+    """Remove the candidates that are dead, and then the nodes that only those needed.
+
+    Returns the tensors that have lost a reader.
+    """
+    pending, released = list(candidates), list[Tensor]()
+    while pending:
+        node = pending.pop()
+        if is_dead(node) and node.is_present:
+            needed = node.dependencies()
+            edits.remove_node(node)
+            released += needed
+            pending += (tensor.producer for tensor in needed if tensor.producer is not None)
+    return released
+
+
+def remove_unused_initializers(candidates: Iterable[Tensor]) -> None:
+    """Remove those of the tensors that are unused initializers. Inputs' defaults and quantization parameters stay."""
+    parameters: dict[Scope, set[str]] = {}
+    for tensor in candidates:
+        if tensor.is_stored and not (tensor.is_used or tensor.is_fed):
+            if tensor.scope not in parameters:
+                annotations = tensor.scope.proto.quantization_annotation
+                parameters[tensor.scope] = {e.value for a in annotations for e in a.quant_parameter_tensor_names}
+            if tensor.name not in parameters[tensor.scope]:
+                edits.unstore(tensor)
