@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import math
 import os
 import re
@@ -12,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxchain.loaders.graph.weights.atomic_write import sweep_folder
+from onnxchain.loaders.graph.weights.locks import is_locked, locked
 from onnxchain.pipeline.byte_sizes import parse_size
-from onnxchain.pipeline.cache.store import ALIVE, locked, read_entry
+from onnxchain.pipeline.cache.store import ALIVE, CLAIM, LOCK, read_entry
 
 _LIMIT = "ONNXCHAIN_CACHE_SIZE"
 # The folder may be one that a user keeps other things in, so only files with names like ours are touched.
@@ -39,13 +39,16 @@ def usage(root: Path) -> Usage:
 def prune(root: Path, limit: int, thorough: bool = False) -> None:
     """Remove what was used longest ago until the rest fits. What a live run has used stays."""
     sweep_folder(root / "engines")
-    with locked(root, fcntl.LOCK_EX):
+    with locked(root / LOCK):
         starts = {run: _start(run) for run in root.glob("runs/*") if _RUN.fullmatch(run.name)}
         dead = [run for run, start in starts.items() if start is None]
         if thorough or dead or usage(root).bytes > limit:
             _evict(root, limit, min((start for start in starts.values() if start is not None), default=math.inf))
         for run in dead:
             shutil.rmtree(run, ignore_errors=True)
+        for claim in root.glob(f"{CLAIM}*"):
+            if _HASH.fullmatch(claim.name.removeprefix(CLAIM)) and not is_locked(claim):
+                claim.unlink(missing_ok=True)
 
 
 def _evict(root: Path, limit: int, in_use_since: float) -> None:
@@ -68,14 +71,8 @@ def _evict(root: Path, limit: int, in_use_since: float) -> None:
 
 def _start(run: Path) -> float | None:
     """When a run began, or None if it is over."""
-    try:
-        with open(run / ALIVE, "rb") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return os.fstat(file.fileno()).st_mtime
-    except FileNotFoundError:
-        pass
+    with suppress(FileNotFoundError):
+        return (run / ALIVE).stat().st_mtime if is_locked(run / ALIVE) else None
     return None
 
 

@@ -2,6 +2,7 @@
 
     entries/KEY   JSON that lists its blobs, after a line with its own hash. Its time is that of its last use.
     blobs/HASH    bytes, named by their SHA-256
+    claim-KEY     locked while a process works on that entry, so that others wait for its result
     runs/ID/      the unfinished files of one run, which holds a lock in there for as long as it lives
 
 A file takes its name by renaming, and is held against its hash whenever it is read.
@@ -9,7 +10,6 @@ A file takes its name by renaming, and is held against its hash whenever it is r
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
@@ -20,8 +20,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from onnxchain.loaders.graph.weights.locks import locked
+
 FORMAT = 1
 ALIVE = "alive"
+CLAIM = "claim-"
+LOCK = "lock"
+"""The file that is locked while entries are added or removed."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +65,13 @@ class Store:
     @contextmanager
     def claimed(self, key: str) -> Iterator[None]:
         """Wait while another process works on a key. This only spares work, so it may as well fail."""
-        with ExitStack() as stack:
-            with suppress(OSError):
-                file = stack.enter_context(open(self.root / "claims", "ab"))
-                fcntl.lockf(file, fcntl.LOCK_EX, 1, int(key[:15], 16))
-            yield
+        claim = self.root / f"{CLAIM}{key}"
+        with locked(claim, required=False):
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    claim.unlink()
 
 
 @dataclass
@@ -85,7 +92,7 @@ class Draft:
     def commit(self, key: str, content: object) -> None:
         body = json.dumps({"format": FORMAT, "key": key, "blobs": sorted(self.blobs), "content": content}).encode()
         entry, _ = self._write([hashlib.sha256(body).hexdigest().encode(), b"\n", body])
-        with locked(self.store.root, fcntl.LOCK_SH):
+        with locked(self.store.root / LOCK):
             for folder in ("blobs", "entries"):
                 (self.store.root / folder).mkdir(exist_ok=True)
             for digest, path in self.blobs.items():
@@ -115,22 +122,14 @@ def read_entry(path: Path) -> Any:
 
 
 @contextmanager
-def locked(root: Path, mode: int) -> Iterator[None]:
-    """Writers share this lock, and whoever deletes has it alone."""
-    with open(root / "lock", "a+b") as file:
-        fcntl.flock(file, mode)
-        yield
-
-
-@contextmanager
 def running(root: Path) -> Iterator[Path]:
     """A folder for a run's unfinished files. If the run is killed, the next finds its lock free and clears up."""
     folder = root / "runs" / os.urandom(8).hex()
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with locked(root, fcntl.LOCK_SH):
+    alive = ExitStack()
+    with locked(root / LOCK):
         folder.mkdir()
-        alive = open(folder / ALIVE, "wb")  # noqa: SIM115
-        fcntl.flock(alive, fcntl.LOCK_EX)
+        alive.enter_context(locked(folder / ALIVE))
     try:
         yield folder
     finally:

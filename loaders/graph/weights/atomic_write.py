@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import glob
 import os
 import shutil
@@ -14,6 +13,7 @@ from typing import BinaryIO
 
 from onnxchain.errors import InputError, StepError
 from onnxchain.loaders.graph.weights.file_ranges import Span
+from onnxchain.loaders.graph.weights.locks import locked
 
 PREFIX = ".onnxchain-"
 """What the name of every temporary file starts with."""
@@ -80,7 +80,7 @@ def staging(target: Path, needed: Callable[[], Iterable[str]] = tuple, durable: 
         raise InputError(f"cannot write {target}: it is a folder. Give the path of a file.")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(target.parent):
+        with locked(target.parent, required=False):
             stage = Staging(target, durable)
             stage.sweep(needed)
             try:
@@ -99,17 +99,7 @@ def write_file(target: Path, parts: Iterable[bytes | memoryview]) -> None:
 
 def sweep_folder(folder: Path) -> None:
     """Remove the temporary files of all targets, from a folder in which no model can need one."""
-    with suppress(FileNotFoundError), _locked(folder):
-        for path in folder.glob(f"{PREFIX}*"):
-            path.unlink(missing_ok=True)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # network file systems may not lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+    if folder.is_dir():
+        with locked(folder, required=False):
+            for path in folder.glob(f"{PREFIX}*"):
+                path.unlink(missing_ok=True)
