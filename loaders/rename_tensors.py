@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import edits
 
 
 @dataclass(frozen=True)
@@ -19,7 +18,7 @@ class RenameTensors(Transform):
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
-        edits.rename_all(graph.index, self.names)
+        graph.rename_tensors(self.names)
 
 
 rename_tensors = immediate(RenameTensors)

@@ -10,9 +10,10 @@ from onnx.defs import OpSchema
 
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, one_line
+from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.edit_session import EditSession, innermost, is_within
 from onnxchain.loaders.graph.ir import attributes, edits
-from onnxchain.loaders.graph.ir.core import Index, Node, Tensor
+from onnxchain.loaders.graph.ir.core import Index, Node, Tensor, stored_value
 
 TensorLike: TypeAlias = Tensor | str
 
@@ -28,6 +29,27 @@ class EditMethods:
     def _session(self) -> EditSession:
         return EditSession.of(self.index)
 
+    @property
+    def inputs(self) -> list[Tensor]:
+        """The tensors that a caller can feed, those with a default included. Changing the list has no effect."""
+        return [tensor for tensor in self.index.main.inputs if tensor.is_fed]
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        """The tensors that the model returns. Changing the list has no effect."""
+        return self.index.main.outputs
+
+    def get_shape(self, name: TensorLike) -> list[int | str | None] | None:
+        """A tensor's inferred shape, which follows the edits made so far. None if even the rank is unknown.
+
+        A dynamic size is a name or an expression such as `2*batch`, or None if it has neither.
+        """
+        return self._session.analysis.shape(self._session.tensor(name))
+
+    def get_dtype(self, name: TensorLike) -> int | None:
+        """A tensor's inferred element type, such as `TensorProto.FLOAT`. None if it is unknown, or for a sequence."""
+        return self._session.analysis[self._session.tensor(name)].dtype or None
+
     def get_nodes(self, subgraphs: bool = False) -> list[Node]:
         """The nodes of the main graph, and with `subgraphs` those of all bodies and branches after them."""
         main = self._session.index.main
@@ -40,6 +62,23 @@ class EditMethods:
     def get_tensor_value(self, output: TensorLike, as_list: bool = True) -> Any:
         """The value of a constant: a Python scalar or nested lists, or with `as_list=False` an array."""
         return self._session.tensor(output).get_tensor_value(as_list)
+
+    def set_tensor_value(self, output: TensorLike, new_val: Any) -> None:
+        """Give a constant another value, for all nodes that read it. The shape may change.
+
+        A numpy value brings its own type. Python numbers and lists are converted to the type that the constant has.
+        """
+        tensor = self._session.tensor(output)
+        if (old := stored_value(tensor)) is None:
+            raise InputError(f"tensor {tensor.name!r} is not a dense constant, so its value cannot be set.")
+        try:
+            value = self.index.weights.make_tensor(attributes.as_array(new_val, dtypes.to_numpy(old.data_type)))
+        except (ArithmeticError, TypeError, ValueError, NotImplementedError) as error:
+            raise InputError(f"cannot set the value of {tensor.name!r}: {one_line(error)}.") from error
+        if old.doc_string:
+            value.doc_string = old.doc_string
+        value.metadata_props.extend(old.metadata_props)
+        self._session.set_constant(tensor, value)
 
     def make_node(
         self,
@@ -169,7 +208,11 @@ class EditMethods:
 
     def rename(self, old: TensorLike, new: str) -> None:
         """Give a tensor another name, wherever it is defined or read. So it goes for its namesakes in subgraphs."""
-        edits.rename_all(self.index, {old.name if isinstance(old, Tensor) else old: new})
+        self.rename_tensors({old.name if isinstance(old, Tensor) else old: new})
+
+    def rename_tensors(self, names: Mapping[str, str]) -> None:
+        """Rename several tensors at once, so that names can be swapped. If one name is refused, none changes."""
+        edits.rename_all(self.index, names)
 
     def topological_sort(self, ops: Iterable[Node] | None = None) -> None:
         """Put every node after those that it reads from. An edited graph is written in that order anyway.

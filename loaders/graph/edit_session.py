@@ -5,7 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Container, Iterable, Sequence
 
+from onnx import TensorProto
+
 from onnxchain.errors import InputError, did_you_mean
+from onnxchain.loaders.graph.analysis.incremental import IncrementalAnalysis
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
 from onnxchain.loaders.graph.analysis.value_info import reconcile_declarations
 from onnxchain.loaders.graph.ir import edits
@@ -25,6 +28,7 @@ class EditSession:
         self._former: dict[str, Tensor] = {}
         self._nodes: dict[str, dict[Node, None]] = {}
         self._holders: dict[Node, None] = {}
+        self._analysis: IncrementalAnalysis | None = None
         for scope in scopes:
             for node in scope.nodes:
                 self.node_changed(node)
@@ -48,6 +52,22 @@ class EditSession:
         self._nodes.setdefault(node.name, {})[node] = None
         if node.scope.owner is not None:
             self._holders[node.scope.owner] = None
+        if self._analysis is not None:
+            self._analysis.node_changed(node)
+
+    @property
+    def analysis(self) -> IncrementalAnalysis:
+        """The types and shapes of the graph as it is now. Inference starts at the first question."""
+        if self._analysis is None:
+            self._analysis = IncrementalAnalysis(self.index)
+        return self._analysis
+
+    def set_constant(self, tensor: Tensor, value: TensorProto) -> None:
+        if tensor.is_input:  # a model before IR 4, whose declaration of this weight may no longer fit
+            edits.allow_unlisted_initializers(self.index)
+        edits.set_constant(tensor, value)
+        if self._analysis is not None:
+            self._analysis.constant_changed(tensor)
 
     def named(self, name: str) -> Node | None:
         found = [node for node in self._nodes.get(name, ()) if name and node.name == name and node.is_present]

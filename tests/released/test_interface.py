@@ -14,10 +14,10 @@ RECORD = Path(__file__).with_name("interface.json")
 PUBLIC_MEMBERS = {
     "Graph": "from_onnx to_onnx to_dot copy opsets notes rename get_nodes get_node_by_name make_node make_const "
     "get_tensor_value insert_new_node_on_input insert_new_node_on_output remove_input replace_all_inputs "
-    "remove_node topological_sort",
+    "remove_node topological_sort inputs outputs get_shape get_dtype set_tensor_value rename_tensors validate header",
     "Node": "name op_type domain attrs inputs outputs data_format is_nhwc get_onnx_attrs get_tensor_value",
     "Tensor": "name producer readers is_input is_output get_tensor_value",
-    "Upstream": "graph value",
+    "Upstream": "graph value peek",
 }
 
 

@@ -118,6 +118,10 @@ class Analysis:
                     fact if fact.shape is not None and fact.dtype else self._with_declared(tensor, fact)
                 )
 
+    def forget(self, tensor: Tensor) -> None:
+        """Drop what is known of a stored tensor whose value has changed."""
+        self._facts.pop(tensor, None)
+
     def _walk(self, scope: Scope, inputs: Sequence[TensorInfo]) -> list[TensorInfo]:
         for position, tensor in enumerate(scope.inputs):
             if tensor.is_fed:

@@ -127,6 +127,7 @@ class Symbols:
         self._serial = itertools.count()
         self._caps: dict[Dim, Dim] = {}
         self._names: set[str] = set()
+        self._anonymous: set[str] = set()
         self._signed: set[str] = set()
         self._inputs: set[Dim] = set()
         self._sizes: set[Dim] = set()
@@ -139,6 +140,8 @@ class Symbols:
         while not name or name in self._names or (name != stem and name in self._reserved):
             name = f"{stem or 'unk'}__{next(self._serial)}"
         self._names.add(name)
+        if not stem:
+            self._anonymous.add(name)
         if signed:
             self._signed.add(name)
         return symbol_named(name)
@@ -148,6 +151,12 @@ class Symbols:
         if key not in self._derived:
             self._derived[key] = self.fresh(stem, signed)
         return self._derived[key]
+
+    def declarable(self, dim: Dim) -> int | str | None:
+        """A size as a number, as an expression of named sizes such as `2*batch`, or None if it is neither."""
+        if isinstance(dim, int):
+            return dim
+        return str(dim) if all(map(self._anonymous.isdisjoint, dim.terms)) else None
 
     def note_sizes(self, dims: Iterable[Dim]) -> None:
         """Learn that these are the sizes of real axes."""

@@ -10,7 +10,7 @@ from onnx import AttributeProto, NodeProto, TensorProto, helper
 from onnx.defs import OpSchema
 
 from onnxchain.errors import InputError, one_line
-from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.weights.store import WeightStore, text_of
 
@@ -136,10 +136,20 @@ def _numbers(array: Array, kind: int) -> Any:
     return converted.item()
 
 
-def as_array(value: Any) -> Array:
-    """A value as an array that ONNX can hold. Text is kept as objects, so that no trailing NUL is lost."""
+def as_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
+    """A value as an array that ONNX can hold. Python's own numbers become `dtype`, if they can without loss."""
     array = np.asarray(value)
-    return np.array(value, dtype=object) if array.dtype.kind in "SU" else array
+    if array.dtype.kind in "SU":
+        return np.array(value, dtype=object)  # as objects, so that no trailing NUL is lost
+    if dtype is None or isinstance(value, np.ndarray | np.generic):
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(dtype)
+    # A float may be rounded, but must not overflow.
+    is_rounded = dtypes.is_float(dtype) and np.array_equal(np.isfinite(converted), np.isfinite(array))
+    if not (is_rounded or np.array_equal(converted, array)):
+        raise ValueError(f"its type is {dtype.name}, which cannot hold this value. A numpy array may change the type")
+    return converted
 
 
 def constant_value(attribute: AttributeProto) -> TensorProto | None:
