@@ -18,7 +18,7 @@ import planting
 from onnx import helper
 
 from onnxchain import AutoFp16, Inputs, Pipeline, SaveOnnx, Verdict, generate_feeds, locate, reduce
-from onnxchain.comparators.compare import Criteria, check
+from onnxchain.comparators.compare import Criteria, compare_sides
 from onnxchain.comparators.diff.alignment import computing_nodes
 from onnxchain.comparators.tuning.fp16_simulation import simulation
 from onnxchain.errors import BackendError
@@ -153,7 +153,7 @@ def measure_fp16(options):
             seconds, graph = time.perf_counter() - started, to_graph(Path(folder, "half.onnx"))
             reference, share, errors = Side("float32", to_graph(path), as_backend(None)), half_share(graph), []
             for inputs in (Inputs(seed=1000), Inputs(files=path.with_suffix(".npz"))):
-                result = check(reference, simulation(graph), Criteria(inputs))
+                result = compare_sides(reference, simulation(graph), Criteria(inputs))
                 errors.append(max(output.worst_row or 0 for output in result.outputs.values()))
                 met &= bool(result)
         print(

@@ -16,6 +16,7 @@ from onnxchain.comparators.results import Verdict
 from onnxchain.errors import BackendError, listed
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.graph import Graph
+from onnxchain.runners.array_json import pack, unpack
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.inputs.generator import Attempt, FeedGenerator
@@ -28,7 +29,7 @@ _log = logging.getLogger(__name__)
 _EXACT = Tolerance(rel_l2=0)
 _REPEATS = Tolerance(rel_l2=2e-5)  # leaves room for a backend that adds in no fixed order
 Outputs = dict[str, Any]
-OUTPUT_SETS = ("noisy", "unrepeatable", "unresponsive")
+_OUTPUT_SETS = ("noisy", "unrepeatable", "unresponsive")
 """The fields of a `Baseline` that are sets, which JSON holds as lists."""
 
 
@@ -99,7 +100,7 @@ class _Recorder:
             _log.info("Loading %s", self._side.name)
             self._runner = self._side.start(feeds, self._inputs.seed)
             self._stack.callback(self._runner.deactivate)
-            self.version = self._runner._version()
+            self.version = self._runner.library_version()
         return self._runner
 
     def _run_all(self, feeds: list[Feed]) -> list[Outputs]:
@@ -121,7 +122,7 @@ class _Recorder:
                 baseline = Baseline(feeds, self._run_all(feeds))
             except _RunError as error:
                 first_error = first_error or error
-                if self._side.backend._builds_for_feeds:
+                if self._side.backend.builds_for_feeds:
                     self._runner = None
                 continue
             if first_error:
@@ -166,3 +167,27 @@ def _differing(first: list[Outputs], second: list[Outputs], tolerance: Tolerance
         for name, value in other.items():
             if compare_values(one[name], value, tolerance).verdict is not Verdict.PASS:
                 yield name
+
+
+def pack_baseline(baseline: Baseline, arrays: dict[str, Any]) -> dict[str, Any]:
+    """A baseline as JSON can hold it, without its version. Its arrays go into `arrays`."""
+
+    def packed(values: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: pack(value, arrays, name) for name, value in values.items()}
+
+    runs = zip(baseline.feeds, baseline.outputs, strict=True)
+    return {
+        **{flag: sorted(getattr(baseline, flag)) for flag in _OUTPUT_SETS},
+        "warnings": baseline.warnings,
+        "cases": [{"feed": packed(feed), "outputs": packed(outputs)} for feed, outputs in runs],
+    }
+
+
+def unpack_baseline(packed: Mapping[str, Any], arrays: Mapping[str, Any], version: str | None) -> Baseline:
+    """The reverse of `pack_baseline`."""
+    feeds, outputs = (
+        [{name: unpack(value, arrays) for name, value in case[key].items()} for case in packed["cases"]]
+        for key in ("feed", "outputs")
+    )
+    flags = {flag: set(packed[flag]) for flag in _OUTPUT_SETS}
+    return Baseline(feeds, outputs, warnings=list(packed["warnings"]), version=version, **flags)

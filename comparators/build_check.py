@@ -43,7 +43,7 @@ def check_builds(side: Side, inputs: Inputs) -> CheckResult:
 
 
 def _feed_choices(side: Side, inputs: Inputs) -> Iterator[list[Feed]]:
-    if not side.backend._builds_for_feeds:
+    if not side.backend.builds_for_feeds:
         yield []
     elif feeds := given_feeds(inputs, side.graph):
         yield feeds

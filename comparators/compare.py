@@ -78,7 +78,7 @@ def compare(
     Bad input, or a model that does not run, raises.
     """
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask, max_slowdown)
-    return check(*open_sides(reference, candidate, reference_runner, candidate_runner), criteria)
+    return compare_sides(*open_sides(reference, candidate, reference_runner, candidate_runner), criteria)
 
 
 def open_sides(
@@ -95,7 +95,7 @@ def open_sides(
     )
 
 
-def check(reference: Side, candidate: Side, criteria: Criteria, recorder: Recorder = record) -> CheckResult:
+def compare_sides(reference: Side, candidate: Side, criteria: Criteria, recorder: Recorder = record) -> CheckResult:
     reference.graph.validate()
     candidate.graph.validate()
     pairing = pair(reference, candidate)
@@ -149,7 +149,7 @@ def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing,
     _log.info("Loading %s", candidate.name)
     with candidate.start(feeds, criteria.inputs.seed) as runner:
         outputs = _compare_outputs(baseline, candidate.name, runner, feeds, masks, criteria)
-        versions = {"reference": baseline.version, "candidate": runner._version()}
+        versions = {"reference": baseline.version, "candidate": runner.library_version()}
     result = replace(result, versions={side: version for side, version in versions.items() if version})
     verdict, reason, outputs = _conclude(baseline, outputs, masks)
     return replace(result, verdict=verdict, reason=reason, outputs=outputs)

@@ -15,11 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxchain.comparators.baseline import OUTPUT_SETS, Baseline
+from onnxchain.comparators.baseline import Baseline, pack_baseline, unpack_baseline
 from onnxchain.comparators.metrics.tolerance import PRESETS
 from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph.weights.atomic_write import PREFIX, staging
-from onnxchain.runners.array_json import pack, unpack
 from onnxchain.runners.inputs.feeds import read_feed, write_arrays
 
 FORMAT = 1
@@ -47,11 +46,8 @@ def golden_folder(path: Path) -> Path:
 
 def write_golden(folder: Path, golden: Golden) -> None:
     arrays: dict[str, Any] = {}
-    baseline = golden.baseline
-    cases = [
-        {key: {name: pack(value, arrays, name) for name, value in values.items()} for key, values in case.items()}
-        for case in ({"feed": f, "outputs": o} for f, o in zip(baseline.feeds, baseline.outputs, strict=True))
-    ]
+    packed = pack_baseline(golden.baseline, arrays)
+    cases = packed.pop("cases")  # the longest entry goes last
     with staging(folder / MANIFEST, durable=True) as stage:
         with stage.new_file() as file:
             write_arrays(file, arrays, compress=True)
@@ -63,8 +59,7 @@ def write_golden(folder: Path, golden: Golden) -> None:
             "seed": golden.seed,
             "preset": golden.preset,
             "noise": golden.noise,
-            **{flag: sorted(getattr(baseline, flag)) for flag in OUTPUT_SETS},
-            "warnings": baseline.warnings,
+            **packed,
             "sha256": digest,
             "cases": cases,
         }
@@ -97,18 +92,12 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> Golden:
     name = _arrays_name(manifest["sha256"])
     if not _ARRAYS.fullmatch(name) or _digest(folder / name) != manifest["sha256"]:
         raise ValueError(f"{name} is not the file that was stored")
-    arrays = read_feed(folder / name)
-    feeds, outputs = (
-        [{name: unpack(value, arrays) for name, value in case[key].items()} for case in manifest["cases"]]
-        for key in ("feed", "outputs")
-    )
+    baseline = unpack_baseline(manifest, read_feed(folder / name), manifest["origin"]["versions"]["backend"])
+    outputs = baseline.outputs
     if not outputs or any(set(each) != set(outputs[0]) for each in outputs):
         raise ValueError("it does not have the same outputs for one feed or more")
     if manifest["preset"] not in PRESETS:
         raise ValueError(f"{manifest['preset']!r} is no preset")
-    flags = {flag: set(manifest[flag]) for flag in OUTPUT_SETS}
-    baseline = Baseline(feeds, outputs, warnings=list(manifest["warnings"]), **flags)  # type: ignore[arg-type]
-    baseline.version = manifest["origin"]["versions"]["backend"]
     _sweep(folder, manifest["sha256"])
     return Golden(baseline, int(manifest["seed"]), manifest["preset"], manifest["noise"], manifest["origin"])
 

@@ -97,3 +97,7 @@ class CheckResult:
 def largest_error(result: CheckResult) -> float:
     """The relative L2 error of the output that is furthest off."""
     return max((output.rel_l2 or 0 for output in result.outputs.values()), default=0)
+
+
+def check_title(candidate: object, reference: object) -> str:
+    return f"{candidate} against {reference}" if reference else f"building {candidate}"

@@ -6,12 +6,12 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from onnxchain.comparators.compare import Criteria, check
+from onnxchain.comparators.compare import Criteria, compare_sides
 from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
 from onnxchain.comparators.results import CheckResult, Verdict, largest_error
 from onnxchain.errors import InputError, OnnxchainError
 from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
-from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.evaluation import Upstream, has_own_call_impl
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.onnx_from_gs import OnnxFromGs
 from onnxchain.runners.base import Backend
@@ -64,7 +64,7 @@ class Verify(Transform):
 
     def load(self, upstream: Upstream) -> Graph:
         graph, backend = upstream.graph(self.model), as_backend(self.runner)
-        result = check(
+        result = compare_sides(
             Side("the reference", upstream.graph(self._reference), backend),
             Side("the model", graph, backend),
             Criteria(as_inputs(self.inputs), parse_tolerances(self.tolerance), self.mask),
@@ -93,10 +93,10 @@ class TakeReference(Transform):
 
 def _chain_source(model: Any) -> Any:
     source = first = model
-    while isinstance(source, Loader) and source._continues and source.sources():
+    while isinstance(source, Loader) and source.continues_model and source.sources():
         first, source = source, source.model if isinstance(source, Transform) else source.sources()[0]
     # Whatever such a loader, or the user's own surgery, has done to a model is hidden, and would go unchecked.
-    is_opaque = isinstance(first, OnnxFromGs) or (isinstance(source, Loader) and source._has_own_call_impl())
+    is_opaque = isinstance(first, OnnxFromGs) or (isinstance(source, Loader) and has_own_call_impl(source))
     if source is model or is_opaque:
         error = InputError("cannot tell which model this chain starts from and has changed. Give a reference.")
         error.step = Verify.__name__

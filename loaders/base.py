@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import os
 import re
-import warnings
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Concatenate, ParamSpec, Protocol, TypeAlias, TypeVar, cast
 
 from onnx import ModelProto
 
-from onnxchain.loaders.evaluation import Evaluation, Upstream
+from onnxchain.loaders.call_impl import with_direct_call_warning
+from onnxchain.loaders.evaluation import Evaluation, Step, T_co, Upstream, write_back
 from onnxchain.loaders.graph.graph import Graph
 
-T_co = TypeVar("T_co", covariant=True)
 _T = TypeVar("_T")
 _L = TypeVar("_L", bound="Loader[Any]")
 _P = ParamSpec("_P")
@@ -35,73 +32,47 @@ FilePath: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = Callable[[], Any] | FilePath | bytes | ModelProto | Graph | _SurgeonGraph
 """A loader or other callable, a path, `hf://owner/repo/file`, a serialized model, a `ModelProto` or a `gs.Graph`."""
 
-_implementing: ContextVar[object] = ContextVar("implementing", default=None)
 
+class Loader(Step[T_co]):
+    """A lazy step. Creating one does no work, and calling it does the work of the whole chain that ends in it.
 
-class Loader(Generic[T_co]):
-    """A lazy step. Making one does no work; calling it does the work of the whole chain that ends in it.
-
-    A subclass is a frozen dataclass that implements `load`, or any class that implements `call_impl`.
+    A subclass is a frozen dataclass that implements `sources` and `load`, or any class that implements `call_impl`.
     """
 
     cacheable: ClassVar[bool] = True
-    """Set it to False in a step that has an effect, or whose result follows from more than its arguments and code."""
+    """Set it to False in a step that has a side effect, or whose result depends on more than its arguments and code."""
     uses_framework: ClassVar[bool] = False
     """Whether the result depends on a framework such as TensorFlow. The cache then keys on all installed packages."""
-    _continues: ClassVar[bool] = False
-    """Whether its first source is an earlier form of the same ONNX model."""
+    continues_model: ClassVar[bool] = False
+    """Whether the first source is an earlier form of the same ONNX model. `Verify` and `locate` follow such links."""
+    source_keyword: ClassVar[str | None] = None
+    """For a step that may also come first in a chain: the keyword argument by which it takes the step before it."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         if "call_impl" in vars(cls):
-            cls.call_impl = _warns_unless_called_by_loader(cls.call_impl)  # type: ignore[method-assign, assignment]
+            cls.call_impl = with_direct_call_warning(cls.call_impl)  # type: ignore[method-assign, assignment]
 
     def __call__(self) -> T_co:
         """The result. A model comes as a plain `ModelProto`, with all its weights in memory."""
         return cast("T_co", Evaluation([self]).plain(self))
 
     def run(self) -> None:
-        """Do the work for its effects alone, such as saving, without loading a weight for the caller."""
+        """Do the work for its side effects alone, such as saving. No weight is loaded for the caller."""
         Evaluation([self]).result(self)
 
     def then(self, step: Callable[Concatenate[Any, _P], _L], /, *args: _P.args, **kwargs: _P.kwargs) -> _L:
-        """`a.then(Step, x)` is `Step(a, x)`."""
-        return cast("_L", getattr(step, "_after", step)(self, *args, **kwargs))
-
-    def sources(self) -> tuple[Any, ...]:
-        """The arguments that are evaluated before this step, and once however many steps share them."""
-        return ()
-
-    def load(self, upstream: Upstream) -> T_co | Graph:
-        """Do this step's own work. A model may be returned as a `Graph`."""
-        raise NotImplementedError(f"{type(self).__name__} implements neither load nor call_impl")
-
-    def call_impl(self) -> T_co:
-        """The place for a subclass's work in the style of Polygraphy. Call the loader, not this."""
-        _warn_if_called_directly(self)
-        return cast("T_co", Evaluation([self], bare=self).plain(self))
-
-    def _work(self, upstream: Upstream, bare: bool) -> object:
-        if bare or not self._has_own_call_impl():
-            result = self.load(upstream)
-            if isinstance(result, Graph):
-                result.finish_editing()
-            return result
-        token = _implementing.set(self)
-        try:
-            return self.call_impl()
-        finally:
-            _implementing.reset(token)
-
-    def _has_own_call_impl(self) -> bool:
-        return type(self).call_impl is not Loader.call_impl
+        """Append a step to the chain: `a.then(Step, x)` is `Step(a, x)`."""
+        if keyword := getattr(step, "source_keyword", None):
+            return cast("Callable[..., _L]", step)(*args, **kwargs | {keyword: self})
+        return step(self, *args, **kwargs)
 
 
 @dataclass(frozen=True)
 class Transform(Loader[ModelProto]):
     """A step that changes a model."""
 
-    _continues: ClassVar[bool] = True
+    continues_model: ClassVar[bool] = True
 
     model: ModelSource
     """The model to change."""
@@ -113,7 +84,7 @@ class Transform(Loader[ModelProto]):
         graph = upstream.graph(self.model)
         self.transform(graph)
         if getattr(self, "copy", None) is False:
-            upstream._write_back(self.model, graph)
+            write_back(upstream, self.model, graph)
         return graph
 
     def transform(self, graph: Graph) -> None:
@@ -132,22 +103,3 @@ def immediate(loader: Callable[_P, Loader[_T]]) -> Callable[_P, _T]:
     if not TYPE_CHECKING:
         twin.__signature__ = inspect.signature(loader).replace(return_annotation=inspect.Signature.empty)
     return twin
-
-
-def _warn_if_called_directly(loader: object) -> None:
-    if _implementing.get() is not loader:
-        name = type(loader).__name__
-        warnings.warn(f"Calling {name}.call_impl() directly is not recommended. Call the loader itself.", stacklevel=3)
-
-
-def _warns_unless_called_by_loader(method: Callable[[Any], _T]) -> Callable[[Any], _T]:
-    @functools.wraps(method)
-    def call_impl(self: Any) -> _T:
-        _warn_if_called_directly(self)
-        token = _implementing.set(self)
-        try:
-            return method(self)
-        finally:
-            _implementing.reset(token)
-
-    return call_impl

@@ -16,7 +16,7 @@ from onnxchain.loaders.graph.io.serialization import PROTOBUF_LIMIT, serialize, 
 class BytesFromOnnx(Loader[bytes]):
     """Serialize a model of up to 2 GB, with all its weights."""
 
-    _continues: ClassVar[bool] = True
+    continues_model: ClassVar[bool] = True
 
     model: ModelSource
     """The model."""

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, TypeAlias, TypeGuard, TypeVar, cast
 
 from onnx import ModelProto
 
 from onnxchain.errors import OnnxchainError, StepError, one_line
+from onnxchain.loaders.call_impl import running_call_impl, warn_if_called_directly
 from onnxchain.loaders.graph.graph import Graph, Size, measure
 from onnxchain.loaders.sources import to_graph
 
@@ -37,28 +39,65 @@ StepLog = dict[int, StepRecord]
 """By the `id` of the step."""
 
 
+T_co = TypeVar("T_co", covariant=True)
+
+
+class Step(Generic[T_co]):
+    """The methods through which an evaluation runs a `Loader`, and which a subclass of that implements."""
+
+    def sources(self) -> tuple[Any, ...]:
+        """The arguments to evaluate before this step. One that several steps share is evaluated once."""
+        return ()
+
+    def load(self, upstream: Upstream) -> T_co | Graph:
+        """Do this step's own work. A model may be returned as a `Graph`."""
+        raise NotImplementedError(f"{type(self).__name__} implements neither load nor call_impl")
+
+    def call_impl(self) -> T_co:
+        """Where a loader in Polygraphy's style does its work. Call the loader, not this method."""
+        warn_if_called_directly(self)
+        return cast("T_co", Evaluation([self], in_call_impl=self).plain(self))
+
+
+def has_own_call_impl(step: Step[Any]) -> bool:
+    """Whether a step is written in Polygraphy's style. It then calls its sources itself, unseen by the evaluation."""
+    return type(step).call_impl is not Step.call_impl
+
+
 @dataclass
-class _Result:
+class StepResult:
+    """A step's value, and what is known of how it came about."""
+
     value: object
+    before: Size | None = None
+    """The size of the model that the step was given, if steps are measured."""
+    cached: bool = False
     callers_proto: ModelProto | None = None
     """The caller's own message, which `copy=False` has made equal to the value."""
 
 
+StepHook: TypeAlias = Callable[[Any, Sequence[object], Callable[[], StepResult]], StepResult]
+"""Gets a step, its sources and a function that runs it, and returns the step's result. A cache need not run it."""
+
+
 class Evaluation:
-    """One run of some chains. Ask for each of the targets once, in any order."""
+    """One run of some chains. Ask for the result of each target once, in any order."""
 
     def __init__(
         self,
         targets: Iterable[object],
         log: StepLog | None = None,
-        bare: object = None,
+        hook: StepHook | None = None,
+        in_call_impl: object = None,
     ) -> None:
-        """Each step is measured and entered in `log`, if there is one. `bare` is a loader in its own `call_impl`."""
-        self.log = log
-        self._bare = bare
-        self._recalled: set[int] = set()
-        """The steps whose results a cache has supplied."""
-        self._results: dict[int, _Result | OnnxchainError] = {}
+        """If there is a `log`, each step is measured and entered in it.
+
+        `in_call_impl` is a step whose own `call_impl` has called the inherited one, and so wants its `load` run.
+        """
+        self._step_log = log
+        self._hook = hook
+        self._in_call_impl = in_call_impl
+        self._results: dict[int, StepResult | OnnxchainError] = {}
         self._sources: dict[int, tuple[object, ...]] = {}
         self._targets = list(targets)  # keeps them, and so their ids, alive
         self._uses = Counter(map(id, self._targets))
@@ -85,12 +124,13 @@ class Evaluation:
             return result.callers_proto
         return result.value.to_onnx() if isinstance(result.value, Graph) else result.value
 
-    def _sources_of(self, step: Any) -> tuple[object, ...]:
-        # A `call_impl` calls its sources by itself.
-        is_ours = _is_loader(step) and (step is self._bare or not step._has_own_call_impl())
-        return tuple(step.sources()) if is_ours else ()
+    def _uses_load(self, step: object) -> TypeGuard[Step[Any]]:
+        return isinstance(step, Step) and (step is self._in_call_impl or not has_own_call_impl(step))
 
-    def _take(self, target: object) -> _Result:
+    def _sources_of(self, step: object) -> tuple[object, ...]:
+        return tuple(step.sources()) if self._uses_load(step) else ()
+
+    def _take(self, target: object) -> StepResult:
         pending = [target]
         while pending:
             step = pending[-1]
@@ -108,29 +148,30 @@ class Evaluation:
             raise result
         return result
 
-    def _release(self, step: object) -> _Result | OnnxchainError:
+    def _release(self, step: object) -> StepResult | OnnxchainError:
         self._uses[id(step)] -= 1
         if not self._uses[id(step)]:
             return self._results.pop(id(step))
         result = self._results[id(step)]
-        if isinstance(result, _Result) and isinstance(result.value, Graph):
-            return _Result(result.value.copy(), result.callers_proto)
+        if isinstance(result, StepResult) and isinstance(result.value, Graph):
+            return replace(result, value=result.value.copy())
         return result
 
-    def _run(self, step: Any) -> _Result:
+    def _run(self, step: Any) -> StepResult:
         if not callable(step):
-            return _Result(step.copy() if isinstance(step, Graph) else step)
-        given = [(source, self._release(source)) for source in self._sources[id(step)]]
-        for _, result in given:
-            if isinstance(result, OnnxchainError):
-                raise result
-        upstream = Upstream([(s, r) for s, r in given if isinstance(r, _Result)], self.log is not None)
-        name = type(step).__name__ if _is_loader(step) else getattr(step, "__name__", type(step).__name__)
+            return StepResult(step.copy() if isinstance(step, Graph) else step)
+        sources = self._sources[id(step)]
+        given = [(source, self._release(source)) for source in sources]
+        for _, earlier in given:
+            if isinstance(earlier, OnnxchainError):
+                raise earlier
+        upstream = Upstream([(s, r) for s, r in given if isinstance(r, StepResult)], self._step_log is not None)
+        name = type(step).__name__ if isinstance(step, Step) else getattr(step, "__name__", type(step).__name__)
         # The chains that a runner or a check evaluates for itself are not the user's progress.
-        _log.log(logging.DEBUG if self.log is None else logging.INFO, "%s", name)
-        started = time.perf_counter()
+        _log.log(logging.DEBUG if self._step_log is None else logging.INFO, "%s", name)
+        started, perform = time.perf_counter(), functools.partial(self._perform, step, upstream)
         try:
-            value = self._perform(step, upstream)
+            result = self._hook(step, sources, perform) if self._hook else perform()
         except OnnxchainError as error:
             error.step = error.step or name
             raise
@@ -138,30 +179,35 @@ class Evaluation:
             failure = StepError(f"{type(error).__name__}: {one_line(error)}")
             failure.step = name
             raise failure from error
-        if not _is_loader(step) and isinstance(value, Graph):
+        self._report(step, name, time.perf_counter() - started, result)
+        return result
+
+    def _perform(self, step: Any, upstream: Upstream) -> StepResult:
+        if self._uses_load(step):
+            if isinstance(value := step.load(upstream), Graph):
+                value.finish_editing()
+        elif isinstance(step, Step):
+            with running_call_impl(step):
+                value = step.call_impl()
+        elif isinstance(value := step(), Graph):
             value = value.copy()  # it is the caller's, and the next step would change it
-        self._report(step, name, time.perf_counter() - started, upstream._first_size, value)
-        return _Result(value, upstream._written_back)
+        return StepResult(value, upstream._first_size, callers_proto=upstream._written_back)
 
-    def _perform(self, step: Any, upstream: Upstream) -> object:
-        """One step's own work. A cache overrides this."""
-        return step._work(upstream, step is self._bare) if _is_loader(step) else step()
-
-    def _report(self, step: object, name: str, seconds: float, before: Size | None, value: object) -> None:
-        notes: list[str] = []
+    def _report(self, step: object, name: str, seconds: float, result: StepResult) -> None:
+        value, notes = result.value, list[str]()
         if isinstance(value, Graph):
             notes, value.notes = value.notes, []
         for note in notes:
             _log.info("%s: %s", name, note)
-        if self.log is not None:
+        if self._step_log is not None:
             after = measure(value) if isinstance(value, Graph) else None
-            self.log[id(step)] = StepRecord(name, seconds, before, after, tuple(notes), id(step) in self._recalled)
+            self._step_log[id(step)] = StepRecord(name, seconds, result.before, after, tuple(notes), result.cached)
 
 
 class Upstream:
     """The results of a step's sources. Each is handed out once for each time that the step lists it."""
 
-    def __init__(self, results: list[tuple[object, _Result]], measured: bool) -> None:
+    def __init__(self, results: list[tuple[object, StepResult]], measured: bool) -> None:
         self._results = results
         self._measured = measured
         self._protos = {
@@ -171,7 +217,7 @@ class Upstream:
         self._first_size: Size | None = None
         self._written_back: ModelProto | None = None
 
-    def _peek(self, source: object) -> object:
+    def peek(self, source: object) -> object:
         """The result, without taking it."""
         return next(result.value for listed, result in self._results if listed is source)
 
@@ -187,12 +233,9 @@ class Upstream:
             self._first_size = measure(graph)
         return graph
 
-    def _write_back(self, source: object, graph: Graph) -> None:
-        """If the source was the caller's own `ModelProto`, make that equal to the graph."""
-        self._written_back = self._protos[id(source)]
-        if self._written_back is not None:
-            self._written_back.CopyFrom(graph.to_onnx())
 
-
-def _is_loader(step: object) -> bool:
-    return hasattr(type(step), "_work")
+def write_back(upstream: Upstream, source: object, graph: Graph) -> None:
+    """Implement `copy=False`: if the source is the caller's own `ModelProto`, make that equal to the graph."""
+    upstream._written_back = proto = upstream._protos[id(source)]
+    if proto is not None:
+        proto.CopyFrom(graph.to_onnx())

@@ -32,7 +32,7 @@ class ExtractSubgraph(Loader[Any]):
     An output that depends on an input which is not listed is an error.
     """
 
-    _continues: ClassVar[bool] = True
+    continues_model: ClassVar[bool] = True
 
     model: ModelSource
     """The model. It is never changed."""
@@ -48,7 +48,7 @@ class ExtractSubgraph(Loader[Any]):
         return (self.model,)
 
     def load(self, upstream: Upstream) -> Any:
-        wants_surgeon = is_surgeon_graph(upstream._peek(self.model))
+        wants_surgeon = is_surgeon_graph(upstream.peek(self.model))
         graph = upstream.graph(self.model)
         self._cut(graph)
         return to_surgeon(graph) if wants_surgeon else graph

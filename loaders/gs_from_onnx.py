@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.io.graphsurgeon import to_surgeon
 class GsFromOnnx(Loader[Any]):
     """Make a `gs.Graph` for surgery of your own. It holds all weights in memory."""
 
-    _continues: ClassVar[bool] = True
+    continues_model: ClassVar[bool] = True
 
     model: ModelSource
     """The model."""

@@ -36,7 +36,7 @@ class InferShapes(Transform):
 
     def load(self, upstream: Upstream) -> Graph:
         folder = Path(self.external_data_dir).expanduser() if self.external_data_dir else None
-        source = upstream._peek(self.model)
+        source = upstream.peek(self.model)
         is_path = isinstance(source, str | os.PathLike)
         graph = open_model(source, folder) if is_path and folder else upstream.graph(self.model)  # type: ignore[arg-type]
         if folder:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
@@ -19,7 +19,8 @@ class InvokeFromScript(Loader[Any]):
     all weights in memory, and changes it or returns another.
     """
 
-    _continues: ClassVar[bool] = True
+    continues_model: ClassVar[bool] = True
+    source_keyword: ClassVar[str | None] = "model"
 
     path: FilePath
     """The Python file."""
@@ -31,10 +32,6 @@ class InvokeFromScript(Loader[Any]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Arguments, if there are any, go to the function."""
         return call_script(self.path, self.name, *args, **kwargs) if args or kwargs else super().__call__()
-
-    @classmethod
-    def _after(cls, model: ModelSource, /, *args: Any, **kwargs: Any) -> InvokeFromScript:
-        return replace(cls(*args, **kwargs), model=model)
 
     def sources(self) -> tuple[Any, ...]:
         return () if self.model is None else (self.model,)

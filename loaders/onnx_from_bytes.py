@@ -19,7 +19,7 @@ from onnxchain.loaders.sources import to_bytes
 class OnnxFromBytes(Loader[ModelProto]):
     """Read a model from its serialized form."""
 
-    _continues: ClassVar[bool] = True
+    continues_model: ClassVar[bool] = True
 
     serialized_onnx: bytes | Callable[[], bytes]
     """The bytes, or a loader or callable that gives them."""

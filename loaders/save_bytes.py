@@ -17,7 +17,7 @@ from onnxchain.loaders.sources import to_bytes
 class SaveBytes(Loader[bytes]):
     """Write bytes to a file, whole or not at all, and hand them on."""
 
-    _continues: ClassVar[bool] = True
+    continues_model: ClassVar[bool] = True
 
     obj: bytes | Callable[[], bytes]
     """The bytes, or a loader or callable that gives them."""

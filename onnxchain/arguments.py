@@ -1,8 +1,10 @@
-"""Arguments that take a list, and a lone item as a list of one."""
+"""The forms that arguments take: a lone item for a list, and what a type hint allows."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import os
+import typing
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 
@@ -11,3 +13,15 @@ def as_list(given: object) -> list[Any]:
     if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
         return list(given)
     return [] if given is None else [given]
+
+
+def members(hint: Any) -> Iterator[Any]:
+    """All types that a hint is made of."""
+    yield typing.get_origin(hint) or hint
+    for argument in typing.get_args(hint):
+        yield from members(argument)
+
+
+def takes_path(hint: Any) -> bool:
+    """Whether an argument with this type hint is a path, or may hold some."""
+    return os.PathLike in members(hint)

@@ -2,40 +2,22 @@
 
 from __future__ import annotations
 
-import json
-import logging
 import os
-import shlex
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
-from onnxchain.pipeline.cache import eviction
-from onnxchain.pipeline.cache.cache import CachingBench
-from onnxchain.pipeline.cache.store import Store, running
-from onnxchain.pipeline.config import document, selection
-from onnxchain.pipeline.config.chains import Config
-from onnxchain.pipeline.config.checks import Check
+from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.config.files import read_configs
-from onnxchain.pipeline.execution.run import Execution, Executor, KnownNames
-from onnxchain.pipeline.execution.workspace import Workspace
+from onnxchain.pipeline.execution.suite import Suite
 from onnxchain.pipeline.reports.report import Report
-from onnxchain.runners.cache_folder import cache_folder
-
-_log = logging.getLogger(__name__)
 
 
 class Pipeline:
     """Models to make and checks to run on them. Get one from `from_yaml`."""
 
     def __init__(self, paths: Sequence[FilePath], overrides: Mapping[str, Entry]) -> None:
-        self._configs = read_configs([Path(path).expanduser() for path in paths], overrides)
-        self._overrides = overrides
+        self._suite = Suite(paths, overrides)
 
     @classmethod
     def from_yaml(cls, path: FilePath, /, **vars: Any) -> Self:
@@ -59,53 +41,4 @@ class Pipeline:
         `update_goldens` records each golden anew, from the first candidate that the config gives it. `select` is as
         `-k`. `jobs` above 1 starts a local Dask cluster, and `scheduler` is the address of one that is running.
         """
-        if jobs < 1 or (jobs > 1 and scheduler):
-            raise InputError("give either a number of jobs, from 1, or a scheduler.")
-        configs = selection.select(self._configs, select)
-        with open_executor(cache, jobs, scheduler) as executor:
-            return self._execution(executor, update_goldens, locate).report(configs)
-
-    def _execution(self, executor: Executor, update_goldens: bool, locate: bool) -> Execution:
-        return Execution(executor, KnownNames(self._configs), update_goldens, locate, self._command)
-
-    def _command(self, config: Config, check: Check) -> str:
-        words = ["onnxchain", "run", str(config.path)]
-        for name, entry in self._overrides.items():
-            if name in config.variables:
-                value = entry.plain()
-                words += ["--set", f"{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"]
-        return shlex.join([*words, "-k", check.name])
-
-
-@contextmanager
-def open_executor(cache: bool = True, jobs: int = 1, scheduler: str | None = None) -> Iterator[Executor]:
-    with ExitStack() as stack:
-        is_cluster = jobs > 1 or scheduler
-        store = _open_store(stack, needed=bool(scheduler)) if cache or is_cluster else None
-        if not is_cluster:
-            yield Executor(CachingBench(store) if store else Workspace())
-            return
-        from onnxchain.pipeline.execution.cluster import cluster_executor
-
-        if store is None or not cache:  # the workers still need a place to pass models through
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=store.scratch if store else None))
-            store = Store(Path(folder), Path(folder))
-        yield stack.enter_context(cluster_executor(store, cache, jobs, scheduler))
-
-
-def _open_store(stack: ExitStack, needed: bool) -> Store | None:
-    root, limit = cache_folder().absolute(), eviction.size_limit()
-
-    def prune() -> None:
-        with suppress(OSError):
-            eviction.prune(root, limit)
-
-    stack.callback(prune)
-    try:
-        return Store(root, stack.enter_context(running(root)))
-    except OSError as error:
-        problem = f"cannot use {root} as the cache: {error.strerror}. Set ONNXCHAIN_CACHE_DIR to another folder."
-        if needed:
-            raise InputError(problem) from error
-        _log.warning("%s", problem)
-        return None
+        return self._suite.run(update_goldens, select, cache, locate, jobs, scheduler)

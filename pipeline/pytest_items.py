@@ -13,28 +13,31 @@ import pytest
 from onnxchain.errors import OnnxchainError
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.selection import narrow, unchecked
-from onnxchain.pipeline.pipeline import Pipeline, open_executor
+from onnxchain.pipeline.execution.suite import Suite, open_executor
 from onnxchain.pipeline.reports.outline import outline
-from onnxchain.pipeline.reports.report import Report, labelled
+from onnxchain.pipeline.reports.report import Report
+from onnxchain.pipeline.reports.results import with_matrix_label
 
 
 class ConfigFile(pytest.File):
     def collect(self) -> Iterator[CheckItem]:
         try:
-            self._pipeline = Pipeline([os.path.relpath(self.path)], {})
+            self._suite = Suite([os.path.relpath(self.path)], {})
         except OnnxchainError as error:
             raise self.CollectError(str(error)) from error
-        for config in self._pipeline._configs:
+        for config in self._suite.configs:
             for check in config.checks:
                 yield CheckItem.from_parent(self, name=check.name, entry=config)
             if (rest := unchecked(config)).models:
-                yield CheckItem.from_parent(self, name=labelled("making the models", config.matrix), entry=rest)
+                yield CheckItem.from_parent(
+                    self, name=with_matrix_label("making the models", config.matrix), entry=rest
+                )
 
     def setup(self) -> None:
         option, self._stack = self.config.option, ExitStack()
         executor = self._stack.enter_context(open_executor(cache=not option.onnxchain_no_cache))
         locate = not option.onnxchain_no_locate
-        self._execution = self._pipeline._execution(executor, option.onnxchain_update_goldens, locate)
+        self._run = self._suite.start(executor, option.onnxchain_update_goldens, locate)
         self._chosen = {item.name for item in self.session.items if item.parent is self}
         self._ready: dict[str, Callable[[], Report]] = {}
 
@@ -45,9 +48,9 @@ class ConfigFile(pytest.File):
     def carry_out(self, config: Config, name: str) -> Report:
         """The checks of one entry share its models, which are made when the first of them runs."""
         if not config.checks:
-            return self._execution.report([config])
+            return self._run.report([config])
         if name not in self._ready:
-            self._ready = self._execution.one_by_one(narrow(config, lambda one: one == name or one in self._chosen))
+            self._ready = self._run.one_by_one(narrow(config, lambda one: one == name or one in self._chosen))
         return self._ready[name]()
 
 

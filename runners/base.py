@@ -69,14 +69,14 @@ class BaseRunner:
 
     def get_input_metadata(self, use_numpy_dtypes: bool | None = None) -> TensorMetadata:
         """The inputs that a feed must have. Their types are numpy's, whatever the argument."""
-        self._require_active()
+        require_active(self)
         return self.get_input_metadata_impl()
 
     def infer(self, feed_dict: Mapping[str, Any], check_inputs: bool = True, **options: Any) -> dict[str, Any]:
         """The outputs by name. A later call does not overwrite them. `options` go to `infer_impl`."""
-        self._require_active()
+        require_active(self)
         if check_inputs:
-            check_feed(feed_dict, self.get_input_metadata_impl(), self._optional_inputs())
+            check_feed(feed_dict, self.get_input_metadata_impl(), self.get_optional_input_metadata())
         # A user's runner may write to its inputs or reuse its buffers, which would falsify a comparison.
         is_safe = getattr(self.infer_impl, "needs_no_copies", False)
         feed = dict(feed_dict) if is_safe else _copied(dict(feed_dict))
@@ -106,21 +106,22 @@ class BaseRunner:
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError(f"{type(self).__name__} does not implement infer_impl")
 
-    def _optional_inputs(self) -> TensorMetadata:
+    def get_optional_input_metadata(self) -> TensorMetadata:
         """The inputs that a feed may leave out."""
         return TensorMetadata()
 
-    def _version(self) -> str | None:
+    def library_version(self) -> str | None:
         """The library that does the work, with its version. It is asked of an active runner."""
         return None
 
-    def _recipe(self) -> tuple[Backend, ModelSource] | None:
+    def to_backend(self) -> tuple[Backend, ModelSource] | None:
         """A backend and a model that make an equal runner, if there are such."""
         return None
 
-    def _require_active(self) -> None:
-        if not self.is_active:
-            raise BackendError(f"{self.name} is not active. Use it in a `with` block, or call activate() first.")
+
+def require_active(runner: BaseRunner) -> None:
+    if not runner.is_active:
+        raise BackendError(f"{runner.name} is not active. Use it in a `with` block, or call activate() first.")
 
 
 def _copied(value: _T) -> _T:
@@ -137,7 +138,7 @@ class Backend:
 
     seeds_random_ops: ClassVar[bool] = False
     """Whether a random op with a `seed` draws the same numbers in every new runner."""
-    _builds_for_feeds: ClassVar[bool] = False
+    builds_for_feeds: ClassVar[bool] = False
     """Whether a runner takes only shapes like those of the feeds that it was made for."""
 
     isolate: bool = field(default=False, kw_only=True)
@@ -158,10 +159,10 @@ class Backend:
         """The tolerance preset for the lowest precision that these options bring to a float32 model."""
         return "fp32"
 
-    def _build(self, model: Graph, feeds: Sequence[Feed]) -> str | None:
+    def check_build(self, model: Graph, feeds: Sequence[Feed]) -> str | None:
         """Prepare the model as far as is possible without running it, and give the library's version."""
         with self.runner(model, feeds) as runner:
-            return runner._version()
+            return runner.library_version()
 
 
 def require_timeout(timeout: float | None) -> None:

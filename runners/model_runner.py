@@ -15,19 +15,19 @@ class ModelRunner(BaseRunner):
 
     def __init__(self, model: ModelSource, name: str | None, prefix: str) -> None:
         super().__init__(name, prefix)
-        self._model = model
+        self.model = model
         self._required, self._optional = TensorMetadata(), TensorMetadata()
 
     def activate_impl(self) -> None:
-        graph = Evaluation([self._model]).graph(self._model)
+        graph = Evaluation([self.model]).graph(self.model)
         self._required, self._optional = model_inputs(graph), model_inputs(graph, with_default=True)
-        self._load(graph)
+        self.load_impl(graph)
 
     def get_input_metadata_impl(self) -> TensorMetadata:
         return self._required
 
-    def _optional_inputs(self) -> TensorMetadata:
+    def get_optional_input_metadata(self) -> TensorMetadata:
         return self._optional
 
-    def _load(self, graph: Graph) -> None:
+    def load_impl(self, graph: Graph) -> None:
         raise NotImplementedError

@@ -52,7 +52,7 @@ class _Prepared(base.BackendRep):
         stored = {tensor.name for tensor in model.graph.initializer}
         self._inputs = [info.name for info in model.graph.input if info.name not in stored]
         self._active: BaseRunner | None = None
-        if not getattr(runner, "_builds_for_feeds", False):
+        if not getattr(runner, "builds_for_feeds", False):
             self._active = runner_for(runner, model, [])
             self._active.activate()
 

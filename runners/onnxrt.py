@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 
 from onnxchain.errors import BackendError
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
-from onnxchain.loaders.evaluation import Evaluation, Upstream
+from onnxchain.loaders.evaluation import Evaluation, Upstream, has_own_call_impl
 from onnxchain.loaders.graph import dtypes, ort
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.handoff import handoff
@@ -64,7 +64,7 @@ class OnnxrtRunner(BaseRunner):
     def get_input_metadata_impl(self) -> TensorMetadata:
         return _metadata(arg for arg in self.sess.get_inputs() if not arg.type.startswith("optional"))
 
-    def _optional_inputs(self) -> TensorMetadata:
+    def get_optional_input_metadata(self) -> TensorMetadata:
         optional = [arg for arg in self.sess.get_inputs() if arg.type.startswith("optional")]
         return _metadata(optional + self.sess.get_overridable_initializers())
 
@@ -75,16 +75,16 @@ class OnnxrtRunner(BaseRunner):
         except Exception as error:
             raise BackendError(f"ONNX Runtime failed: {ort.explain(error)}") from error
 
-    def _version(self) -> str:
+    def library_version(self) -> str:
         return f"onnxruntime {ort.runtime().__version__}"
 
-    def _recipe(self) -> tuple[Backend, ModelSource] | None:
+    def to_backend(self) -> tuple[Backend, ModelSource] | None:
         source = self._source
         if type(self) is not OnnxrtRunner or hasattr(source, "get_providers"):
             return None
         if type(source) is not SessionFromOnnx:
             # Any other callable may return a session, which cannot leave its process.
-            is_model = not callable(source) or (isinstance(source, Loader) and not source._has_own_call_impl())
+            is_model = not callable(source) or (isinstance(source, Loader) and not has_own_call_impl(source))
             return (OnnxrtBackend(), source) if is_model else None
         level = source.graph_optimization_level
         if level is not None and not isinstance(level, str):

@@ -78,7 +78,7 @@ class OpenVinoRunner(ModelRunner):
         self._options = OpenVinoBackend(device, precision, threads, properties or {})
         self._request: Any = None
 
-    def _load(self, graph: Graph) -> None:
+    def load_impl(self, graph: Graph) -> None:
         main = graph.index.main
         for port in (*main.input_ports, *main.output_ports):
             if port.info.type.WhichOneof("value") not in (None, "tensor_type"):
@@ -135,7 +135,9 @@ class OpenVinoRunner(ModelRunner):
 
     @needs_no_copies
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
-        if new := [name for name in self._optional if name in feed_dict and name not in self._overridden]:
+        if new := [
+            name for name in self.get_optional_input_metadata() if name in feed_dict and name not in self._overridden
+        ]:
             self._prepare(self._overridden + new)
         for name in set(self._overridden).difference(feed_dict):
             feed_dict[name] = self._graph.weights.read(cast("TensorProto", self._graph.tensor(name).initializer))
@@ -148,11 +150,11 @@ class OpenVinoRunner(ModelRunner):
             raise BackendError(f"OpenVINO failed: {_explain(error)}") from error
         return {name: _to_array(self._request.get_output_tensor(i)) for i, name in enumerate(self._outputs)}
 
-    def _version(self) -> str:
+    def library_version(self) -> str:
         return f"openvino {_library().__version__.split('-')[0]}"
 
-    def _recipe(self) -> tuple[Backend, ModelSource] | None:
-        return (self._options, self._model) if type(self) is OpenVinoRunner else None
+    def to_backend(self) -> tuple[Backend, ModelSource] | None:
+        return (self._options, self.model) if type(self) is OpenVinoRunner else None
 
 
 def _library() -> Any:

@@ -25,7 +25,7 @@ class ReferenceRunner(ModelRunner):
         super().__init__(model, name, "reference")
         self._evaluator: Any = None
 
-    def _load(self, graph: Graph) -> None:
+    def load_impl(self, graph: Graph) -> None:
         from onnx.reference import ReferenceEvaluator
 
         graph.weights.require_present(graph.snapshot())
@@ -47,11 +47,11 @@ class ReferenceRunner(ModelRunner):
             raise BackendError(f"the reference evaluator failed: {_brief(error)}") from error
         return dict(zip(self._evaluator.output_names, map(_own, values), strict=True))
 
-    def _version(self) -> str:
+    def library_version(self) -> str:
         return f"onnx {onnx.__version__}"
 
-    def _recipe(self) -> tuple[Backend, ModelSource] | None:
-        return (ReferenceBackend(), self._model) if type(self) is ReferenceRunner else None
+    def to_backend(self) -> tuple[Backend, ModelSource] | None:
+        return (ReferenceBackend(), self.model) if type(self) is ReferenceRunner else None
 
 
 def _missing_ops(graph: Graph) -> list[Any]:

@@ -13,6 +13,7 @@ from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir.builder import build_index
 from onnxchain.loaders.graph.ir.core import Index, Port
 
 
@@ -99,4 +100,4 @@ def _body(graph: Graph, function: FunctionProto) -> Index:
     for node in protos.walk_nodes(body.node):
         if node.op_type == "Constant" and any(attribute.ref_attr_name for attribute in node.attribute):
             node.domain = function.domain  # its value comes from the call, so it is no weight
-    return Index(ModelProto(ir_version=8, opset_import=function.opset_import, graph=body), graph.weights)
+    return build_index(ModelProto(ir_version=8, opset_import=function.opset_import, graph=body), graph.weights)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from onnxchain.comparators.compare import Criteria, check, open_sides
+from onnxchain.comparators.compare import Criteria, compare_sides, open_sides
 from onnxchain.comparators.locate.explanation import make_culprit
 from onnxchain.comparators.locate.failing_case import failed_outputs, open_case
 from onnxchain.comparators.locate.search import CulpritSearch
@@ -41,7 +41,7 @@ def locate(
     memory = memory_budget(max_memory)
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
     sides = open_sides(reference, candidate, reference_runner, candidate_runner)
-    return with_culprit(*sides, criteria, check(*sides, criteria), candidate, memory)
+    return with_culprit(*sides, criteria, compare_sides(*sides, criteria), candidate, memory)
 
 
 def with_culprit(

@@ -6,14 +6,14 @@ import dataclasses
 import logging
 from typing import Any
 
-from onnxchain.comparators.compare import check
+from onnxchain.comparators.compare import compare_sides
 from onnxchain.comparators.locate.failing_case import Case
 from onnxchain.comparators.results import Verdict
 from onnxchain.comparators.verify import Verify
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.check_model import CheckModel
-from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.evaluation import Evaluation, has_own_call_impl
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.loaders.save_onnx import SaveOnnx
@@ -52,14 +52,14 @@ def breaking_step(case: Case, chain: object) -> str | None:
 
 
 def _can_replay(step: Loader[Any]) -> bool:
-    is_plain = dataclasses.is_dataclass(step) and hasattr(step, "model") and not step._has_own_call_impl()
-    return is_plain and step._continues and (isinstance(step, Verify) or len(step.sources()) == 1)
+    is_plain = dataclasses.is_dataclass(step) and hasattr(step, "model") and not has_own_call_impl(step)
+    return is_plain and step.continues_model and (isinstance(step, Verify) or len(step.sources()) == 1)
 
 
 def _fails(case: Case, graph: Graph) -> bool | None:
     """None for a model that cannot be judged, such as one with marks in it."""
     try:
-        result = check(case.reference, dataclasses.replace(case.candidate, graph=graph), case.criteria)
+        result = compare_sides(case.reference, dataclasses.replace(case.candidate, graph=graph), case.criteria)
     except OnnxchainError:
         return None
     judged = [result.outputs[name] for name in case.expected if name in result.outputs]

@@ -54,7 +54,7 @@ class Comparator:
                         raise InputError("the data loader gives no feed.")
                     if save_inputs_path:
                         polygraphy_json.write_inputs(Path(save_inputs_path), feeds)
-                taken = [adapt_to(feed, {**inputs, **runner._optional_inputs()}) for feed in feeds]
+                taken = [adapt_to(feed, {**inputs, **runner.get_optional_input_metadata()}) for feed in feeds]
                 for _ in range(warm_up or 0):
                     runner.infer(taken[0])
                 each = [IterationResult(runner.infer(f), runner.last_inference_time(), runner.name) for f in taken]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from onnxchain.comparators.compare import Criteria, check
+from onnxchain.comparators.compare import Criteria, compare_sides
 from onnxchain.comparators.locate.failing_case import Case, failed_outputs
 from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable
 from onnxchain.comparators.locate.minimize import fewest, shortest_prefix
@@ -68,7 +68,7 @@ class _PartPairs:
         criteria = Criteria(Inputs(seed=case.seed, feeds=[feed]), tolerances, case.mask if case.mask in feed else None)
         sides = replace(case.reference, graph=reference.graph), replace(case.candidate, graph=candidate.graph)
         try:
-            result = check(*sides, criteria)
+            result = compare_sides(*sides, criteria)
         except OnnxchainError:
             return None
         return Reproducer(*sides, criteria, result.reason or "") if failed_outputs(result) else None

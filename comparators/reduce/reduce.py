@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxchain.comparators.baseline import record
-from onnxchain.comparators.compare import Criteria, check, open_sides
+from onnxchain.comparators.compare import Criteria, compare_sides, open_sides
 from onnxchain.comparators.locate.failing_case import NotLocatedError, open_case
 from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
 from onnxchain.comparators.pairing import pair
@@ -79,7 +79,7 @@ def reduce_sides(
             raise InputError(f"{candidate.name} builds and runs, so there is nothing to reduce. Give a reference.")
         return _reduce_crash(crash, [], folder, memory)
     try:
-        result = check(reference, candidate, criteria)
+        result = compare_sides(reference, candidate, criteria)
     except BackendError:
         if (crash := _crash_of(reference, candidate, criteria)) is None:
             raise

@@ -30,7 +30,7 @@ class Diagnosis:
     def __init__(self, reference: Trace, version: Version) -> None:
         self._reference = reference
         self._cutter = reference.cutter
-        self._version = version
+        self.library_version = version
         self._errors: dict[Tensor, float] = {}
         self._own: dict[Tensor, float] = {}
 
@@ -115,17 +115,17 @@ class Diagnosis:
         tiny = [t for t in near if 0 < self._peak(t) < _LEAST_NORMAL]
         if names := self._still_half(other for t in tiny for other in _around(t)):
             return dict.fromkeys(names, Keep("its values are too small for float16"))
-        if key(node) in self._version.halved:
+        if key(node) in self.library_version.halved:
             return {key(node): Keep(_ROUNDING)}
         if names := self._still_half(source.producer for source in node.dependencies()):
             return dict.fromkeys(names, Keep(_FEEDING))
-        present = self._version.keeps.get(key(node))
+        present = self.library_version.keeps.get(key(node))
         if weights_too and self._has_weights(node) and not (present and present.with_weights):
             return {key(node): Keep(_WEIGHTS, with_weights=True)}
         return {}
 
     def _still_half(self, nodes: Iterable[Node | None]) -> list[str]:
-        return [key(node) for node in nodes if node is not None and key(node) in self._version.halved]
+        return [key(node) for node in nodes if node is not None and key(node) in self.library_version.halved]
 
     def _has_weights(self, node: Node) -> bool:
         cutter = self._cutter

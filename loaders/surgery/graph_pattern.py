@@ -118,3 +118,8 @@ def _open(model: ModelSource) -> tuple[Graph, View]:
         mirror = Mirror(value)
         return mirror.graph, mirror.originals.__getitem__
     return to_graph(value), itself
+
+
+def sketch_of(pattern: GraphPattern) -> Sketch:
+    """A pattern in the form that the rewriter compiles."""
+    return pattern._sketch

@@ -23,7 +23,7 @@ from onnxchain.loaders.graph.rewriter.text_pattern import TextPattern
 from onnxchain.loaders.graph.rewriter.text_replacement import TextReplacement
 from onnxchain.loaders.graph.rewriter.text_syntax import parse_snippet
 from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, OpTypePattern, Tree
-from onnxchain.loaders.surgery.graph_pattern import GraphPattern
+from onnxchain.loaders.surgery.graph_pattern import GraphPattern, sketch_of
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class _Application:
             tree = Tree(rule.pattern)
             self._matcher, self._view = tree.matcher, lambda match: MatchResult(tree, match)
         else:
-            dag = Dag(rule.pattern._sketch)
+            dag = Dag(sketch_of(rule.pattern))
             self._matcher, self._view = dag.matcher, dag.mapping
         if not self._matcher.template.outputs:
             raise InputError("the pattern has no outputs to replace. Call set_output_tensors.")

@@ -5,30 +5,26 @@ from __future__ import annotations
 import io
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
-from onnxchain.comparators.baseline import OUTPUT_SETS, Baseline, record
+from onnxchain.comparators.baseline import Baseline, pack_baseline, record, unpack_baseline
 from onnxchain.comparators.compare import Recorder
 from onnxchain.comparators.results import CheckResult
 from onnxchain.loaders import hub
-from onnxchain.loaders.evaluation import StepLog
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, state_of
 from onnxchain.pipeline.cache.keys import Keys
 from onnxchain.pipeline.cache.models import make_manifest
-from onnxchain.pipeline.cache.steps import CachedEvaluation
 from onnxchain.pipeline.cache.store import Draft, Store
 from onnxchain.pipeline.config.binder import adapter
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.execution.workspace import LoadedModel, SourcedEvaluation, Workspace
-from onnxchain.runners.array_json import pack, unpack
+from onnxchain.pipeline.loaded_model import LoadedModel
 from onnxchain.runners.inputs.feeds import write_arrays
 from onnxchain.runners.inputs.spec import Inputs
 from onnxchain.runners.random_ops import noise_sources
@@ -38,16 +34,17 @@ _log = logging.getLogger(__name__)
 _MOST_RECENT = 4
 
 
-class CachingBench(Workspace):
-    """Does the work that the cache does not have, and stores it. Of verdicts, only a pass is stored."""
+class Cache:
+    """Stores models, reference outputs and verdicts. Of verdicts, only a pass is stored."""
 
     def __init__(self, store: Store) -> None:
-        super().__init__()
         self.store = store
         self.files = Files()
         self.keys = Keys(self.files)
         self._has_warned = False
         self._recent: dict[object, LoadedModel] = {}
+        self.input_names: dict[str, frozenset[str]] = {}
+        """The `input_names` of models by their digests, which spares indexing a model that no check has to run."""
 
     @contextmanager
     def writing(self) -> Iterator[Draft]:
@@ -60,28 +57,20 @@ class CachingBench(Workspace):
                 _log.warning("Some results are not cached in %s: %s", self.store.root, error)
             self._has_warned = True
 
-    def open(self, entry: Entry, loader: OnnxFromPath) -> LoadedModel:
-        """The entries of a matrix that follow each other mostly have one source, so the last few stay open."""
+    def open(self, loader: OnnxFromPath, read: Callable[[], LoadedModel]) -> LoadedModel:
+        """A source model. Successive entries of a matrix mostly share their sources, so the last few stay open."""
         is_remote = hub.is_address(loader.path)
         try:
             key = loader, None if is_remote else state_of(os.stat(loader.path))
         except OSError:
-            return super().open(entry, loader)
-        source = self._recent.get(key) or super().open(entry, loader)
+            return read()
+        source = self._recent.get(key) or read()
         if is_remote or not source.graph.origin.external_data:
             self._recent = dict(list((self._recent | {key: source}).items())[-_MOST_RECENT:])
         return source
 
     def identify(self, graph: Graph) -> str:
         return str(make_manifest(graph, self.files)["digest"])
-
-    def evaluation(
-        self,
-        targets: Iterable[object],
-        log: StepLog,
-        sources: Mapping[OnnxFromPath, LoadedModel],
-    ) -> SourcedEvaluation:
-        return CachedEvaluation(targets, log, sources, self)
 
     def verdict(
         self, check: Check, models: Sequence[LoadedModel], work: Callable[[Recorder], CheckResult]
@@ -121,16 +110,14 @@ class CachingBench(Workspace):
 
     def _read_baseline(self, entry: dict[str, Any]) -> Baseline:
         arrays = dict(np.load(io.BytesIO(self.store.read_blob(entry["arrays"])), allow_pickle=False))
-        return Baseline(**unpack(entry["values"], arrays) | {flag: set(entry[flag]) for flag in OUTPUT_SETS})
+        return unpack_baseline(entry, arrays, entry["version"])
 
     def _write_baseline(self, key: str, baseline: Baseline) -> None:
         arrays: dict[str, Any] = {}
-        values = pack({name: value for name, value in vars(baseline).items() if name not in OUTPUT_SETS}, arrays)
-        archive = io.BytesIO()
+        packed, archive = pack_baseline(baseline, arrays), io.BytesIO()
         write_arrays(archive, arrays)
         with self.writing() as draft:
-            flags = {flag: sorted(getattr(baseline, flag)) for flag in OUTPUT_SETS}
-            draft.commit(key, {"arrays": draft.add([archive.getbuffer()]), "values": values, **flags})
+            draft.commit(key, {**packed, "arrays": draft.add([archive.getbuffer()]), "version": baseline.version})
 
 
 def _may_be_luck(check: Check, models: Sequence[LoadedModel]) -> bool:

@@ -10,17 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from onnxchain._lazy import is_built_in
+from onnxchain.arguments import takes_path
 from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.comparators.verify import TakeReference
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import Loader
+from onnxchain.loaders.evaluation import has_own_call_impl
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.invoke_from_script import InvokeFromScript
 from onnxchain.loaders.surgery.edit_graph import EditGraph
 from onnxchain.pipeline.cache.code import Code
 from onnxchain.pipeline.cache.hashing import Files, NoKeyError, digest_of
 from onnxchain.pipeline.config.checks import Check, Stored
-from onnxchain.pipeline.config.declarations import members, parameters
+from onnxchain.pipeline.config.declarations import parameters
 from onnxchain.pipeline.config.saved_files import SAVES
 from onnxchain.runners.base import Backend
 from onnxchain.runners.hardware import needs_gpu
@@ -39,7 +41,7 @@ class Keys:
 
     def step(self, step: Loader[Any], sources: Sequence[str | None]) -> str:
         """`sources` are the digests of the results of the step's sources."""
-        if isinstance(step, (*SAVES, InvokeFromScript, EditGraph)) or not step.cacheable or step._has_own_call_impl():
+        if isinstance(step, (*SAVES, InvokeFromScript, EditGraph)) or not step.cacheable or has_own_call_impl(step):
             raise NoKeyError("it always runs")
         if None in sources:
             raise NoKeyError("it takes something other than a model")
@@ -70,7 +72,7 @@ class Keys:
         declared, described = parameters(kind), {}
         for field in dataclasses.fields(value):
             item = getattr(value, field.name)
-            is_path = field.name in declared and os.PathLike in members(declared[field.name].hint)
+            is_path = field.name in declared and takes_path(declared[field.name].hint)
             if not is_ours and id(item) not in sources and _names_file(item, is_path):
                 raise NoKeyError("it is given a file, which it may write")
             described[field.name] = self._describe(item, sources, is_path)

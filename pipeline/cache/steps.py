@@ -2,26 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import astuple
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onnx import ModelProto
 
 from onnxchain.comparators.verify import TakeReference
-from onnxchain.loaders.evaluation import StepLog, Upstream
+from onnxchain.loaders.evaluation import StepResult
 from onnxchain.loaders.graph.graph import Graph, Size
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.pipeline.cache.cache import Cache
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.models import assemble, make_manifest
 from onnxchain.pipeline.config.saved_files import SAVES
-from onnxchain.pipeline.execution.checks import input_names
-from onnxchain.pipeline.execution.workspace import LoadedModel, SourcedEvaluation
+from onnxchain.pipeline.loaded_model import input_names
 from onnxchain.runners.random_ops import noise_sources
-
-if TYPE_CHECKING:
-    from onnxchain.pipeline.cache.cache import CachingBench
 
 
 def hands_on(step: object) -> bool:
@@ -29,76 +26,73 @@ def hands_on(step: object) -> bool:
     return type(step) in (*SAVES, TakeReference)
 
 
-class CachedEvaluation(SourcedEvaluation):
-    """A step's key follows from the content of what it is given. So the steps after a script are cached too."""
+class StepCache:
+    """The cache for the steps of one evaluation.
 
-    def __init__(
-        self,
-        targets: Iterable[object],
-        log: StepLog,
-        sources: Mapping[OnnxFromPath, LoadedModel],
-        workspace: CachingBench,
-    ) -> None:
-        super().__init__(targets, log, sources)
-        self._bench = workspace
+    A step's key follows from the content of the models that it is given, so the steps after a script are cached too.
+    """
+
+    def __init__(self, cache: Cache, digests: dict[int, str | None]) -> None:
+        """`digests` has the digest of each step's result by the step's id, and is filled in as the steps run."""
+        self._cache = cache
+        self._digests = digests
         self._paths: dict[int, Path | None] = {}
 
-    def _perform(self, step: Any, upstream: Upstream) -> object:
-        sources = self._sources[id(step)]
-        digests = [self.digests.get(id(source)) for source in sources]
+    def perform(self, step: Any, sources: Sequence[object], run: Callable[[], StepResult]) -> StepResult:
+        """A `StepHook`: take the step's result from the cache, or else run the step and store its result."""
+        digests = [self._digests.get(id(source)) for source in sources]
+        paths = [self._paths.get(id(source)) for source in sources]
         if hands_on(step):
-            self.digests[id(step)] = digests[0]
+            self._digests[id(step)] = digests[0]
         if hands_on(step) or step.__class__ is OnnxFromPath:
-            value = super()._perform(step, upstream)
+            result = run()
         elif key := self._key(step, digests):
-            with self._bench.store.claimed(key):
-                value = self._recall(step, key, upstream) or self._work(step, key, digests, upstream)
+            with self._cache.store.claimed(key):
+                result = self._read(step, key, paths) or self._write(step, key, digests, paths, run())
         else:
-            value = self._work(step, None, digests, upstream)
-        if isinstance(value, Graph):
-            self._paths[id(step)] = value.origin.path
-        return value
+            result = self._write(step, None, digests, paths, run())
+        if isinstance(result.value, Graph):
+            self._paths[id(step)] = result.value.origin.path
+        return result
 
     def _key(self, step: Any, digests: list[str | None]) -> str | None:
         try:
-            return self._bench.keys.step(step, digests)
+            return self._cache.keys.step(step, digests)
         except NoKeyError:
             return None
 
-    def _source_paths(self, step: object) -> list[Path | None]:
-        return [self._paths.get(id(source)) for source in self._sources[id(step)]]
-
-    def _recall(self, step: object, key: str, upstream: Upstream) -> Graph | None:
-        if not (entry := self._bench.store.read(key)):
+    def _read(self, step: object, key: str, paths: list[Path | None]) -> StepResult | None:
+        if not (entry := self._cache.store.read(key)):
             return None
-        path = None if entry["continues"] is None else self._source_paths(step)[entry["continues"]]
+        path = None if entry["continues"] is None else paths[entry["continues"]]
         try:
-            graph = assemble(entry["model"], self._bench.store, self._bench.files, path)
+            graph = assemble(entry["model"], self._cache.store, self._cache.files, path)
         except (OSError, ValueError):
             return None
-        graph.notes, upstream._first_size = entry["notes"], entry["before"] and Size(*entry["before"])
-        self.digests[id(step)] = entry["model"]["digest"]
-        self._bench.names[entry["model"]["digest"]] = frozenset(entry["names"])
-        self._recalled.add(id(step))
-        return graph
+        graph.notes = entry["notes"]
+        self._digests[id(step)] = entry["model"]["digest"]
+        self._cache.input_names[entry["model"]["digest"]] = frozenset(entry["names"])
+        return StepResult(graph, entry["before"] and Size(*entry["before"]), cached=True)
 
-    def _work(self, step: Any, key: str | None, digests: list[str | None], upstream: Upstream) -> object:
-        value, workspace = super()._perform(step, upstream), self._bench
+    def _write(
+        self, step: Any, key: str | None, digests: list[str | None], paths: list[Path | None], result: StepResult
+    ) -> StepResult:
+        value, cache = result.value, self._cache
         if isinstance(value, ModelProto):
-            self.digests[id(step)] = workspace.identify(Graph.from_onnx(value))
+            self._digests[id(step)] = cache.identify(Graph.from_onnx(value))
         if not isinstance(value, Graph):
-            return value
+            return result
         # A file among its arguments may have changed meanwhile, and a step that runs a random model may be lucky.
         if key != self._key(step, digests) or (getattr(step, "runner", None) and noise_sources(value)):
             key = None
-        continued = [n for n, path in enumerate(self._source_paths(step)) if path and path == value.origin.path]
-        with workspace.writing() as draft:
-            model = make_manifest(value, workspace.files, draft)
-            before = upstream._first_size and astuple(upstream._first_size)
+        continued = [position for position, path in enumerate(paths) if path and path == value.origin.path]
+        with cache.writing() as draft:
+            model = make_manifest(value, cache.files, draft)
+            before = result.before and astuple(result.before)
             entry = {"model": model, "notes": value.notes, "before": before, "continues": max(continued, default=None)}
             draft.commit(key or model["digest"], entry | {"names": sorted(input_names(value))})
             # From here on its new weights are in a file that the next step's entry can refer to.
-            stored = assemble(model, workspace.store, workspace.files, value.origin.path)
-            stored.notes, self.digests[id(step)] = value.notes, model["digest"]
-            return stored
-        return value
+            stored = assemble(model, cache.store, cache.files, value.origin.path)
+            stored.notes, self._digests[id(step)] = value.notes, model["digest"]
+            return replace(result, value=stored)
+        return result

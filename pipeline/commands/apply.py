@@ -22,7 +22,7 @@ def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_p
     A STEP is written as in YAML: FoldConstants, or 'FoldConstants: {num_passes: 1}'.
     """
     from onnxchain.pipeline.config import command_line
-    from onnxchain.pipeline.execution.single import run_chain
+    from onnxchain.pipeline.execution.run import local_run
     from onnxchain.pipeline.reports import terminal, text
 
     criteria = (
@@ -30,9 +30,9 @@ def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_p
         if verify or any(value not in (None, ()) for value in options.values())
         else None
     )
-    (model,) = command_line.apply_config(source, target, steps, criteria).models.values()
+    config = command_line.apply_config(source, target, steps, criteria)
     with terminal.progress():
-        report = run_chain(target, model)
+        report = local_run(config).report([config])
     if json_path:
         report.save_json(json_path)
     if error := report.models[0].error:

@@ -21,7 +21,7 @@ def cache(action: str, max_size: str | None, json_path: str | None) -> int:
     """
     from onnxchain.pipeline.byte_sizes import file_size, parse_size
     from onnxchain.pipeline.cache import eviction
-    from onnxchain.pipeline.reports.report import FORMAT, write_json
+    from onnxchain.pipeline.reports.json import FORMAT, write_json
     from onnxchain.pipeline.reports.terminal import say
     from onnxchain.runners.cache_folder import cache_folder
 

@@ -91,6 +91,14 @@ def with_reports(function: _Command) -> _Command:
     return function
 
 
+def parse_max_memory(text: str) -> int:
+    """The bytes that `--max-memory` gives."""
+    from onnxchain.pipeline.byte_sizes import parse_size
+    from onnxchain.runners.tracing.trace import memory_budget
+
+    return memory_budget(parse_size(text, "--max-memory"))
+
+
 def finish(
     report: Report,
     json_path: str | None,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import click
@@ -28,12 +27,11 @@ def compare(
     Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
     """
     from onnxchain.pipeline.config import command_line
-    from onnxchain.pipeline.execution.single import run_config
+    from onnxchain.pipeline.execution.run import local_run
     from onnxchain.pipeline.reports import terminal
 
     reports = {name: options.pop(name) for name in ("junit", "markdown", "html")}
-    config = command_line.compare_config(reference, candidate, **options)
-    config.checks = [replace(one, criteria=replace(one.criteria, max_slowdown=max_slowdown)) for one in config.checks]
+    config = command_line.compare_config(reference, candidate, max_slowdown, **options)
     with terminal.progress():
-        report = run_config(config, locate)
+        report = local_run(config, locate).report([config])
     return finish(report, json_path, **reports)

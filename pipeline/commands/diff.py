@@ -23,7 +23,7 @@ def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
     It ends with 0 if they are the same, and with 1 if not.
     """
     from onnxchain.comparators.diff import diff
-    from onnxchain.pipeline.reports.report import FORMAT, write_json
+    from onnxchain.pipeline.reports.json import FORMAT, write_json
     from onnxchain.pipeline.reports.terminal import say
 
     changes = diff.diff(old, new)

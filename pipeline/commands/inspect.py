@@ -18,7 +18,7 @@ def inspect(model: str, all_weights: bool, dot: bool, json_path: str | None) -> 
     """Show what a model holds, and its problems, without reading its weights."""
     from onnxchain.pipeline.inspection import inspect_model, open_leniently
     from onnxchain.pipeline.reports.inspection_text import show_inspection
-    from onnxchain.pipeline.reports.report import write_json
+    from onnxchain.pipeline.reports.json import write_json
 
     if dot:
         click.echo(open_leniently(model)[0].to_dot())

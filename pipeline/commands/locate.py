@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, finish, with_criteria
+from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, finish, parse_max_memory, with_criteria
 
 
 @command
@@ -20,22 +21,17 @@ def locate(reference: str, candidate: str, max_memory: str, json_path: str | Non
 
     Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
     """
-    from onnxchain.comparators.compare import check
-    from onnxchain.comparators.locate.locate import with_culprit
-    from onnxchain.comparators.results import CheckResult, Verdict
     from onnxchain.errors import BackendError
-    from onnxchain.pipeline.byte_sizes import parse_size
-    from onnxchain.pipeline.execution.two_sides import read_sides
+    from onnxchain.pipeline.config import command_line
+    from onnxchain.pipeline.execution.run import local_run
     from onnxchain.pipeline.reports import terminal
-    from onnxchain.pipeline.reports.report import Report
-    from onnxchain.runners.tracing.trace import memory_budget
+    from onnxchain.pipeline.reports.results import as_pipeline_check
 
-    memory = memory_budget(parse_size(max_memory, "--max-memory"))
+    config = command_line.compare_config(reference, candidate, max_memory=parse_max_memory(max_memory), **options)
     with terminal.progress():
-        theirs, ours, criteria = read_sides(reference, candidate, **options)
-        try:
-            result = with_culprit(theirs, ours, criteria, check(theirs, ours, criteria), max_memory=memory)
-        except BackendError as error:
-            reason = f"{str(error).rstrip('.')}. `onnxchain reduce` finds the nodes that cause this."
-            result = CheckResult(reference=theirs.name, candidate=ours.name, verdict=Verdict.ERROR, reason=reason)
-    return finish(Report(checks=(result,)), json_path)
+        report = local_run(config, locate=True).report([config])
+    (check,) = map(as_pipeline_check, report.checks)
+    if check.error_code == BackendError.exit_code:
+        reason = f"{str(check.reason).rstrip('.')}. `onnxchain reduce` finds the nodes that cause this."
+        report = replace(report, checks=(replace(check, reason=reason),))
+    return finish(report, json_path)

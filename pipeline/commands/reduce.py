@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, with_criteria
+from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, parse_max_memory, with_criteria
 
 _MOST_OPS = 12
 
@@ -30,16 +30,16 @@ def reduce(
     It ends with 0 once it has written the models, the feed and a config.yaml that `run` fails on.
     """
     from onnxchain.comparators.reduce.reduce import reduce_sides
-    from onnxchain.pipeline.byte_sizes import parse_size
-    from onnxchain.pipeline.execution.two_sides import read_sides
+    from onnxchain.pipeline.config import command_line
+    from onnxchain.pipeline.execution.run import local_run
     from onnxchain.pipeline.reports import terminal
-    from onnxchain.pipeline.reports.report import FORMAT, write_json
-    from onnxchain.runners.tracing.trace import memory_budget
+    from onnxchain.pipeline.reports.json import FORMAT, write_json
 
-    memory = memory_budget(parse_size(max_memory, "--max-memory"))
+    memory = parse_max_memory(max_memory)
+    config = command_line.compare_config(reference, candidate or reference, **options)
     with terminal.progress():
-        theirs, ours, criteria = read_sides(reference, candidate or reference, **options)
-        found = reduce_sides(theirs if candidate else None, ours, criteria, Path(folder), memory)
+        theirs, ours = local_run(config).sides(config)
+        found = reduce_sides(theirs if candidate else None, ours, config.checks[0].criteria, Path(folder), memory)
     if json_path:
         write_json(Path(json_path), {"format": FORMAT, **asdict(found), "config": str(found.config)})
     ops = ", ".join(found.op_types[:_MOST_OPS]) + ", …" * (len(found.op_types) > _MOST_OPS)

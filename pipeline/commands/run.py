@@ -38,20 +38,21 @@ def run(
     """Run pipelines that are described in YAML."""
     from onnxchain.pipeline.config import command_line, selection
     from onnxchain.pipeline.execution import planner
-    from onnxchain.pipeline.pipeline import Pipeline
-    from onnxchain.pipeline.reports import terminal, text
-    from onnxchain.pipeline.reports.report import write_json
+    from onnxchain.pipeline.execution.suite import Suite
+    from onnxchain.pipeline.reports import terminal
+    from onnxchain.pipeline.reports.json import write_json
+    from onnxchain.pipeline.reports.plan import show_plan
 
-    pipeline = Pipeline(configs, command_line.overrides(assignments))
+    suite = Suite(configs, command_line.overrides(assignments))
     if plan:
-        chosen = selection.select(pipeline._configs, select)
-        found = planner.plan(chosen, pipeline._configs, not no_cache, update_goldens)
+        chosen = selection.select(suite.configs, select)
+        found = planner.plan(chosen, suite.configs, not no_cache, update_goldens)
         if json_path:
             write_json(Path(json_path), found)
-        text.show_plan(found)
+        show_plan(found)
         return 2 if found.problems else 0
     with terminal.progress():
-        report = pipeline.run(
+        report = suite.run(
             update_goldens=update_goldens,
             select=select,
             cache=not no_cache,

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 
 from onnx import ModelProto
 
+from onnxchain.arguments import members
 from onnxchain.comparators.metrics.tolerance import Tolerance, parse_tolerances
 from onnxchain.loaders import hub
-from onnxchain.pipeline.config.declarations import dataclasses_in, members, parameters
+from onnxchain.pipeline.config.declarations import dataclasses_in, parameters
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.runners.base import Backend
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from onnxchain.comparators.compare import Criteria
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
+from onnxchain.comparators.results import check_title
 from onnxchain.pipeline.config.binder import Binder
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.reports.report import title
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.feeds import find_feed_files
 from onnxchain.runners.inputs.spec import Inputs, file_patterns
@@ -57,6 +57,8 @@ class Check:
     """Whether its inputs are the config's, which may name dimensions of other models too."""
     locate: bool = True
     """Whether a mismatch is traced to its node."""
+    max_memory: int | None = None
+    """The bytes of memory that locating may use."""
     name: str = ""
     """What selects it. No other check of its config file has the same."""
     records: bool = False
@@ -64,7 +66,7 @@ class Check:
 
     @property
     def title(self) -> str:
-        return title(self.candidate, self.reference)
+        return check_title(self.candidate, self.reference)
 
     @property
     def targets(self) -> list[Target]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,20 @@ def apply_config(source: str, target: str, steps: Sequence[str], verify: Mapping
         entries.append(Entry({"Verify": Entry({"reference": Entry(source, ""), **verify}, "")}, ""))
     entries.append(wrap({"SaveOnnx": {"path": target}}, ""))
     model = Entry({"from": Entry(source, ""), "steps": Entry(entries, "")}, "")
-    return ConfigBuilder(Path(), {"models": Entry({"": model}, "")}).build()
+    built = ConfigBuilder(Path(), {"models": Entry({"": model}, "")}).build()
+    # It lists no sources to open and validate beforehand, since the steps may be there to repair the model.
+    return Config(models={target: built.models[""]})
 
 
-def compare_config(reference: str, candidate: str, **options: Any) -> Config:
+def compare_config(
+    reference: str, candidate: str, max_slowdown: float | None = None, max_memory: int | None = None, **options: Any
+) -> Config:
+    """A config with one check. Each side is PATH or PATH@RUNNER, and `options` are those of `criteria_entries`."""
     keys = {"reference": Entry(reference, ""), "candidate": Entry(candidate, ""), **criteria_entries(**options)}
-    return ConfigBuilder(Path(), {"checks": Entry([Entry(keys, "")], "")}).build()
+    config = ConfigBuilder(Path(), {"checks": Entry([Entry(keys, "")], "")}).build()
+    (check,) = config.checks
+    config.checks = [replace(check, criteria=replace(check.criteria, max_slowdown=max_slowdown), max_memory=max_memory)]
+    return config
 
 
 def criteria_entries(

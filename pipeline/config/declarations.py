@@ -58,13 +58,6 @@ def takes_input(step: type) -> bool:
     return step.sources is not Loader.sources or first == ["model"]
 
 
-def members(hint: Any) -> Iterator[Any]:
-    """All types that a hint is made of."""
-    yield typing.get_origin(hint) or hint
-    for argument in typing.get_args(hint):
-        yield from members(argument)
-
-
 def dataclasses_in(hint: Any) -> list[type]:
     """The dataclasses that a hint is, or has directly inside it."""
     return [m for m in typing.get_args(hint) or [hint] if isinstance(m, type) and dataclasses.is_dataclass(m)]
@@ -72,7 +65,7 @@ def dataclasses_in(hint: Any) -> list[type]:
 
 def takes_input_optionally(step: type) -> bool:
     """Whether a step can come first in a chain, and also after another."""
-    return hasattr(step, "_after")
+    return getattr(step, "source_keyword", None) is not None
 
 
 def field_docs(declaration: type) -> dict[str, str]:

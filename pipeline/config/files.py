@@ -18,7 +18,7 @@ from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.matrix import EXCLUDE, combinations
 from onnxchain.pipeline.config.saved_files import require_own_files
 from onnxchain.pipeline.config.variables import Variables
-from onnxchain.pipeline.reports.report import labelled
+from onnxchain.pipeline.reports.results import with_matrix_label
 
 FORMAT = 1
 SECTIONS = ("format", "vars", "matrix", "models", "inputs", "runners", "checks")
@@ -69,7 +69,7 @@ def _expand(path: Path, sections: dict[str, Entry], overrides: Mapping[str, Entr
             expanded = {name: variables.expand(section) for name, section in sections.items()}
             config = ConfigBuilder(folder, expanded, needs_files=not entry.labels).build()
         except InputError as error:
-            raise InputError(labelled(str(error), entry.labels)) from error
+            raise InputError(with_matrix_label(str(error), entry.labels)) from error
         if not config.models:
             raise InputError(f"{path} has neither models nor checks, so there is nothing to do.")
         configs.append(replace(config, path=str(path), matrix=entry.labels, variables=names))
@@ -83,7 +83,7 @@ def _name_checks(configs: list[Config]) -> None:
     goldens: set[Path] = set()
     for config in configs:
         for position, check in enumerate(config.checks):
-            name = labelled(check.title, config.matrix)
+            name = with_matrix_label(check.title, config.matrix)
             seen[config.path, name] += 1
             golden = {golden_folder(check.reference.path).resolve()} if isinstance(check.reference, Stored) else set()
             name += f" #{seen[config.path, name]}" if seen[config.path, name] > 1 else ""

@@ -14,16 +14,10 @@ from typing import Any
 from onnx import ModelProto
 
 from onnxchain._lazy import is_built_in
+from onnxchain.arguments import members
 from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
 from onnxchain.pipeline.config.checks import KINDS
-from onnxchain.pipeline.config.declarations import (
-    dataclasses_in,
-    field_docs,
-    find_step,
-    members,
-    parameters,
-    step_names,
-)
+from onnxchain.pipeline.config.declarations import dataclasses_in, field_docs, find_step, parameters, step_names
 from onnxchain.pipeline.config.files import FORMAT
 from onnxchain.pipeline.config.matrix import EXCLUDE
 from onnxchain.runners.base import Backend

@@ -10,7 +10,7 @@ from dataclasses import replace
 from onnxchain.errors import InputError, listed
 from onnxchain.pipeline.config.chains import Config, steps_behind
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.reports.report import labelled
+from onnxchain.pipeline.reports.results import with_matrix_label
 
 _OPERATOR = re.compile(r"([()]|(?<![^\s()])(?:and|or|not)(?![^\s()]))")
 
@@ -29,7 +29,7 @@ def select(configs: Sequence[Config], expression: str | None) -> list[Config]:
 
 def narrow(config: Config, admits: Callable[[str], bool]) -> Config:
     if not config.checks:
-        return _only(config, [], (name for name in config.models if admits(labelled(name, config.matrix))))
+        return _only(config, [], (name for name in config.models if admits(with_matrix_label(name, config.matrix))))
     checks = [check for check in config.checks if admits(check.name)]
     return _only(config, checks, (target.model for check in checks for target in check.targets))
 
@@ -53,7 +53,7 @@ def _only(config: Config, checks: list[Check], wanted: Iterable[str]) -> Config:
 
 
 def _names(config: Config) -> list[str]:
-    return [check.name for check in config.checks] or [labelled(name, config.matrix) for name in config.models]
+    return [check.name for check in config.checks] or [with_matrix_label(name, config.matrix) for name in config.models]
 
 
 def _predicate(expression: str) -> Callable[[str], bool]:

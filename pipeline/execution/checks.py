@@ -8,43 +8,44 @@ from typing import Any
 
 from onnxchain.comparators.baseline import record
 from onnxchain.comparators.build_check import check_builds
-from onnxchain.comparators.compare import Criteria, Recorder, check
+from onnxchain.comparators.compare import Criteria, Recorder, compare_sides
 from onnxchain.comparators.goldens import check_golden
 from onnxchain.comparators.results import CheckResult, Verdict
-from onnxchain.loaders.graph.graph import Graph
 from onnxchain.pipeline.config.checks import Check, Stored
-from onnxchain.runners.inputs.feeds import model_inputs
-from onnxchain.runners.inputs.sizes import dimension_names
+from onnxchain.pipeline.loaded_model import LoadedModel
 from onnxchain.runners.side import Side
 
 _HINTS = ("dims", "shapes", "ranges")
 
 
-def run_check(one: Check, graphs: Sequence[Graph], chain: Any, recorder: Recorder) -> CheckResult:
-    """`graphs` are those of the check's targets, and `chain` is the candidate's."""
-    sides = [Side(str(target), graph, target.backend) for target, graph in zip(one.targets, graphs, strict=True)]
-    if one.reference is None:
-        return check_builds(sides[0], one.criteria.inputs)
-    if isinstance(one.reference, Stored):
-        return check_golden(one.reference.name, one.reference.path, sides[0], one.criteria, one.records)
-    return check_and_locate(sides, one.criteria, chain, one.locate, recorder)
+def sides_of(check: Check, models: Sequence[LoadedModel]) -> list[Side]:
+    """Each of a check's targets as a side, given the targets' models."""
+    return [Side(str(target), model.graph, target.backend) for target, model in zip(check.targets, models, strict=True)]
+
+
+def run_check(check: Check, sides: Sequence[Side], chain: Any, recorder: Recorder) -> CheckResult:
+    """Carry out a check of any kind. `chain` is the candidate's, in which `locate` looks for the step at fault."""
+    if check.reference is None:
+        return check_builds(sides[0], check.criteria.inputs)
+    if isinstance(check.reference, Stored):
+        return check_golden(check.reference.name, check.reference.path, sides[0], check.criteria, check.records)
+    return check_and_locate(sides, check.criteria, chain, check.locate, recorder, check.max_memory)
 
 
 def check_and_locate(
-    sides: Sequence[Side], criteria: Criteria, chain: Any, locate: bool, recorder: Recorder = record
+    sides: Sequence[Side],
+    criteria: Criteria,
+    chain: Any,
+    locate: bool,
+    recorder: Recorder = record,
+    max_memory: int | None = None,
 ) -> CheckResult:
-    result = check(sides[0], sides[1], criteria, recorder)
+    result = compare_sides(sides[0], sides[1], criteria, recorder)
     if not locate or result.verdict is not Verdict.MISMATCH:
         return result
     from onnxchain.comparators.locate.locate import with_culprit  # a pass never pays for this import
 
-    return with_culprit(sides[0], sides[1], criteria, result, chain=chain)
-
-
-def input_names(graph: Graph) -> frozenset[str]:
-    """The names of the inputs and of their dimensions."""
-    inputs = model_inputs(graph)
-    return frozenset({*inputs, *dimension_names(spec.shape for spec in inputs.values())})
+    return with_culprit(sides[0], sides[1], criteria, result, chain, max_memory)
 
 
 def hinted_names(one: Check) -> set[str]:

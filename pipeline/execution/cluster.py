@@ -19,8 +19,9 @@ from onnxchain.pipeline.config.chains import Config, Model, steps_behind
 from onnxchain.pipeline.config.checks import Check, Stored
 from onnxchain.pipeline.config.saved_files import saves
 from onnxchain.pipeline.execution import cluster_tasks
-from onnxchain.pipeline.execution.run import CheckTask, Executor, MakeTask, checked_models
-from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, LoadedModel, Workspace, failed
+from onnxchain.pipeline.execution.run import BuildTask, CheckTask, Executor, checked_models
+from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, Workspace, failed
+from onnxchain.pipeline.loaded_model import LoadedModel
 from onnxchain.runners.base import Backend
 from onnxchain.runners.hardware import needs_gpu
 
@@ -71,7 +72,7 @@ def _local_cluster(distributed: Any, jobs: int, stack: ExitStack) -> Any:
 
 class _ClusterExecutor(Executor):
     def __init__(self, client: Any, site: cluster_tasks.Site) -> None:
-        super().__init__(cluster_tasks.cache_at(site.store) if site.reuses else Workspace())
+        super().__init__(Workspace(cluster_tasks.cache_at(site.store) if site.reuses else None))
         self._client = client
         self._site = site
         self._running: list[tuple[Any, bool]] = []
@@ -94,7 +95,7 @@ class _ClusterExecutor(Executor):
             read |= reads
         yield wave
 
-    def make(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> MakeTask:
+    def build(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> BuildTask:
         written, checked = dict(saves(config)), checked_models(config)
         # A file that is about to be replaced cannot stand for its weights.
         held = {s: self._site.put(model, os.path.realpath(s.path) in written) for s, model in sources.items()}
@@ -103,7 +104,7 @@ class _ClusterExecutor(Executor):
             steps = steps_behind(model.chain for model in models.values())
             own = {step: held[step] for step in steps if step.__class__ is OnnxFromPath}
             gpu = any(isinstance(value, Backend) and needs_gpu(value) for s in steps for value in vars(s).values())
-            work = functools.partial(cluster_tasks.make, self._site, models, own, checked.intersection(models))
+            work = functools.partial(cluster_tasks.build, self._site, models, own, checked.intersection(models))
             started.append((models, self._submit(work, gpu)))
 
         def gather() -> dict[str, BuildResult[Any]]:
@@ -117,8 +118,8 @@ class _ClusterExecutor(Executor):
 
         return gather
 
-    def judge(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
-        work = functools.partial(cluster_tasks.judge, self._site, check, models, chain)
+    def check(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
+        work = functools.partial(cluster_tasks.run_check, self._site, check, models, chain)
         gpu = any(needs_gpu(target.backend) for target in check.targets)
         golden = os.path.realpath(check.reference.path) if isinstance(check.reference, Stored) else ""
         if golden in self._recordings:

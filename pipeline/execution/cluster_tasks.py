@@ -9,12 +9,13 @@ from pathlib import Path
 
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
-from onnxchain.pipeline.cache.cache import CachingBench
+from onnxchain.pipeline.cache.cache import Cache
 from onnxchain.pipeline.cache.models import assemble, make_manifest
 from onnxchain.pipeline.cache.store import Store
 from onnxchain.pipeline.config.chains import Model
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, LoadedModel, Workspace
+from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, Workspace
+from onnxchain.pipeline.loaded_model import LoadedModel
 
 
 @dataclass(frozen=True)
@@ -61,21 +62,21 @@ class Site:
         cache = cache_at(self.store)
         if cache.keys.code.source != self.code:
             raise OnnxchainError("a worker has another onnxchain than the client. Install the same, and restart it.")
-        return cache if self.reuses else Workspace()
+        return Workspace(cache if self.reuses else None)
 
 
 @functools.lru_cache(maxsize=4)
-def cache_at(store: Store) -> CachingBench:
+def cache_at(store: Store) -> Cache:
     """One for each run, so that a process hashes a file once however many tasks need it."""
-    return CachingBench(store)
+    return Cache(store)
 
 
-def make(
+def build(
     site: Site, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, Reference], checked: frozenset[str]
 ) -> dict[str, BuildResult[Reference]]:
-    made = site.workspace().make(models, {loader: site.get(source) for loader, source in sources.items()}, checked)
+    made = site.workspace().build(models, {loader: site.get(source) for loader, source in sources.items()}, checked)
     return {name: replace(one, model=one.model and site.put(one.model)) for name, one in made.items()}  # type: ignore[arg-type, misc]
 
 
-def judge(site: Site, check: Check, models: Sequence[Reference], chain: object) -> CheckOutcome:
-    return site.workspace().judge(check, [site.get(model) for model in models], chain)
+def run_check(site: Site, check: Check, models: Sequence[Reference], chain: object) -> CheckOutcome:
+    return site.workspace().check(check, [site.get(model) for model in models], chain)

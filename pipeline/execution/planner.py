@@ -4,63 +4,35 @@ from __future__ import annotations
 
 import importlib.util
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders import hub
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
-from onnxchain.pipeline.cache.cache import CachingBench
+from onnxchain.pipeline.cache.cache import Cache
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.steps import hands_on
 from onnxchain.pipeline.cache.store import Store
 from onnxchain.pipeline.config.chains import Config, steps_behind
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.execution.run import KnownNames
-from onnxchain.pipeline.reports.report import FORMAT, labelled
+from onnxchain.pipeline.execution.workspace import Workspace
+from onnxchain.pipeline.reports.plan import Plan, PlannedCheck, PlannedModel, PlannedStep
+from onnxchain.pipeline.reports.results import with_matrix_label
 from onnxchain.runners.cache_folder import cache_folder
-
-
-@dataclass(frozen=True)
-class PlannedStep:
-    step: str
-    cached: bool
-
-
-@dataclass(frozen=True)
-class PlannedModel:
-    name: str
-    origin: str | None
-    steps: tuple[PlannedStep, ...]
-
-
-@dataclass(frozen=True)
-class PlannedCheck:
-    name: str
-    cached: bool
-    never_cached: str | None = None
-    """Why no run of it is ever cached."""
-
-
-@dataclass(frozen=True)
-class Plan:
-    models: list[PlannedModel]
-    checks: list[PlannedCheck]
-    problems: list[str]
-    """The sources that are no usable models."""
-    format: int = FORMAT
 
 
 def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, update_goldens: bool) -> Plan:
     """The plan for the `chosen` among all `configs`."""
-    result, workspace = Plan([], [], []), CachingBench(Store(cache_folder()))
+    result, stored = Plan([], [], []), Cache(Store(cache_folder()))
     known = KnownNames(replace(config, sources=list(_local_sources(config))) for config in configs)
     for config in chosen:
-        planner = _Planner(workspace, cache)
+        planner = _Planner(stored, cache)
         result.problems.extend(planner.walk(config))
         for name, model in config.models.items():
             steps = tuple(PlannedStep(type(step).__name__, id(step) in planner.cached) for step in model.steps)
-            result.models.append(PlannedModel(labelled(name, config.matrix), model.origin, steps))
+            result.models.append(PlannedModel(with_matrix_label(name, config.matrix), model.origin, steps))
         for check in config.checks:
             chains = [config.models[target.model].chain for target in check.targets]
             check = known.fit(config, check, planner.names[id(chains[0])])
@@ -69,9 +41,10 @@ def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, updat
 
 
 class _Planner:
-    def __init__(self, workspace: CachingBench, cache: bool) -> None:
-        self._bench = workspace
+    def __init__(self, cache: Cache, reuses: bool) -> None:
         self._cache = cache
+        self._workspace = Workspace(cache)
+        self._reuses = reuses
         self._digests: dict[int, str | None] = {}
         self.cached: set[int] = set()
         self.names: dict[int, frozenset[str]] = {}
@@ -82,10 +55,13 @@ class _Planner:
         for entry, loader in config.sources:
             try:
                 if local := _local(loader):
-                    source = self._bench.open(entry, local)
-                    self._digests[id(loader)], self.names[id(loader)] = source.digest, self._bench.input_names(source)
+                    source = self._workspace.open(entry, local)
+                    self._digests[id(loader)], self.names[id(loader)] = (
+                        source.digest,
+                        self._workspace.input_names(source),
+                    )
             except OnnxchainError as error:
-                yield labelled(str(error), config.matrix)
+                yield with_matrix_label(str(error), config.matrix)
         for step in steps_behind(model.chain for model in config.models.values()):
             sources = step.sources()
             self.names.setdefault(id(step), self.names[id(sources[-1])] if sources else frozenset())
@@ -97,18 +73,18 @@ class _Planner:
 
     def check(self, check: Check, chains: Sequence[object], records: bool) -> PlannedCheck:
         try:
-            key = self._bench.keys.check(check, [self._digests.get(id(chain)) or "" for chain in chains])
+            key = self._cache.keys.check(check, [self._digests.get(id(chain)) or "" for chain in chains])
         except NoKeyError as reason:
             return PlannedCheck(check.name, False, str(reason))
-        return PlannedCheck(check.name, self._cache and not records and bool(self._bench.store.read(key)))
+        return PlannedCheck(check.name, self._reuses and not records and bool(self._cache.store.read(key)))
 
     def _entry(self, step: Any) -> Any:
-        store = self._bench.store
+        store = self._cache.store
         try:
-            entry = store.read(self._bench.keys.step(step, [self._digests.get(id(s)) for s in step.sources()]))
+            entry = store.read(self._cache.keys.step(step, [self._digests.get(id(s)) for s in step.sources()]))
         except NoKeyError:
             return None
-        return entry if self._cache and entry and store.blob(entry["model"]["skeleton"]).exists() else None
+        return entry if self._reuses and entry and store.blob(entry["model"]["skeleton"]).exists() else None
 
 
 def _local_sources(config: Config) -> Iterator[tuple[Any, OnnxFromPath]]:

@@ -3,23 +3,28 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
+from onnxchain.comparators.results import CheckResult
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.execution.checks import hinted_names, input_names, without_hints
-from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, LoadedModel, Workspace, failed
-from onnxchain.pipeline.reports.report import ModelResult, PipelineCheck, Report, combine, labelled
+from onnxchain.pipeline.execution.checks import hinted_names, sides_of, without_hints
+from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, Workspace, failed
+from onnxchain.pipeline.loaded_model import LoadedModel, input_names
+from onnxchain.pipeline.reports.report import Report
+from onnxchain.pipeline.reports.results import ModelResult, PipelineCheck, with_matrix_label
+from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
-MakeTask = Callable[[], Mapping[str, BuildResult[Any]]]
+BuildTask = Callable[[], Mapping[str, BuildResult[Any]]]
 CheckTask = Callable[[], CheckOutcome]
 
 
@@ -33,11 +38,11 @@ class Executor:
         """The configs, in batches whose work may be done at the same time."""
         return ([config] for config in configs)
 
-    def make(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> MakeTask:
-        return lambda: self.workspace.make(config.models, sources, checked_models(config))
+    def build(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> BuildTask:
+        return lambda: self.workspace.build(config.models, sources, checked_models(config))
 
-    def judge(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
-        return lambda: self.workspace.judge(check, models, chain)
+    def check(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
+        return lambda: self.workspace.check(check, models, chain)
 
 
 def checked_models(config: Config) -> frozenset[str]:
@@ -68,7 +73,7 @@ class KnownNames:
 
 
 @dataclass
-class Execution:
+class Run:
     executor: Executor
     known: KnownNames
     update_goldens: bool = False
@@ -77,30 +82,38 @@ class Execution:
     """What repeats a check."""
 
     def report(self, configs: Sequence[Config]) -> Report:
-        reports = []
+        models: list[ModelResult] = []
+        checks: list[CheckResult] = []
         for wave in self.executor.waves(configs):
-            making = [(config, self._start(config, len(configs) == 1)) for config in wave]
-            made = [(config, task()) for config, task in making]
-            judging = [(config, models, self._judge(config, models)) for config, models in made]
-            reports += [self._collect(*work) for work in judging]
-        return combine(reports)
+            building = [(config, self._submit_build(config, len(configs) == 1)) for config in wave]
+            built = [(config, task()) for config, task in building]
+            checking = [(config, results, self._submit_checks(config, results)) for config, results in built]
+            for report in itertools.starmap(self._collect, checking):
+                models += report.models
+                checks += report.checks
+        return Report(models=tuple(models), checks=tuple(checks))
+
+    def sides(self, config: Config) -> list[Side]:
+        """Build the models of a config with one check, and return that check's sides without carrying it out."""
+        (check,), results = config.checks, self._submit_build(config, is_alone=True)()
+        return sides_of(check, [cast("LoadedModel", results[target.model].model) for target in check.targets])
 
     def one_by_one(self, config: Config) -> dict[str, Callable[[], Report]]:
         """Make a config's models, and give for each of its checks a function that carries it out."""
-        models = self._start(config, is_alone=True)()
+        models = self._submit_build(config, is_alone=True)()
 
         def carry_out(check: Check) -> Report:
             own = {target.model: config.models[target.model] for target in check.targets}
-            task = self._judge_one(config, check, models)
+            task = self._submit_check(config, check, models)
             return self._collect(replace(config, models=own, checks=[check]), models, [task])
 
         self._note_names(config, models)
         return {check.name: functools.partial(carry_out, check) for check in config.checks}
 
-    def _start(self, config: Config, is_alone: bool) -> MakeTask:
+    def _submit_build(self, config: Config, is_alone: bool) -> BuildTask:
         """A source that is no usable model raises, unless there is other work to go on with."""
         if config.matrix:
-            _log.info("%s", labelled("Entry", config.matrix))
+            _log.info("%s", with_matrix_label("Entry", config.matrix))
         try:
             sources = {loader: self.executor.workspace.open(entry, loader) for entry, loader in config.sources}
         except OnnxchainError as error:
@@ -110,17 +123,17 @@ class Execution:
             return lambda: lost
         for source in sources.values():
             self.known.add(config, self.executor.workspace.input_names(source))
-        return self.executor.make(config, sources)
+        return self.executor.build(config, sources)
 
-    def _judge(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> list[CheckTask]:
+    def _submit_checks(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> list[CheckTask]:
         self._note_names(config, models)
-        return [self._judge_one(config, check, models) for check in config.checks]
+        return [self._submit_check(config, check, models) for check in config.checks]
 
     def _note_names(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> None:
         for model in models.values():
             self.known.add(config, model.input_names)
 
-    def _judge_one(self, config: Config, check: Check, models: Mapping[str, BuildResult[Any]]) -> CheckTask:
+    def _submit_check(self, config: Config, check: Check, models: Mapping[str, BuildResult[Any]]) -> CheckTask:
         needed = [models[target.model] for target in check.targets]
         for target, model in zip(check.targets, needed, strict=True):
             if model.error is not None:
@@ -128,11 +141,11 @@ class Execution:
                 return lambda: lost
         check = replace(check, records=check.records and self.update_goldens, locate=check.locate and self.locate)
         check = self.known.fit(config, check, needed[0].input_names)
-        return self.executor.judge(check, [made.model for made in needed], config.models[check.candidate.model].chain)
+        return self.executor.check(check, [made.model for made in needed], config.models[check.candidate.model].chain)
 
     def _collect(self, config: Config, models: Mapping[str, BuildResult[Any]], tasks: list[CheckTask]) -> Report:
         where: dict[str, Any] = {"config": config.path, "matrix": config.matrix}
-        judged = [task() for task in tasks]
+        outcomes = [task() for task in tasks]
         checks = (
             PipelineCheck(
                 **vars(one.result),
@@ -140,16 +153,19 @@ class Execution:
                 name=check.name or check.title,
                 cached=one.cached,
                 command=None if one.result else self.command(config, check),
-                _seconds=one.seconds,
-                _models=tuple(target.model for target in check.targets),
+                error_code=one.exit_code,
+                seconds=one.seconds,
+                models=tuple(target.model for target in check.targets),
             )
-            for check, one in zip(config.checks, judged, strict=True)
+            for check, one in zip(config.checks, outcomes, strict=True)
         )
-        codes = [models[name].exit_code for name in config.models] + [one.exit_code for one in judged]
-        return Report(
-            models=tuple(
-                ModelResult(name=n, steps=models[n].steps, error=models[n].error, **where) for n in config.models
-            ),
-            checks=tuple(checks),
-            _error_codes=tuple(filter(None, codes)),
+        built = (
+            ModelResult(name=name, steps=one.steps, error=one.error, exit_code=one.exit_code, **where)
+            for name, one in ((name, models[name]) for name in config.models)
         )
+        return Report(models=tuple(built), checks=tuple(checks))
+
+
+def local_run(config: Config, locate: bool = False) -> Run:
+    """A run of one config in this process and without the cache, as the commands other than `run` make it."""
+    return Run(Executor(Workspace()), KnownNames([config]), locate=locate)

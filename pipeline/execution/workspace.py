@@ -4,33 +4,30 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from onnxchain.comparators.baseline import record
 from onnxchain.comparators.compare import Recorder
 from onnxchain.comparators.results import CheckResult, verdict_of
 from onnxchain.errors import InputError, OnnxchainError
-from onnxchain.loaders.evaluation import Evaluation, StepLog, StepRecord, Upstream
+from onnxchain.loaders.evaluation import Evaluation, StepHook, StepLog, StepRecord, StepResult
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
 from onnxchain.pipeline.config.chains import Model
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.execution.checks import input_names, run_check
+from onnxchain.pipeline.execution.checks import run_check, sides_of
+from onnxchain.pipeline.loaded_model import LoadedModel, input_names
+
+if TYPE_CHECKING:
+    from onnxchain.pipeline.cache.cache import Cache
 
 _log = logging.getLogger(__name__)
 Held = TypeVar("Held")
 """A model as it is passed between tasks: `LoadedModel` within one process, a reference to the cache between two."""
-
-
-@dataclass(frozen=True)
-class LoadedModel:
-    graph: Graph
-    digest: str | None = None
-    """What the cache knows its content by."""
 
 
 @dataclass(frozen=True)
@@ -61,107 +58,100 @@ def failed(check: Check, reason: str, exit_code: int) -> CheckOutcome:
     return CheckOutcome(CheckResult(verdict=verdict_of(exit_code), reason=reason, **names), exit_code=exit_code)  # type: ignore[arg-type]
 
 
-class SourcedEvaluation(Evaluation):
-    """Chains whose files are open already."""
-
-    def __init__(
-        self,
-        targets: Iterable[object],
-        log: StepLog,
-        sources: Mapping[OnnxFromPath, LoadedModel],
-    ) -> None:
-        super().__init__(targets, log)
-        self._opened = sources
-        self.digests: dict[int, str | None] = {}
-        """Of each step's result, by the step's id."""
-
-    def _perform(self, step: Any, upstream: Upstream) -> object:
-        if step.__class__ is not OnnxFromPath or step not in self._opened:
-            return super()._perform(step, upstream)
-        self.digests[id(step)] = self._opened[step].digest
-        return self._opened[step].graph.copy()
-
-
 class Workspace:
-    """Does the work as it is asked for. The cache is a subclass."""
+    """Opens, builds and checks models in this process. If it has a cache, it skips the work that is found there."""
 
-    def __init__(self) -> None:
-        self.names: dict[str | None, frozenset[str]] = {}
-        """The `input_names` of models by their digests, which spares indexing one that no check has to run."""
-
-    def input_names(self, model: LoadedModel) -> frozenset[str]:
-        if model.digest is None or model.digest not in self.names:
-            self.names[model.digest] = input_names(model.graph)
-        return self.names[model.digest]
+    def __init__(self, cache: Cache | None = None) -> None:
+        self._cache = cache
 
     def open(self, entry: Entry, loader: OnnxFromPath) -> LoadedModel:
-        """A source. One that is no usable model raises."""
-        with entry.blamed():
-            graph = open_source(Evaluation([loader]), loader, loader.path)
-            return LoadedModel(graph, self.identify(graph))
+        """Open a source file. If it is no usable model, the error names the file and its place in the config."""
 
-    def make(
+        def read() -> LoadedModel:
+            with entry.blamed():
+                graph = _read_source(loader)
+                return LoadedModel(graph, self._identify(graph))
+
+        return self._cache.open(loader, read) if self._cache else read()
+
+    def build(
         self, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, LoadedModel], checked: frozenset[str]
     ) -> dict[str, BuildResult[LoadedModel]]:
+        """Run the chains of some models, starting from the open `sources`. Only the `checked` models are kept."""
         log: StepLog = {}
-        chains = [model.chain for model in models.values()]
-        evaluation = self.evaluation(chains, log, sources)
-        made = {}
+        digests: dict[int, str | None] = {}
+        evaluation = Evaluation([model.chain for model in models.values()], log, self._step_hook(sources, digests))
+        results = {}
         for name, model in models.items():
             outcome: dict[str, Any] = {}
             try:
                 value = evaluation.result(model.chain)
                 if name in checked:
                     graph = to_graph(value)
-                    built = LoadedModel(graph, evaluation.digests.get(id(model.chain)) or self.identify(graph))
-                    outcome = {"model": built, "input_names": self.input_names(built)}
+                    loaded = LoadedModel(graph, digests.get(id(model.chain)) or self._identify(graph))
+                    outcome = {"model": loaded, "input_names": self.input_names(loaded)}
             except OnnxchainError as error:
                 _log.debug("Going on after an error", exc_info=error)
                 outcome = {"error": str(error), "exit_code": error.exit_code}
-            made[name] = BuildResult[LoadedModel](model.records(log), **outcome)
-        return made
+            results[name] = BuildResult[LoadedModel](model.records(log), **outcome)
+        return results
 
-    def judge(self, check: Check, models: Sequence[LoadedModel], chain: object) -> CheckOutcome:
-        """`models` are those of the check's targets, and `chain` is the candidate's."""
-        started, graphs = time.perf_counter(), [model.graph for model in models]
+    def check(self, check: Check, models: Sequence[LoadedModel], chain: object) -> CheckOutcome:
+        """Carry out a check. `models` are those of its targets, and `chain` is the candidate's."""
+        started, sides = time.perf_counter(), sides_of(check, models)
 
         def work(recorder: Recorder) -> CheckResult:
-            return run_check(check, graphs, chain, recorder)
+            return run_check(check, sides, chain, recorder)
 
         try:
-            result, cached = (work(record), False) if check.records else self.verdict(check, models, work)
+            if self._cache and not check.records:
+                result, cached = self._cache.verdict(check, models, work)
+            else:
+                result, cached = work(record), False
         except OnnxchainError as error:
             _log.debug("Going on after an error", exc_info=error)
             return failed(check, str(error), error.exit_code)
         return CheckOutcome(result, cached, time.perf_counter() - started)
 
-    def identify(self, graph: Graph) -> str | None:
-        return None
+    def input_names(self, model: LoadedModel) -> frozenset[str]:
+        """The names of a model's inputs and of their dimensions."""
+        if self._cache is None or model.digest is None:
+            return input_names(model.graph)
+        if model.digest not in self._cache.input_names:
+            self._cache.input_names[model.digest] = input_names(model.graph)
+        return self._cache.input_names[model.digest]
 
-    def evaluation(
-        self,
-        targets: Iterable[object],
-        log: StepLog,
-        sources: Mapping[OnnxFromPath, LoadedModel],
-    ) -> SourcedEvaluation:
-        return SourcedEvaluation(targets, log, sources)
+    def _identify(self, graph: Graph) -> str | None:
+        return self._cache.identify(graph) if self._cache else None
 
-    def verdict(
-        self, check: Check, models: Sequence[LoadedModel], work: Callable[[Recorder], CheckResult]
-    ) -> tuple[CheckResult, bool]:
-        """A check's result, and whether it comes from the cache."""
-        return work(record), False
+    def _step_hook(self, opened: Mapping[OnnxFromPath, LoadedModel], digests: dict[int, str | None]) -> StepHook:
+        """A hook that gives each source as it was opened, and passes every step through the cache."""
+        cached = None
+        if self._cache:
+            from onnxchain.pipeline.cache.steps import StepCache  # a command without the cache does not import it
+
+            cached = StepCache(self._cache, digests)
+
+        def hook(step: Any, sources: Sequence[object], run: Callable[[], StepResult]) -> StepResult:
+            def perform() -> StepResult:
+                if step.__class__ is not OnnxFromPath or step not in opened:
+                    return run()
+                digests[id(step)] = opened[step].digest
+                return StepResult(opened[step].graph.copy())
+
+            return cached.perform(step, sources, perform) if cached else perform()
+
+        return hook
 
 
-def open_source(evaluation: Evaluation, source: object, name: object) -> Graph:
-    """One of an evaluation's targets. If it is no usable model, the error names the file and no step."""
+def _read_source(loader: OnnxFromPath) -> Graph:
     try:
-        graph = evaluation.graph(source)
+        graph = Evaluation([loader]).graph(loader)
     except OnnxchainError as error:
-        error.step = None
+        error.step = None  # the user named a file, not a step
         raise
     try:
         graph.validate()
     except InputError as error:
-        raise InputError(f"{name}: {error}") from error
+        raise InputError(f"{loader.path}: {error}") from error
     return graph

@@ -11,13 +11,13 @@ import onnxchain
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
 from onnxchain.pipeline.reports import charts, text
 from onnxchain.pipeline.reports.outline import outline
-from onnxchain.pipeline.reports.report import Report, labelled
+from onnxchain.pipeline.reports.results import RunResult, with_matrix_label
 from onnxchain.pipeline.reports.terminal import printable
 
 _MOST_OUTPUTS = 100
 
 
-def render(report: Report) -> str:
+def render(report: RunResult) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -26,7 +26,7 @@ def render(report: Report) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = {"charts": charts, "display": text, "labelled": labelled, "shown_outputs": _shown_outputs}
+    helpers = {"charts": charts, "display": text, "labelled": with_matrix_label, "shown_outputs": _shown_outputs}
     template = environment.get_template("page.html")
     return template.render(report=report, outline=outline(report), version=onnxchain.__version__, **helpers)
 

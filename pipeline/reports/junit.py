@@ -7,14 +7,14 @@ from xml.etree import ElementTree
 
 from onnxchain.comparators.results import Verdict
 from onnxchain.pipeline.reports.outline import Case, outline
-from onnxchain.pipeline.reports.report import Report
+from onnxchain.pipeline.reports.results import RunResult
 from onnxchain.pipeline.reports.terminal import printable
 
 # An inconclusive check fails the run, so it must not look skipped.
 _TAGS = {Verdict.MISMATCH: "failure", Verdict.INCONCLUSIVE: "failure", Verdict.ERROR: "error"}
 
 
-def render(report: Report) -> str:
+def render(report: RunResult) -> str:
     cases = outline(report).cases
     by_config: dict[str, list[Case]] = {}
     for case in cases:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from onnxchain.comparators.results import Verdict
 from onnxchain.pipeline.reports.outline import Case, outline
-from onnxchain.pipeline.reports.report import Report
+from onnxchain.pipeline.reports.results import RunResult
 from onnxchain.pipeline.reports.terminal import printable
 from onnxchain.pipeline.reports.text import summary
 
@@ -18,7 +18,7 @@ _MARKS = {Verdict.PASS: "✅", Verdict.INCONCLUSIVE: "❔", Verdict.MISMATCH: "�
 _ACTIVE = re.compile(r"[\\`*\[\]|~#!$:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 
 
-def render(report: Report) -> str:
+def render(report: RunResult) -> str:
     found = outline(report)
     lines = [f"## {_MARKS[report.verdict]} onnxchain: {report.verdict.value}", "", summary(report), ""]
     lines += [_row(["check", *map(_text, found.columns)]), _row(["---"] * (len(found.columns) + 1))]

@@ -7,7 +7,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from onnxchain.comparators.results import Verdict
-from onnxchain.pipeline.reports.report import ModelResult, PipelineCheck, Report, labelled, placed
+from onnxchain.pipeline.reports.results import (
+    ModelResult,
+    PipelineCheck,
+    RunResult,
+    as_pipeline_check,
+    with_matrix_label,
+)
 from onnxchain.pipeline.reports.terminal import printable
 from onnxchain.pipeline.reports.text import check_text, worst_error
 
@@ -49,8 +55,8 @@ class Outline:
         return [case for case in self.cases if case.verdict is not Verdict.PASS]
 
 
-def outline(report: Report) -> Outline:
-    cases = list(_cases(report.models, list(map(placed, report.checks))))
+def outline(report: RunResult) -> Outline:
+    cases = list(_cases(report.models, list(map(as_pipeline_check, report.checks))))
     has_several = len({case.config for case in cases}) > 1
     rows: dict[str, dict[str, Case]] = {}
     seen: Counter[tuple[str, str]] = Counter()
@@ -63,13 +69,13 @@ def outline(report: Report) -> Outline:
 
 
 def _cases(models: Sequence[ModelResult], checks: Sequence[PipelineCheck]) -> Iterator[Case]:
-    by_name = {(model.config, labelled(model.name, model.matrix)): model for model in models}
+    by_name = {(model.config, with_matrix_label(model.name, model.matrix)): model for model in models}
     unjudged = dict(by_name)
     for number, check in enumerate(checks):
-        keys = [(check.config, labelled(name, check.matrix)) for name in check._models]
+        keys = [(check.config, with_matrix_label(name, check.matrix)) for name in check.models]
         errors = dict.fromkeys(by_name[key].error for key in keys if key in by_name)
         reason = " ".join(filter(None, [check.reason, *errors]))
-        yield Case(number, check.name, check.config or "", check.verdict, reason, check._seconds, check)
+        yield Case(number, check.name, check.config or "", check.verdict, reason, check.seconds, check)
         for key in keys:
             unjudged.pop(key, None)
     with_checks = {check.config for check in checks}
@@ -88,4 +94,4 @@ def _cell(case: Case) -> tuple[str, str]:
     reference = case.check.reference
     if len(matrix) < len(case.check.matrix):  # the runner varies, and the reference's may vary with it
         reference = reference.rpartition("@")[0] or reference
-    return labelled(f"{model} against {reference}" if reference else f"building {model}", matrix), runner
+    return with_matrix_label(f"{model} against {reference}" if reference else f"building {model}", matrix), runner

@@ -6,31 +6,34 @@ import io
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
 from onnxchain.loaders.evaluation import StepRecord
 from onnxchain.pipeline.byte_sizes import file_size
-from onnxchain.pipeline.reports.report import ModelResult, PipelineCheck, Report, labelled, placed
+from onnxchain.pipeline.reports.results import (
+    ModelResult,
+    PipelineCheck,
+    RunResult,
+    as_pipeline_check,
+    with_matrix_label,
+)
 from onnxchain.pipeline.reports.terminal import complain, say, say_verdict, table
-
-if TYPE_CHECKING:
-    from onnxchain.pipeline.execution.planner import Plan
 
 _MOST_OUTPUTS, _MOST_CHECKS = 30, 8
 STEP_HEADS = ("step", "nodes", "size", "time")
 OUTPUT_HEADS = ("output", "rel. L2", "worst row", "max abs", "cosine", "tolerance", "verdict")
 
 
-def show_report(report: Report) -> None:
+def show_report(report: RunResult) -> None:
     """Of a large suite, only what failed is shown in full, and then a line for each check."""
-    checks = list(map(placed, report.checks))
+    checks = list(map(as_pipeline_check, report.checks))
     is_large = len(checks) > _MOST_CHECKS
     told = set()
     for model in report.models:
-        failure = labelled(model.error or "", model.matrix)
+        failure = with_matrix_label(model.error or "", model.matrix)
         if (model.error and failure not in told) or not (model.error or is_large):
             show_model(model)
         told.add(failure)  # the models that come from one that failed have its error
@@ -51,11 +54,11 @@ def _remarks(check: PipelineCheck) -> str:
 
 def show_model(model: ModelResult) -> None:
     if model.steps:
-        say(labelled(model.name, model.matrix), bold=True)
+        say(with_matrix_label(model.name, model.matrix), bold=True)
         show_steps(model.steps)
         say()
     if model.error:
-        complain("error", f"{labelled(f'model {model.name!r}', model.matrix)}: {model.error}")
+        complain("error", f"{with_matrix_label(f'model {model.name!r}', model.matrix)}: {model.error}")
 
 
 def show_steps(steps: Sequence[StepRecord]) -> None:
@@ -75,7 +78,7 @@ def _change(step: StepRecord, measure: str, spell: Callable[[Any], str]) -> str:
 
 
 def show_check(result: CheckResult) -> None:
-    check = placed(result)
+    check = as_pipeline_check(result)
     title = check.name + " (cached)" * check.cached
     if check.verdict is Verdict.ERROR:
         complain("error", f"{title}: {check.reason}")
@@ -138,21 +141,6 @@ def output_row(name: str, output: OutputResult) -> tuple[str, ...]:
     return (name, *errors, cosine, f"{tolerance or 'exact'}{limit}", output.verdict.value)
 
 
-def show_plan(plan: Plan) -> None:
-    say("models", bold=True)
-    for model in plan.models:
-        parts = filter(None, [model.origin, *(step.step + " (cached)" * step.cached for step in model.steps)])
-        say(f"  {model.name}: {' → '.join(parts)}")
-    if plan.checks:
-        say("checks", bold=True)
-        for check in plan.checks:
-            why = f" (runs each time: {check.never_cached})" if check.never_cached else ""
-            say(f"  {check.name}{' (cached)' * check.cached}{why}")
-        say(f"{sum(not check.cached for check in plan.checks)} of {len(plan.checks)} checks would run")
-    for problem in plan.problems:
-        complain("error", problem)
-
-
 def check_text(check: CheckResult) -> str:
     """What the terminal would show, without colour."""
     with redirect_stdout(io.StringIO()) as text, redirect_stderr(text):
@@ -160,10 +148,10 @@ def check_text(check: CheckResult) -> str:
     return click.unstyle(text.getvalue()).strip()
 
 
-def summary(report: Report) -> str:
+def summary(report: RunResult) -> str:
     counts = Counter(check.verdict.value for check in report.checks)
     parts = [f"{count} {verdict}" for verdict, count in counts.items()]
-    if cached := sum(placed(check).cached for check in report.checks):
+    if cached := sum(as_pipeline_check(check).cached for check in report.checks):
         parts.append(f"{cached} from the cache")
     if failed := sum(model.error is not None for model in report.models):
         parts.append(f"{failed} of {len(report.models)} models failed")

@@ -40,7 +40,7 @@ class Isolated(BaseRunner):
         if self._runner.is_active:
             raise InputError(f"{self.name} is already active in this process. Isolate it before it is activated.")
         python = None if self._python is None else find_interpreter(self._python)
-        recipe = self._runner._recipe()
+        recipe = self._runner.to_backend()
         order = recipe and backend_spec(recipe[0], python is not None)
         if python and not order:
             raise InputError(
@@ -74,14 +74,14 @@ class Isolated(BaseRunner):
         runner = self._runner
         if isinstance(runner, _Deferred):
             if runner.build_only:
-                return None, (runner.backend._build(runner.graph, runner.feeds), {}, {})
+                return None, (runner.backend.check_build(runner.graph, runner.feeds), {}, {})
             runner = runner.backend.runner(runner.graph, runner.feeds)
         runner.activate()
         try:
             required = runner.get_input_metadata()
         except NotImplementedError:  # a check never asks for it
             required = TensorMetadata()
-        return runner, (runner._version(), _to_plain(required), _to_plain(runner._optional_inputs()))
+        return runner, (runner.library_version(), _to_plain(required), _to_plain(runner.get_optional_input_metadata()))
 
     def deactivate_impl(self) -> None:
         self._close()
@@ -94,10 +94,10 @@ class Isolated(BaseRunner):
         outputs, self.inference_time = self._process.ask("infer", feed_dict, "running the model")
         return dict(outputs)
 
-    def _optional_inputs(self) -> TensorMetadata:
+    def get_optional_input_metadata(self) -> TensorMetadata:
         return self._optional
 
-    def _version(self) -> str | None:
+    def library_version(self) -> str | None:
         return self._library
 
 
@@ -108,7 +108,7 @@ class _Deferred(BaseRunner):
         super().__init__(type(backend).__name__)
         self.backend, self.graph, self.feeds, self.build_only = backend, graph, feeds, build_only
 
-    def _recipe(self) -> tuple[Backend, ModelSource]:
+    def to_backend(self) -> tuple[Backend, ModelSource]:
         return self.backend, self.graph
 
 
@@ -122,9 +122,9 @@ def make_runner(backend: Backend, graph: Graph, feeds: Sequence[Feed]) -> BaseRu
 def build(backend: Backend, graph: Graph, feeds: Sequence[Feed]) -> str | None:
     """Have the backend prepare the model, isolated if its options say so. Gives the library's version."""
     if not _is_isolated(backend):
-        return backend._build(graph, feeds)
+        return backend.check_build(graph, feeds)
     with Isolated(_Deferred(backend, graph, feeds, build_only=True), backend.timeout, backend.python) as runner:
-        return runner._version()
+        return runner.library_version()
 
 
 def _is_isolated(backend: Backend) -> bool:

@@ -58,10 +58,10 @@ def _load(order: dict[str, Any]) -> tuple[Any, str | None]:
         kind = getattr(kind, name)
     backend, graph = kind(**order["options"]), read_model(Path(order["model"]), Path(order["folder"]))
     if order["build_only"]:
-        return None, backend._build(graph, order["feeds"])
+        return None, backend.check_build(graph, order["feeds"])
     runner = backend.runner(graph, order["feeds"])
     runner.activate()
-    return runner, runner._version()
+    return runner, runner.library_version()
 
 
 class _BareOnnxrt:

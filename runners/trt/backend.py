@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 class TrtBackend(Backend):
     """TensorRT or TensorRT-RTX. The engine is built for the shapes of the feeds, and cached."""
 
-    _builds_for_feeds: ClassVar[bool] = True
+    builds_for_feeds: ClassVar[bool] = True
 
     precision: Literal["fp32", "tf32", "fp16", "bf16"] = "fp32"
     """What float32 may be computed in. Only TensorRT 10 has fp16 and bf16; elsewhere, convert the model."""
@@ -67,7 +67,7 @@ class TrtBackend(Backend):
     def preset(self) -> str:
         return "fp16" if self.precision == "tf32" else self.precision  # the two have one mantissa
 
-    def _build(self, model: Graph, feeds: Sequence[Feed]) -> str:
+    def check_build(self, model: Graph, feeds: Sequence[Feed]) -> str:
         self._plan(model, feeds)
         return library.version()
 

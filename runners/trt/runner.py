@@ -14,7 +14,7 @@ from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.tensor_metadata import TensorMetadata
-from onnxchain.runners.base import BaseRunner, needs_no_copies
+from onnxchain.runners.base import BaseRunner, needs_no_copies, require_active
 from onnxchain.runners.trt import cuda, library
 from onnxchain.runners.trt.profiles import model_name
 
@@ -78,7 +78,7 @@ class TrtRunner(BaseRunner):
 
     def set_profile(self, index: int) -> None:
         """Use another of the engine's optimization profiles."""
-        self._require_active()
+        require_active(self)
         self._select(index)
 
     def get_input_metadata_impl(self) -> TensorMetadata:
@@ -163,7 +163,7 @@ class TrtRunner(BaseRunner):
             raise BackendError(f"{name!r} has a vectorized format. Build the engine with linear inputs and outputs.")
         return _Port(name, np.dtype(_TYPES[kind]), self.engine.get_tensor_location(name) == trt.TensorLocation.HOST)
 
-    def _version(self) -> str:
+    def library_version(self) -> str:
         return library.version()
 
 

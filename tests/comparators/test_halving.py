@@ -15,7 +15,7 @@ from onnxchain import (
     auto_fp16,
     compare,
 )
-from onnxchain.comparators.compare import Criteria, check
+from onnxchain.comparators.compare import Criteria, compare_sides
 from onnxchain.comparators.metrics.tolerance import parse_tolerances
 from onnxchain.comparators.tuning.fp16_simulation import simulation
 from onnxchain.loaders.sources import to_graph
@@ -70,7 +70,7 @@ def test_the_simulation_shows_what_the_cpu_hides():
     converted = ConvertToFp16(source)()
     reference = Side("", to_graph(source), as_backend(None))
     assert compare(source, converted)
-    assert not check(reference, simulation(to_graph(converted)), Criteria(tolerances=parse_tolerances("fp16")))
+    assert not compare_sides(reference, simulation(to_graph(converted)), Criteria(tolerances=parse_tolerances("fp16")))
 
 
 def test_a_model_that_needs_nothing_is_converted_as_usual():
@@ -133,8 +133,10 @@ def test_the_simulation_rounds_around_contrib_ops_too():
     body = "a = com.microsoft.FusedMatMul<alpha = 1e5>(x, w) y = com.microsoft.FusedMatMul<alpha = 1e-5>(a, w)"
     source = parse(f"g (float[N, 32] x) => (float[N, 32] y) {{ {body} }}", domains=["com.microsoft"], w=W)
     reference, half = Side("", to_graph(source), as_backend(None)), simulation(to_graph(ConvertToFp16(source)()))
-    assert not check(reference, half, Criteria(tolerances=parse_tolerances("fp16")))
-    assert check(reference, simulation(to_graph(auto_fp16(source))), Criteria(tolerances=parse_tolerances("fp16")))
+    assert not compare_sides(reference, half, Criteria(tolerances=parse_tolerances("fp16")))
+    assert compare_sides(
+        reference, simulation(to_graph(auto_fp16(source))), Criteria(tolerances=parse_tolerances("fp16"))
+    )
 
 
 def test_survives_a_model_on_which_the_full_optimizer_crashes():

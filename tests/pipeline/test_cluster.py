@@ -108,7 +108,7 @@ def test_a_task_that_raises_a_timeout_is_an_error_and_is_not_waited_for_again(pr
     def judge(*arguments):
         raise TimeoutError("the shared folder does not answer")
 
-    monkeypatch.setattr(cluster_tasks, "judge", judge)
+    monkeypatch.setattr(cluster_tasks, "run_check", judge)
     project.write("checks: [builds: a.onnx]")
     (check,) = project.run("--scheduler", dask[0])["checks"]
     assert (check["verdict"], "does not answer" in check["reason"]) == ("error", True)

@@ -40,20 +40,22 @@ def handoff(graph: Graph) -> Iterator[Handoff]:
             graph.weights.fill(tensor)
 
     with ExitStack() as stack:
-        placed: list[tuple[TensorProto, Path, int, int]] = []
+        as_pipeline_check: list[tuple[TensorProto, Path, int, int]] = []
         for file, held in spans.items():
             if path := file.current_path():
-                placed += [(tensor, path, span.offset, span.length) for tensor, span in held]
+                as_pipeline_check += [(tensor, path, span.offset, span.length) for tensor, span in held]
                 continue
             with writing_to_tmpdir():
                 path = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="onnxchain-")).name).resolve()
                 with open(path, "wb") as copy:
                     for tensor, span in held:
                         copy.write(bytes(-copy.tell() % LARGE))
-                        placed.append((tensor, path, copy.tell(), span.length))
+                        as_pipeline_check.append((tensor, path, copy.tell(), span.length))
                         copy.writelines(span.chunks())
-        folder = Path(os.path.commonpath({path.parent for _, path, _, _ in placed} or [tempfile.gettempdir()]))
-        for tensor, path, offset, length in placed:
+        folder = Path(
+            os.path.commonpath({path.parent for _, path, _, _ in as_pipeline_check} or [tempfile.gettempdir()])
+        )
+        for tensor, path, offset, length in as_pipeline_check:
             point_to(tensor, path.relative_to(folder).as_posix(), offset=offset, length=length)
         yield Handoff(skeleton.SerializeToString(), folder)
     for file in spans:

@@ -1,0 +1,80 @@
+"""A reproducer's config, as the YAML that `onnxchain run` reads.
+
+`reduce` is below the pipeline and cannot import its reader, so tests run each kind of config that this writes.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import typing
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from onnxchain.arguments import takes_path
+from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
+from onnxchain.errors import InputError
+from onnxchain.runners.base import Backend
+from onnxchain.runners.registry import backend_names, backend_type
+
+
+def config_text(
+    files: Mapping[str, str], sides: Mapping[str, tuple[str, Backend]], feed_file: str, criteria: Criteria
+) -> str:
+    """A config with one check. `files` has each model's file, and `sides` the model and backend of each side.
+
+    The sides are `candidate` and `reference`. Without a reference, the check is that the candidate builds.
+    """
+    targets = {role: f"{model}@{role}_runner" for role, (model, _) in sides.items()}
+    judging = {"tolerance": _tolerances(criteria.tolerances), "mask": criteria.mask}
+    check = targets | {key: value for key, value in judging.items() if value}
+    config = {
+        "format": 1,
+        "models": files,
+        "inputs": {"files": [feed_file], "seed": criteria.inputs.seed},
+        "runners": {f"{role}_runner": runner_entry(backend) for role, (_, backend) in sides.items()},
+        "checks": [check if "reference" in sides else {"builds": targets["candidate"]}],
+    }
+    return yaml.safe_dump(_plain(config), sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def _tolerances(tolerances: Mapping[str, Tolerance]) -> object:
+    plain = {name: str(one) if one in PRESETS.values() else one for name, one in tolerances.items()}
+    return plain[""] if len(set(tolerances.values())) == 1 else plain
+
+
+def runner_entry(backend: Backend) -> dict[str, Any]:
+    name = next((name for name in backend_names() if backend_type(name) is type(backend)), None)
+    if name is None:
+        raise InputError(f"a config cannot name {type(backend).__name__}. Register it as a runner type.")
+    options = _given(backend)
+    paths = [key for key, hint in typing.get_type_hints(type(backend)).items() if takes_path(hint)]
+    return {"type": name, **options, **{key: _absolute(options[key]) for key in paths if key in options}}
+
+
+def _given(instance: Any) -> dict[str, Any]:
+    """The fields that do not have their defaults."""
+    defaults = {
+        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        for field in dataclasses.fields(instance)
+    }
+    return {name: value for name, default in defaults.items() if (value := getattr(instance, name)) != default}
+
+
+def _absolute(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_absolute, value))
+    return os.path.abspath(value) if isinstance(value, str | os.PathLike) and os.path.exists(value) else value
+
+
+def _plain(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        return _plain(_given(value))
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return os.fspath(value).replace("${", "$${") if isinstance(value, str | os.PathLike) else value

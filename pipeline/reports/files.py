@@ -1,0 +1,17 @@
+"""Writing a report to a file or a stream."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.graph.weights.atomic_write import write_file
+
+
+def write_text(path: FilePath, text: str) -> None:
+    target, data = Path(path).expanduser(), text.encode(errors="backslashreplace")
+    if target.is_char_device() or target.is_fifo() or target.parent in (Path("/dev"), Path("/dev/fd")):
+        with open(target, "ab") as stream:  # such as /dev/stdout, which must not be replaced
+            stream.write(data)
+    else:
+        write_file(target, [data])

@@ -1,0 +1,36 @@
+"""Results as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
+from onnxchain.comparators.results import Verdict
+from onnxchain.pipeline.reports.files import write_text
+
+FORMAT = 1
+
+
+def write_json(path: Path, content: object) -> None:
+    write_text(path, json.dumps(to_jsonable(content), indent=2, allow_nan=False) + "\n")
+
+
+def to_jsonable(value: Any) -> Any:
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value) if field.metadata.get("in_json", True))
+        plain = {name: to_jsonable(getattr(value, name)) for name in names}
+        if isinstance(value, Tolerance):
+            plain["preset"] = str(value) if value in PRESETS.values() else None
+        return plain
+    if isinstance(value, Mapping):
+        return {key: to_jsonable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_jsonable(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None  # JSON has no infinity
+    return value.value if isinstance(value, Verdict) else value

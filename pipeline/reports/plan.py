@@ -1,0 +1,53 @@
+"""What `run --plan` shows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from onnxchain.pipeline.reports.json import FORMAT
+from onnxchain.pipeline.reports.terminal import complain, say
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    step: str
+    cached: bool
+
+
+@dataclass(frozen=True)
+class PlannedModel:
+    name: str
+    origin: str | None
+    steps: tuple[PlannedStep, ...]
+
+
+@dataclass(frozen=True)
+class PlannedCheck:
+    name: str
+    cached: bool
+    never_cached: str | None = None
+    """Why no run of it is ever cached."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    models: list[PlannedModel]
+    checks: list[PlannedCheck]
+    problems: list[str]
+    """The sources that are no usable models."""
+    format: int = FORMAT
+
+
+def show_plan(plan: Plan) -> None:
+    say("models", bold=True)
+    for model in plan.models:
+        parts = filter(None, [model.origin, *(step.step + " (cached)" * step.cached for step in model.steps)])
+        say(f"  {model.name}: {' → '.join(parts)}")
+    if plan.checks:
+        say("checks", bold=True)
+        for check in plan.checks:
+            why = f" (runs each time: {check.never_cached})" if check.never_cached else ""
+            say(f"  {check.name}{' (cached)' * check.cached}{why}")
+        say(f"{sum(not check.cached for check in plan.checks)} of {len(plan.checks)} checks would run")
+    for problem in plan.problems:
+        complain("error", problem)

@@ -1,0 +1,82 @@
+"""What a run found: the data that every form of report shows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from onnxchain.comparators.results import CheckResult, Verdict, check_title, verdict_of, worst
+from onnxchain.errors import InputError
+from onnxchain.loaders.evaluation import StepRecord
+
+_NOT_IN_JSON = {"in_json": False}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelResult:
+    """What became of one model of a pipeline."""
+
+    name: str
+    steps: tuple[StepRecord, ...] = ()
+    error: str | None = None
+    config: str | None = None
+    """The config file."""
+    matrix: Mapping[str, str] = field(default_factory=dict)
+    """Which entry of its matrix this belongs to."""
+    exit_code: int = field(default=0, repr=False, metadata=_NOT_IN_JSON)
+    """The exit code of its error."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineCheck(CheckResult):
+    """A check's result, with its place in a pipeline."""
+
+    name: str
+    """What `-k` selects it by."""
+    config: str | None = None
+    matrix: Mapping[str, str] = field(default_factory=dict)
+    cached: bool = False
+    command: str | None = None
+    """What repeats it, if it did not pass."""
+    error_code: int = field(default=0, repr=False, metadata=_NOT_IN_JSON)
+    """The exit code of the error that ended it, if one did."""
+    seconds: float = field(default=0.0, repr=False, compare=False, metadata=_NOT_IN_JSON)
+    models: tuple[str, ...] = field(default=(), repr=False, metadata=_NOT_IN_JSON)
+    """The names of the models that it checks."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """The models and the checks of a run. It is true only if everything passed."""
+
+    models: tuple[ModelResult, ...] = ()
+    checks: tuple[CheckResult, ...] = ()
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst verdict of any model or check."""
+        return worst([*(verdict_of(m.exit_code) for m in self.models), *(check.verdict for check in self.checks)])
+
+    @property
+    def exit_code(self) -> int:
+        """The exit code of the command line. Bad input takes precedence over every verdict."""
+        codes = [
+            *(model.exit_code for model in self.models),
+            *(as_pipeline_check(check).error_code for check in self.checks),
+        ]
+        return InputError.exit_code if InputError.exit_code in codes else self.verdict.exit_code
+
+    def __bool__(self) -> bool:
+        return self.verdict is Verdict.PASS
+
+
+def as_pipeline_check(check: CheckResult) -> PipelineCheck:
+    """Any result as that of a pipeline."""
+    if isinstance(check, PipelineCheck):
+        return check
+    return PipelineCheck(**vars(check), name=check_title(check.candidate, check.reference))
+
+
+def with_matrix_label(text: str, matrix: Mapping[str, str]) -> str:
+    """A name or message, with the entry of a matrix that it belongs to."""
+    return f"{text} [{', '.join(f'{name}={label}' for name, label in matrix.items())}]" if matrix else text
