@@ -3,8 +3,7 @@
 import numpy as np
 
 from onnxchain.comparators.diff.alignment import computed_inputs, computing_nodes
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import stored_or_default_value
+from onnxchain.loaders.graph.ir import edits, stored_or_default_value
 
 OTHER_OP = {
     "Add": "Sub",

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from onnxchain.comparators.diff.diff import diff as diff
     from onnxchain.comparators.goldens import compare_golden as compare_golden
     from onnxchain.comparators.locate.locate import locate as locate
+    from onnxchain.comparators.metrics.output_result import OutputResult as OutputResult
     from onnxchain.comparators.metrics.tolerance import Tolerance as Tolerance
     from onnxchain.comparators.polygraphy.comparator import Comparator as Comparator
     from onnxchain.comparators.polygraphy.compare_funcs import (
@@ -29,13 +30,9 @@ if TYPE_CHECKING:
         RunResults as RunResults,
     )
     from onnxchain.comparators.reduce.reduce import Reduction as Reduction, reduce as reduce
-    from onnxchain.comparators.results import (
-        CheckResult as CheckResult,
-        Latency as Latency,
-        OutputResult as OutputResult,
-        Verdict as Verdict,
-    )
+    from onnxchain.comparators.results import CheckResult as CheckResult, Latency as Latency
     from onnxchain.comparators.tuning.auto_fp16 import AutoFp16 as AutoFp16, auto_fp16 as auto_fp16
+    from onnxchain.comparators.verdict import Verdict as Verdict
     from onnxchain.comparators.verify import (
         InconclusiveError as InconclusiveError,
         MismatchError as MismatchError,

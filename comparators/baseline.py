@@ -12,10 +12,9 @@ import numpy as np
 
 from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
-from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError, listed
-from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph, dtypes
 from onnxchain.runners.array_json import pack, unpack
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.inputs.feeds import Feed

@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 
-from onnxchain.comparators.results import CheckResult, Verdict
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError
 from onnxchain.runners.inputs.feeds import Feed, feed_shapes
 from onnxchain.runners.inputs.generator import FeedGenerator

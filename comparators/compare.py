@@ -11,6 +11,7 @@ from onnxchain.comparators.baseline import Baseline, is_blank, record
 from onnxchain.comparators.latency import with_latency
 from onnxchain.comparators.masks import masks_for, require_mask_input
 from onnxchain.comparators.metrics import precision
+from onnxchain.comparators.metrics.output_result import OutputResult
 from onnxchain.comparators.metrics.precision import preset_of
 from onnxchain.comparators.metrics.tolerance import (
     PRESETS,
@@ -21,12 +22,13 @@ from onnxchain.comparators.metrics.tolerance import (
 )
 from onnxchain.comparators.metrics.values import compare_values, merge, with_histogram
 from onnxchain.comparators.pairing import Pairing, pair
-from onnxchain.comparators.results import CheckResult, OutputResult, Verdict, largest_error, worst
+from onnxchain.comparators.results import CheckResult, largest_error
+from onnxchain.comparators.verdict import Verdict, worst
 from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.graph import Graph
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.feeds import Feed, check_feed, feed_shapes, model_inputs
 from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs

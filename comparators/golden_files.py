@@ -18,7 +18,7 @@ from typing import Any
 from onnxchain.comparators.baseline import Baseline, pack_baseline, unpack_baseline
 from onnxchain.comparators.metrics.tolerance import PRESETS
 from onnxchain.errors import InputError, one_line
-from onnxchain.loaders.graph.weights.atomic_write import PREFIX, staging
+from onnxchain.loaders.graph.weights import TEMPORARY_PREFIX, staging
 from onnxchain.runners.inputs.feeds import read_feed, write_arrays
 
 FORMAT = 1
@@ -72,7 +72,7 @@ def write_golden(folder: Path, golden: Golden) -> None:
 def read_golden(folder: Path) -> Golden:
     path = folder / MANIFEST
     if not path.is_file():
-        if any(folder.glob(f"{PREFIX}*")):  # the first update was killed, or is still at work
+        if any(folder.glob(f"{TEMPORARY_PREFIX}*")):  # the first update was killed, or is still at work
             with staging(path):
                 if not path.exists():
                     _sweep(folder, "")

@@ -20,11 +20,12 @@ from onnxchain.comparators.metrics.precision import preset_of
 from onnxchain.comparators.metrics.tolerance import Tolerance, ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.metrics.values import compare_values
 from onnxchain.comparators.pairing import Pairing
-from onnxchain.comparators.results import CheckResult, Verdict
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.io.fingerprint import fingerprint
+from onnxchain.loaders.graph.io import graph_fingerprint
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs import polygraphy_json
 from onnxchain.runners.inputs.feeds import find_feed_files, model_inputs
@@ -97,7 +98,7 @@ def _record(side: Side, inputs: Inputs) -> Golden:
     }
     origin = {
         "model": Path(side.name).name,
-        "model_sha256": fingerprint(side.graph),
+        "model_sha256": graph_fingerprint(side.graph),
         "versions": versions,
         "platform": f"{platform.system()} {platform.machine()}",
         "inputs": _describe(inputs),

@@ -10,15 +10,16 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
-from onnxchain.comparators.results import CheckResult, Latency, Verdict
+from onnxchain.comparators.results import CheckResult, Latency
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
 _RISK = 1e-3  # that the true median lies beyond one end of the interval
-_BATCH, _MOST_ROUNDS, _MOST_SECONDS = 12, 120, 5.0
-_TURN_SECONDS, _MOST_PASSES = 0.02, 20
+_BATCH, _MAX_ROUNDS, _MAX_SECONDS = 12, 120, 5.0
+_TURN_SECONDS, _MAX_PASSES = 0.02, 20
 _TRIALS = 3
 _Timed = tuple[Side, list[Feed]]
 
@@ -70,7 +71,7 @@ def _measure(reference: Callable[[], float], candidate: Callable[[], float], lim
             first, second, third, fourth = reference(), candidate(), candidate(), reference()
             pairs += [(first, second), (fourth, third)]
         found = summarize(pairs, limit)
-        is_spent = len(pairs) >= _MOST_ROUNDS or time.monotonic() - started > _MOST_SECONDS
+        is_spent = len(pairs) >= _MAX_ROUNDS or time.monotonic() - started > _MAX_SECONDS
         if is_spent or not found.low <= limit < found.high:
             return found
 
@@ -83,7 +84,7 @@ def _turn(runner: BaseRunner, feeds: list[Feed]) -> Callable[[], float]:
     def turn() -> float:
         """The seconds for all feeds. Noise only adds time, so a short model is run often and its best is taken."""
         passes, started = [], time.monotonic()
-        for _ in range(_MOST_PASSES):
+        for _ in range(_MAX_PASSES):
             passes.append([once(feed) for feed in feeds])
             if time.monotonic() - started > _TURN_SECONDS:
                 break

@@ -8,9 +8,8 @@ import numpy as np
 
 from onnxchain.comparators.baseline import Baseline
 from onnxchain.errors import InputError, did_you_mean
-from onnxchain.loaders.graph import protos
+from onnxchain.loaders.graph import Graph, protos
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.graph import Graph
 from onnxchain.runners.inputs.feeds import is_fixed
 
 

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from onnxchain.errors import InputError, listed
-from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph, dtypes
 from onnxchain.loaders.tensor_metadata import TensorSpec
 from onnxchain.runners.inputs.feeds import Feed, all_inputs, model_inputs
 from onnxchain.runners.side import Side

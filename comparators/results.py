@@ -2,55 +2,12 @@
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from onnxchain.comparators.culprit import Culprit
-from onnxchain.comparators.metrics.tolerance import Tolerance
-
-
-class Verdict(enum.StrEnum):
-    """From the best to the worst."""
-
-    PASS = "pass"
-    INCONCLUSIVE = "inconclusive"
-    MISMATCH = "mismatch"
-    ERROR = "error"
-
-    @property
-    def exit_code(self) -> int:
-        return {"pass": 0, "mismatch": 1, "error": 3, "inconclusive": 4}[self]
-
-
-def verdict_of(exit_code: int) -> Verdict:
-    """What an error with this exit code amounts to. That of a `Verify` is a mismatch or inconclusive."""
-    return next((verdict for verdict in Verdict if verdict.exit_code == exit_code), Verdict.ERROR)
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=list(Verdict).index, default=Verdict.PASS)
-
-
-@dataclass(frozen=True, kw_only=True)
-class OutputResult:
-    """One output over all feeds. Each figure is the worst that any feed gave, and None where there is none."""
-
-    verdict: Verdict
-    rel_l2: float | None = None
-    worst_row: float | None = None
-    """The relative L2 error of the worst row."""
-    max_abs: float | None = None
-    cosine: float | None = None
-    tolerance: Tolerance | None = None
-    """None for an output that has to be exact."""
-    reason: str | None = None
-    """Why it did not pass."""
-    feed: int | None = None
-    """The number of the first feed on which it did not, from 0."""
-    histogram: Mapping[str, int] = field(default_factory=dict)
-    """How many float values are off by up to each power of ten, over all feeds. NaN for a number counts as `inf`."""
-    warnings: tuple[str, ...] = ()
+from onnxchain.comparators.metrics.output_result import OutputResult
+from onnxchain.comparators.verdict import Verdict
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,11 +8,12 @@ from typing import Any
 
 from onnxchain.comparators.compare import Criteria, compare_sides
 from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
-from onnxchain.comparators.results import CheckResult, Verdict, largest_error
+from onnxchain.comparators.results import CheckResult, largest_error
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import InputError, OnnxchainError
 from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
 from onnxchain.loaders.evaluation import Upstream, has_own_call_impl
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.onnx_from_gs import OnnxFromGs
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.spec import InputsLike, as_inputs

@@ -3,8 +3,7 @@
 import inspect
 from pathlib import Path
 
-from onnxchain.loaders.graph.passes.simplify.common_subexpressions import SHARE_WEIGHTS
-from onnxchain.loaders.graph.passes.simplify.simplifier import RULES
+from onnxchain.loaders.graph.passes import RULES, SHARE_WEIGHTS
 from onnxchain.pipeline.config.declarations import field_docs, find_step, parameters, step_names, takes_input
 
 HEAD = """\

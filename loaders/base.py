@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from onnxchain.loaders.call_impl import with_direct_call_warning
 from onnxchain.loaders.evaluation import Evaluation, Step, T_co, Upstream, write_back
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 
 _T = TypeVar("_T")
 _L = TypeVar("_L", bound="Loader[Any]")

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from onnxchain.errors import StepError
 from onnxchain.loaders.base import Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.io.serialization import PROTOBUF_LIMIT, serialize, serialized_size, stream
+from onnxchain.loaders.graph.io import PROTOBUF_LIMIT, iter_bytes, serialize, serialized_size
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class BytesFromOnnx(Loader[bytes]):
         if serialized_size(pieces) > PROTOBUF_LIMIT:
             raise StepError("a model above 2 GB has no serialized form. Use SaveOnnx, which writes external data.")
         buffer = io.BytesIO()
-        buffer.writelines(stream(pieces))
+        buffer.writelines(iter_bytes(pieces))
         return buffer.getvalue()
 
 

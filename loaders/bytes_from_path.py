@@ -7,7 +7,7 @@ from pathlib import Path
 
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.io.reader import require_file
+from onnxchain.loaders.graph.io import require_file
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.checker import checker_complaint, type_conflict
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.passes import checker_error, type_conflict
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class CheckModel(Transform):
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
-        if complaint := checker_complaint(graph) or (self.full_check is not False and type_conflict(graph)):
+        if complaint := checker_error(graph) or (self.full_check is not False and type_conflict(graph)):
             raise InputError(f"the model is not valid: {complaint}")
 
 

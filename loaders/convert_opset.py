@@ -9,15 +9,11 @@ from onnx import GraphProto, ModelProto, defs, helper, version_converter
 
 from onnxchain.errors import InputError, StepError, one_line
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, declare_all
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.metadata import restore_annotations
+from onnxchain.loaders.graph import Graph, protos
+from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, declare_all
+from onnxchain.loaders.graph.io import restore_annotations
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.passes.checker import checker_complaint
-from onnxchain.loaders.graph.passes.function_inlining import inline_functions
-from onnxchain.loaders.graph.passes.opsets.corrections import mend_after, mend_before
+from onnxchain.loaders.graph.passes import checker_error, fix_after_conversion, fix_before_conversion, inline_functions
 
 
 @dataclass(frozen=True)
@@ -35,10 +31,10 @@ class ConvertOpset(Transform):
         if old == self.opset:
             return
         inline_functions(graph)
-        was_valid, original = checker_complaint(graph) is None, graph.skeleton()
-        mend_before(graph, old, self.opset)
+        was_valid, original = checker_error(graph) is None, graph.skeleton()
+        fix_before_conversion(graph, old, self.opset)
         # The converter decides by stated shapes, so those had better be right.
-        declare_all(Analysis(graph.index, DESCRIPTIVE))
+        declare_all(Analysis(graph.index, TRUST_DECLARATIONS))
         needed = helper.find_min_ir_version_for([helper.make_opsetid("", self.opset)])
         if needed >= 4:
             edits.allow_unlisted_initializers(graph.index)
@@ -51,8 +47,8 @@ class ConvertOpset(Transform):
             raise StepError(f"cannot go from opset {old} to {self.opset}: {reason}") from error
         model.ir_version = max(model.ir_version, needed)
         graph.adopt(_merged(original, model, converted))
-        mend_after(graph, old, self.opset)
-        if was_valid and (complaint := checker_complaint(graph)):
+        fix_after_conversion(graph, old, self.opset)
+        if was_valid and (complaint := checker_error(graph)):
             raise StepError(f"cannot go from opset {old} to {self.opset}: {complaint}")
 
 

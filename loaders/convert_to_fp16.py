@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node
-from onnxchain.loaders.graph.passes.fp16.conversion import apply_plan
-from onnxchain.loaders.graph.passes.fp16.plan import plan_fp16
-from onnxchain.loaders.graph.passes.function_inlining import inline_functions
-from onnxchain.loaders.graph.passes.node_selection import select_nodes
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.passes import apply_plan, inline_functions, plan_fp16, select_nodes
 
 
 @dataclass(frozen=True)

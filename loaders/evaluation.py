@@ -14,11 +14,11 @@ from onnx import ModelProto
 
 from onnxchain.errors import OnnxchainError, StepError, one_line
 from onnxchain.loaders.call_impl import running_call_impl, warn_if_called_directly
-from onnxchain.loaders.graph.graph import Graph, Size, measure
+from onnxchain.loaders.graph import Graph, GraphSize, graph_size
 from onnxchain.loaders.sources import to_graph
 
 _log = logging.getLogger(__name__)
-IMPORTED = time.time()
+IMPORT_TIME = time.time()
 """Before any step was. Code on disk that is newer may not be the code that runs, which a cache has to know."""
 
 
@@ -28,8 +28,8 @@ class StepRecord:
 
     step: str
     seconds: float
-    before: Size | None
-    after: Size | None
+    before: GraphSize | None
+    after: GraphSize | None
     notes: tuple[str, ...]
     cached: bool = False
     """Whether its result came from the cache."""
@@ -69,7 +69,7 @@ class StepResult:
     """A step's value, and what is known of how it came about."""
 
     value: object
-    before: Size | None = None
+    before: GraphSize | None = None
     """The size of the model that the step was given, if steps are measured."""
     cached: bool = False
     callers_proto: ModelProto | None = None
@@ -200,7 +200,7 @@ class Evaluation:
         for note in notes:
             _log.info("%s: %s", name, note)
         if self._step_log is not None:
-            after = measure(value) if isinstance(value, Graph) else None
+            after = graph_size(value) if isinstance(value, Graph) else None
             self._step_log[id(step)] = StepRecord(name, seconds, result.before, after, tuple(notes), result.cached)
 
 
@@ -214,7 +214,7 @@ class Upstream:
             id(source): result.value if isinstance(result.value, ModelProto) else result.callers_proto
             for source, result in results
         }
-        self._first_size: Size | None = None
+        self._first_size: GraphSize | None = None
         self._written_back: ModelProto | None = None
 
     def peek(self, source: object) -> object:
@@ -230,7 +230,7 @@ class Upstream:
         """The result as a graph that the step may change."""
         graph = to_graph(self.value(source))
         if self._measured and self._first_size is None:
-            self._first_size = measure(graph)
+            self._first_size = graph_size(graph)
         return graph
 
 

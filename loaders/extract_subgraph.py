@@ -11,15 +11,17 @@ from onnx import ValueInfoProto
 from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, forget_shapes, make_value_info, refresh_outputs
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.graphsurgeon import is_surgeon_graph, to_surgeon
-from onnxchain.loaders.graph.ir.core import Port
-from onnxchain.loaders.graph.passes.checker import type_conflict
-from onnxchain.loaders.graph.passes.extraction import extract
-from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
+from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph.analysis import (
+    TRUST_DECLARATIONS,
+    Analysis,
+    forget_shapes,
+    make_value_info,
+    refresh_outputs,
+)
+from onnxchain.loaders.graph.io import is_surgeon_graph, to_surgeon
+from onnxchain.loaders.graph.ir import Port
+from onnxchain.loaders.graph.passes import extract, inline_invalid_branches, type_conflict
 from onnxchain.loaders.tensor_metadata import TensorSpec, as_specs, element_type
 
 Tensors: TypeAlias = Sequence[str] | Mapping[str, Any] | None
@@ -60,7 +62,7 @@ class ExtractSubgraph(Loader[Any]):
         )
         if outputs is not None and not outputs:
             raise InputError("output_metadata is empty. Give None to keep the model's outputs.")
-        analysis, main = Analysis(graph.index, DESCRIPTIVE), graph.index.main
+        analysis, main = Analysis(graph.index, TRUST_DECLARATIONS), graph.index.main
         extract(
             graph,
             _ports(graph, analysis, inputs, main.input_ports),

@@ -8,9 +8,9 @@ from typing import Literal
 
 from onnxchain.errors import InputError, StepError
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.analysis.shape_inference import Assumptions
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder, is_foldable, note_leftovers
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.analysis import Assumptions
+from onnxchain.loaders.graph.passes import ConstantFolder, is_foldable, note_unfolded_nodes
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class FoldConstants(Transform):
         folder.fold(self.num_passes or math.inf)
         for node, reason in folder.failures.items() if self.error_ok is False else ():
             raise StepError(f"cannot compute {node}: {reason}. Without error_ok=False it is left in place.")
-        note_leftovers(graph, folder)
+        note_unfolded_nodes(graph, folder)
 
     def _check_arguments(self) -> None:
         limit = self.size_threshold

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from onnxchain.loaders.base import Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.io.graphsurgeon import to_surgeon
+from onnxchain.loaders.graph.io import to_surgeon
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from onnxchain.errors import InputError, OnnxchainError, import_extra, one_line
-from onnxchain.loaders.graph.io.reader import data_locations
+from onnxchain.loaders.graph.io import data_locations
 
 _log = logging.getLogger(__name__)
 _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?P<file>.+)")

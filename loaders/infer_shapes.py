@@ -9,12 +9,10 @@ from pathlib import Path
 from onnxchain.errors import StepError, listed
 from onnxchain.loaders.base import FilePath, Transform, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, declare_all
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.reader import open_external_data
-from onnxchain.loaders.graph.passes.checker import type_conflict
-from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, declare_all
+from onnxchain.loaders.graph.io import open_external_data
+from onnxchain.loaders.graph.passes import inline_invalid_branches, type_conflict
 from onnxchain.loaders.sources import open_model
 
 
@@ -46,7 +44,7 @@ class InferShapes(Transform):
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
-        assumptions = replace(DESCRIPTIVE, ask_runtime=self.allow_onnxruntime is not False)
+        assumptions = replace(TRUST_DECLARATIONS, ask_runtime=self.allow_onnxruntime is not False)
         unknown = declare_all(Analysis(graph.index, assumptions))
         if inline_invalid_branches(graph):
             unknown = declare_all(Analysis(graph.index, assumptions))

@@ -10,10 +10,10 @@ from typing import Final, Literal
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.analysis.value_info import output_ports
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Tensor
-from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.analysis import output_ports
+from onnxchain.loaders.graph.ir import Tensor
+from onnxchain.loaders.graph.passes import inline_invalid_branches
 
 MARK_ALL: Final = "mark-all"
 """For `ModifyOutputs`: every tensor that the main graph computes."""

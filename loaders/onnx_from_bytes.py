@@ -10,8 +10,8 @@ from onnx import ModelProto
 
 from onnxchain.loaders.base import Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.reader import read_bytes
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.io import read_bytes
 from onnxchain.loaders.sources import to_bytes
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 
 
 @dataclass(frozen=True)

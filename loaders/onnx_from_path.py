@@ -9,7 +9,7 @@ from onnx import ModelProto
 
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.sources import open_model
 
 

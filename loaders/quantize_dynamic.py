@@ -16,13 +16,10 @@ from onnx import TensorProto
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, StepError, did_you_mean, listed
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import ort, protos
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.reader import read_model
-from onnxchain.loaders.graph.io.writer import Layout, write_model
+from onnxchain.loaders.graph import Graph, ort, protos
+from onnxchain.loaders.graph.io import WeightLayout, read_model, write_model
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.passes.checker import new_type_conflict
-from onnxchain.loaders.graph.passes.node_selection import select_nodes
+from onnxchain.loaders.graph.passes import new_type_conflict, select_nodes
 
 
 @dataclass(frozen=True)
@@ -54,7 +51,7 @@ class QuantizeDynamic(Transform):
         defaults = [tensor.name for tensor in graph.index.main.inputs if tensor.is_stored]
         with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder, _without_advice():
             source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
-            write_model(graph, source, Layout(data_name=""))
+            write_model(graph, source, WeightLayout(data_name=""))
             quantize_dynamic(
                 source,
                 target,

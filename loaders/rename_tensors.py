@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.graph.weights.atomic_write import write_file
+from onnxchain.loaders.graph.weights import write_file
 from onnxchain.loaders.sources import to_bytes
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from onnxchain.errors import InputError
 from onnxchain.loaders import hub
 from onnxchain.loaders.base import FilePath, Transform, immediate
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.writer import Layout, write_model
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.io import WeightLayout, write_model
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class SaveOnnx(Transform):
         if os.fspath(self.path).endswith("/"):
             raise InputError(f"cannot write {self.path}: it names a folder. Give the path of a file.")
         graph.validate()
-        layout = Layout(
+        layout = WeightLayout(
             data_name=None if self.external_data_path is None else os.fspath(self.external_data_path),
-            size_threshold=Layout.size_threshold if self.size_threshold is None else self.size_threshold,
+            size_threshold=WeightLayout.size_threshold if self.size_threshold is None else self.size_threshold,
             one_file=self.all_tensors_to_one_file is not False,
         )
         write_model(graph, Path(self.path).expanduser(), layout)

@@ -13,7 +13,7 @@ from typing import Any
 
 from onnxchain.errors import InputError, StepError, did_you_mean, one_line
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.io.reader import require_file
+from onnxchain.loaders.graph.io import require_file
 
 _one_at_a_time = threading.RLock()
 _beside: dict[Path, dict[str, ModuleType]] = {}

@@ -7,13 +7,10 @@ from dataclasses import dataclass
 
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, forget_shapes, refresh_outputs
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node
-from onnxchain.loaders.graph.passes.checker import type_conflict
-from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
+from onnxchain.loaders.graph import Graph, protos
+from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, forget_shapes, refresh_outputs
+from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.passes import inline_invalid_branches, type_conflict
 
 
 @dataclass(frozen=True)
@@ -69,7 +66,7 @@ set_input_shapes = immediate(SetInputShapes)
 
 def _pinning_nodes(graph: Graph) -> dict[Node, str]:
     """Reshapes to a constant shape that cannot hold whatever they may be given."""
-    analysis, found = Analysis(graph.index, DESCRIPTIVE), {}
+    analysis, found = Analysis(graph.index, TRUST_DECLARATIONS), {}
     for node in graph.index.main.nodes:
         if node.op == "Reshape" and node.outputs:
             before, after = analysis[node.inputs[0]], analysis[node.outputs[0]]

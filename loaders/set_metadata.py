@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from onnx import helper
 
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,9 @@ from onnx import TensorProto, numpy_helper
 
 from onnxchain.errors import InputError, StepError, did_you_mean, listed
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.ir.schemas import RANDOM_OPS
+from onnxchain.loaders.graph import Graph, dtypes
+from onnxchain.loaders.graph.analysis import Analysis
+from onnxchain.loaders.graph.ir import RANDOM_OPS, Node, Tensor, edits
 
 # The input of each op that sets the size of its result.
 _SIZE_INPUT = {

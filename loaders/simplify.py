@@ -8,11 +8,16 @@ from dataclasses import dataclass
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.analysis.shape_inference import Assumptions
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder, is_foldable, note_leftovers
-from onnxchain.loaders.graph.passes.simplify.common_subexpressions import SHARE_WEIGHTS
-from onnxchain.loaders.graph.passes.simplify.simplifier import RULES, simplify_graph
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.analysis import Assumptions
+from onnxchain.loaders.graph.passes import (
+    RULES,
+    SHARE_WEIGHTS,
+    ConstantFolder,
+    is_foldable,
+    note_unfolded_nodes,
+    simplify_graph,
+)
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Simplify(Transform):
         applied = simplify_graph(folder, skip)
         if fired := [f"{name} {count}" for name, count in applied.most_common() if count]:
             graph.notes.append(f"applied {', '.join(fired)}")
-        note_leftovers(graph, folder)
+        note_unfolded_nodes(graph, folder)
 
 
 simplify = immediate(Simplify)

@@ -10,9 +10,8 @@ from onnx import ModelProto
 
 from onnxchain.errors import InputError
 from onnxchain.loaders import hub
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.graphsurgeon import from_surgeon, is_surgeon_graph
-from onnxchain.loaders.graph.io.reader import read_bytes, read_model
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.io import from_surgeon, is_surgeon_graph, read_bytes, read_model
 
 
 def to_graph(value: object) -> Graph:

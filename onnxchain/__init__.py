@@ -3,8 +3,7 @@
 from typing import TYPE_CHECKING
 
 from onnxchain import _lazy
-
-__version__ = "0.1.0"
+from onnxchain._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from onnxchain.comparators import *  # noqa: F403

@@ -7,7 +7,7 @@ import signal
 
 import click
 
-from onnxchain import __version__
+from onnxchain._version import __version__
 from onnxchain.pipeline.commands import apply, cache, compare, diff, inspect, locate, reduce, run, schema, steps
 from onnxchain.pipeline.commands.common import DEBUG
 

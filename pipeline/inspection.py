@@ -9,13 +9,10 @@ from dataclasses import dataclass
 from onnx import ValueInfoProto
 
 from onnxchain.errors import InputError, listed
-from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import literal
-from onnxchain.loaders.graph.ir.dead_nodes import is_dead
-from onnxchain.loaders.graph.ir.validation import find_faults
-from onnxchain.loaders.graph.passes.checker import checker_complaint, type_conflict
-from onnxchain.loaders.graph.weights.store import LARGE
+from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph.ir import constant_node_value, find_faults, is_dead
+from onnxchain.loaders.graph.passes import checker_error, type_conflict
+from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES
 from onnxchain.loaders.sources import open_model
 
 FORMAT = 1
@@ -92,12 +89,12 @@ def _described(info: ValueInfoProto) -> tuple[str, str, tuple[int | str | None, 
 def _weights(graph: Graph) -> Iterator[Weight]:
     for scope in graph.index.main.walk():
         for tensor in scope.tensors.values():
-            stored = literal(tensor.producer) if tensor.producer else tensor.initializer
+            stored = constant_node_value(tensor.producer) if tensor.producer else tensor.initializer
             stored = tensor.sparse.values if tensor.sparse else stored
             if stored is not None:
                 is_sized = dtypes.is_known(stored.data_type) and not stored.string_data
                 size = dtypes.byte_size(stored.data_type, stored.dims) if is_sized else stored.ByteSize()
-                if tensor.is_stored or size >= LARGE:
+                if tensor.is_stored or size >= LARGE_TENSOR_BYTES:
                     shape = tuple((tensor.sparse or stored).dims)
                     yield Weight(tensor.name, dtypes.name_of(stored.data_type), shape, size)
 
@@ -106,7 +103,7 @@ def _problems(graph: Graph) -> Iterator[str]:
     if broken := list(find_faults(graph.index)):
         yield from broken
         return
-    if complaint := checker_complaint(graph) or type_conflict(graph):
+    if complaint := checker_error(graph) or type_conflict(graph):
         yield f"ONNX's checker says: {complaint}"
     main = graph.index.main
     names = Counter(node.name for node in main.nodes if node.name)

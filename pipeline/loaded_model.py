@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.runners.inputs.feeds import model_inputs
 from onnxchain.runners.inputs.sizes import dimension_names
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxchain.errors import BackendError, InputError, OnnxchainError, one_line
 from onnxchain.loaders.base import FilePath, ModelSource
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.inputs.feeds import Feed, check_feed
 

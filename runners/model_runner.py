@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.inputs.feeds import model_inputs

@@ -9,9 +9,8 @@ from typing import Any, ClassVar, Literal
 from onnxchain.errors import BackendError
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream, has_own_call_impl
-from onnxchain.loaders.graph import dtypes, ort
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.handoff import handoff
+from onnxchain.loaders.graph import Graph, dtypes, ort
+from onnxchain.loaders.graph.io import hand_off
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.inputs.feeds import Feed
@@ -38,8 +37,8 @@ class SessionFromOnnx(Loader[Any]):
 
     def load(self, upstream: Upstream) -> Any:
         options = self.providers, self.graph_optimization_level, self.threads, self.custom_op_libraries
-        with handoff(upstream.graph(self.model_bytes)) as files:
-            return open_session(ort.runtime(), files.model, str(files.folder), ort.explain, *options)
+        with hand_off(upstream.graph(self.model_bytes)) as files:
+            return open_session(ort.runtime(), files.model, str(files.folder), ort.error_text, *options)
 
 
 session_from_onnx = immediate(SessionFromOnnx)
@@ -73,7 +72,7 @@ class OnnxrtRunner(BaseRunner):
         try:
             return ort.run(self.sess, feed_dict)
         except Exception as error:
-            raise BackendError(f"ONNX Runtime failed: {ort.explain(error)}") from error
+            raise BackendError(f"ONNX Runtime failed: {ort.error_text(error)}") from error
 
     def library_version(self) -> str:
         return f"onnxruntime {ort.runtime().__version__}"

@@ -16,10 +16,10 @@ from onnx import TensorProto
 
 from onnxchain.errors import BackendError, InputError, did_you_mean, import_extra, one_line
 from onnxchain.loaders.base import ModelSource
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.writer import Layout, write_model
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.io import WeightLayout, write_model
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.passes.function_inlining import inline_functions
+from onnxchain.loaders.graph.passes import inline_functions
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.inputs.feeds import Feed, model_inputs
 from onnxchain.runners.model_runner import ModelRunner
@@ -90,7 +90,7 @@ class OpenVinoRunner(ModelRunner):
         """It makes a constant of an input with a default, so those that are to be fed lose theirs."""
         graph = self._graph.copy()
         for name in overridden:
-            edits.unstore(graph.tensor(name))
+            edits.remove_initializer(graph.tensor(name))
         if graph.header.functions:  # which it does not read
             inline_functions(graph)
         compiled = self._compile(graph)
@@ -113,7 +113,7 @@ class OpenVinoRunner(ModelRunner):
         # It finds external data only beside a model file.
         with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder:
             path = Path(folder, "model.onnx")
-            write_model(graph, path, Layout())
+            write_model(graph, path, WeightLayout())
             try:
                 model = core.read_model(path)
                 _bypass_string_copies(model)

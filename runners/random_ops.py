@@ -6,9 +6,8 @@ import zlib
 
 from onnx import NodeProto, helper
 
-from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.schemas import RANDOM_OPS
+from onnxchain.loaders.graph import Graph, protos
+from onnxchain.loaders.graph.ir import RANDOM_OPS
 
 
 def noise_sources(graph: Graph) -> frozenset[str]:

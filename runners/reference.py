@@ -11,7 +11,7 @@ import onnx
 
 from onnxchain.errors import BackendError, one_line
 from onnxchain.loaders.base import ModelSource
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies
 from onnxchain.runners.inputs.feeds import Feed

@@ -9,8 +9,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, checker, defs, helper, shape_inference
 
 from onnxchain.errors import BackendError, InputError, listed, one_line
-from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph, dtypes
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.isolation.isolated import make_runner

@@ -6,10 +6,10 @@ import os
 from dataclasses import dataclass, replace
 
 from onnxchain.errors import BackendError
-from onnxchain.loaders.graph.analysis.value_info import output_ports
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.analysis import output_ports
 from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches
+from onnxchain.loaders.graph.passes import inline_invalid_branches
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.isolation.isolated import make_runner

@@ -7,15 +7,15 @@ from collections.abc import Iterable
 
 from onnx import AttributeProto, TensorProto
 
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor, literal, stored_or_default_value
-from onnxchain.loaders.graph.weights.file_ranges import Span
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor, constant_node_value, stored_or_default_value
+from onnxchain.loaders.graph.weights import Span
 
 _SAMPLE = 256
 
 
 def computing_nodes(scope: Scope) -> list[Node]:
     """The nodes in running order. A Constant node counts as a weight."""
-    return [node for node in scope.sorted_nodes() if literal(node) is None]
+    return [node for node in scope.sorted_nodes() if constant_node_value(node) is None]
 
 
 def computed_inputs(node: Node) -> list[Tensor]:

@@ -9,10 +9,9 @@ from typing import Literal
 from onnx import AttributeProto, TensorProto, helper
 
 from onnxchain.comparators.diff.alignment import Alignment, computing_nodes
-from onnxchain.comparators.diff.constants import Stored, constant_change
+from onnxchain.comparators.diff.constants import StoredTensor, constant_change
 from onnxchain.errors import listed
-from onnxchain.loaders.graph.ir import attributes
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor, stored_or_default_value
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor, attributes, stored_or_default_value
 
 _LONGEST = 80
 
@@ -33,9 +32,9 @@ def node_name(node: Node) -> str:
     return node.name or next((tensor.name for tensor in node.outputs if tensor), "")
 
 
-def stored(tensor: Tensor) -> Stored | None:
+def stored(tensor: Tensor) -> StoredTensor | None:
     message = stored_or_default_value(tensor)
-    return None if message is None else Stored(message, tensor.scope.index.weights)
+    return None if message is None else StoredTensor(message, tensor.scope.index.weights)
 
 
 def attribute_text(node: Node, attribute: AttributeProto) -> str:
@@ -45,7 +44,7 @@ def attribute_text(node: Node, attribute: AttributeProto) -> str:
     if attribute.HasField("g"):
         return f"a graph of {len(attribute.g.node)} nodes"
     if attribute.HasField("t"):
-        return str(Stored(attribute.t, node.scope.index.weights))
+        return str(StoredTensor(attribute.t, node.scope.index.weights))
     value = attributes.decode(attribute, node.scope.index.weights)
     text = f"{value:.7g}" if isinstance(value, float) else " ".join(repr(value).split())
     return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
@@ -129,7 +128,7 @@ class Differ:
         elif old.sparse is not None and new.sparse is not None:
             parts = [(getattr(old.sparse, part), getattr(new.sparse, part)) for part in ("values", "indices")]
             stores = old.scope.index.weights, new.scope.index.weights
-            is_same = not any(constant_change(Stored(a, stores[0]), Stored(b, stores[1])) for a, b in parts)
+            is_same = not any(constant_change(StoredTensor(a, stores[0]), StoredTensor(b, stores[1])) for a, b in parts)
             change = None if is_same and old.sparse.dims == new.sparse.dims else "differs"
         elif old.is_stored and new.is_stored:
             change = "is stored in another form, sparse for dense or the reverse"
@@ -216,7 +215,10 @@ def _attribute_change(old: Node, a: AttributeProto, new: Node, b: AttributeProto
         lists: list[list[TensorProto]] = [value if isinstance(value, list) else [value] for value in (before, after)]
         if len(lists[0]) == len(lists[1]):
             stores = old.scope.index.weights, new.scope.index.weights
-            found = (constant_change(Stored(x, stores[0]), Stored(y, stores[1])) for x, y in zip(*lists, strict=True))
+            found = (
+                constant_change(StoredTensor(x, stores[0]), StoredTensor(y, stores[1]))
+                for x, y in zip(*lists, strict=True)
+            )
             return next(filter(None, found), None)
     # As text, NaN equals itself.
     return None if repr(before) == repr(after) else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"

@@ -11,15 +11,14 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.weights.file_ranges import Span
-from onnxchain.loaders.graph.weights.store import WeightStore
+from onnxchain.loaders.graph.weights import Span, WeightStore
 
 _PART = 1 << 18
 _FEW = 8
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
     """A tensor's message, with the store that has its bytes."""
 
     message: TensorProto
@@ -53,7 +52,7 @@ class Stored:
             yield np.frombuffer(part.read(), dtypes.to_numpy(dtype))
 
 
-def constant_change(old: Stored, new: Stored) -> str | None:
+def constant_change(old: StoredTensor, new: StoredTensor) -> str | None:
     """The end of a sentence that starts with the tensor, or None if the two are the same bit for bit."""
     retyped = f"is {new.type}, was {old.type}" if new.type != old.type else None
     has_text = TensorProto.STRING in (old.message.data_type, new.message.data_type)

@@ -11,10 +11,8 @@ from onnxchain.comparators.diff.alignment import Alignment
 from onnxchain.comparators.diff.changes import Change, Differ
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.builder import build_index
-from onnxchain.loaders.graph.ir.core import Index, Port
+from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph.ir import Index, Port, build_index
 
 
 def diff(old: ModelSource, new: ModelSource) -> list[Change]:

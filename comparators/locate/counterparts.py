@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxchain.comparators.diff.alignment import Alignment
-from onnxchain.comparators.locate.layer_errors import gap, is_float
+from onnxchain.comparators.locate.layer_errors import is_float, relative_error
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir.core import Tensor
+from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.runners.tracing.trace import Trace
 
 _SKETCH, _TRIES = 64, 3
@@ -37,7 +37,7 @@ def find_counterparts(reference: Trace, candidate: Trace, limit: float) -> Count
         for new in tensors:
             old = alignment.pairs.get(new)
             if new not in errors and old is not None and (old in reference or old.name in reference.cutter.feed):
-                errors[new] = gap(reference[old], candidate[new])
+                errors[new] = relative_error(reference[old], candidate[new])
 
     measure()
     near = min(10 * limit, _LOOSEST)
@@ -82,7 +82,7 @@ class _Lookalikes:
         close = [
             others[i] for i in distances.argsort(kind="stable") if distances[i] <= 4 * limit * np.linalg.norm(sketch)
         ]
-        found = [(other, gap(self._reference[other], value)) for other in close[:_TRIES]]
+        found = [(other, relative_error(self._reference[other], value)) for other in close[:_TRIES]]
         return min((pair for pair in found if pair[1] <= limit), key=lambda pair: pair[1], default=None)
 
 

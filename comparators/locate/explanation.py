@@ -9,16 +9,16 @@ import numpy as np
 
 from onnxchain.comparators.culprit import Culprit, CulpritInput, LayerError
 from onnxchain.comparators.diff.changes import Differ, attribute_text, stored
-from onnxchain.comparators.diff.constants import Stored, constant_change
+from onnxchain.comparators.diff.constants import StoredTensor, constant_change
 from onnxchain.comparators.locate.layer_errors import is_float
-from onnxchain.comparators.locate.search import CulpritSearch, Finding
+from onnxchain.comparators.locate.search import CulpritSearch, Divergence
 from onnxchain.errors import listed
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor
 
-_MOST_FUSED = 40
+_MAX_FUSED = 40
 
 
-def make_culprit(search: CulpritSearch, finding: Finding) -> Culprit:
+def make_culprit(search: CulpritSearch, finding: Divergence) -> Culprit:
     node = _blamed(search, finding)
     tensor = finding.tensor if finding.tensor.producer is node else next(filter(None, node.outputs))
     way = search.on_the_way() if finding.kind != "fusion" else []
@@ -55,7 +55,7 @@ def make_culprit(search: CulpritSearch, finding: Finding) -> Culprit:
     )
 
 
-def _blamed(search: CulpritSearch, finding: Finding) -> Node:
+def _blamed(search: CulpritSearch, finding: Divergence) -> Node:
     """Of nodes without counterparts, the first that works on the data is where the sides were last seen together."""
     last = finding.tensor.producer
     assert last is not None
@@ -69,7 +69,7 @@ def _blamed(search: CulpritSearch, finding: Finding) -> Node:
     return last
 
 
-def _differences(search: CulpritSearch, finding: Finding, node: Node) -> Iterator[str]:
+def _differences(search: CulpritSearch, finding: Divergence, node: Node) -> Iterator[str]:
     counterpart = search.alignment.counterpart(node)
     if counterpart is not None and (counterpart.op == node.op or len(finding.nodes) == 1):
         changes = list(Differ(search.alignment).nodes(counterpart, node))
@@ -81,7 +81,7 @@ def _differences(search: CulpritSearch, finding: Finding, node: Node) -> Iterato
     # One side has fused or split the nodes, so only their weights can be held against each other.
     stops = {search.pairs[t] for t in search.candidate.cutter.entries(finding.nodes) if t in search.pairs}
     others = search.reference.cutter.behind([search.pairs[finding.tensor]], stops)
-    if len(others) > _MOST_FUSED:
+    if len(others) > _MAX_FUSED:
         return
     yield f"the reference computes {finding.tensor.name!r} with {' → '.join(other.op_type for other in others)}"
     for name, weight in _weights(finding.nodes).items():
@@ -92,11 +92,11 @@ def _differences(search: CulpritSearch, finding: Finding, node: Node) -> Iterato
             yield f"the weight {name!r} {sole or 'equals none of ' + listed(found)}"
 
 
-def _weights(nodes: Sequence[Node]) -> dict[str, Stored]:
+def _weights(nodes: Sequence[Node]) -> dict[str, StoredTensor]:
     return {tensor.name: weight for node in nodes for tensor in node.inputs if (weight := stored(tensor))}
 
 
-def _reason(search: CulpritSearch, finding: Finding, way: list[Tensor]) -> str:
+def _reason(search: CulpritSearch, finding: Divergence, way: list[Tensor]) -> str:
     if finding.kind == "fusion":
         ops, side = (
             " → ".join(node.op_type for node in finding.nodes),

@@ -14,7 +14,8 @@ from onnxchain.comparators.metrics.precision import preset_of
 from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
 from onnxchain.comparators.pairing import pair
-from onnxchain.comparators.results import CheckResult, Verdict
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.runners.inputs.feeds import Feed
@@ -27,7 +28,7 @@ class NotLocatedError(OnnxchainError):
 
 
 @dataclass(frozen=True)
-class Case:
+class FailingCase:
     reference: Side
     """With all that the candidate is judged by, or fed, as its outputs."""
     candidate: Side
@@ -63,7 +64,7 @@ def failed_outputs(result: CheckResult) -> list[str]:
     return [name for name, output in result.outputs.items() if output.verdict is Verdict.MISMATCH]
 
 
-def open_case(reference: Side, candidate: Side, criteria: Criteria, result: CheckResult) -> Case:
+def open_case(reference: Side, candidate: Side, criteria: Criteria, result: CheckResult) -> FailingCase:
     failed = [name for name in failed_outputs(result) if name in candidate.outputs]
     if not failed:
         raise NotLocatedError("the models differ in their inputs or outputs, which `onnxchain diff` lists")
@@ -73,7 +74,7 @@ def open_case(reference: Side, candidate: Side, criteria: Criteria, result: Chec
     reference = reference.exposing(pairing.outputs + pairing.inner_inputs)
     baseline = record(reference, criteria.inputs, candidate.graph)
     feed, outputs = baseline.feeds[number], baseline.outputs[number]
-    return Case(
+    return FailingCase(
         reference,
         candidate,
         number,

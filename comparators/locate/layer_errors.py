@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from onnxchain.comparators.metrics.output_result import OutputResult
 from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
-from onnxchain.comparators.results import OutputResult, Verdict
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.runners.tracing.trace import Trace
 
 _log = logging.getLogger(__name__)
 _ANY = Tolerance(rel_l2=1e300)
 
 
-def gap(reference: Any, candidate: Any) -> float:
+def relative_error(reference: Any, candidate: Any) -> float:
     """The relative L2 error of the whole or of the worst row. Infinite if shapes, integers or NaN differ."""
     if isinstance(reference, np.ndarray) and isinstance(candidate, np.ndarray) and np.array_equal(reference, candidate):
         return 0.0
@@ -90,7 +91,7 @@ def own_errors(
         for results in values.run(window, value, pairs, fed):
             for tensor, result in results.items():
                 if tensor in pairs:
-                    own[tensor] = gap(reference[pairs[tensor]], result)
+                    own[tensor] = relative_error(reference[pairs[tensor]], result)
                 if tensor in pairs and not own[tensor]:
                     continue
                 values[tensor] = result

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.ir import Node
 
-Test = Callable[[Sequence[Node]], bool]
-_MOST_REMOVALS = 150
+StillFails = Callable[[Sequence[Node]], bool]
+_MAX_REMOVALS = 150
 
 
-def shortest_prefix(nodes: Sequence[Node], fails: Test) -> Sequence[Node]:
+def shortest_prefix(nodes: Sequence[Node], fails: StillFails) -> Sequence[Node]:
     """Bisect for the node with which a failure sets in. All the nodes together are known to fail."""
     good, bad = 0, len(nodes)
     while bad - good > 1:
@@ -19,7 +19,7 @@ def shortest_prefix(nodes: Sequence[Node], fails: Test) -> Sequence[Node]:
     return nodes[:bad]
 
 
-def fewest(nodes: Sequence[Node], fails: Test) -> Sequence[Node]:
+def minimize_nodes(nodes: Sequence[Node], fails: StillFails) -> Sequence[Node]:
     """Drop nodes from a failing run that ends in the node that matters: its start, then ever smaller stretches."""
     if len(nodes) > 1 and fails(nodes[-1:]):
         return nodes[-1:]
@@ -27,7 +27,7 @@ def fewest(nodes: Sequence[Node], fails: Test) -> Sequence[Node]:
     width, tries = len(nodes) // 2, 0
     while width:
         start = 0
-        while start < len(nodes) and tries < _MOST_REMOVALS:
+        while start < len(nodes) and tries < _MAX_REMOVALS:
             rest, tries = [*nodes[:start], *nodes[start + width :]], tries + 1
             if rest and fails(rest):
                 nodes = rest

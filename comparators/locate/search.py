@@ -10,21 +10,21 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from onnxchain.comparators.locate.counterparts import find_counterparts
-from onnxchain.comparators.locate.failing_case import Case, NotLocatedError
-from onnxchain.comparators.locate.layer_errors import gap, in_type_of, interchangeable, own_errors
-from onnxchain.comparators.locate.minimize import fewest, shortest_prefix
+from onnxchain.comparators.locate.failing_case import FailingCase, NotLocatedError
+from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable, own_errors, relative_error
+from onnxchain.comparators.locate.minimize import minimize_nodes, shortest_prefix
 from onnxchain.errors import BackendError
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.runners.tracing.submodels import Cutter
+from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import Trace, trace
 
 _log = logging.getLogger(__name__)
-_MOST_LARGE, _MOST_SMALL = 12, 4
+_MAX_LARGE, _MAX_SMALL = 12, 4
 """How many own errors above and below the tolerance are followed to the outputs."""
 
 
 @dataclass(frozen=True)
-class Finding:
+class Divergence:
     kind: Literal["node", "drift", "fusion"]
     tensor: Tensor
     """The candidate's tensor at which the fault shows."""
@@ -40,15 +40,15 @@ class Finding:
 
 
 class CulpritSearch:
-    def __init__(self, case: Case, memory: int) -> None:
+    def __init__(self, case: FailingCase, memory: int) -> None:
         self.case = case
-        self.reference = trace(Cutter(case.reference, case.feed, case.seed), memory)
-        self.candidate = trace(Cutter(case.candidate, case.candidate_feed, case.seed), memory)
+        self.reference = trace(SubmodelExtractor(case.reference, case.feed, case.seed), memory)
+        self.candidate = trace(SubmodelExtractor(case.candidate, case.candidate_feed, case.seed), memory)
         found = find_counterparts(self.reference, self.candidate, case.limit)
         self.alignment, self.pairs, self.errors = found.alignment, found.pairs, found.errors
         self.own, self._own_values = own_errors(self.reference, self.candidate, self.pairs, self.errors)
 
-    def find(self) -> Finding:
+    def find(self) -> Divergence:
         case = self.case
         fails, output_error = case.judge(_reader(self.reference), _reader(self.candidate))
         if fails:
@@ -69,7 +69,7 @@ class CulpritSearch:
                     pending.append(source)
         return [tensor for tensor in self.pairs if tensor in reached and tensor in self.candidate]
 
-    def _find_among_tensors(self, output_error: float) -> Finding:
+    def _find_among_tensors(self, output_error: float) -> Divergence:
         limit, suspects = self.case.limit, [tensor for tensor in self.on_the_way() if self.own[tensor]]
         if not suspects:
             raise NotLocatedError("no node computes the output that differs")
@@ -79,7 +79,7 @@ class CulpritSearch:
         by_size = sorted(suspects, key=self.own.__getitem__, reverse=True)
         small = [tensor for tensor in by_size if self.own[tensor] <= limit]
         effects: dict[Tensor, float] = {}
-        for tensor in dict.fromkeys(large[:_MOST_LARGE] + by_size[:_MOST_SMALL] + small[:_MOST_SMALL]):
+        for tensor in dict.fromkeys(large[:_MAX_LARGE] + by_size[:_MAX_SMALL] + small[:_MAX_SMALL]):
             fails, effects[tensor] = self._effect(tensor)
             if fails and (self.own[tensor] > usual or effects[tensor] >= output_error / 2):
                 return self._finding("node", tensor, suspects, effects)
@@ -90,11 +90,13 @@ class CulpritSearch:
 
     def _finding(
         self, kind: Literal["node", "drift"], tensor: Tensor, suspects: list[Tensor], effects: dict[Tensor, float]
-    ) -> Finding:
+    ) -> Divergence:
         limit, reaching = self.case.limit, {t for t in suspects if effects.get(t, math.inf) > self.case.limit / 10}
         harmless = [t for t in self.pairs if t in self.candidate and self.own[t] > limit and t not in reaching]
         nodes = self.candidate.cutter.behind([tensor], self.pairs)
-        return Finding(kind, tensor, nodes, self.own[tensor], effects[tensor], [t for t in harmless if t is not tensor])
+        return Divergence(
+            kind, tensor, nodes, self.own[tensor], effects[tensor], [t for t in harmless if t is not tensor]
+        )
 
     def _effect(self, tensor: Tensor) -> tuple[bool, float]:
         """Put one node's own error into the reference, and see what becomes of the outputs."""
@@ -110,7 +112,7 @@ class CulpritSearch:
             return True, math.inf
         return self.case.judge(_reader(reference), _reader(changed))
 
-    def _find_fusion(self, side: Trace) -> Finding:
+    def _find_fusion(self, side: Trace) -> Divergence:
         cutter, limit, dynamic = side.cutter, self.case.limit, False
 
         def errors(nodes: Sequence[Node]) -> dict[Tensor, float]:
@@ -119,7 +121,7 @@ class CulpritSearch:
                 values = cutter.run(cutter.cut(nodes, cutter.exits(nodes), side.__getitem__, dynamic=dynamic))
             except BackendError:
                 return {}
-            return {tensor: gap(side[tensor], value) for tensor, value in values.items()}
+            return {tensor: relative_error(side[tensor], value) for tensor, value in values.items()}
 
         def fails(nodes: Sequence[Node]) -> bool:
             return max(errors(nodes).values(), default=0) > limit
@@ -134,17 +136,17 @@ class CulpritSearch:
                 "stale shapes in value_info, or at state that the backend keeps from one feed to the next"
             )
         limit = min(limit, whole / 2)
-        nodes = fewest(shortest_prefix(cutter.nodes, fails), fails)
+        nodes = minimize_nodes(shortest_prefix(cutter.nodes, fails), fails)
         found = errors(nodes)
         tensor = max(found, key=found.__getitem__)
         if side is self.candidate:
-            return Finding("fusion", tensor, nodes, found[tensor], is_dynamic=dynamic)
+            return Divergence("fusion", tensor, nodes, found[tensor], is_dynamic=dynamic)
         ours = [new for new, old in self.pairs.items() if old.producer in nodes and new.producer]
         if not ours:
             raise NotLocatedError(f"the reference's backend changes its result when it fuses {tensor.producer}")
         shown = next((new for new in ours if self.pairs[new] is tensor), ours[-1])
         group = [node for node in self.candidate.cutter.nodes if not set(ours).isdisjoint(node.outputs)]
-        return Finding("fusion", shown, group, found[tensor], in_reference=True, is_dynamic=dynamic)
+        return Divergence("fusion", shown, group, found[tensor], in_reference=True, is_dynamic=dynamic)
 
 
 def _reader(values: Trace) -> Callable[[str], Any]:

@@ -7,14 +7,14 @@ import logging
 from typing import Any
 
 from onnxchain.comparators.compare import compare_sides
-from onnxchain.comparators.locate.failing_case import Case
-from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.locate.failing_case import FailingCase
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.comparators.verify import Verify
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.check_model import CheckModel
 from onnxchain.loaders.evaluation import Evaluation, has_own_call_impl
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.loaders.save_onnx import SaveOnnx
 
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 _CHANGE_NOTHING = (CheckModel, SaveOnnx, Verify)
 
 
-def breaking_step(case: Case, chain: object) -> str | None:
+def breaking_step(case: FailingCase, chain: object) -> str | None:
     """Replay the chain without the steps that only save or check, and bisect it.
 
     None if the chain's source fails already, or if a replay might repeat effects that cannot be seen from here.
@@ -56,7 +56,7 @@ def _can_replay(step: Loader[Any]) -> bool:
     return is_plain and step.continues_model and (isinstance(step, Verify) or len(step.sources()) == 1)
 
 
-def _fails(case: Case, graph: Graph) -> bool | None:
+def _fails(case: FailingCase, graph: Graph) -> bool | None:
     """None for a model that cannot be judged, such as one with marks in it."""
     try:
         result = compare_sides(case.reference, dataclasses.replace(case.candidate, graph=graph), case.criteria)

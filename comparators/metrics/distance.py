@@ -13,7 +13,7 @@ from onnxchain.loaders.graph.dtypes import Array
 
 _CHUNK = 1 << 20
 _SHORT_ROW = 16
-_LEAST_FILL = 2.0**13  # the mildest mask in use is -10000, with a logit added
+_MIN_FILL = 2.0**13  # the mildest mask in use is -10000, with a logit added
 _FILL_RATIO = 1e3
 _MASK_GAP = 5
 """The powers of two by which masked logits exceed the others."""
@@ -71,7 +71,7 @@ def _fills(reference: Array) -> Array | None:
     Negative ones may differ, since masks are added up and added to logits. Others that differ are peaks of the data.
     """
     peak = max(float(reference.min()), float(reference.max()), key=abs)
-    if abs(peak) < _LEAST_FILL:
+    if abs(peak) < _MIN_FILL:
         return None
     if peak < 0:
         blocks = (reference[rows, columns] for rows, columns in _blocks(*reference.shape))
@@ -79,7 +79,7 @@ def _fills(reference: Array) -> Array | None:
         least = max(
             (2.0 ** (high - 1) for low, high in itertools.pairwise(powers) if high - low >= _MASK_GAP), default=0
         )
-        return np.asarray(reference <= -least) if least >= _LEAST_FILL and reference.max() < least else None
+        return np.asarray(reference <= -least) if least >= _MIN_FILL and reference.max() < least else None
     others = float(np.abs(reference, where=reference != peak, out=np.zeros_like(reference)).max())
     return np.asarray(reference == peak) if 0 < others < peak / _FILL_RATIO else None
 

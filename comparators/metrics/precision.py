@@ -7,11 +7,9 @@ from collections.abc import Iterable
 from onnx import ModelProto, TensorProto
 
 from onnxchain.comparators.metrics.tolerance import PRESETS
-from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.schemas import QUANTIZING_OPS
-from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
+from onnxchain.loaders.graph import Graph, protos
+from onnxchain.loaders.graph.ir import QUANTIZING_OPS, edits
+from onnxchain.loaders.graph.passes import eliminate_dead_code
 from onnxchain.runners.side import Side
 
 _QUANTIZED_HINTS = ("QLinear", "Integer", "Quantize", "QAttention", "QGemm", "QMoE", "NBits", "Bnb4")

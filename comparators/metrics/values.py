@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 
 from onnxchain.comparators.metrics.distance import ERROR_BINS, Distance, distance, error_histogram
+from onnxchain.comparators.metrics.output_result import OutputResult
 from onnxchain.comparators.metrics.tolerance import Tolerance
-from onnxchain.comparators.results import OutputResult, Verdict, worst
+from onnxchain.comparators.verdict import Verdict, worst
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 

@@ -13,7 +13,7 @@ import numpy as np
 from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
 from onnxchain.comparators.polygraphy.results import IterationResult
-from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array

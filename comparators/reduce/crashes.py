@@ -13,18 +13,17 @@ import numpy as np
 from onnx import parser
 
 from onnxchain.comparators.compare import Criteria
-from onnxchain.comparators.locate.minimize import fewest, shortest_prefix
+from onnxchain.comparators.locate.minimize import minimize_nodes, shortest_prefix
 from onnxchain.comparators.reduce.reproducer import Reproducer, can_store, declare_outputs
 from onnxchain.errors import BackendError
-from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph import Graph, dtypes
+from onnxchain.loaders.graph.ir import Node
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.inputs.spec import Inputs
 from onnxchain.runners.isolation.isolated import build
 from onnxchain.runners.side import Side
-from onnxchain.runners.tracing.submodels import Cutter
+from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import Trace
 
 _log = logging.getLogger(__name__)
@@ -66,7 +65,7 @@ def reduce_crash(crash: Crash, helpers: Sequence[Backend], memory: int, offer: C
     """`helpers` compute the values to freeze, where the failing backend cannot."""
     if crash.recurs(Graph.from_onnx(parser.parse_model(_HARMLESS)), {"x": np.ones(2, np.float32)}):
         raise BackendError(f"this backend fails on any model, so there is nothing to reduce: {crash.message}")
-    cutter = Cutter(crash.side, crash.feed, crash.seed)
+    cutter = SubmodelExtractor(crash.side, crash.feed, crash.seed)
     values = Trace(cutter, memory)
 
     def fails(nodes: Sequence[Node]) -> bool:
@@ -85,7 +84,7 @@ def reduce_crash(crash: Crash, helpers: Sequence[Backend], memory: int, offer: C
     if fails(cutter.nodes):
         prefix = shortest_prefix(cutter.nodes, fails)
         _fill(values, prefix[:-1], helpers)
-        fewest(prefix, fails)
+        minimize_nodes(prefix, fails)
 
 
 def _fill(values: Trace, nodes: Sequence[Node], helpers: Sequence[Backend]) -> None:
@@ -98,7 +97,7 @@ def _fill(values: Trace, nodes: Sequence[Node], helpers: Sequence[Backend]) -> N
             values.compute([node for node in nodes if not all(tensor in values for tensor in cutter.results([node]))])
     cutter.side = side
     for tensor in needed:
-        fact = cutter.fact(tensor)
+        fact = cutter.info(tensor)
         if tensor not in values and fact.dtype and fact.static_shape is not None:
             values[tensor] = np.zeros(fact.static_shape, dtypes.to_numpy(fact.dtype))
 

@@ -6,21 +6,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from onnxchain.comparators.compare import Criteria, compare_sides
-from onnxchain.comparators.locate.failing_case import Case, failed_outputs
+from onnxchain.comparators.locate.failing_case import FailingCase, failed_outputs
 from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable
-from onnxchain.comparators.locate.minimize import fewest, shortest_prefix
-from onnxchain.comparators.locate.search import CulpritSearch, Finding
+from onnxchain.comparators.locate.minimize import minimize_nodes, shortest_prefix
+from onnxchain.comparators.locate.search import CulpritSearch, Divergence
 from onnxchain.comparators.reduce.reproducer import Reproducer, can_store, declare_outputs
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Port, Tensor
+from onnxchain.loaders.graph.ir import Node, Port, Tensor, edits
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.inputs.spec import Inputs
-from onnxchain.runners.tracing.submodels import Part
+from onnxchain.runners.tracing.submodels import Submodel
 
 
-def reduce_mismatch(case: Case, memory: int, offer: Callable[[Reproducer], None], is_one_model: bool) -> None:
+def reduce_mismatch(case: FailingCase, memory: int, offer: Callable[[Reproducer], None], is_one_model: bool) -> None:
     """Start from the culprit, and take in more only if that does not fail by itself."""
     search = CulpritSearch(case, memory)
     finding, cutter = search.find(), search.candidate.cutter
@@ -32,18 +31,18 @@ def reduce_mismatch(case: Case, memory: int, offer: Callable[[Reproducer], None]
         return found is not None
 
     if fails(finding.nodes):
-        fewest(finding.nodes, fails)
+        minimize_nodes(finding.nodes, fails)
         return
     for nodes in ([*finding.nodes, *cutter.after([finding.tensor])], cutter.nodes):
         if fails(nodes):
-            fewest(shortest_prefix(nodes, fails), fails)
+            minimize_nodes(shortest_prefix(nodes, fails), fails)
             return
 
 
 class _PartPairs:
     """Cuts the same part out of both sides."""
 
-    def __init__(self, search: CulpritSearch, finding: Finding, is_one_model: bool) -> None:
+    def __init__(self, search: CulpritSearch, finding: Divergence, is_one_model: bool) -> None:
         self._search = search
         self._harmless = set(finding.harmless)
         self._dynamic = finding.is_dynamic
@@ -73,7 +72,7 @@ class _PartPairs:
             return None
         return Reproducer(*sides, criteria, result.reason or "") if failed_outputs(result) else None
 
-    def _cut(self, inside: set[Node], outputs: Mapping[Tensor, Tensor]) -> tuple[Part, Part, Feed]:
+    def _cut(self, inside: set[Node], outputs: Mapping[Tensor, Tensor]) -> tuple[Submodel, Submodel, Feed]:
         """`outputs` go from the reference's to the candidate's. Both parts get the reference's values."""
         theirs, ours = self._search.reference, self._search.candidate
         stops = {new: old for new, old in self._feedable.items() if new.producer not in inside}
@@ -96,7 +95,7 @@ class _PartPairs:
         return reference, candidate, feed
 
 
-def _rename(reference: Part, names: Mapping[str, str], candidate: Part) -> Feed:
+def _rename(reference: Submodel, names: Mapping[str, str], candidate: Submodel) -> Feed:
     """Give the reference the candidate's names for the ports, and all of its inputs. Returns the feed for both."""
     index = reference.graph.index
     main, wanted = index.main, {*names.values(), *candidate.feed}

@@ -16,7 +16,7 @@ from onnxchain.comparators.pairing import pair
 from onnxchain.comparators.reduce.crashes import Crash, find_crash, reduce_crash
 from onnxchain.comparators.reduce.mismatches import reduce_mismatch
 from onnxchain.comparators.reduce.reproducer import CONFIG, Reproducer, require_room, write_reproducer
-from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.comparators.verify import InconclusiveError
 from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import FilePath, ModelSource

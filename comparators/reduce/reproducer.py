@@ -12,12 +12,12 @@ from onnxchain.comparators.diff.alignment import computing_nodes
 from onnxchain.comparators.reduce.config_text import config_text, runner_entry
 from onnxchain.errors import InputError
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.value_info import refresh_outputs
-from onnxchain.loaders.graph.io.writer import Layout, write_model
-from onnxchain.loaders.graph.weights.atomic_write import write_file
+from onnxchain.loaders.graph.analysis import refresh_outputs
+from onnxchain.loaders.graph.io import WeightLayout, write_model
+from onnxchain.loaders.graph.weights import write_file
 from onnxchain.runners.inputs.feeds import Feed, feed_file
 from onnxchain.runners.side import Side
-from onnxchain.runners.tracing.submodels import Part
+from onnxchain.runners.tracing.submodels import Submodel
 from onnxchain.runners.tracing.trace import Trace
 
 CONFIG, FEED = "config.yaml", "feed.npz"
@@ -43,10 +43,10 @@ def can_store(feed: Feed) -> bool:
     return all(isinstance(value, np.ndarray) for value in feed.values())
 
 
-def declare_outputs(part: Part, values: Trace) -> None:
+def declare_outputs(part: Submodel, values: Trace) -> None:
     """State the outputs' shapes, without which a model does not pass the checker."""
     for port, tensor in zip(part.graph.index.main.output_ports, part.outputs, strict=True):
-        form, shape = values.form(tensor), values.cutter.fact(tensor).shape
+        form, shape = values.form(tensor), values.cutter.info(tensor).shape
         if port.info.type.HasField("tensor_type") and (shape := form[1] if form else shape) is not None:
             protos.set_shape(port.info, [None] * len(shape))
     refresh_outputs(part.graph.index)
@@ -79,7 +79,7 @@ def write_reproducer(found: Reproducer, folder: Path) -> None:
     for role, name in _MODELS.items():
         side = sides[role]
         if side is not None and role in models.values():
-            write_model(side.graph, folder / name, Layout())
+            write_model(side.graph, folder / name, WeightLayout())
         else:
             (folder / name).unlink(missing_ok=True)
     write_file(folder / FEED, [feed_file(feed)])

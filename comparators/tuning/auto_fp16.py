@@ -10,16 +10,14 @@ from onnxchain.comparators.compare import Criteria
 from onnxchain.comparators.masks import require_mask_input
 from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances, require_known_outputs
 from onnxchain.comparators.results import CheckResult
-from onnxchain.comparators.tuning.fp16_search import Tuner
+from onnxchain.comparators.tuning.fp16_search import MixedPrecisionSearch
 from onnxchain.comparators.tuning.fp16_simulation import simulation
-from onnxchain.comparators.tuning.fp16_variants import Keep, Keeps, Version, key
+from onnxchain.comparators.tuning.fp16_variants import KeepReason, KeptNodes, Variant, key
 from onnxchain.comparators.verify import MismatchError
 from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.fp16.plan import ASKED
-from onnxchain.loaders.graph.passes.function_inlining import inline_functions
-from onnxchain.loaders.graph.passes.node_selection import select_nodes
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.passes import KEPT_BY_USER, inline_functions, select_nodes
 from onnxchain.runners.inputs.feeds import feed_shapes, model_inputs
 from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs, given_feeds
 from onnxchain.runners.onnxrt import OnnxrtBackend
@@ -27,7 +25,7 @@ from onnxchain.runners.random_ops import seeded
 from onnxchain.runners.registry import as_backend
 from onnxchain.runners.side import Side
 
-_MOST_CONFIRMATIONS = 3
+_MAX_CONFIRMATIONS = 3
 _AS_SAVED = OnnxrtBackend(optimization_level="extended")
 """At `all`, ONNX Runtime crashes on some float16 Transposes that feed a MatMul."""
 
@@ -68,8 +66,8 @@ class AutoFp16(Transform):
         require_known_outputs(criteria.tolerances, reference.outputs)
         require_mask_input(self.mask, model_inputs(graph))
         asked = select_nodes(graph, self.keep_ops, self.keep_nodes)
-        keeps: Keeps = {key(node): Keep(ASKED, with_weights=True) for node in asked}
-        tuner = Tuner(graph, reference, criteria, self.keep_io_types is not False, self.min_fp16_share)
+        keeps: KeptNodes = {key(node): KeepReason(KEPT_BY_USER, with_weights=True) for node in asked}
+        tuner = MixedPrecisionSearch(graph, reference, criteria, self.keep_io_types is not False, self.min_fp16_share)
         batches = _batches(graph, criteria.inputs)
         tuning = record(reference, next(batches))
         for inputs in batches:
@@ -90,7 +88,7 @@ class AutoFp16(Transform):
             return
         raise self._failure(trial.version, result, "reaches the tolerance only on the feeds that it tunes on")
 
-    def _failure(self, version: Version, result: CheckResult, what: str) -> MismatchError:
+    def _failure(self, version: Variant, result: CheckResult, what: str) -> MismatchError:
         count = sum(map(len, version.kept.values()))
         reason = (result.reason or "").rstrip(".")
         return MismatchError(
@@ -112,7 +110,7 @@ def _batches(graph: Graph, inputs: Inputs) -> Iterator[Inputs]:
     if feeds:
         shapes = {name: shape for name, shape in feed_shapes(feeds[0]).items() if name in model_inputs(graph)}
         inputs = Inputs(seed=inputs.seed, shapes=shapes, ranges=inputs.ranges)
-    for number in range(1, _MOST_CONFIRMATIONS + 1):
+    for number in range(1, _MAX_CONFIRMATIONS + 1):
         yield replace(inputs, seed=inputs.seed + number)
 
 
@@ -130,11 +128,11 @@ def _joined(first: Baseline, second: Baseline) -> Baseline:
     return replace(first, feeds=first.feeds + second.feeds, outputs=first.outputs + second.outputs)
 
 
-def _share(version: Version) -> str:
+def _share(version: Variant) -> str:
     return "" if version.half_share is None else f" and {version.half_share:.1%} of the weight bytes in float16"
 
 
-def _notes(version: Version, result: CheckResult, source: str | None) -> Iterator[str]:
+def _notes(version: Variant, result: CheckResult, source: str | None) -> Iterator[str]:
     """`source` is where the confirming feeds came from, or None if there were none."""
     measured = {keep.reason for keep in version.keeps.values()}
     for reason, names in version.kept.items():

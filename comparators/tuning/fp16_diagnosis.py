@@ -8,16 +8,16 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from onnxchain.comparators.locate.layer_errors import gap, is_float, own_errors
-from onnxchain.comparators.tuning.fp16_variants import Keep, Version, key
-from onnxchain.loaders.graph.analysis.shape_inference import SMALL
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.passes.fp16.weight_conversion import LARGEST
-from onnxchain.runners.tracing.submodels import Cutter
+from onnxchain.comparators.locate.layer_errors import is_float, own_errors, relative_error
+from onnxchain.comparators.tuning.fp16_variants import KeepReason, Variant, key
+from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES
+from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.passes import FP16_MAX
+from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import Trace, trace
 
 _HEADROOM = 2.0
-_LEAST_NORMAL = 6.1e-5
+_MIN_NORMAL = 6.1e-5
 _ADDING = {"Add", "Concat", "Sub", "Sum", "Where"}
 _ROUNDING = "its rounding error is among those that weigh most in the outputs"
 _FEEDING = "it feeds a node that magnifies rounding errors"
@@ -27,37 +27,37 @@ _WEIGHTS = "rounding its weights costs too much"
 class Diagnosis:
     """One version's faults on one feed. Each method gives keeps to add, and none if it sees nothing to gain."""
 
-    def __init__(self, reference: Trace, version: Version) -> None:
+    def __init__(self, reference: Trace, version: Variant) -> None:
         self._reference = reference
         self._cutter = reference.cutter
         self.library_version = version
         self._errors: dict[Tensor, float] = {}
         self._own: dict[Tensor, float] = {}
 
-    def out_of_range(self) -> dict[str, Keep]:
+    def out_of_range(self) -> dict[str, KeepReason]:
         """The float32 run shows them all at once, where the float16 run shows the first and then only NaN."""
-        cutter, found = self._cutter, dict[str, Keep]()
+        cutter, found = self._cutter, dict[str, KeepReason]()
         tensors = [t for t in cutter.main.inputs if t.name in cutter.feed] + cutter.results(cutter.nodes)
         peaks = {t: self._peak(t) for t in tensors if self._still_half(_around(t)) and is_float(self._reference, t)}
-        if max(peaks.values(), default=0) > LARGEST:
+        if max(peaks.values(), default=0) > FP16_MAX:
             # What comes near the limit on this feed may pass it on another.
-            large = {tensor: peak for tensor, peak in peaks.items() if peak > LARGEST / _HEADROOM}
-            keep = Keep(
+            large = {tensor: peak for tensor, peak in peaks.items() if peak > FP16_MAX / _HEADROOM}
+            keep = KeepReason(
                 f"its values reach up to {max(large.values()):.2g}, and float16 ends at 65504", is_for_range=True
             )
             found = {name: keep for tensor in large for name in self._still_half(_around(tensor))}
         return found
 
-    def measure(self, simulation: Cutter) -> None:
+    def measure(self, simulation: SubmodelExtractor) -> None:
         """Run the version, and each of its nodes on exact inputs."""
         named = {tensor.name: tensor for tensor in self._cutter.results(self._cutter.nodes)}
         pairs = {t: named[t.name] for t in simulation.results(simulation.nodes) if t.name in named}
         candidate = trace(simulation, self._reference.memory, pairs)
-        errors = {new: gap(self._reference[old], candidate[new]) for new, old in pairs.items()}
+        errors = {new: relative_error(self._reference[old], candidate[new]) for new, old in pairs.items()}
         own, _ = own_errors(self._reference, candidate, pairs, errors)
         self._errors, self._own = ({pairs[t]: error for t, error in each.items()} for each in (errors, own))
 
-    def wrong_integer(self, outputs: Iterable[str]) -> dict[str, Keep]:
+    def wrong_integer(self, outputs: Iterable[str]) -> dict[str, KeepReason]:
         """The side computation, without weights, that leads to the first integer or boolean that differs."""
         relevant = self._cutter.behind((self._cutter.main.tensors[name] for name in outputs), ())
         for tensor in self._cutter.results(relevant):
@@ -65,13 +65,15 @@ class Diagnosis:
                 exact = {t for t in self._errors if not (self._errors[t] or is_float(self._reference, t))}
                 nodes = self._cutter.behind([tensor], exact)
                 if not any(map(self._has_weights, nodes)):
-                    keep = Keep(f"it leads to {tensor.name!r}, the first integer or boolean tensor that differs", True)
+                    keep = KeepReason(
+                        f"it leads to {tensor.name!r}, the first integer or boolean tensor that differs", True
+                    )
                     return dict.fromkeys(self._still_half(nodes), keep)
         return {}
 
-    def largest_errors(self, outputs: Iterable[str], share: float, weights_too: bool) -> dict[str, Keep]:
+    def largest_errors(self, outputs: Iterable[str], share: float, weights_too: bool) -> dict[str, KeepReason]:
         """The fewest nodes that account for a share of the outputs' squared error."""
-        blame, found, covered = self._blame(outputs), dict[str, Keep](), 0.0
+        blame, found, covered = self._blame(outputs), dict[str, KeepReason](), 0.0
         for tensor in sorted(blame, key=blame.__getitem__, reverse=True):
             if covered >= share * sum(blame.values()) or not blame[tensor]:
                 break
@@ -107,21 +109,21 @@ class Diagnosis:
         total = math.hypot(*sizes.values())
         return {tensor: (size / total) ** 2 for tensor, size in sizes.items()} if total else {}
 
-    def _remedy(self, tensor: Tensor, weights_too: bool) -> dict[str, Keep]:
+    def _remedy(self, tensor: Tensor, weights_too: bool) -> dict[str, KeepReason]:
         """The cheapest change that is left for a node: the node, then what rounds its inputs, then its weights."""
         node = tensor.producer
         assert node is not None
         near = (t for t in (tensor, *node.dependencies()) if t in self._errors and is_float(self._reference, t))
-        tiny = [t for t in near if 0 < self._peak(t) < _LEAST_NORMAL]
+        tiny = [t for t in near if 0 < self._peak(t) < _MIN_NORMAL]
         if names := self._still_half(other for t in tiny for other in _around(t)):
-            return dict.fromkeys(names, Keep("its values are too small for float16"))
+            return dict.fromkeys(names, KeepReason("its values are too small for float16"))
         if key(node) in self.library_version.halved:
-            return {key(node): Keep(_ROUNDING)}
+            return {key(node): KeepReason(_ROUNDING)}
         if names := self._still_half(source.producer for source in node.dependencies()):
-            return dict.fromkeys(names, Keep(_FEEDING))
+            return dict.fromkeys(names, KeepReason(_FEEDING))
         present = self.library_version.keeps.get(key(node))
         if weights_too and self._has_weights(node) and not (present and present.with_weights):
-            return {key(node): Keep(_WEIGHTS, with_weights=True)}
+            return {key(node): KeepReason(_WEIGHTS, with_weights=True)}
         return {}
 
     def _still_half(self, nodes: Iterable[Node | None]) -> list[str]:
@@ -129,8 +131,8 @@ class Diagnosis:
 
     def _has_weights(self, node: Node) -> bool:
         cutter = self._cutter
-        sizes = (cutter.fact(tensor).nbytes or 0 for tensor in node.dependencies() if cutter.is_constant(tensor))
-        return bool(node.subgraphs) or max(sizes, default=0) >= SMALL
+        sizes = (cutter.info(tensor).nbytes or 0 for tensor in node.dependencies() if cutter.is_constant(tensor))
+        return bool(node.subgraphs) or max(sizes, default=0) >= SMALL_CONSTANT_BYTES
 
     def _peak(self, tensor: Tensor) -> float:
         value = self._reference[tensor]
@@ -141,8 +143,8 @@ class Diagnosis:
         if not is_float(self._reference, tensor):
             return 1.0
         sample = np.abs(self._reference[tensor].ravel()[:: 1 + self._reference[tensor].size // 4099].astype(float))
-        ordinary = sample[sample <= LARGEST]
-        return float(np.sqrt(np.square(ordinary).mean())) if ordinary.size else LARGEST
+        ordinary = sample[sample <= FP16_MAX]
+        return float(np.sqrt(np.square(ordinary).mean())) if ordinary.size else FP16_MAX
 
 
 def _around(tensor: Tensor) -> list[Node | None]:

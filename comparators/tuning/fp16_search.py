@@ -8,27 +8,29 @@ from dataclasses import dataclass
 
 from onnxchain.comparators.baseline import Baseline
 from onnxchain.comparators.compare import Criteria, judge
+from onnxchain.comparators.metrics.output_result import OutputResult
 from onnxchain.comparators.pairing import adapt_feed, pair
-from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
+from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.tuning.fp16_diagnosis import Diagnosis
 from onnxchain.comparators.tuning.fp16_simulation import simulation
-from onnxchain.comparators.tuning.fp16_variants import Keep, Keeps, Version, convert
+from onnxchain.comparators.tuning.fp16_variants import KeepReason, KeptNodes, Variant, convert
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.comparators.verify import InconclusiveError
 from onnxchain.errors import BackendError
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.runners.side import Side
-from onnxchain.runners.tracing.submodels import Cutter
+from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import Trace, memory_budget, trace
 
 _log = logging.getLogger(__name__)
 _MARGIN = 0.8
 """Of the tolerance, the part that the tuning feeds may use up. The rest is for feeds that turn out worse."""
-_MOST_ROUNDS, _MOST_RELEASES = 24, 8
+_MAX_ROUNDS, _MAX_RELEASES = 24, 8
 
 
 @dataclass(frozen=True)
 class Trial:
-    version: Version
+    version: Variant
     result: CheckResult
 
     @property
@@ -37,7 +39,7 @@ class Trial:
         return max(map(_strain, self.result.outputs.values()), default=math.inf)
 
 
-class Tuner:
+class MixedPrecisionSearch:
     def __init__(
         self, graph: Graph, reference: Side, criteria: Criteria, keep_io_types: bool, least_half_share: float
     ) -> None:
@@ -48,10 +50,10 @@ class Tuner:
         self._least_half_share = least_half_share
         self._traced: tuple[object, Trace] | None = None
 
-    def tune(self, baseline: Baseline, keeps: Keeps) -> Trial:
+    def tune(self, baseline: Baseline, keeps: KeptNodes) -> Trial:
         """The best version that it finds, which may still fail."""
-        trial, added = self._try(baseline, keeps), list[Keeps]()
-        while trial.strain > _MARGIN and len(added) < _MOST_ROUNDS:
+        trial, added = self._try(baseline, keeps), list[KeptNodes]()
+        while trial.strain > _MARGIN and len(added) < _MAX_ROUNDS:
             if not (more := self._diagnose(baseline, trial)):
                 break
             _log.info("Keeping %d more nodes in float32", len(more))
@@ -71,36 +73,36 @@ class Tuner:
             raise InconclusiveError(f"inconclusive: {result.reason}", result)
         return result
 
-    def _is_half_enough(self, version: Version) -> bool:
+    def _is_half_enough(self, version: Variant) -> bool:
         """With everything in float32 any tolerance is met, and nothing is won."""
         share = version.half_share
         return bool(version.halved or share) and (share is None or share >= self._least_half_share)
 
-    def _try(self, baseline: Baseline, keeps: Keeps) -> Trial:
+    def _try(self, baseline: Baseline, keeps: KeptNodes) -> Trial:
         version = convert(self._graph, keeps, self._keep_io_types)
         return Trial(version, self.judge(baseline, simulation(version.graph)))
 
-    def _diagnose(self, baseline: Baseline, trial: Trial) -> dict[str, Keep]:
+    def _diagnose(self, baseline: Baseline, trial: Trial) -> dict[str, KeepReason]:
         outputs = {name: output for name, output in trial.result.outputs.items() if _strain(output) > _MARGIN}
         known = [output.feed for output in outputs.values() if output.feed is not None]
         # Where no feed is known to be the one at fault, the largest is the likeliest.
         sizes = [sum(getattr(value, "size", 0) for value in feed.values()) for feed in baseline.feeds]
         feed, seed = baseline.feeds[known[0] if known else sizes.index(max(sizes))], self._criteria.inputs.seed
         if self._traced is None or self._traced[0] is not feed:
-            self._traced = feed, trace(Cutter(self._reference, feed, seed), memory_budget())
+            self._traced = feed, trace(SubmodelExtractor(self._reference, feed, seed), memory_budget())
         diagnosis = Diagnosis(self._traced[1], trial.version)
         if (found := diagnosis.out_of_range()) or not outputs:
             return found
         side = simulation(trial.version.graph)
-        diagnosis.measure(Cutter(side, adapt_feed(feed, side.graph), seed))
+        diagnosis.measure(SubmodelExtractor(side, adapt_feed(feed, side.graph), seed))
         share = min(1 - (_MARGIN / trial.strain) ** 2, 0.9) + 0.05
         return diagnosis.wrong_integer(outputs) or diagnosis.largest_errors(outputs, share, not trial.result)
 
-    def _release(self, baseline: Baseline, trial: Trial, fixed: Keeps, added: list[Keeps]) -> Trial:
+    def _release(self, baseline: Baseline, trial: Trial, fixed: KeptNodes, added: list[KeptNodes]) -> Trial:
         """Give back what later rounds made needless: the keeps of a round, or if they are few, each by itself."""
         names = [name for name in trial.version.keeps if name not in fixed]
-        groups = [[name] for name in names] if 1 < len(names) <= _MOST_RELEASES else [list(one) for one in added[:-1]]
-        for group in groups[:_MOST_RELEASES]:
+        groups = [[name] for name in names] if 1 < len(names) <= _MAX_RELEASES else [list(one) for one in added[:-1]]
+        for group in groups[:_MAX_RELEASES]:
             keeps = {name: keep for name, keep in trial.version.keeps.items() if name in fixed or name not in group}
             # A node that is near overflow stays, even if these feeds do without it.
             if any(trial.version.keeps[name].is_for_range for name in group if name in trial.version.keeps):

@@ -8,10 +8,9 @@ from __future__ import annotations
 
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.analysis import Analysis
+from onnxchain.loaders.graph.ir import Node, Tensor, edits
 from onnxchain.runners.onnxrt import OnnxrtBackend
 from onnxchain.runners.side import Side
 

@@ -7,17 +7,14 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
-from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.shape_inference import SMALL
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node
-from onnxchain.loaders.graph.passes.fp16.conversion import apply_plan
-from onnxchain.loaders.graph.passes.fp16.plan import plan_fp16
-from onnxchain.loaders.graph.passes.node_selection import select_nodes
+from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES
+from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.passes import apply_plan, plan_fp16, select_nodes
 
 
 @dataclass(frozen=True)
-class Keep:
+class KeepReason:
     """Why a node stays in float32."""
 
     reason: str
@@ -26,7 +23,7 @@ class Keep:
     is_for_range: bool = False
 
 
-Keeps = Mapping[str, Keep]
+KeptNodes = Mapping[str, KeepReason]
 """By the `key` of a node of the main graph."""
 
 
@@ -36,9 +33,9 @@ def key(node: Node) -> str:
 
 
 @dataclass(frozen=True)
-class Version:
+class Variant:
     graph: Graph
-    keeps: Keeps
+    keeps: KeptNodes
     halved: frozenset[str]
     """The keys of the nodes that compute in float16."""
     kept: Mapping[str, list[str]]
@@ -47,7 +44,7 @@ class Version:
     """Of the bytes of the float32 weights, the share that is now float16. None if there were none."""
 
 
-def convert(original: Graph, keeps: Keeps, keep_io_types: bool) -> Version:
+def convert(original: Graph, keeps: KeptNodes, keep_io_types: bool) -> Variant:
     graph = original.copy()
     chosen = {node: keep for name, keep in keeps.items() for node in select_nodes(graph, (), [name])}
     plan = plan_fp16(graph, chosen)
@@ -58,9 +55,11 @@ def convert(original: Graph, keeps: Keeps, keep_io_types: bool) -> Version:
         kept.setdefault(chosen[node].reason if node in chosen else reason, []).append(node.name or key(node))
     apply_plan(plan, keep_io_types)
     before = _float_weight_bytes(original)
-    return Version(graph, keeps, halved, kept, 1 - _float_weight_bytes(graph) / before if before else None)
+    return Variant(graph, keeps, halved, kept, 1 - _float_weight_bytes(graph) / before if before else None)
 
 
 def _float_weight_bytes(graph: Graph) -> int:
     tensors = (tensor for tensor, _ in protos.all_tensors(graph.snapshot()) if tensor.data_type == TensorProto.FLOAT)
-    return sum(size for tensor in tensors if (size := dtypes.byte_size(tensor.data_type, tensor.dims)) >= SMALL)
+    return sum(
+        size for tensor in tensors if (size := dtypes.byte_size(tensor.data_type, tensor.dims)) >= SMALL_CONSTANT_BYTES
+    )

@@ -14,7 +14,7 @@ from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.frameworks.tf2onnx_conversion import tensor_names, tensorflow
-from onnxchain.loaders.graph.io.reader import require_file
+from onnxchain.loaders.graph.io import require_file
 
 _PLUMBING = frozenset(
     {"Assign", "AssignAdd", "AssignSub", "Enter", "LoopCond", "NextIteration", "ReadVariableOp", "Switch"}

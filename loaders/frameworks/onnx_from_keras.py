@@ -20,7 +20,7 @@ from onnxchain.loaders.frameworks.tf2onnx_conversion import (
     output_names_of,
     tensorflow,
 )
-from onnxchain.loaders.graph.io.reader import require_file
+from onnxchain.loaders.graph.io import require_file
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.edit_session import EditSession, innermost, is_within
-from onnxchain.loaders.graph.ir import attributes, edits
-from onnxchain.loaders.graph.ir.core import Index, Node, Tensor, stored_value
+from onnxchain.loaders.graph.ir import Index, Node, Tensor, attributes, edits, stored_value
 
 TensorLike: TypeAlias = Tensor | str
 

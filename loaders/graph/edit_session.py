@@ -8,11 +8,8 @@ from collections.abc import Container, Iterable, Sequence
 from onnx import TensorProto
 
 from onnxchain.errors import InputError, did_you_mean
-from onnxchain.loaders.graph.analysis.incremental import IncrementalAnalysis
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
-from onnxchain.loaders.graph.analysis.value_info import reconcile_declarations
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Index, Node, Scope, Tensor
+from onnxchain.loaders.graph.analysis import Analysis, Assumptions, IncrementalAnalysis, reconcile_declarations
+from onnxchain.loaders.graph.ir import Index, Node, Scope, Tensor, edits
 
 
 class EditSession:

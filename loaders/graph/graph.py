@@ -12,13 +12,8 @@ from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.edit_methods import EditMethods
 from onnxchain.loaders.graph.edit_session import EditSession
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.builder import build_index
-from onnxchain.loaders.graph.ir.core import Index, Node, Port, Tensor
-from onnxchain.loaders.graph.ir.dot import to_dot
-from onnxchain.loaders.graph.ir.export import export_model
-from onnxchain.loaders.graph.ir.validation import find_faults
-from onnxchain.loaders.graph.weights.store import WeightStore
+from onnxchain.loaders.graph.ir import Index, Node, Port, Tensor, build_index, edits, export_model, find_faults, to_dot
+from onnxchain.loaders.graph.weights import WeightStore
 
 
 @dataclass(frozen=True)
@@ -139,15 +134,15 @@ class Graph(EditMethods):
 
 
 @dataclass(frozen=True)
-class Size:
+class GraphSize:
     nodes: int
     """With those of subgraphs and functions."""
     bytes: int
     """With external data. It is off by a few dozen bytes for each weight."""
 
 
-def measure(graph: Graph) -> Size:
+def graph_size(graph: Graph) -> GraphSize:
     model = graph.snapshot()
     weights = filter(None, (graph.weights.find(tensor) for tensor, _ in protos.all_tensors(model)))
     nodes = sum(1 for _ in protos.all_nodes(model))
-    return Size(nodes, model.ByteSize() + sum(weight.span.length for weight in weights))
+    return GraphSize(nodes, model.ByteSize() + sum(weight.span.length for weight in weights))

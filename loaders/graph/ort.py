@@ -60,7 +60,7 @@ def run(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
     return {name: outputs[name] for name in types}
 
 
-def explain(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     """One of its errors, without the status code and the C++ locations."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", one_line(error))
     text = re.sub(r"\S+\.(?:cc|cpp|h):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^]]*\])? ", "", text)

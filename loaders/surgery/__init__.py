@@ -21,18 +21,18 @@ if TYPE_CHECKING:
         OnnxFromTfGraph as OnnxFromTfGraph,
         onnx_from_tf_graph as onnx_from_tf_graph,
     )
-    from onnxchain.loaders.graph.analysis.shape_comparison import (
+    from onnxchain.loaders.graph import Graph as Graph
+    from onnxchain.loaders.graph.analysis import (
         are_shapes_compatible as are_shapes_compatible,
         are_shapes_equal as are_shapes_equal,
         merge_shapes as merge_shapes,
     )
-    from onnxchain.loaders.graph.graph import Graph as Graph
-    from onnxchain.loaders.graph.ir.core import Node as Node, Tensor as Tensor
-    from onnxchain.loaders.graph.rewriter.dag_pattern import PatternMapping as PatternMapping
-    from onnxchain.loaders.graph.rewriter.tree_pattern import (
+    from onnxchain.loaders.graph.ir import Node as Node, Tensor as Tensor
+    from onnxchain.loaders.graph.rewriter import (
         GraphMatcher as GraphMatcher,
         MatchResult as MatchResult,
         OpTypePattern as OpTypePattern,
+        PatternMapping as PatternMapping,
     )
     from onnxchain.loaders.surgery.edit_graph import EditGraph as EditGraph, edit_graph as edit_graph
     from onnxchain.loaders.surgery.extract_marked import (

@@ -10,8 +10,7 @@ from onnx import ModelProto
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath, Transform, immediate
-from onnxchain.loaders.graph.edit_session import EditSession
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import EditSession, Graph
 from onnxchain.loaders.scripts import call_script
 
 

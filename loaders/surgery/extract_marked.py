@@ -9,14 +9,11 @@ from onnx import ModelProto
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import ModelSource, Transform, immediate
-from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE, make_value_info
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Port, Tensor
-from onnxchain.loaders.graph.passes.extraction import extract
-from onnxchain.loaders.graph.rewriter.pattern import is_constant
+from onnxchain.loaders.graph import Graph, protos
+from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, make_value_info
+from onnxchain.loaders.graph.ir import Node, Port, Tensor, edits
+from onnxchain.loaders.graph.passes import extract
+from onnxchain.loaders.graph.rewriter import is_constant
 from onnxchain.loaders.surgery.local_sizes import localize_sizes
 from onnxchain.loaders.surgery.mark_nodes import Mark, find_marks, select, strip_marks
 
@@ -40,7 +37,7 @@ class ExtractMarked(Transform):
         marks = find_marks(graph)
         starts, ends = (select(marks, side or (), graph.notes) for side in (self.start, self.end))
         tensors = strip_marks(graph, marks, _separate(starts, ends, {mark.node for mark in marks}))
-        analysis = Analysis(graph.index, DESCRIPTIVE)
+        analysis = Analysis(graph.index, TRUST_DECLARATIONS)
         inputs, outputs = (_ports(side, tensors, analysis) for side in (starts, ends))
         if starts:
             localize_sizes(analysis, [port.tensor for port in inputs])

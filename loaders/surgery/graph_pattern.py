@@ -8,21 +8,20 @@ from typing import Any
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.edit_session import EditSession
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.graphsurgeon import is_surgeon_graph
-from onnxchain.loaders.graph.rewriter.dag_pattern import (
-    Dag,
-    MisfitError,
-    Part,
+from onnxchain.loaders.graph import EditSession, Graph
+from onnxchain.loaders.graph.io import is_surgeon_graph
+from onnxchain.loaders.graph.rewriter import (
+    DagPattern,
+    InvalidPatternError,
+    PatternDefinition,
     PatternMapping,
-    Sketch,
+    PatternPart,
     View,
-    in_order,
-    itself,
+    identity_view,
+    in_graph_order,
 )
 from onnxchain.loaders.sources import to_graph
-from onnxchain.loaders.surgery.graphsurgeon_view import Mirror
+from onnxchain.loaders.surgery.graphsurgeon_view import GraphsurgeonView
 
 
 class GraphPattern:
@@ -32,7 +31,7 @@ class GraphPattern:
     """
 
     def __init__(self) -> None:
-        self._sketch = Sketch()
+        self._sketch = PatternDefinition()
 
     def variable(self) -> int:
         """A new input of the pattern, which matches any tensor."""
@@ -68,7 +67,7 @@ class GraphPattern:
             raise InputError(f"the op of {name!r} must be a name or another GraphPattern, not {op!r}.")
         read = self._own(given[0] or [])
         made = [self._new_tensor() for _ in range(num_output_tensors)]
-        self._sketch.parts[name] = Part(op if isinstance(op, str) else op._sketch, read, made, given[1])
+        self._sketch.parts[name] = PatternPart(op if isinstance(op, str) else op._sketch, read, made, given[1])
         return made[0] if len(made) == 1 else tuple(made) or None
 
     def set_output_tensors(self, output_tensors: Sequence[int]) -> None:
@@ -85,11 +84,11 @@ class GraphPattern:
         """
         opened, view = _open(graph)
         try:
-            dag = Dag(self._sketch, view)
-        except MisfitError:
+            dag = DagPattern(self._sketch, view)
+        except InvalidPatternError:
             return []
         nodes = opened.get_nodes(subgraphs=True)
-        return [dag.mapping(match) for match in in_order(dag.matcher.match_all(nodes), nodes)]
+        return [dag.mapping(match) for match in in_graph_order(dag.matcher.match_all(nodes), nodes)]
 
     def explain(self, graph: ModelSource, node: Any) -> str | None:
         """Why no match holds a node, which may be given by name. None if one does."""
@@ -97,8 +96,8 @@ class GraphPattern:
         own = next((own for own in opened.nodes() if view(own) is node), None)
         own = own or EditSession.of(opened.index).node(node if isinstance(node, str) else node.name)
         try:
-            miss = Dag(self._sketch, view).matcher.miss(own, anywhere=True)
-        except MisfitError as error:
+            miss = DagPattern(self._sketch, view).matcher.miss(own, anywhere=True)
+        except InvalidPatternError as error:
             return str(error)
         return miss.reason if miss else None
 
@@ -115,11 +114,11 @@ class GraphPattern:
 def _open(model: ModelSource) -> tuple[Graph, View]:
     value = model if isinstance(model, Graph) else Evaluation([model]).result(model)
     if is_surgeon_graph(value):
-        mirror = Mirror(value)
+        mirror = GraphsurgeonView(value)
         return mirror.graph, mirror.originals.__getitem__
-    return to_graph(value), itself
+    return to_graph(value), identity_view
 
 
-def sketch_of(pattern: GraphPattern) -> Sketch:
+def definition_of(pattern: GraphPattern) -> PatternDefinition:
     """A pattern in the form that the rewriter compiles."""
     return pattern._sketch

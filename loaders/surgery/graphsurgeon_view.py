@@ -7,13 +7,13 @@ from typing import Any
 
 from onnx import AttributeProto, GraphProto, ModelProto
 
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.graphsurgeon import is_surgeon_graph
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
-from onnxchain.loaders.graph.weights.store import WeightStore
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.io import is_surgeon_graph
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor
+from onnxchain.loaders.graph.weights import WeightStore
 
 
-class Mirror:
+class GraphsurgeonView:
     """It holds names, op types and links. No value is copied."""
 
     def __init__(self, original: Any) -> None:

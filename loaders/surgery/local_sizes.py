@@ -8,10 +8,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, symbol_named, symbols_in
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Tensor
+from onnxchain.loaders.graph.analysis import Analysis, Dim, symbol_named, symbols_in
+from onnxchain.loaders.graph.ir import Tensor, edits
 
 
 def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:

@@ -11,11 +11,9 @@ from onnx import AttributeProto, NodeProto
 
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, did_you_mean, listed
-from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import attributes, edits
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.weights.store import WeightStore
+from onnxchain.loaders.graph import Graph, protos
+from onnxchain.loaders.graph.ir import Node, Tensor, attributes, edits
+from onnxchain.loaders.graph.weights import WeightStore
 
 OP_TYPE = "Mark"
 DOMAINS = ("mmcv", "mmdeploy")

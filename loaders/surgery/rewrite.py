@@ -9,21 +9,25 @@ from typing import Any, ClassVar
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, StepError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
-from onnxchain.loaders.graph.analysis.value_info import DeclarationChecker
-from onnxchain.loaders.graph.edit_session import EditSession
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.passes.checker import new_type_conflict
+from onnxchain.loaders.graph import EditSession, Graph
+from onnxchain.loaders.graph.analysis import Analysis, Assumptions, DeclarationChecker
+from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.passes import new_type_conflict
 from onnxchain.loaders.graph.protos import type_text
-from onnxchain.loaders.graph.rewriter.dag_pattern import Dag
-from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
-from onnxchain.loaders.graph.rewriter.pattern_rule import Tally, replace_matches
-from onnxchain.loaders.graph.rewriter.text_pattern import TextPattern
-from onnxchain.loaders.graph.rewriter.text_replacement import TextReplacement
-from onnxchain.loaders.graph.rewriter.text_syntax import parse_snippet
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, OpTypePattern, Tree
-from onnxchain.loaders.surgery.graph_pattern import GraphPattern, sketch_of
+from onnxchain.loaders.graph.rewriter import (
+    DagPattern,
+    Match,
+    MatchCounts,
+    Matcher,
+    MatchResult,
+    OpTypePattern,
+    TextPattern,
+    TextReplacement,
+    Tree,
+    parse_snippet,
+    replace_matches,
+)
+from onnxchain.loaders.surgery.graph_pattern import GraphPattern, definition_of
 
 
 @dataclass(frozen=True)
@@ -119,7 +123,7 @@ class _Application:
             tree = Tree(rule.pattern)
             self._matcher, self._view = tree.matcher, lambda match: MatchResult(tree, match)
         else:
-            dag = Dag(sketch_of(rule.pattern))
+            dag = DagPattern(definition_of(rule.pattern))
             self._matcher, self._view = dag.matcher, dag.mapping
         if not self._matcher.template.outputs:
             raise InputError("the pattern has no outputs to replace. Call set_output_tensors.")
@@ -175,7 +179,7 @@ def _as_rule(item: Any) -> Rule:
     return Rule(**item)
 
 
-def _report(tally: Tally) -> str:
+def _report(tally: MatchCounts) -> str:
     skipped = {"for overlap": tally.overlapping, "to avoid a cycle": tally.cyclic, "as declined": tally.declined}
     reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items() if count)
     return f"replaced {_matches(tally.replaced)}" + (f" (skipped {reasons})" if reasons else "")

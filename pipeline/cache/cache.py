@@ -16,12 +16,12 @@ from onnxchain.comparators.baseline import Baseline, pack_baseline, record, unpa
 from onnxchain.comparators.compare import Recorder
 from onnxchain.comparators.results import CheckResult
 from onnxchain.loaders import hub
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
-from onnxchain.pipeline.cache.hashing import Files, NoKeyError, state_of
-from onnxchain.pipeline.cache.keys import Keys
+from onnxchain.pipeline.cache.hashing import FileDigests, NoKeyError, file_state
+from onnxchain.pipeline.cache.keys import CacheKeys
 from onnxchain.pipeline.cache.models import make_manifest
-from onnxchain.pipeline.cache.store import Draft, Store
+from onnxchain.pipeline.cache.store import PendingEntry, Store
 from onnxchain.pipeline.config.binder import adapter
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.loaded_model import LoadedModel
@@ -31,7 +31,7 @@ from onnxchain.runners.random_ops import noise_sources
 from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
-_MOST_RECENT = 4
+_MAX_RECENT = 4
 
 
 class Cache:
@@ -39,15 +39,15 @@ class Cache:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.files = Files()
-        self.keys = Keys(self.files)
+        self.files = FileDigests()
+        self.keys = CacheKeys(self.files)
         self._has_warned = False
         self._recent: dict[object, LoadedModel] = {}
         self.input_names: dict[str, frozenset[str]] = {}
         """The `input_names` of models by their digests, which spares indexing a model that no check has to run."""
 
     @contextmanager
-    def writing(self) -> Iterator[Draft]:
+    def writing(self) -> Iterator[PendingEntry]:
         """A block that is given up, with one warning a run, if the cache cannot be written."""
         try:
             with self.store.draft() as draft:
@@ -61,12 +61,12 @@ class Cache:
         """A source model. Successive entries of a matrix mostly share their sources, so the last few stay open."""
         is_remote = hub.is_address(loader.path)
         try:
-            key = loader, None if is_remote else state_of(os.stat(loader.path))
+            key = loader, None if is_remote else file_state(os.stat(loader.path))
         except OSError:
             return read()
         source = self._recent.get(key) or read()
         if is_remote or not source.graph.origin.external_data:
-            self._recent = dict(list((self._recent | {key: source}).items())[-_MOST_RECENT:])
+            self._recent = dict(list((self._recent | {key: source}).items())[-_MAX_RECENT:])
         return source
 
     def identify(self, graph: Graph) -> str:

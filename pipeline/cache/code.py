@@ -14,8 +14,8 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-import onnxchain
-from onnxchain.loaders.evaluation import IMPORTED
+from onnxchain._version import __version__
+from onnxchain.loaders.evaluation import IMPORT_TIME
 from onnxchain.pipeline.cache.hashing import NoKeyError, digest_of
 
 _CORE = re.compile(r"onnx(?!chain)|ort_|numpy|ml_dtypes|protobuf|openvino|sympy", re.IGNORECASE)
@@ -25,7 +25,7 @@ _CPU = re.compile(r"^(?:model name|flags|Features|CPU part)\s*:.*$", re.MULTILIN
 _THIS_PROCESS = os.urandom(16).hex()
 
 
-class Code:
+class CodeDigests:
     """The code as it is during one run."""
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Code:
         settings = sorted((k, v) for k, v in os.environ.items() if k.startswith(_SETTINGS) and "TELEMETRY" not in k)
         heads = [Path(spec.origin) for name in _LIBRARIES if (spec := importlib.util.find_spec(name)) and spec.origin]
         return digest_of(
-            onnxchain.__version__,
+            __version__,
             _source_digest([*self._own_files, *heads]),
             [_release(folder) for folder in self._installed if _CORE.match(folder.name)],
             [platform.python_version(), platform.system(), platform.machine(), _processor(), settings],
@@ -95,7 +95,7 @@ def _source_digest(paths: list[Path], as_loaded: bool = True) -> str:
         for path in paths:
             digest.update(os.fsencode(path.name) + hashlib.sha256(path.read_bytes()).digest())
             # This process may be running the file as it was before, so what it makes must serve no other.
-            if as_loaded and path.stat().st_ctime > IMPORTED:
+            if as_loaded and path.stat().st_ctime > IMPORT_TIME:
                 digest.update(_THIS_PROCESS.encode())
     except OSError as error:
         raise NoKeyError(f"the code in {error.filename} cannot be read") from error

@@ -10,8 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxchain.loaders.graph.weights.atomic_write import sweep_folder
-from onnxchain.loaders.graph.weights.locks import is_locked, locked
+from onnxchain.loaders.graph.weights import is_locked, locked, sweep_folder
 from onnxchain.pipeline.byte_sizes import parse_size
 from onnxchain.pipeline.cache.store import ALIVE, CLAIM, LOCK, read_entry
 

@@ -8,7 +8,7 @@ import os
 import weakref
 from pathlib import Path
 
-from onnxchain.loaders.graph.weights.file_ranges import SourceFile, Span
+from onnxchain.loaders.graph.weights import SourceFile, Span
 
 
 class NoKeyError(Exception):
@@ -19,12 +19,12 @@ def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def state_of(stat: os.stat_result) -> tuple[int, ...]:
+def file_state(stat: os.stat_result) -> tuple[int, ...]:
     """It changes whenever the file does, since no writer can put the change time back."""
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
-class Files:
+class FileDigests:
     """Open files by their content."""
 
     def __init__(self) -> None:
@@ -38,7 +38,7 @@ class Files:
             with file.opened() as descriptor:
                 now = os.fstat(descriptor)
             file.check_unchanged()
-            state = state_of(now)
+            state = file_state(now)
             if state not in self._by_state:
                 digest = hashlib.sha256()
                 for part in Span(file, 0, file.size).chunks() if file.size else ():

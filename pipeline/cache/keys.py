@@ -16,14 +16,14 @@ from onnxchain.comparators.verify import TakeReference
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.evaluation import has_own_call_impl
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.invoke_from_script import InvokeFromScript
 from onnxchain.loaders.surgery.edit_graph import EditGraph
-from onnxchain.pipeline.cache.code import Code
-from onnxchain.pipeline.cache.hashing import Files, NoKeyError, digest_of
-from onnxchain.pipeline.config.checks import Check, Stored
+from onnxchain.pipeline.cache.code import CodeDigests
+from onnxchain.pipeline.cache.hashing import FileDigests, NoKeyError, digest_of
+from onnxchain.pipeline.config.checks import Check, GoldenFile
 from onnxchain.pipeline.config.declarations import parameters
-from onnxchain.pipeline.config.saved_files import SAVES
+from onnxchain.pipeline.config.saved_files import SAVING_STEPS
 from onnxchain.runners.base import Backend
 from onnxchain.runners.hardware import needs_gpu
 from onnxchain.runners.inputs.feeds import find_feed_files, model_inputs
@@ -32,16 +32,20 @@ from onnxchain.runners.onnxrt_session import provider_settings
 from onnxchain.runners.side import Side
 
 
-class Keys:
+class CacheKeys:
     """A model counts by its digest, so a key holds nothing of where the model came from."""
 
-    def __init__(self, files: Files) -> None:
+    def __init__(self, files: FileDigests) -> None:
         self._files = files
-        self.code = Code()
+        self.code = CodeDigests()
 
     def step(self, step: Loader[Any], sources: Sequence[str | None]) -> str:
         """`sources` are the digests of the results of the step's sources."""
-        if isinstance(step, (*SAVES, InvokeFromScript, EditGraph)) or not step.cacheable or has_own_call_impl(step):
+        if (
+            isinstance(step, (*SAVING_STEPS, InvokeFromScript, EditGraph))
+            or not step.cacheable
+            or has_own_call_impl(step)
+        ):
             raise NoKeyError("it always runs")
         if None in sources:
             raise NoKeyError("it takes something other than a model")
@@ -59,7 +63,7 @@ class Keys:
         if check.criteria.max_slowdown is not None:
             raise NoKeyError("it measures time")
         golden = None
-        if isinstance(check.reference, Stored):
+        if isinstance(check.reference, GoldenFile):
             golden = self._files.content(golden_folder(check.reference.path))
         backends = [target.backend for target in check.targets]
         return digest_of("check", models, golden, self._describe([backends, vars(check.criteria)], {}))

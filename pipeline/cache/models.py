@@ -15,17 +15,25 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.graph import Graph, Origin
-from onnxchain.loaders.graph.weights.file_ranges import MOST_FILES_HELD, DataFile, SourceFile, Span
-from onnxchain.loaders.graph.weights.store import LARGE, Weight, WeightStore
-from onnxchain.pipeline.cache.hashing import Files, digest_of
-from onnxchain.pipeline.cache.store import Draft, Store
+from onnxchain.loaders.graph import Graph, Origin, protos
+from onnxchain.loaders.graph.weights import (
+    LARGE_TENSOR_BYTES,
+    MAX_OPEN_FILES,
+    DataFile,
+    SourceFile,
+    Span,
+    Weight,
+    WeightStore,
+)
+from onnxchain.pipeline.cache.hashing import FileDigests, digest_of
+from onnxchain.pipeline.cache.store import PendingEntry, Store
 
 Manifest = dict[str, Any]
 
 
-def make_manifest(graph: Graph, files: Files, draft: Draft | None = None, copy_all: bool = False) -> Manifest:
+def make_manifest(
+    graph: Graph, files: FileDigests, draft: PendingEntry | None = None, copy_all: bool = False
+) -> Manifest:
     """What the model is made of. The parts that are in no file yet go into the draft, if there is one."""
     add: Callable[[Iterable[bytes | memoryview]], str] = draft.add if draft else _hash
     skeleton = graph.skeleton()
@@ -61,11 +69,11 @@ def make_manifest(graph: Graph, files: Files, draft: Draft | None = None, copy_a
     return {**content, "digest": digest_of(content), "places": list(places.values())}
 
 
-def assemble(manifest: Manifest, store: Store, files: Files, path: Path | None) -> Graph:
+def assemble(manifest: Manifest, store: Store, files: FileDigests, path: Path | None) -> Graph:
     """The model again, as if read from `path`. It raises OSError or ValueError if a part is gone or has changed."""
     skeleton, weights = ModelProto.FromString(store.read_blob(manifest["skeleton"])), WeightStore()
     opened = [
-        files.find(digest, Path(place) if place else store.blob(digest), hold=number < MOST_FILES_HELD)
+        files.find(digest, Path(place) if place else store.blob(digest), hold=number < MAX_OPEN_FILES)
         for number, (digest, place) in enumerate(zip(manifest["files"], manifest["places"], strict=True))
     ]
     tensors = [tensor for tensor, _ in protos.all_tensors(skeleton)]
@@ -79,8 +87,8 @@ def _packed(spans: Iterable[Span], offsets: dict[Span, int]) -> Iterator[bytes |
     """The spans one after another, each on a page of its own so that a backend can map it. It notes where."""
     end = 0
     for span in spans:
-        yield bytes(-end % LARGE)
-        offsets[span] = end + -end % LARGE
+        yield bytes(-end % LARGE_TENSOR_BYTES)
+        offsets[span] = end + -end % LARGE_TENSOR_BYTES
         end = offsets[span] + span.length
         yield from span.chunks() if span.length else ()
 

@@ -11,19 +11,19 @@ from onnx import ModelProto
 
 from onnxchain.comparators.verify import TakeReference
 from onnxchain.loaders.evaluation import StepResult
-from onnxchain.loaders.graph.graph import Graph, Size
+from onnxchain.loaders.graph import Graph, GraphSize
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.cache import Cache
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.models import assemble, make_manifest
-from onnxchain.pipeline.config.saved_files import SAVES
+from onnxchain.pipeline.config.saved_files import SAVING_STEPS
 from onnxchain.pipeline.loaded_model import input_names
 from onnxchain.runners.random_ops import noise_sources
 
 
-def hands_on(step: object) -> bool:
+def is_pass_through(step: object) -> bool:
     """Whether a step's result is the model that it was given."""
-    return type(step) in (*SAVES, TakeReference)
+    return type(step) in (*SAVING_STEPS, TakeReference)
 
 
 class StepCache:
@@ -42,9 +42,9 @@ class StepCache:
         """A `StepHook`: take the step's result from the cache, or else run the step and store its result."""
         digests = [self._digests.get(id(source)) for source in sources]
         paths = [self._paths.get(id(source)) for source in sources]
-        if hands_on(step):
+        if is_pass_through(step):
             self._digests[id(step)] = digests[0]
-        if hands_on(step) or step.__class__ is OnnxFromPath:
+        if is_pass_through(step) or step.__class__ is OnnxFromPath:
             result = run()
         elif key := self._key(step, digests):
             with self._cache.store.claimed(key):
@@ -72,7 +72,7 @@ class StepCache:
         graph.notes = entry["notes"]
         self._digests[id(step)] = entry["model"]["digest"]
         self._cache.input_names[entry["model"]["digest"]] = frozenset(entry["names"])
-        return StepResult(graph, entry["before"] and Size(*entry["before"]), cached=True)
+        return StepResult(graph, entry["before"] and GraphSize(*entry["before"]), cached=True)
 
     def _write(
         self, step: Any, key: str | None, digests: list[str | None], paths: list[Path | None], result: StepResult

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from onnxchain.loaders.graph.weights.locks import locked
+from onnxchain.loaders.graph.weights import locked
 
 FORMAT = 1
 ALIVE = "alive"
@@ -54,8 +54,8 @@ class Store:
         return data
 
     @contextmanager
-    def draft(self) -> Iterator[Draft]:
-        draft = Draft(self)
+    def draft(self) -> Iterator[PendingEntry]:
+        draft = PendingEntry(self)
         try:
             yield draft
         finally:
@@ -75,7 +75,7 @@ class Store:
 
 
 @dataclass
-class Draft:
+class PendingEntry:
     """An entry in the making."""
 
     store: Store

@@ -36,8 +36,8 @@ def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_p
     if json_path:
         report.save_json(json_path)
     if error := report.models[0].error:
-        terminal.complain("error", error)
+        terminal.print_problem("error", error)
         return report.exit_code
     text.show_steps(report.models[0].steps)
-    terminal.say(f"Saved {target}")
+    terminal.print_line(f"Saved {target}")
     return 0

@@ -22,7 +22,7 @@ def cache(action: str, max_size: str | None, json_path: str | None) -> int:
     from onnxchain.pipeline.byte_sizes import file_size, parse_size
     from onnxchain.pipeline.cache import eviction
     from onnxchain.pipeline.reports.json import FORMAT, write_json
-    from onnxchain.pipeline.reports.terminal import say
+    from onnxchain.pipeline.reports.terminal import print_line
     from onnxchain.runners.cache_folder import cache_folder
 
     root, limit = cache_folder(), eviction.size_limit()
@@ -31,10 +31,12 @@ def cache(action: str, max_size: str | None, json_path: str | None) -> int:
     if (action != "show" or max_size) and root.is_dir():
         eviction.prune(root, target, thorough=True)
         before, usage = usage, eviction.usage(root)
-        say(f"Freed {file_size(max(before.bytes - usage.bytes, 0))}")
+        print_line(f"Freed {file_size(max(before.bytes - usage.bytes, 0))}")
     if json_path:
         write_json(
             Path(json_path), {"format": FORMAT, "folder": str(root), "limit": limit, **dataclasses.asdict(usage)}
         )
-    say(f"{root}: {file_size(usage.bytes)} of {file_size(limit)}, {usage.entries:,} results, {usage.engines:,} engines")
+    print_line(
+        f"{root}: {file_size(usage.bytes)} of {file_size(limit)}, {usage.entries:,} results, {usage.engines:,} engines"
+    )
     return 0

@@ -6,16 +6,16 @@ import inspect
 
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.pipeline.config.declarations import Parameter, field_docs, find_step, parameters, step_names
-from onnxchain.pipeline.reports.terminal import say, table
+from onnxchain.pipeline.reports.terminal import print_line, table
 from onnxchain.runners.registry import backend_names, backend_type
 
 
 def show_catalogue() -> None:
     table(("step", ""), [(name, _paragraphs(find_step(name))[0]) for name in step_names()])
-    say()
+    print_line()
     table(("runner", ""), [(name, _paragraphs(backend_type(name))[0]) for name in backend_names()])
-    say()
-    say("`onnxchain steps NAME` shows the arguments of one.")
+    print_line()
+    print_line("`onnxchain steps NAME` shows the arguments of one.")
 
 
 def show_entry(name: str) -> None:
@@ -23,14 +23,14 @@ def show_entry(name: str) -> None:
     if name not in names:
         raise InputError(f"unknown step or runner {name!r}.{did_you_mean(name, names)}")
     declaration = backend_type(name) if name in backend_names() else find_step(name)
-    say(name, bold=True)
+    print_line(name, bold=True)
     for paragraph in _paragraphs(declaration):
-        say(paragraph)
+        print_line(paragraph)
     docs = field_docs(declaration)
     for parameter in parameters(declaration).values():
-        say()
-        say(f"  {parameter.name}{_default(parameter)}", bold=True)
-        say(f"      {docs.get(parameter.name, '')}")
+        print_line()
+        print_line(f"  {parameter.name}{_default(parameter)}", bold=True)
+        print_line(f"      {docs.get(parameter.name, '')}")
 
 
 def _default(parameter: Parameter) -> str:

@@ -57,20 +57,20 @@ def command(function: _Command) -> click.Command:
     @functools.wraps(function)
     def guarded(debug: bool, **arguments: Any) -> None:
         from onnxchain.errors import OnnxchainError, one_line
-        from onnxchain.pipeline.reports.terminal import complain, tracebacks
+        from onnxchain.pipeline.reports.terminal import print_problem, tracebacks
 
         try:
             with tracebacks(debug or click.get_current_context().find_root().params["debug"]):
                 code = function(**arguments)
         except KeyboardInterrupt as interrupt:
-            complain("error", "interrupted.")
+            print_problem("error", "interrupted.")
             code = 128 + next(iter(interrupt.args), signal.SIGINT)
         except BrokenPipeError:  # click would end with 1, which means a mismatch
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             code = 128 + signal.SIGPIPE
         except Exception as error:
             is_ours = isinstance(error, OnnxchainError)
-            complain(
+            print_problem(
                 "error", str(error) if is_ours else f"{type(error).__name__}: {one_line(error)} (--debug says where)"
             )
             code = getattr(error, "exit_code", OnnxchainError.exit_code)

@@ -24,18 +24,20 @@ def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
     """
     from onnxchain.comparators.diff import diff
     from onnxchain.pipeline.reports.json import FORMAT, write_json
-    from onnxchain.pipeline.reports.terminal import say
+    from onnxchain.pipeline.reports.terminal import print_line
 
     changes = diff.diff(old, new)
     if json_path:
         write_json(Path(json_path), {"format": FORMAT, "same": not changes, "changes": changes})
     for kind in dict.fromkeys(change.kind for change in changes):
         alike = [change for change in changes if change.kind == kind]
-        say(f"{kind}{'s' * (kind != 'model')}", bold=True)
+        print_line(f"{kind}{'s' * (kind != 'model')}", bold=True)
         for change in alike if show_all else alike[:_MOST]:
             sign, colour = _SIGNS[change.action]
-            say(f"  {sign} {change.detail}", fg=colour)
+            print_line(f"  {sign} {change.detail}", fg=colour)
         if len(alike) > _MOST and not show_all:
-            say(f"  and {len(alike) - _MOST:,} more, which --all lists")
-    say(f"{len(changes):,} difference{'s' * (len(changes) > 1)}" if changes else "The models are the same.", bold=True)
+            print_line(f"  and {len(alike) - _MOST:,} more, which --all lists")
+    print_line(
+        f"{len(changes):,} difference{'s' * (len(changes) > 1)}" if changes else "The models are the same.", bold=True
+    )
     return 1 if changes else 0

@@ -11,7 +11,7 @@ import click
 
 from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, parse_max_memory, with_criteria
 
-_MOST_OPS = 12
+_MAX_OPS = 12
 
 
 @command
@@ -42,8 +42,8 @@ def reduce(
         found = reduce_sides(theirs if candidate else None, ours, config.checks[0].criteria, Path(folder), memory)
     if json_path:
         write_json(Path(json_path), {"format": FORMAT, **asdict(found), "config": str(found.config)})
-    ops = ", ".join(found.op_types[:_MOST_OPS]) + ", …" * (len(found.op_types) > _MOST_OPS)
-    terminal.say(f"Reduced {found.nodes_before:,} nodes to {len(found.op_types):,}: {ops}", bold=True)
-    terminal.say_verdict(found.verdict, found.reason)
-    terminal.say(f"To see it again: onnxchain run {shlex.quote(str(found.config))}")
+    ops = ", ".join(found.op_types[:_MAX_OPS]) + ", …" * (len(found.op_types) > _MAX_OPS)
+    terminal.print_line(f"Reduced {found.nodes_before:,} nodes to {len(found.op_types):,}: {ops}", bold=True)
+    terminal.print_verdict(found.verdict, found.reason)
+    terminal.print_line(f"To see it again: onnxchain run {shlex.quote(str(found.config))}")
     return 0

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from onnxchain.errors import did_you_mean
 from onnxchain.loaders import hub
-from onnxchain.loaders.graph.io.reader import require_file
+from onnxchain.loaders.graph.io import require_file
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.binder import Binder
@@ -16,7 +16,7 @@ from onnxchain.pipeline.config.chains import Config, Model
 from onnxchain.pipeline.config.checks import Target, read_checks, read_inputs
 from onnxchain.pipeline.config.declarations import find_step, takes_input, takes_input_optionally
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.config.saved_files import SAVES, SavedFiles
+from onnxchain.pipeline.config.saved_files import SAVING_STEPS, SavedFiles
 from onnxchain.runners.base import Backend
 from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
 
@@ -55,7 +55,7 @@ class ConfigBuilder:
     def _model(self, name: str, user: Entry) -> Model:
         if name in self._building:
             raise user.error(f"models come from each other: {' → '.join([*self._building, name])}.")
-        if len(self._building) > 2 * document.MOST_DEPTH:
+        if len(self._building) > 2 * document.MAX_DEPTH:
             raise user.error("too many models come before the one that they come from. List each after its source.")
         if name not in self._config.models:
             self._building.append(name)
@@ -118,7 +118,7 @@ class ConfigBuilder:
             )
             raise entry.error(f"{name} {problem}.")
         loader: object = self._binder.build(step, arguments, name, *([] if chain is None else [chain]))
-        if isinstance(loader, SAVES):
+        if isinstance(loader, SAVING_STEPS):
             self._saved.add(entry, loader)
         return self._source(entry, loader) if isinstance(loader, OnnxFromPath) else loader
 

@@ -36,7 +36,7 @@ class Target:
 
 
 @dataclass(frozen=True)
-class Stored:
+class GoldenFile:
     """A golden."""
 
     name: str
@@ -49,7 +49,7 @@ class Stored:
 
 @dataclass(frozen=True)
 class Check:
-    reference: Target | Stored | None
+    reference: Target | GoldenFile | None
     """None if the candidate only has to build."""
     candidate: Target
     criteria: Criteria
@@ -94,9 +94,9 @@ def read_checks(entry: Entry, binder: Binder, shared: Inputs, target: Callable[[
     if not candidates:
         raise entry.error("a check needs a candidate.")
     criteria = _read_criteria(keys, binder, shared)
-    reference: Target | Stored | None = target(keys[kind]) if kind == "reference" else None
+    reference: Target | GoldenFile | None = target(keys[kind]) if kind == "reference" else None
     if kind == "golden":
-        reference = Stored(keys[kind].text(kind), Path(binder.path(keys[kind].text(kind))))
+        reference = GoldenFile(keys[kind].text(kind), Path(binder.path(keys[kind].text(kind))))
     locate = binder.convert(keys.get("locate", Entry(None, "")), bool | None, "locate") is not False
     return [Check(reference, target(candidate), criteria, "inputs" not in keys, locate) for candidate in candidates]
 

@@ -16,8 +16,8 @@ import yaml
 
 from onnxchain.errors import InputError, did_you_mean
 
-MOST_VALUES = 200_000
-MOST_DEPTH = 50
+MAX_VALUES = 200_000
+MAX_DEPTH = 50
 # Inside [] or {} the braces of `${name}` would end the scalar, so they are hidden from the parser.
 _OPEN, _CLOSE = "\ue000", "\ue001"
 _SHOW_BRACES = str.maketrans(_OPEN + _CLOSE, "{}")
@@ -103,7 +103,7 @@ class _Parser:
         except yaml.YAMLError as error:
             raise InputError(f"{self._name} is not UTF-8 text. Save it as that.") from error
         except RecursionError as error:
-            raise InputError(f"{self._name}: values are nested more than {MOST_DEPTH} deep.") from error
+            raise InputError(f"{self._name}: values are nested more than {MAX_DEPTH} deep.") from error
         return Entry(None, self._name) if root is None else self._convert(root, self._place(root.start_mark), 0)
 
     def _place(self, mark: Any) -> str:
@@ -111,10 +111,10 @@ class _Parser:
 
     def _convert(self, node: yaml.Node, place: str, depth: int) -> Entry:
         self._count += 1
-        if depth > MOST_DEPTH:
-            raise InputError(f"{place}: values are nested more than {MOST_DEPTH} deep, or an alias contains itself.")
-        if self._count > MOST_VALUES:
-            raise InputError(f"{self._name}: its aliases expand to more than {MOST_VALUES:,} values.")
+        if depth > MAX_DEPTH:
+            raise InputError(f"{place}: values are nested more than {MAX_DEPTH} deep, or an alias contains itself.")
+        if self._count > MAX_VALUES:
+            raise InputError(f"{self._name}: its aliases expand to more than {MAX_VALUES:,} values.")
         if node.tag.startswith(("!", "tag:yaml.org,2002:python")):
             raise InputError(f"{place}: the tag {node.tag!r} means nothing here. Write a plain value.")
         if isinstance(node, yaml.SequenceNode):

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.errors import InputError, did_you_mean
-from onnxchain.loaders.graph.io.reader import require_file
+from onnxchain.loaders.graph.io import require_file
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.builder import ConfigBuilder
 from onnxchain.pipeline.config.chains import Config
-from onnxchain.pipeline.config.checks import Stored
+from onnxchain.pipeline.config.checks import GoldenFile
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.matrix import EXCLUDE, combinations
 from onnxchain.pipeline.config.saved_files import require_own_files
@@ -85,7 +85,9 @@ def _name_checks(configs: list[Config]) -> None:
         for position, check in enumerate(config.checks):
             name = with_matrix_label(check.title, config.matrix)
             seen[config.path, name] += 1
-            golden = {golden_folder(check.reference.path).resolve()} if isinstance(check.reference, Stored) else set()
+            golden = (
+                {golden_folder(check.reference.path).resolve()} if isinstance(check.reference, GoldenFile) else set()
+            )
             name += f" #{seen[config.path, name]}" if seen[config.path, name] > 1 else ""
             config.checks[position] = replace(check, name=name, records=not golden <= goldens)
             goldens |= golden

@@ -18,7 +18,7 @@ from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.variables import Variables
 
 EXCLUDE = "exclude"
-_MOST_ENTRIES = 20_000
+_MAX_ENTRIES = 20_000
 _Axis = dict[str, Entry]
 """The values of one variable, each under its label."""
 
@@ -36,8 +36,8 @@ def combinations(
     declared = matrix.mapping("matrix")
     exclusions = variables.expand(declared.pop(EXCLUDE, Entry(None, ""))).items()
     axes = {name: _axis(name, entry, overrides.get(name), variables, folder) for name, entry in declared.items()}
-    if (count := math.prod(map(len, axes.values()))) > _MOST_ENTRIES:
-        raise matrix.error(f"the matrix has {count:,} entries, and the limit is {_MOST_ENTRIES:,}.")
+    if (count := math.prod(map(len, axes.values()))) > _MAX_ENTRIES:
+        raise matrix.error(f"the matrix has {count:,} entries, and the limit is {_MAX_ENTRIES:,}.")
     excluded = [_excluded(entry, axes, overrides) for entry in exclusions]
     found = []
     for chosen in itertools.product(*axes.values()):

@@ -13,7 +13,7 @@ from onnxchain.pipeline.config.chains import Config, steps_behind
 from onnxchain.pipeline.config.checks import Check, Target
 from onnxchain.pipeline.config.document import Entry
 
-SAVES = (SaveOnnx, SaveBytes)
+SAVING_STEPS = (SaveOnnx, SaveBytes)
 
 
 class SavedFiles:
@@ -43,7 +43,7 @@ class SavedFiles:
         reference, chain = check.reference, config.models[check.candidate.model].chain
         if isinstance(reference, Target) and reference.backend == check.candidate.backend:
             named = config.models[reference.model]
-            is_saved_path = isinstance(named.chain, SAVES) and named.origin == reference.model
+            is_saved_path = isinstance(named.chain, SAVING_STEPS) and named.origin == reference.model
             if is_saved_path and any(step is named.chain for step in config.models[check.candidate.model].steps):
                 raise entry.error(
                     f"the reference {reference.model} is what the candidate saves. To check against the old file, "
@@ -60,7 +60,7 @@ def saves(config: Config) -> Iterator[tuple[str, object]]:
     """The real path of each file that a config's steps write, with the step."""
     for model in config.models.values():
         for step in model.steps:
-            if isinstance(step, SAVES):
+            if isinstance(step, SAVING_STEPS):
                 yield os.path.realpath(step.path), step
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import PurePath
 
 from onnxchain.errors import did_you_mean
-from onnxchain.pipeline.config.document import MOST_DEPTH, MOST_VALUES, Entry
+from onnxchain.pipeline.config.document import MAX_DEPTH, MAX_VALUES, Entry
 
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
 
@@ -22,8 +22,8 @@ class Variables:
 
     def expand(self, entry: Entry) -> Entry:
         self._work += 1 + (len(entry.value) // 100 if isinstance(entry.value, str) else 0)
-        if self._work > MOST_VALUES:
-            raise entry.error(f"the variables expand to more than {MOST_VALUES:,} values.")
+        if self._work > MAX_VALUES:
+            raise entry.error(f"the variables expand to more than {MAX_VALUES:,} values.")
         if isinstance(entry.value, dict):
             expanded: dict[str, Entry] = {}
             for key, item in entry.value.items():
@@ -57,7 +57,7 @@ class Variables:
             raise user.error(
                 f"unknown variable {name!r}.{did_you_mean(name, self._declared) or ' Declare it under vars.'}"
             )
-        if name in self._expanding or len(self._expanding) > MOST_DEPTH:
+        if name in self._expanding or len(self._expanding) > MAX_DEPTH:
             raise user.error(f"the variable {name!r} depends on itself: {' → '.join([*self._expanding, name])}.")
         self._expanding.append(name)
         value = self.expand(self._declared[name])

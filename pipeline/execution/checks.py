@@ -10,8 +10,9 @@ from onnxchain.comparators.baseline import record
 from onnxchain.comparators.build_check import check_builds
 from onnxchain.comparators.compare import Criteria, Recorder, compare_sides
 from onnxchain.comparators.goldens import check_golden
-from onnxchain.comparators.results import CheckResult, Verdict
-from onnxchain.pipeline.config.checks import Check, Stored
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.verdict import Verdict
+from onnxchain.pipeline.config.checks import Check, GoldenFile
 from onnxchain.pipeline.loaded_model import LoadedModel
 from onnxchain.runners.side import Side
 
@@ -27,7 +28,7 @@ def run_check(check: Check, sides: Sequence[Side], chain: Any, recorder: Recorde
     """Carry out a check of any kind. `chain` is the candidate's, in which `locate` looks for the step at fault."""
     if check.reference is None:
         return check_builds(sides[0], check.criteria.inputs)
-    if isinstance(check.reference, Stored):
+    if isinstance(check.reference, GoldenFile):
         return check_golden(check.reference.name, check.reference.path, sides[0], check.criteria, check.records)
     return check_and_locate(sides, check.criteria, chain, check.locate, recorder, check.max_memory)
 

@@ -16,7 +16,7 @@ from onnxchain.errors import OnnxchainError, import_extra, one_line
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.store import Store
 from onnxchain.pipeline.config.chains import Config, Model, steps_behind
-from onnxchain.pipeline.config.checks import Check, Stored
+from onnxchain.pipeline.config.checks import Check, GoldenFile
 from onnxchain.pipeline.config.saved_files import saves
 from onnxchain.pipeline.execution import cluster_tasks
 from onnxchain.pipeline.execution.run import BuildTask, CheckTask, Executor, checked_models
@@ -27,7 +27,7 @@ from onnxchain.runners.hardware import needs_gpu
 
 _log = logging.getLogger(__name__)
 GPU = "GPU"
-PATIENCE = 30.0
+WAIT_SECONDS = 30.0
 """The seconds to wait for a scheduler, or for a worker that can take a task."""
 _LOOPBACK = "127.0.0.1"
 
@@ -43,11 +43,11 @@ def cluster_executor(store: Store, reuses: bool, jobs: int, scheduler: str | Non
         _log.info("Connecting to %s", scheduler or f"{jobs} new workers")
         try:
             address = scheduler or _local_cluster(distributed, jobs, stack)
-            client = stack.enter_context(distributed.Client(address, timeout=PATIENCE, set_as_default=False))
+            client = stack.enter_context(distributed.Client(address, timeout=WAIT_SECONDS, set_as_default=False))
         except (OSError, ValueError) as error:
             raise OnnxchainError(f"cannot reach the Dask scheduler {scheduler or ''}: {one_line(error)}") from error
         yield _ClusterExecutor(
-            client, cluster_tasks.Site(store, reuses, cluster_tasks.cache_at(store).keys.code.source)
+            client, cluster_tasks.SharedStore(store, reuses, cluster_tasks.cache_at(store).keys.code.source)
         )
 
 
@@ -71,7 +71,7 @@ def _local_cluster(distributed: Any, jobs: int, stack: ExitStack) -> Any:
 
 
 class _ClusterExecutor(Executor):
-    def __init__(self, client: Any, site: cluster_tasks.Site) -> None:
+    def __init__(self, client: Any, site: cluster_tasks.SharedStore) -> None:
         super().__init__(Workspace(cluster_tasks.cache_at(site.store) if site.reuses else None))
         self._client = client
         self._site = site
@@ -121,7 +121,7 @@ class _ClusterExecutor(Executor):
     def check(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
         work = functools.partial(cluster_tasks.run_check, self._site, check, models, chain)
         gpu = any(needs_gpu(target.backend) for target in check.targets)
-        golden = os.path.realpath(check.reference.path) if isinstance(check.reference, Stored) else ""
+        golden = os.path.realpath(check.reference.path) if isinstance(check.reference, GoldenFile) else ""
         if golden in self._recordings:
             self._recordings.pop(golden)()
         is_timed = check.criteria.max_slowdown is not None  # other work would disturb it
@@ -170,7 +170,7 @@ class _ClusterExecutor(Executor):
 
         while self._wait(future, gpu):
             try:
-                return future.result(timeout=PATIENCE)
+                return future.result(timeout=WAIT_SECONDS)
             except CancelledError:
                 _lost()
             except OnnxchainError:
@@ -183,7 +183,7 @@ class _ClusterExecutor(Executor):
                 raise OnnxchainError(f"on the cluster: {type(error).__name__}: {one_line(error)}") from error
         future.cancel()
         remedy = f' Start one with --resources "{GPU}=1".' if gpu else ""
-        raise OnnxchainError(f"for {PATIENCE:g} s the cluster has had no worker{' with a GPU' * gpu}.{remedy}")
+        raise OnnxchainError(f"for {WAIT_SECONDS:g} s the cluster has had no worker{' with a GPU' * gpu}.{remedy}")
 
     def _wait(self, future: Any, gpu: bool) -> bool:
         """Whether the task ended. Dask itself would wait for ever for a worker that can take it."""
@@ -193,7 +193,7 @@ class _ClusterExecutor(Executor):
             workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
             if any(not gpu or worker["resources"].get(GPU, 0) >= 1 for worker in workers):
                 self._stranded_since.pop(gpu, None)
-            elif time.monotonic() - self._stranded_since.setdefault(gpu, time.monotonic()) > PATIENCE:
+            elif time.monotonic() - self._stranded_since.setdefault(gpu, time.monotonic()) > WAIT_SECONDS:
                 return False
             with suppress(TimeoutError, CancelledError), self._client.as_current():
                 distributed.wait([future], timeout=1)

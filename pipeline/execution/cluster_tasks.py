@@ -19,14 +19,14 @@ from onnxchain.pipeline.loaded_model import LoadedModel
 
 
 @dataclass(frozen=True)
-class Reference:
+class ModelHandle:
     key: str
     digest: str | None
     path: Path | None
 
 
 @dataclass(frozen=True)
-class Site:
+class SharedStore:
     """Where the tasks of one run meet."""
 
     store: Store
@@ -35,14 +35,16 @@ class Site:
     code: str
     """The digest of the client's own source."""
 
-    def put(self, model: LoadedModel, copy_all: bool = False) -> Reference:
+    def put(self, model: LoadedModel, copy_all: bool = False) -> ModelHandle:
         with self.store.draft() as draft:
             manifest = make_manifest(model.graph, cache_at(self.store).files, draft, copy_all)
             draft.commit(manifest["digest"], {"model": manifest})
         # A copy goes by its own digest, since results that are cached for the original refer to the original's file.
-        return Reference(manifest["digest"], manifest["digest"] if copy_all else model.digest, model.graph.origin.path)
+        return ModelHandle(
+            manifest["digest"], manifest["digest"] if copy_all else model.digest, model.graph.origin.path
+        )
 
-    def get(self, reference: Reference) -> LoadedModel:
+    def get(self, reference: ModelHandle) -> LoadedModel:
         try:
             if not (entry := self.store.read(reference.key)):
                 raise ValueError("its entry is gone")
@@ -72,11 +74,11 @@ def cache_at(store: Store) -> Cache:
 
 
 def build(
-    site: Site, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, Reference], checked: frozenset[str]
-) -> dict[str, BuildResult[Reference]]:
+    site: SharedStore, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, ModelHandle], checked: frozenset[str]
+) -> dict[str, BuildResult[ModelHandle]]:
     made = site.workspace().build(models, {loader: site.get(source) for loader, source in sources.items()}, checked)
     return {name: replace(one, model=one.model and site.put(one.model)) for name, one in made.items()}  # type: ignore[arg-type, misc]
 
 
-def run_check(site: Site, check: Check, models: Sequence[Reference], chain: object) -> CheckOutcome:
+def run_check(site: SharedStore, check: Check, models: Sequence[ModelHandle], chain: object) -> CheckOutcome:
     return site.workspace().check(check, [site.get(model) for model in models], chain)

@@ -12,7 +12,7 @@ from onnxchain.loaders import hub
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.cache import Cache
 from onnxchain.pipeline.cache.hashing import NoKeyError
-from onnxchain.pipeline.cache.steps import hands_on
+from onnxchain.pipeline.cache.steps import is_pass_through
 from onnxchain.pipeline.cache.store import Store
 from onnxchain.pipeline.config.chains import Config, steps_behind
 from onnxchain.pipeline.config.checks import Check
@@ -65,7 +65,7 @@ class _Planner:
         for step in steps_behind(model.chain for model in config.models.values()):
             sources = step.sources()
             self.names.setdefault(id(step), self.names[id(sources[-1])] if sources else frozenset())
-            if hands_on(step):
+            if is_pass_through(step):
                 self._digests[id(step)] = self._digests.get(id(sources[0]))
             elif step.__class__ is not OnnxFromPath and (found := self._entry(step)):
                 self._digests[id(step)], self.names[id(step)] = found["model"]["digest"], frozenset(found["names"])

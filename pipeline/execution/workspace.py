@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from onnxchain.comparators.baseline import record
 from onnxchain.comparators.compare import Recorder
-from onnxchain.comparators.results import CheckResult, verdict_of
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.verdict import verdict_of
 from onnxchain.errors import InputError, OnnxchainError
 from onnxchain.loaders.evaluation import Evaluation, StepHook, StepLog, StepRecord, StepResult
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
 from onnxchain.pipeline.config.chains import Model
@@ -26,16 +27,16 @@ if TYPE_CHECKING:
     from onnxchain.pipeline.cache.cache import Cache
 
 _log = logging.getLogger(__name__)
-Held = TypeVar("Held")
+ModelT = TypeVar("ModelT")
 """A model as it is passed between tasks: `LoadedModel` within one process, a reference to the cache between two."""
 
 
 @dataclass(frozen=True)
-class BuildResult(Generic[Held]):
+class BuildResult(Generic[ModelT]):
     """What became of one model."""
 
     steps: tuple[StepRecord, ...] = ()
-    model: Held | None = None
+    model: ModelT | None = None
     """It is kept only if a check needs it."""
     input_names: frozenset[str] = field(default_factory=frozenset)
     error: str | None = None

@@ -11,7 +11,7 @@ from onnxchain.comparators.metrics.distance import ERROR_BINS
 
 WIDTH, HEIGHT = 900, 150
 """Of the area in which the errors along the layers are drawn."""
-_MOST_DOTS = 400
+_MAX_DOTS = 400
 _FLOOR = -9
 
 
@@ -57,7 +57,7 @@ def curve(culprit: Culprit) -> Curve:
     def y(error: float) -> float:
         return HEIGHT if error == 0 else level(math.log10(error)) if error < math.inf else 0
 
-    span = math.ceil(len(layers) / _MOST_DOTS)
+    span = math.ceil(len(layers) / _MAX_DOTS)
     starts = range(0, len(layers), span)
     shown = {max(range(start, min(start + span, len(layers))), key=lambda n: layers[n].error) for start in starts}
     blamed = next((n for n, layer in enumerate(layers) if layer.tensor == culprit.tensor), None)

@@ -6,25 +6,25 @@ import math
 
 from onnxchain.comparators.culprit import Culprit
 from onnxchain.errors import listed
-from onnxchain.pipeline.reports.terminal import say, table
+from onnxchain.pipeline.reports.terminal import print_line, table
 
-_MOST_DIFFERENCES, _MOST_LAYERS = 8, 8
+_MAX_DIFFERENCES, _MAX_LAYERS = 8, 8
 
 
 def show_culprit(culprit: Culprit) -> None:
     name = f"{culprit.op_type} node" + (f" {culprit.node!r}" if culprit.node else "")
-    say()
-    say(f"  culprit: {name}, which makes {culprit.tensor!r}", fg="red", bold=True)
-    say(f"  {culprit.reason}")
+    print_line()
+    print_line(f"  culprit: {name}, which makes {culprit.tensor!r}", fg="red", bold=True)
+    print_line(f"  {culprit.reason}")
     if culprit.step:
-        say(f"  the step that broke it: {culprit.step}", bold=True)
-    for difference in culprit.differences[:_MOST_DIFFERENCES]:
-        say(f"  {difference}", bold=True)
-    if len(culprit.differences) > _MOST_DIFFERENCES:
-        say(f"  and {len(culprit.differences) - _MOST_DIFFERENCES} more differences, which --json lists")
+        print_line(f"  the step that broke it: {culprit.step}", bold=True)
+    for difference in culprit.differences[:_MAX_DIFFERENCES]:
+        print_line(f"  {difference}", bold=True)
+    if len(culprit.differences) > _MAX_DIFFERENCES:
+        print_line(f"  and {len(culprit.differences) - _MAX_DIFFERENCES} more differences, which --json lists")
     errors = {"own": culprit.own_error, "inherited": culprit.inherited_error, "on the outputs": culprit.output_error}
     figures = ", ".join(f"{what} {_error(error)}" for what, error in errors.items() if error is not None)
-    say(f"  error on feed {culprit.feed}: {figures}")
+    print_line(f"  error on feed {culprit.feed}: {figures}")
     if culprit.inputs:
         rows = [(i.tensor, i.type, "constant" if i.is_constant else _error(i.error)) for i in culprit.inputs]
         table(("input", "type", "error"), rows, right=(2,))
@@ -39,15 +39,15 @@ def show_culprit(culprit: Culprit) -> None:
     }
     for what, text in facts.items():
         if text:
-            say(f"  {what}: {text}")
+            print_line(f"  {what}: {text}")
     if culprit.kind == "drift":
         _show_growth(culprit)
-    say()
+    print_line()
 
 
 def _show_growth(culprit: Culprit) -> None:
     layers = [layer for layer in culprit.layers if 0 < layer.error < math.inf]
-    shown = layers[:: -max(math.ceil(len(layers) / _MOST_LAYERS), 1)][::-1]
+    shown = layers[:: -max(math.ceil(len(layers) / _MAX_LAYERS), 1)][::-1]
     rows = [(layer.tensor, layer.op_type, _error(layer.own_error), _error(layer.error)) for layer in shown]
     table(("along the model", "op", "own error", "error"), rows, right=(2, 3))
 

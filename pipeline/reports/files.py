@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.weights.atomic_write import write_file
+from onnxchain.loaders.graph.weights import write_file
 
 
 def write_text(path: FilePath, text: str) -> None:

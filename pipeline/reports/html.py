@@ -7,14 +7,16 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-import onnxchain
-from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
+from onnxchain._version import __version__
+from onnxchain.comparators.metrics.output_result import OutputResult
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.pipeline.reports import charts, text
 from onnxchain.pipeline.reports.outline import outline
 from onnxchain.pipeline.reports.results import RunResult, with_matrix_label
 from onnxchain.pipeline.reports.terminal import printable
 
-_MOST_OUTPUTS = 100
+_MAX_OUTPUTS = 100
 
 
 def render(report: RunResult) -> str:
@@ -28,8 +30,8 @@ def render(report: RunResult) -> str:
     )
     helpers = {"charts": charts, "display": text, "labelled": with_matrix_label, "shown_outputs": _shown_outputs}
     template = environment.get_template("page.html")
-    return template.render(report=report, outline=outline(report), version=onnxchain.__version__, **helpers)
+    return template.render(report=report, outline=outline(report), version=__version__, **helpers)
 
 
 def _shown_outputs(check: CheckResult) -> list[tuple[str, OutputResult]]:
-    return sorted(check.outputs.items(), key=lambda item: item[1].verdict is Verdict.PASS)[:_MOST_OUTPUTS]
+    return sorted(check.outputs.items(), key=lambda item: item[1].verdict is Verdict.PASS)[:_MAX_OUTPUTS]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
-from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.pipeline.reports.files import write_text
 
 FORMAT = 1

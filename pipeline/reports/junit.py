@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.pipeline.reports.outline import Case, outline
 from onnxchain.pipeline.reports.results import RunResult
 from onnxchain.pipeline.reports.terminal import printable

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxchain.comparators.results import Verdict
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.pipeline.reports.results import (
     ModelResult,
     PipelineCheck,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxchain.pipeline.reports.json import FORMAT
-from onnxchain.pipeline.reports.terminal import complain, say
+from onnxchain.pipeline.reports.terminal import print_line, print_problem
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ class Plan:
 
 
 def show_plan(plan: Plan) -> None:
-    say("models", bold=True)
+    print_line("models", bold=True)
     for model in plan.models:
         parts = filter(None, [model.origin, *(step.step + " (cached)" * step.cached for step in model.steps)])
-        say(f"  {model.name}: {' → '.join(parts)}")
+        print_line(f"  {model.name}: {' → '.join(parts)}")
     if plan.checks:
-        say("checks", bold=True)
+        print_line("checks", bold=True)
         for check in plan.checks:
             why = f" (runs each time: {check.never_cached})" if check.never_cached else ""
-            say(f"  {check.name}{' (cached)' * check.cached}{why}")
-        say(f"{sum(not check.cached for check in plan.checks)} of {len(plan.checks)} checks would run")
+            print_line(f"  {check.name}{' (cached)' * check.cached}{why}")
+        print_line(f"{sum(not check.cached for check in plan.checks)} of {len(plan.checks)} checks would run")
     for problem in plan.problems:
-        complain("error", problem)
+        print_problem("error", problem)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from onnxchain.comparators.results import CheckResult, Verdict, check_title, verdict_of, worst
+from onnxchain.comparators.results import CheckResult, check_title
+from onnxchain.comparators.verdict import Verdict, verdict_of, worst
 from onnxchain.errors import InputError
 from onnxchain.loaders.evaluation import StepRecord
 

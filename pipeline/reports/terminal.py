@@ -20,15 +20,15 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def say(text: str = "", **style: Any) -> None:
+def print_line(text: str = "", **style: Any) -> None:
     click.echo(click.style(printable(text), **style) if style else printable(text))
 
 
-def complain(kind: str, text: str) -> None:
+def print_problem(kind: str, text: str) -> None:
     click.echo(f"{click.style(kind + ':', fg='red' if kind == 'error' else 'yellow')} {printable(text)}", err=True)
 
 
-def say_verdict(verdict: str, text: str) -> None:
+def print_verdict(verdict: str, text: str) -> None:
     click.echo(f"{click.style(verdict.upper(), fg=_VERDICT_COLOURS[verdict], bold=True)}  {printable(text)}")
 
 
@@ -55,7 +55,7 @@ class _Progress(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         message, seconds = record.getMessage(), time.monotonic() - self._started
         if record.levelno >= logging.WARNING:
-            complain("warning", message)
+            print_problem("warning", message)
         elif self._spinner is not None:
             from rich.text import Text
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import click
 
-from onnxchain.comparators.results import CheckResult, OutputResult, Verdict
+from onnxchain.comparators.metrics.output_result import OutputResult
+from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.loaders.evaluation import StepRecord
 from onnxchain.pipeline.byte_sizes import file_size
 from onnxchain.pipeline.reports.results import (
@@ -20,17 +22,17 @@ from onnxchain.pipeline.reports.results import (
     as_pipeline_check,
     with_matrix_label,
 )
-from onnxchain.pipeline.reports.terminal import complain, say, say_verdict, table
+from onnxchain.pipeline.reports.terminal import print_line, print_problem, print_verdict, table
 
-_MOST_OUTPUTS, _MOST_CHECKS = 30, 8
-STEP_HEADS = ("step", "nodes", "size", "time")
-OUTPUT_HEADS = ("output", "rel. L2", "worst row", "max abs", "cosine", "tolerance", "verdict")
+_MAX_OUTPUTS, _MAX_CHECKS = 30, 8
+STEP_HEADERS = ("step", "nodes", "size", "time")
+OUTPUT_HEADERS = ("output", "rel. L2", "worst row", "max abs", "cosine", "tolerance", "verdict")
 
 
 def show_report(report: RunResult) -> None:
     """Of a large suite, only what failed is shown in full, and then a line for each check."""
     checks = list(map(as_pipeline_check, report.checks))
-    is_large = len(checks) > _MOST_CHECKS
+    is_large = len(checks) > _MAX_CHECKS
     told = set()
     for model in report.models:
         failure = with_matrix_label(model.error or "", model.matrix)
@@ -44,7 +46,7 @@ def show_report(report: RunResult) -> None:
         rows = [(c.name, worst_error(c), _remarks(c), c.verdict.value) for c in checks]
         table(("check", "rel. L2", "", "verdict"), rows, right=(1,))
     if len(checks) != 1 or any(model.error for model in report.models):
-        say_verdict(report.verdict, summary(report))
+        print_verdict(report.verdict, summary(report))
 
 
 def _remarks(check: PipelineCheck) -> str:
@@ -54,18 +56,18 @@ def _remarks(check: PipelineCheck) -> str:
 
 def show_model(model: ModelResult) -> None:
     if model.steps:
-        say(with_matrix_label(model.name, model.matrix), bold=True)
+        print_line(with_matrix_label(model.name, model.matrix), bold=True)
         show_steps(model.steps)
-        say()
+        print_line()
     if model.error:
-        complain("error", f"{with_matrix_label(f'model {model.name!r}', model.matrix)}: {model.error}")
+        print_problem("error", f"{with_matrix_label(f'model {model.name!r}', model.matrix)}: {model.error}")
 
 
 def show_steps(steps: Sequence[StepRecord]) -> None:
-    table(STEP_HEADS, map(step_row, steps), right=(1, 2, 3))
+    table(STEP_HEADERS, map(step_row, steps), right=(1, 2, 3))
     for step in steps:
         for note in step.notes:
-            say(f"  {step.step} {note}")
+            print_line(f"  {step.step} {note}")
 
 
 def step_row(step: StepRecord) -> tuple[str, ...]:
@@ -81,48 +83,48 @@ def show_check(result: CheckResult) -> None:
     check = as_pipeline_check(result)
     title = check.name + " (cached)" * check.cached
     if check.verdict is Verdict.ERROR:
-        complain("error", f"{title}: {check.reason}")
+        print_problem("error", f"{title}: {check.reason}")
         return
-    say(title, bold=True)
+    print_line(title, bold=True)
     if check.feeds:
-        say(f"  {describe_feeds(check)}")
+        print_line(f"  {describe_feeds(check)}")
     if len(set(check.versions.values())) > (1 if check.reference else 0):
-        say(f"  {' against '.join(reversed(list(check.versions.values())))}")
+        print_line(f"  {' against '.join(reversed(list(check.versions.values())))}")
     # Of very many outputs, those that failed matter most.
     ranked = sorted(check.outputs, key=lambda name: check.outputs[name].verdict is Verdict.PASS)
-    shown = set(ranked[:_MOST_OUTPUTS])
+    shown = set(ranked[:_MAX_OUTPUTS])
     rows = [output_row(name, output) for name, output in check.outputs.items() if name in shown]
     if rows:
-        table(OUTPUT_HEADS, rows, right=(1, 2, 3, 4))
+        table(OUTPUT_HEADERS, rows, right=(1, 2, 3, 4))
     if len(ranked) > len(shown):
-        say(f"  and {len(ranked) - len(shown)} more outputs, which --json lists")
-    for name in ranked[:_MOST_OUTPUTS]:
+        print_line(f"  and {len(ranked) - len(shown)} more outputs, which --json lists")
+    for name in ranked[:_MAX_OUTPUTS]:
         output = check.outputs[name]
         line = f"output {name!r}: {output.reason}"
         if output.verdict is Verdict.MISMATCH and not (check.reason or "").startswith(line):
-            say(f"  {line}")
+            print_line(f"  {line}")
         for warning in output.warnings:
-            say(f"  warning: output {name!r}: {warning}", fg="yellow")
+            print_line(f"  warning: output {name!r}: {warning}", fg="yellow")
     if timing := check.latency:
-        say(
+        print_line(
             f"  time: {timing.ratio:.3g} times the reference's ({timing.low:.3g} to {timing.high:.3g}; "
             f"{timing.candidate_seconds * 1e3:.3g} ms against {timing.reference_seconds * 1e3:.3g} ms), "
             f"limit {timing.limit:g}"
         )
     if check.golden_updated:
-        say("  the golden was updated")
+        print_line("  the golden was updated")
     for warning in check.warnings:
-        say(f"  warning: {warning}", fg="yellow")
+        print_line(f"  warning: {warning}", fg="yellow")
     if check.culprit:
         from onnxchain.pipeline.reports.culprit_text import show_culprit
 
         show_culprit(check.culprit)
-    say_verdict(
+    print_verdict(
         check.verdict, check.reason or ("all outputs agree" if check.reference else "it builds; it was not run")
     )
     if check.command:
-        say(f"  to repeat it: {check.command}")
-    say()
+        print_line(f"  to repeat it: {check.command}")
+    print_line()
 
 
 def describe_feeds(check: CheckResult) -> str:
@@ -134,7 +136,7 @@ def describe_feeds(check: CheckResult) -> str:
 
 
 def output_row(name: str, output: OutputResult) -> tuple[str, ...]:
-    errors = map(figure, (output.rel_l2, output.worst_row, output.max_abs))
+    errors = map(format_error, (output.rel_l2, output.worst_row, output.max_abs))
     cosine = "" if output.cosine is None else f"{output.cosine:.6f}"
     tolerance = output.tolerance
     limit = f" ({tolerance.rel_l2:g})" if tolerance and "rel_l2" not in str(tolerance) and tolerance.rel_l2 else ""
@@ -160,8 +162,8 @@ def summary(report: RunResult) -> str:
 
 def worst_error(check: CheckResult) -> str:
     """The largest relative L2 error of any output."""
-    return figure(max((one.rel_l2 for one in check.outputs.values() if one.rel_l2 is not None), default=None))
+    return format_error(max((one.rel_l2 for one in check.outputs.values() if one.rel_l2 is not None), default=None))
 
 
-def figure(error: float | None) -> str:
+def format_error(error: float | None) -> str:
     return "" if error is None else f"{error:.1e}" if error else "0"

@@ -15,8 +15,7 @@ import numpy as np
 
 from onnxchain.errors import InputError, did_you_mean, listed, one_line
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph, dtypes, protos
 from onnxchain.loaders.tensor_metadata import TensorMetadata, TensorSpec
 from onnxchain.runners.inputs import polygraphy_json
 

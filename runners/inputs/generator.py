@@ -12,23 +12,22 @@ from onnx import TypeProto, ValueInfoProto
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph, dtypes, protos
 from onnxchain.runners.inputs.feeds import Feed, model_inputs
 from onnxchain.runners.inputs.roles import find_roles
-from onnxchain.runners.inputs.sizes import WAYS, ShapePlan, Sizes
+from onnxchain.runners.inputs.sizes import SIZE_STRATEGIES, ShapePlan, SizeStrategy
 from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs, given_feeds
-from onnxchain.runners.inputs.values import Draw
+from onnxchain.runners.inputs.values import ValueGenerator
 
-_MOST_BYTES = 8 << 30
-_USUAL_FEEDS, _MOST_FEEDS_FOR_SWITCHES = 3, 8
+_MAX_BYTES = 8 << 30
+_USUAL_FEEDS, _MAX_FEEDS_FOR_SWITCHES = 3, 8
 
 
 @dataclass(frozen=True)
 class Attempt:
     """One way to make a model's feeds."""
 
-    sizes: Sizes = WAYS[0]
+    sizes: SizeStrategy = SIZE_STRATEGIES[0]
     tame: bool = False
 
     def __str__(self) -> str:
@@ -49,7 +48,7 @@ class FeedGenerator:
         declared = {name: protos.declared_shape(ValueInfoProto(type=kind)) for name, (kind, _) in self._types.items()}
         self._switches = {name: self._roles[name].settings for name in self._types if self._roles[name].settings}
         combinations = math.prod(map(len, self._switches.values()))
-        self._plan = ShapePlan(declared, inputs, min(max(combinations, _USUAL_FEEDS), _MOST_FEEDS_FOR_SWITCHES))
+        self._plan = ShapePlan(declared, inputs, min(max(combinations, _USUAL_FEEDS), _MAX_FEEDS_FOR_SWITCHES))
         for name in self._types:
             if name not in inputs.shapes:
                 self._plan.require(name, self._roles[name].sizes)
@@ -65,21 +64,25 @@ class FeedGenerator:
 
     def attempts(self) -> Iterator[Attempt]:
         """The ways to try in turn, for a model that refuses some sizes or values."""
-        ways = {repr([self._plan.shapes(way, n) for n in range(self._plan.count)]): way for way in reversed(WAYS)}
+        ways = {
+            repr([self._plan.shapes(way, n) for n in range(self._plan.count)]): way for way in reversed(SIZE_STRATEGIES)
+        }
         has_signal = any(role.is_signal for role in self._roles.values())
         for tame in (False, True):
             yield from (
-                Attempt(way, tame) for way in WAYS if way in ways.values() and (has_signal or not way.for_signals)
+                Attempt(way, tame)
+                for way in SIZE_STRATEGIES
+                if way in ways.values() and (has_signal or not way.for_signals)
             )
 
     def feeds(self, attempt: Attempt) -> list[Feed]:
         shapes = [self._plan.shapes(attempt.sizes, number) for number in range(self._plan.count)]
         sizes = [(self._bytes(name, shape), name, shape) for feed in shapes for name, shape in feed.items()]
-        if (total := sum(size for size, _, _ in sizes)) > _MOST_BYTES:
+        if (total := sum(size for size, _, _ in sizes)) > _MAX_BYTES:
             _, name, shape = max(sizes)
             raise InputError(
                 f"the generated feeds would take {total / 1e9:,.0f} GB, with {name!r} as {list(shape)}. "
-                f"The limit is {_MOST_BYTES >> 30} GiB: give smaller sizes, a lower count or feed files."
+                f"The limit is {_MAX_BYTES >> 30} GiB: give smaller sizes, a lower count or feed files."
             )
         return [self.feed(attempt, number) for number in range(self._plan.count)]
 
@@ -87,7 +90,7 @@ class FeedGenerator:
         """One feed. Its variants have the same shapes and other values."""
         shapes = self._plan.shapes(attempt.sizes, number)
         timed = [shape for name, shape in shapes.items() if len(shape) > 1 and not self._roles[name].is_length]
-        draw = Draw(
+        draw = ValueGenerator(
             np.random.default_rng([self._inputs.seed, number, variant]),
             number + variant,
             shortest=min((size for shape in shapes.values() for size in shape), default=1),

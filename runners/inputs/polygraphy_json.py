@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxchain.errors import InputError, one_line
-from onnxchain.loaders.graph.weights.atomic_write import write_file
+from onnxchain.loaders.graph.weights import write_file
 
 _CLASS = "polygraphy_class"
 

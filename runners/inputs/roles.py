@@ -11,12 +11,10 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.errors import StepError
-from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.passes.function_inlining import inline_functions
+from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis
+from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.passes import inline_functions
 
 _PASS_ALL = {"Concat", "Max", "Min", "Where"}
 _PASS_FIRST = {"Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
@@ -60,7 +58,7 @@ class Role:
 
 def find_roles(graph: Graph) -> dict[str, Role]:
     graph = _without_functions(graph)
-    analysis, ports = Analysis(graph.index, DESCRIPTIVE), graph.index.main.input_ports
+    analysis, ports = Analysis(graph.index, TRUST_DECLARATIONS), graph.index.main.input_ports
     roles = {port.tensor.name: _role_of(analysis, port.tensor) for port in ports if port.tensor.is_fed}
     shapes = {port.tensor.name: protos.declared_shape(port.info) or () for port in ports}
     lone = {port.tensor.name for port in ports if analysis[port.tensor].static_shape in ((), (1,), (1, 1))}

@@ -15,11 +15,11 @@ Declared = Sequence[int | str | None]
 Shapes = dict[str, tuple[int, ...]]
 _Key = str | tuple[str, int]
 _NAME_OF_A_SIZE = re.compile(r"[^\W\d].*")
-_MOST_COMBINATIONS = 1000
+_MAX_COMBINATIONS = 1000
 
 
 @dataclass(frozen=True)
-class Sizes:
+class SizeStrategy:
     """One way to choose. Each list is gone through from feed to feed."""
 
     description: str
@@ -33,14 +33,14 @@ class Sizes:
     """Attention over so many steps could exhaust the memory, so it is tried only where a convolution comes first."""
 
 
-WAYS = (
-    Sizes("different sizes", (2, 3, 1), (7, 18, 33), (64, 96, 32), step=2),
-    Sizes("one size for all dynamic axes but the batch", (2, 3, 1), (8, 16, 24), (64, 96, 32)),
-    Sizes("a batch of 1", (1,), (7, 18, 33), (64, 96, 32)),
-    Sizes("small sizes", (2, 3, 1), (2, 3, 4), (8, 4, 16)),
-    Sizes("large sizes", (2, 1), (128, 256), (224, 256)),
-    Sizes("a batch of 1 and large sizes", (1,), (128, 256), (224, 256)),
-    Sizes("the sizes of audio", (1,), (16000, 8000), (512, 640), for_signals=True),
+SIZE_STRATEGIES = (
+    SizeStrategy("different sizes", (2, 3, 1), (7, 18, 33), (64, 96, 32), step=2),
+    SizeStrategy("one size for all dynamic axes but the batch", (2, 3, 1), (8, 16, 24), (64, 96, 32)),
+    SizeStrategy("a batch of 1", (1,), (7, 18, 33), (64, 96, 32)),
+    SizeStrategy("small sizes", (2, 3, 1), (2, 3, 4), (8, 4, 16)),
+    SizeStrategy("large sizes", (2, 1), (128, 256), (224, 256)),
+    SizeStrategy("a batch of 1 and large sizes", (1,), (128, 256), (224, 256)),
+    SizeStrategy("the sizes of audio", (1,), (16000, 8000), (512, 640), for_signals=True),
 )
 """In the order in which they are tried, until the reference runs."""
 
@@ -72,10 +72,10 @@ class ShapePlan:
                     )
             self.require(name, dict(enumerate(shape)), len(shape))
             self._declared[name] = tuple(shape)
-        combinations = itertools.islice(itertools.product(*self._choices.values()), _MOST_COMBINATIONS + 1)
+        combinations = itertools.islice(itertools.product(*self._choices.values()), _MAX_COMBINATIONS + 1)
         self._combinations = [dict(zip(self._choices, sizes, strict=True)) for sizes in combinations]
-        if len(self._combinations) > _MOST_COMBINATIONS:
-            raise InputError(f"dims has more than {_MOST_COMBINATIONS} combinations of sizes. List fewer.")
+        if len(self._combinations) > _MAX_COMBINATIONS:
+            raise InputError(f"dims has more than {_MAX_COMBINATIONS} combinations of sizes. List fewer.")
         self.count = max(inputs.count or usual_count, len(self._combinations))
 
     def require(self, name: str, sizes: Mapping[int, int], rank: int | None = None) -> bool:
@@ -87,7 +87,7 @@ class ShapePlan:
         self._fixed = dynamic | self._fixed
         return bool(dynamic)
 
-    def shapes(self, way: Sizes, number: int) -> Shapes:
+    def shapes(self, way: SizeStrategy, number: int) -> Shapes:
         chosen: dict[_Key, int] = dict(self._fixed)
         chosen.update(self._combinations[number % len(self._combinations)])
         axes = [(name, axis) for name, shape in self._declared.items() for axis in range(len(shape))]

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph import Graph
 from onnxchain.runners.inputs.feeds import Feed, accept_feed, find_feed_files, read_feeds
 
-_MOST_FEEDS = 10_000
+_MAX_FEEDS = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,8 +44,8 @@ class Inputs:
             raise InputError(f"a feed is a mapping from input names to arrays, or a file, not {type(odd[0]).__name__}.")
         if self.seed < 0:
             raise InputError(f"seed must not be negative, as {self.seed} is.")
-        if self.count is not None and not 0 < self.count <= _MOST_FEEDS:
-            raise InputError(f"count must be between 1 and {_MOST_FEEDS}, not {self.count}.")
+        if self.count is not None and not 0 < self.count <= _MAX_FEEDS:
+            raise InputError(f"count must be between 1 and {_MAX_FEEDS}, not {self.count}.")
         for name, sizes in dim_choices(self).items():
             if not sizes or min(sizes) < 0:
                 raise InputError(f"dimension {name!r} needs one size or more, none negative, not {sizes}.")

@@ -18,7 +18,7 @@ _WORDS = np.array(["the", "a", "cat", "dog", "Monday", "runs", "fast", "naïve",
 
 
 @dataclass(frozen=True)
-class Draw:
+class ValueGenerator:
     """What all inputs of one feed share."""
 
     rng: np.random.Generator

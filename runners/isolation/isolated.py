@@ -11,8 +11,8 @@ import numpy as np
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.handoff import handoff
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.io import hand_off
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_timeout
 from onnxchain.runners.inputs.feeds import Feed, model_inputs
@@ -63,7 +63,7 @@ class Isolated(BaseRunner):
     def _load_anew(self, graph: Graph, order: dict[str, Any]) -> None:
         self._required, self._optional = model_inputs(graph), model_inputs(graph, with_default=True)
         deferred = self._runner if isinstance(self._runner, _Deferred) else None
-        with handoff(graph) as files:
+        with hand_off(graph) as files:
             path = self._process.scratch / "model.onnx"
             path.write_bytes(files.model)
             order |= {"model": path, "folder": files.folder, "feeds": list(deferred.feeds) if deferred else []}

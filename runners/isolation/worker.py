@@ -46,7 +46,7 @@ def _load(order: dict[str, Any]) -> tuple[Any, str | None]:
     if order["bare"]:
         runner: Any = _BareOnnxrt(order)
         return runner, runner.version
-    from onnxchain.loaders.graph.io.reader import read_model
+    from onnxchain.loaders.graph.io import read_model
 
     sys.path += [entry for entry in order["sys_path"] if entry not in sys.path]
     try:

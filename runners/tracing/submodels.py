@@ -9,12 +9,9 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TypeProto, ValueInfoProto, helper
 
-from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, TensorInfo
-from onnxchain.loaders.graph.analysis.value_info import forget_shapes
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node, Tensor, literal, stored_or_default_value
+from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph.analysis import UNKNOWN, Analysis, TensorInfo, forget_shapes
+from onnxchain.loaders.graph.ir import Node, Tensor, constant_node_value, stored_or_default_value
 from onnxchain.runners.inputs.feeds import Feed, feed_shapes
 from onnxchain.runners.random_ops import seeded
 from onnxchain.runners.side import Side
@@ -24,14 +21,14 @@ _TAKE_SIZES |= {"Trilu", "Unsqueeze", "Upsample"}
 
 
 @dataclass(frozen=True)
-class Part:
+class Submodel:
     graph: Graph
     feed: Feed
     outputs: dict[Tensor, str]
     """The tensors of the whole model that it gives, with their names here."""
 
 
-class Cutter:
+class SubmodelExtractor:
     """Cuts parts out of one side, as it runs on one feed."""
 
     def __init__(self, side: Side, feed: Feed, seed: int) -> None:
@@ -40,7 +37,7 @@ class Cutter:
         self._seed = seed
         self.main = self.side.graph.index.main
         needed = set(self.main.sorted_nodes(filter(None, (tensor.producer for tensor in self.main.outputs))))
-        self.nodes = [node for node in self.main.sorted_nodes() if node in needed and literal(node) is None]
+        self.nodes = [node for node in self.main.sorted_nodes() if node in needed and constant_node_value(node) is None]
         """Those that an output depends on, in running order. A Constant node counts as a weight."""
         self._readers: dict[Tensor, list[Node]] = {}
         for node in self.nodes:
@@ -48,7 +45,7 @@ class Cutter:
                 self._readers.setdefault(tensor, []).append(node)
         self._facts = _facts(self.side.graph, feed)
 
-    def fact(self, tensor: Tensor) -> TensorInfo:
+    def info(self, tensor: Tensor) -> TensorInfo:
         """What is known of a tensor before the run."""
         return self._facts.get(tensor.name, UNKNOWN)
 
@@ -97,7 +94,7 @@ class Cutter:
         fed: Container[Tensor] = (),
         *,
         dynamic: bool = False,
-    ) -> Part:
+    ) -> Submodel:
         """The tensors in `fed` are read from the feed even where one of the nodes makes them.
 
         The inputs have the shapes of their values, unless they are to be `dynamic`: knowing them, a backend may
@@ -122,12 +119,12 @@ class Cutter:
             model.graph.node.append(node.to_proto())
             model.graph.node[-1].output[:] = [renamed.get(tensor, tensor.name) for tensor in node.outputs]
             if node.domain:  # the types of what custom ops make have no other source
-                inner = (t for t in node.outputs if t not in names and self.fact(t).is_typed)
+                inner = (t for t in node.outputs if t not in names and self.info(t).is_typed)
                 model.graph.value_info.extend(self._info(tensor, tensor.name) for tensor in inner)
         model.graph.output.extend(self._info(tensor, name) for tensor, name in names.items())
-        return Part(Graph(model, self.side.graph.weights), feed, names)
+        return Submodel(Graph(model, self.side.graph.weights), feed, names)
 
-    def run(self, part: Part) -> dict[Tensor, Any]:
+    def run(self, part: Submodel) -> dict[Tensor, Any]:
         with replace(self.side, graph=part.graph).start([part.feed], self._seed) as runner:
             outputs = runner.infer(part.feed, check_inputs=False)
         return {tensor: outputs[name] for tensor, name in part.outputs.items()}
@@ -147,13 +144,13 @@ class Cutter:
         return all((n.op in _TAKE_SIZES or n.op.startswith("Reduce")) and tensor is not n.inputs[0] for n in readers)
 
     def _info(self, tensor: Tensor, name: str) -> ValueInfoProto:
-        fact = self.fact(tensor)
+        fact = self.info(tensor)
         return ValueInfoProto(name=name, type=protos.without_shapes(fact.to_type()) if fact.is_typed else None)
 
     def _type(self, tensor: Tensor, value: Any, dynamic: bool) -> TypeProto:
         if dynamic and tensor.is_input and (declared := self.main.declared(tensor)):
             return declared.type
-        if (container := self.fact(tensor).container) is not None:
+        if (container := self.info(tensor).container) is not None:
             return protos.without_shapes(container)
         if isinstance(value, list) and value:
             return helper.make_sequence_type_proto(

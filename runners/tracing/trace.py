@@ -11,10 +11,10 @@ import numpy as np
 
 from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.graph.dtypes import raw_bytes
-from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_or_default_value
-from onnxchain.loaders.graph.weights.file_ranges import ScratchFile, Span
+from onnxchain.loaders.graph.ir import Node, Tensor, stored_or_default_value
+from onnxchain.loaders.graph.weights import ScratchFile, Span
 from onnxchain.runners.isolation.process import WorkerLostError
-from onnxchain.runners.tracing.submodels import Cutter
+from onnxchain.runners.tracing.submodels import SubmodelExtractor
 
 _log = logging.getLogger(__name__)
 _SMALL = 4096
@@ -39,7 +39,7 @@ class Trace:
     Of `memory`, a window's weights and tensors get half, and the values that a trace keeps in memory an eighth.
     """
 
-    def __init__(self, cutter: Cutter, memory: int, base: Trace | None = None) -> None:
+    def __init__(self, cutter: SubmodelExtractor, memory: int, base: Trace | None = None) -> None:
         self.cutter = cutter
         self.memory = memory
         self._base = base
@@ -109,10 +109,10 @@ class Trace:
         """Runs of nodes that fit the budget. A node that is too large by itself gets a window of its own."""
         start, used, sizes = 0, 0, dict[Tensor, int]()
         for position, node in enumerate(nodes):
-            read = {tensor: sizes.get(tensor) or self.cutter.fact(tensor).nbytes or 0 for tensor in node.dependencies()}
+            read = {tensor: sizes.get(tensor) or self.cutter.info(tensor).nbytes or 0 for tensor in node.dependencies()}
             # Where a size depends on the data, the inputs are the best guess.
             guess = max((size for tensor, size in read.items() if not self.cutter.is_constant(tensor)), default=0)
-            made = {tensor: self.cutter.fact(tensor).nbytes or guess for tensor in node.outputs if tensor}
+            made = {tensor: self.cutter.info(tensor).nbytes or guess for tensor in node.outputs if tensor}
             # A backend holds a weight twice while it repacks it, and a result while it hands it over.
             cost = 2 * (sum(size for tensor, size in read.items() if tensor not in sizes) + sum(made.values()))
             if position > start and used + cost > self.memory // 2:
@@ -124,7 +124,7 @@ class Trace:
         yield nodes[start:]
 
 
-def trace(cutter: Cutter, memory: int, wanted: Container[Tensor] | None = None) -> Trace:
+def trace(cutter: SubmodelExtractor, memory: int, wanted: Container[Tensor] | None = None) -> Trace:
     _log.info("Tracing %s", cutter.side.name)
     found = Trace(cutter, memory)
     found.compute(cutter.nodes, wanted)

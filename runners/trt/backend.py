@@ -11,9 +11,8 @@ from typing import Any, ClassVar, Literal
 
 from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import FilePath
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.fingerprint import fingerprint
-from onnxchain.loaders.graph.io.reader import require_file
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.io import graph_fingerprint, require_file
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.trt import library
@@ -84,7 +83,7 @@ class TrtBackend(Backend):
         if self.cache:
             plugins = [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
             options = self.precision, self.optimization_level, self.workspace
-            cached = CachedEngine([fingerprint(model), profile, options, plugins])
+            cached = CachedEngine([graph_fingerprint(model), profile, options, plugins])
             if not rebuild and (plan := cached.read()) is not None:
                 return plan, True
         limits = {library.tensorrt().MemoryPoolType.WORKSPACE: self.workspace} if self.workspace is not None else None

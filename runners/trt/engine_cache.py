@@ -8,7 +8,7 @@ import logging
 import platform
 
 from onnxchain.errors import OnnxchainError
-from onnxchain.loaders.graph.weights.atomic_write import write_file
+from onnxchain.loaders.graph.weights import write_file
 from onnxchain.runners.cache_folder import cache_folder
 from onnxchain.runners.trt import cuda, library
 

@@ -9,8 +9,8 @@ from typing import Any
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
-from onnxchain.loaders.graph.io.reader import require_file
-from onnxchain.loaders.graph.weights.atomic_write import write_file
+from onnxchain.loaders.graph.io import require_file
+from onnxchain.loaders.graph.weights import write_file
 from onnxchain.runners.trt import cuda, library
 from onnxchain.runners.trt.config import CreateConfig
 

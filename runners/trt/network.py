@@ -13,14 +13,14 @@ from onnxchain.arguments import as_list
 from onnxchain.errors import BackendError, InputError, one_line
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.io.handoff import handoff
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.io import hand_off
 from onnxchain.runners.trt import cuda, library
 
 Network: TypeAlias = tuple[Any, Any, Any]
 """A builder, its network, and the parser, which owns the network's weights."""
 
-_MOST_ERRORS = 3
+_MAX_ERRORS = 3
 
 
 @dataclass(frozen=True)
@@ -103,14 +103,14 @@ def _parse(graph: Graph, options: NetworkFromOnnxBytes | NetworkFromOnnxPath) ->
     if options.plugin_instancenorm:
         parser.clear_flag(trt.OnnxParserFlag.NATIVE_INSTANCENORM)
     library.forget_errors()
-    with handoff(graph) as files:
+    with hand_off(graph) as files:
         # Only the folder of this path is used.
         if not parser.parse(files.model, str(files.folder / "model.onnx")):
             faults = list(dict.fromkeys(_describe(parser.get_error(i), graph) for i in range(parser.num_errors)))
             if not faults:
                 raise library.failure("cannot parse the model")
-            more = f"; and {len(faults) - _MOST_ERRORS} more" if len(faults) > _MOST_ERRORS else ""
-            raise BackendError(f"TensorRT cannot parse the model: {'; '.join(faults[:_MOST_ERRORS])}{more}")
+            more = f"; and {len(faults) - _MAX_ERRORS} more" if len(faults) > _MAX_ERRORS else ""
+            raise BackendError(f"TensorRT cannot parse the model: {'; '.join(faults[:_MAX_ERRORS])}{more}")
     return builder, network, parser
 
 

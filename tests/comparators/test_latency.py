@@ -34,7 +34,7 @@ class Timed(Backend):
 
 @pytest.fixture(autouse=True)
 def one_pass_a_turn(monkeypatch):
-    monkeypatch.setattr(latency, "_MOST_PASSES", 1)
+    monkeypatch.setattr(latency, "_MAX_PASSES", 1)
 
 
 def timed(reference, candidate):

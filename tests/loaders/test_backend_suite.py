@@ -13,14 +13,14 @@ import pytest
 
 from backend_cases import assert_expected, data_of, failures, node_cases, runnable_cases, with_constant_inputs
 from onnxchain import OnnxFromPath, SaveOnnx, StepError, convert_opset, convert_to_fp16, fold_constants
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.passes.checker import type_conflict
+from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.analysis import Analysis
+from onnxchain.loaders.graph.passes import type_conflict
 from support import assert_same_value, infer
 
 
 def test_every_model_is_saved_as_it_was_loaded(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxchain.loaders.graph.io.reader.LARGE", 1)  # so that every tensor stays on disk
+    monkeypatch.setattr("onnxchain.loaders.graph.io.reader.LARGE_TENSOR_BYTES", 1)  # so that every tensor stays on disk
     stored = Path(onnx.backend.test.loader.DATA_DIR).rglob("*.onnx") if node_cases() else []
     source, target = tmp_path / "in.onnx", tmp_path / "out.onnx"
     for data in [*(case.model.SerializeToString() for case in node_cases()), *map(Path.read_bytes, stored)]:

@@ -35,7 +35,7 @@ def test_another_project_pays_for_no_import(project):
         """
         import sys
         def test_light():
-            assert len([name for name in sys.modules if name.startswith("onnxchain")]) == 4
+            assert len([name for name in sys.modules if name.startswith("onnxchain")]) == 5
             assert not {"numpy", "onnx", "yaml", "click"} & set(sys.modules)
         """,
         "test_other.py",

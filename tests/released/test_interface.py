@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 import onnxchain
-from onnxchain.loaders.graph.passes.simplify.simplifier import RULES
+from onnxchain.loaders.graph.passes import RULES
 from onnxchain.pipeline.cli import cli
 
 RECORD = Path(__file__).with_name("interface.json")

@@ -13,14 +13,14 @@ from onnxchain.loaders.graph import dtypes, ort, protos
 from onnxchain.loaders.graph.analysis.numpy_kernels import KERNELS
 from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir.core import Tensor
+from onnxchain.loaders.graph.ir import Tensor
 
 
 class NotComputedError(Exception):
     """A node with constant inputs could not be computed. The message says why."""
 
 
-def compute(ctx: NodeContext, schema: OpSchema) -> list[Array]:
+def evaluate_node(ctx: NodeContext, schema: OpSchema) -> list[Array]:
     """The node's outputs, less those left out, as its opset defines them."""
     if kernel := KERNELS.get(ctx.node.op):
         try:
@@ -33,10 +33,10 @@ def compute(ctx: NodeContext, schema: OpSchema) -> list[Array]:
     try:
         return _by_backend(ctx, schema)
     except Exception as error:
-        raise NotComputedError(ort.explain(error)) from error
+        raise NotComputedError(ort.error_text(error)) from error
 
 
-class UnroundedHalves:
+class Fp16Evaluator:
     """Computes a chain of float16 nodes in float32 and rounds each result by itself, as backends do on a CPU."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class UnroundedHalves:
             if inputs[position].dtype == TensorProto.FLOAT16:
                 inputs[position] = TensorInfo.of(self._values.get(tensor, ctx.value(position)).astype(np.float32))
         ctx = replace(ctx, inputs=inputs)
-        results = [ctx.value(0)] if ctx.node.op == "Cast" else compute(ctx, schema)
+        results = [ctx.value(0)] if ctx.node.op == "Cast" else evaluate_node(ctx, schema)
         self._values.update(zip(filter(None, ctx.node.outputs), results, strict=True))
         with np.errstate(over="ignore"):
             return [result.astype(np.float16) for result in results]
@@ -61,7 +61,7 @@ def _holds_text(ctx: NodeContext) -> bool:
     return ctx.value(0).dtype == object
 
 
-def anonymous(ctx: NodeContext) -> NodeProto:
+def with_positional_names(ctx: NodeContext) -> NodeProto:
     """The node with its tensors named by position: `i0`, `i1`, `o0`."""
     proto = protos.clone(ctx.node.proto)
     proto.ClearField("name")
@@ -73,7 +73,7 @@ def anonymous(ctx: NodeContext) -> NodeProto:
     return proto
 
 
-def lone_node_model(node: NodeProto, opsets: dict[str, int]) -> ModelProto:
+def single_node_model(node: NodeProto, opsets: dict[str, int]) -> ModelProto:
     """A model of one node, which has yet to be given its inputs."""
     graph = helper.make_graph([node], "node", [], [ValueInfoProto(name=name) for name in node.output if name])
     return ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid(*item) for item in opsets.items()])
@@ -82,7 +82,7 @@ def lone_node_model(node: NodeProto, opsets: dict[str, int]) -> ModelProto:
 def _by_backend(ctx: NodeContext, schema: OpSchema) -> list[Array]:
     # The oldest opset with this same definition, since a model may be newer than the backend.
     version = max(schema.since_version, min(ctx.opset, 7)) if not schema.domain else schema.since_version
-    model = lone_node_model(anonymous(ctx), {"": 17, schema.domain: version})
+    model = single_node_model(with_positional_names(ctx), {"": 17, schema.domain: version})
     feed = {}
     for position, name in enumerate(model.graph.node[0].input):
         if not name:

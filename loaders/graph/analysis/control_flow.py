@@ -8,7 +8,7 @@ from onnx import TensorProto, helper
 
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols
 from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, TensorInfo, normal_axis
-from onnxchain.loaders.graph.ir.core import Scope
+from onnxchain.loaders.graph.ir import Scope
 
 Walk = Callable[[Scope, Sequence[TensorInfo]], list[TensorInfo]]
 """Analyses a subgraph, given what is known of its inputs, and returns what is known of its outputs."""

@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis
 from onnxchain.loaders.graph.analysis.tensor_info import TensorInfo
-from onnxchain.loaders.graph.analysis.value_info import DESCRIPTIVE
-from onnxchain.loaders.graph.ir.core import Index, Node, Tensor
-from onnxchain.loaders.graph.ir.topological_sort import topological_sort
+from onnxchain.loaders.graph.analysis.value_info import TRUST_DECLARATIONS
+from onnxchain.loaders.graph.ir import Index, Node, Tensor, sort_topologically
 
 
 class IncrementalAnalysis:
@@ -22,7 +21,7 @@ class IncrementalAnalysis:
     def __getitem__(self, tensor: Tensor) -> TensorInfo:
         if self._opsets != protos.opsets(self._index.model):
             self._restart()
-        for node in topological_sort(self._stale_producers([tensor]), self._stale_inputs):
+        for node in sort_topologically(self._stale_producers([tensor]), self._stale_inputs):
             self._analysis.visit(node)
             self._stale.remove(node)
         return self._analysis[tensor]
@@ -47,7 +46,7 @@ class IncrementalAnalysis:
 
     def _restart(self) -> None:
         self._opsets = protos.opsets(self._index.model)
-        self._analysis = Analysis(self._index, DESCRIPTIVE)
+        self._analysis = Analysis(self._index, TRUST_DECLARATIONS)
         self._stale: set[Node] = set()
         """Nodes of the main graph to analyse again. All that depend on a stale node are stale too."""
 

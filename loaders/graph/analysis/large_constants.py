@@ -9,8 +9,8 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
-from onnxchain.loaders.graph.weights.store import WeightStore
+from onnxchain.loaders.graph.ir import Node, Tensor, stored_value
+from onnxchain.loaders.graph.weights import WeightStore
 
 
 class LargeConstants:

@@ -152,7 +152,7 @@ def _is_native(dtype: np.dtype[Any]) -> bool:
     return dtype.isbuiltin != 2 and dtype.kind in "biuf"
 
 
-MOVERS: dict[str, Kernel] = {
+DATA_MOVEMENT_KERNELS: dict[str, Kernel] = {
     "Concat": _concat,
     "Expand": _expand,
     "Flatten": _flatten,
@@ -168,7 +168,7 @@ MOVERS: dict[str, Kernel] = {
 }
 """Kernels that only pick and arrange elements, and so work on symbols too."""
 
-KERNELS: dict[str, Kernel] = MOVERS | {
+KERNELS: dict[str, Kernel] = DATA_MOVEMENT_KERNELS | {
     "Abs": _elementwise(np.abs, "iuf"),
     "Add": _elementwise(np.add, "iuf"),
     "And": _elementwise(np.logical_and, "b"),
@@ -195,5 +195,5 @@ KERNELS: dict[str, Kernel] = MOVERS | {
     "Sub": _elementwise(np.subtract, "iuf"),
 }
 
-GROWING = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
+EXPANDING_OPS = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
 """Kernels whose result can be huge though their inputs are tiny."""

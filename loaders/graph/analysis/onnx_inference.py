@@ -9,12 +9,12 @@ from onnx.checker import ValidationError
 from onnx.defs import OpSchema
 
 from onnxchain.loaders.graph import ort, protos
-from onnxchain.loaders.graph.analysis.constant_evaluation import anonymous, lone_node_model
+from onnxchain.loaders.graph.analysis.constant_evaluation import single_node_model, with_positional_names
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim
 from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, TensorInfo
-from onnxchain.loaders.graph.ir.core import Index
+from onnxchain.loaders.graph.ir import Index
 
-_MOST_ELEMENTS = 1024
+_MAX_ELEMENTS = 1024
 _RUNTIME_DOMAINS = ("", "com.microsoft", "ai.onnx.ml")
 Types = dict[str, TypeProto]
 
@@ -39,9 +39,9 @@ class OnnxInference:
             return [UNKNOWN] * len(ctx.node.outputs)
         # Sizes are renamed in the order in which they appear, so that like layers ask the same question.
         names: dict[Dim, str] = {}
-        model = lone_node_model(anonymous(ctx), self._opsets)
+        model = single_node_model(with_positional_names(ctx), self._opsets)
         for name, fact in zip(model.graph.node[0].input, ctx.inputs, strict=True):
-            if fact.constant and fact.value is not None and fact.value.size <= _MOST_ELEMENTS and fact.value.ndim <= 1:
+            if fact.constant and fact.value is not None and fact.value.size <= _MAX_ELEMENTS and fact.value.ndim <= 1:
                 model.graph.initializer.append(numpy_helper.from_array(fact.value, name))
             if name:
                 kind = fact.to_type(lambda dim: names.setdefault(dim, f"size#{len(names)}"))

@@ -12,10 +12,10 @@ from onnx.defs import OpSchema
 
 from onnxchain.errors import StepError
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.constant_evaluation import NotComputedError, UnroundedHalves, compute
+from onnxchain.loaders.graph.analysis.constant_evaluation import Fp16Evaluator, NotComputedError, evaluate_node
 from onnxchain.loaders.graph.analysis.control_flow import infer_control_flow
 from onnxchain.loaders.graph.analysis.large_constants import LargeConstants
-from onnxchain.loaders.graph.analysis.numpy_kernels import GROWING, KERNELS
+from onnxchain.loaders.graph.analysis.numpy_kernels import EXPANDING_OPS, KERNELS
 from onnxchain.loaders.graph.analysis.onnx_inference import OnnxInference, Types
 from onnxchain.loaders.graph.analysis.shape_rules import RULES
 from onnxchain.loaders.graph.analysis.spatial_rules import CORRECTIONS
@@ -23,15 +23,23 @@ from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, contrad
 from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.analysis.value_rules import with_value
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir.builder import build_index
-from onnxchain.loaders.graph.ir.core import Index, Node, Scope, Tensor, literal, stored_value
-from onnxchain.loaders.graph.ir.functions import inline_calls
-from onnxchain.loaders.graph.ir.schemas import QUANTIZING_OPS, RANDOM_OPS
+from onnxchain.loaders.graph.ir import (
+    QUANTIZING_OPS,
+    RANDOM_OPS,
+    Index,
+    Node,
+    Scope,
+    Tensor,
+    build_index,
+    constant_node_value,
+    inline_calls,
+    stored_value,
+)
 
-SMALL = 1024
+SMALL_CONSTANT_BYTES = 1024
 """Up to this many bytes, a constant is kept in memory and costs a file nothing to speak of."""
 
-_MOST_UNROUNDED = 1 << 16
+_MAX_UNROUNDED = 1 << 16
 _RULE_GAVE_UP = (NotKnownError, ArithmeticError, IndexError, ValueError)
 _PLACEHOLDER_NAME = re.compile(r"\W*|none|unk|unknown|-?\d+", re.IGNORECASE)
 
@@ -67,7 +75,7 @@ class Analysis:
         self._opsets = protos.opsets(index.model)
         self._facts: dict[Tensor, TensorInfo] = {}
         self._onnx_inference = OnnxInference(index, self.assumptions.ask_runtime, self._analyse_call)
-        self._unrounded = UnroundedHalves()
+        self._unrounded = Fp16Evaluator()
         self._large = LargeConstants(index.weights, self._compute)
         main = index.main
         inputs = [TensorInfo.from_type(port.info.type, self._input_size) for port in main.input_ports]
@@ -153,7 +161,7 @@ class Analysis:
         fact = TensorInfo(stored.data_type, tuple(stored.dims))
         if self.index.weights.is_absent(stored):
             return fact
-        value = self.index.weights.read(stored) if (fact.nbytes or 0) <= SMALL else None
+        value = self.index.weights.read(stored) if (fact.nbytes or 0) <= SMALL_CONSTANT_BYTES else None
         return TensorInfo(fact.dtype, fact.shape, value, constant=True)
 
     def _with_declared(self, tensor: Tensor, fact: TensorInfo) -> TensorInfo:
@@ -176,7 +184,7 @@ class Analysis:
         return any(contradicts(stated, found, self.free_sizes) for stated, found in sizes if not isinstance(found, int))
 
     def _outputs(self, node: Node) -> list[TensorInfo]:
-        if node.op == "Constant" and (stored := literal(node)) is not None:
+        if node.op == "Constant" and (stored := constant_node_value(node)) is not None:
             return [self._stored_fact(stored)]
         call = self.call(node)
         if node.subgraphs:
@@ -232,7 +240,7 @@ class Analysis:
 
     def _constant_outputs(self, call: NodeContext, schema: OpSchema) -> list[TensorInfo]:
         node, facts = call.node, []
-        is_cheap = node.op in KERNELS and node.op not in GROWING and all(f.value is not None for f in call.inputs)
+        is_cheap = node.op in KERNELS and node.op not in EXPANDING_OPS and all(f.value is not None for f in call.inputs)
         if not is_cheap:
             facts = self._types(call, schema)
             made = [fact for fact, tensor in zip(facts, node.outputs, strict=True) if tensor]
@@ -240,7 +248,9 @@ class Analysis:
                 return facts
             if max(self._most_bytes(call, fact) for fact in made + call.inputs) > self.assumptions.largest:
                 return facts
-            if all(fact.nbytes is not None for fact in made) and any((fact.nbytes or 0) > SMALL for fact in made):
+            if all(fact.nbytes is not None for fact in made) and any(
+                (fact.nbytes or 0) > SMALL_CONSTANT_BYTES for fact in made
+            ):
                 for tensor in filter(None, node.outputs):
                     self._large.postpone(tensor)
                 return [replace(fact, constant=True) for fact in facts]
@@ -259,7 +269,7 @@ class Analysis:
         return fact.nbytes or 0
 
     def _computed_fact(self, tensor: Tensor, value: Array) -> TensorInfo:
-        if value.nbytes <= SMALL:
+        if value.nbytes <= SMALL_CONSTANT_BYTES:
             return TensorInfo.of(value.copy())  # a view would keep a whole weight alive
         self._large.keep(tensor, value)
         return replace(TensorInfo.of(value), value=None)
@@ -274,12 +284,10 @@ class Analysis:
             if any(fact.dtype == TensorProto.FLOAT16 for fact in inputs) and node.op not in ("BitCast", "CastLike"):
                 types = zip(node.outputs, self._types(call, schema), strict=True)
                 if all(
-                    fact.dtype == TensorProto.FLOAT16 and (fact.nbytes or 0) <= _MOST_UNROUNDED
-                    for t, fact in types
-                    if t
+                    fact.dtype == TensorProto.FLOAT16 and (fact.nbytes or 0) <= _MAX_UNROUNDED for t, fact in types if t
                 ):
                     return self._unrounded.compute(replace(call, inputs=inputs), schema)
-            return compute(replace(call, inputs=inputs), schema)
+            return evaluate_node(replace(call, inputs=inputs), schema)
         except NotComputedError as error:
             self.failures[node] = str(error)
             raise

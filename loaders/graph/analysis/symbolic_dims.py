@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterable
 from typing import TypeAlias
 
 Monomial: TypeAlias = tuple[str, ...]
-_MOST_TERMS = 32
+_MAX_TERMS = 32
 
 
 class TooComplexError(ArithmeticError):
@@ -113,7 +113,7 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
     for symbols, factor in terms:
         total[symbols] = total.get(symbols, 0) + factor
     total = {symbols: factor for symbols, factor in total.items() if factor}
-    if len(total) > _MOST_TERMS or any(len(symbols) > _MOST_TERMS for symbols in total):
+    if len(total) > _MAX_TERMS or any(len(symbols) > _MAX_TERMS for symbols in total):
         raise TooComplexError
     return Expression(total) if any(total) else total.get((), 0)
 

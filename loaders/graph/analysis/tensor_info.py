@@ -11,7 +11,7 @@ from onnx import TypeProto
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, Symbols
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.protos import without_shapes
 
 

@@ -11,10 +11,9 @@ from onnxchain.loaders.graph.analysis.shape_comparison import are_shapes_compati
 from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, contradicts, symbols_in
 from onnxchain.loaders.graph.analysis.tensor_info import TensorInfo
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Index, Port, Tensor
+from onnxchain.loaders.graph.ir import Index, Port, Tensor, edits
 
-DESCRIPTIVE = Assumptions(names_are_sizes=True, declared_shapes=True)
+TRUST_DECLARATIONS = Assumptions(names_are_sizes=True, declared_shapes=True)
 """For describing a model, where nothing is built into it."""
 
 
@@ -33,7 +32,7 @@ def output_ports(index: Index, tensors: Sequence[Tensor]) -> list[Port]:
     """Ports for tensors of the main graph. Those that are outputs already keep their declarations."""
     ports = {port.tensor: port for port in index.main.output_ports}
     if new := [tensor for tensor in tensors if tensor not in ports]:
-        analysis = Analysis(index, DESCRIPTIVE)
+        analysis = Analysis(index, TRUST_DECLARATIONS)
         ports |= {tensor: Port(tensor, make_value_info(tensor, analysis[tensor])) for tensor in new}
     return [ports[tensor] for tensor in tensors]
 

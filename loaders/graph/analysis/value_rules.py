@@ -11,12 +11,12 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.numpy_kernels import MOVERS
+from onnxchain.loaders.graph.analysis.numpy_kernels import DATA_MOVEMENT_KERNELS
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, divide_exactly, product
 from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.dtypes import Array
 
-MOST_ELEMENTS = 64
+MAX_ELEMENTS = 64
 # A size is taken to fit 32 bits, as every exporter that casts one takes it to.
 _SIZE_TYPES = (TensorProto.INT64, TensorProto.INT32)
 
@@ -24,7 +24,7 @@ _SIZE_TYPES = (TensorProto.INT64, TensorProto.INT32)
 def with_value(ctx: NodeContext, output: TensorInfo) -> TensorInfo:
     """What is known of a node's only output, with its elements if they follow from sizes."""
     rule, shape = _RULES.get(ctx.node.op), output.static_shape
-    if rule is None or shape is None or math.prod(shape) > MOST_ELEMENTS or not output.dtype:
+    if rule is None or shape is None or math.prod(shape) > MAX_ELEMENTS or not output.dtype:
         return output
     try:
         value = np.asarray(rule(ctx), object)
@@ -122,7 +122,7 @@ def _remainder(symbols: Symbols, a: Dim, b: Dim) -> Dim:
     return a % b if isinstance(a, int) and isinstance(b, int) else symbols.derived(("%", a, b))
 
 
-_RULES: dict[str, Callable[[NodeContext], Any]] = MOVERS | {
+_RULES: dict[str, Callable[[NodeContext], Any]] = DATA_MOVEMENT_KERNELS | {
     "Add": _binary(lambda _, a, b: a + b),
     "Cast": _cast,
     "CastLike": _cast,

@@ -10,8 +10,7 @@ from onnx import ModelProto, helper
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.metadata import restore_annotations
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Port
+from onnxchain.loaders.graph.ir import Port, edits
 
 _SOURCE = "_onnxchain_source"
 

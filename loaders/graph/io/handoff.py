@@ -13,8 +13,7 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.weights.file_ranges import DataFile, Span, writing_to_tmpdir
-from onnxchain.loaders.graph.weights.store import LARGE, point_to
+from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES, DataFile, Span, set_external_data, writing_to_tmpdir
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,14 @@ class Handoff:
 
 
 @contextmanager
-def handoff(graph: Graph) -> Iterator[Handoff]:
+def hand_off(graph: Graph) -> Iterator[Handoff]:
     """The model for a backend to load within the block. Weights in no named file are put in a temporary one."""
     skeleton = graph.skeleton()
     graph.weights.require_present(skeleton)
     spans: dict[DataFile, list[tuple[TensorProto, Span]]] = {}
     for tensor, holder in protos.all_tensors(skeleton):
         weight = graph.weights.find(tensor)
-        if weight and weight.span.length >= LARGE and protos.may_be_external(tensor, holder):
+        if weight and weight.span.length >= LARGE_TENSOR_BYTES and protos.may_be_external(tensor, holder):
             spans.setdefault(weight.span.file, []).append((tensor, weight.span))
         else:
             graph.weights.fill(tensor)
@@ -49,14 +48,14 @@ def handoff(graph: Graph) -> Iterator[Handoff]:
                 path = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="onnxchain-")).name).resolve()
                 with open(path, "wb") as copy:
                     for tensor, span in held:
-                        copy.write(bytes(-copy.tell() % LARGE))
+                        copy.write(bytes(-copy.tell() % LARGE_TENSOR_BYTES))
                         as_pipeline_check.append((tensor, path, copy.tell(), span.length))
                         copy.writelines(span.chunks())
         folder = Path(
             os.path.commonpath({path.parent for _, path, _, _ in as_pipeline_check} or [tempfile.gettempdir()])
         )
         for tensor, path, offset, length in as_pipeline_check:
-            point_to(tensor, path.relative_to(folder).as_posix(), offset=offset, length=length)
+            set_external_data(tensor, path.relative_to(folder).as_posix(), offset=offset, length=length)
         yield Handoff(skeleton.SerializeToString(), folder)
     for file in spans:
         file.current_path()  # raises if the file changed while the backend read it

@@ -14,13 +14,16 @@ from onnxchain.errors import InputError, did_you_mean, one_line
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.graph import Graph, Origin
 from onnxchain.loaders.graph.io import wire_format
-from onnxchain.loaders.graph.weights.file_ranges import MOST_FILES_HELD, DataFile, SourceFile, Span
-from onnxchain.loaders.graph.weights.store import (
+from onnxchain.loaders.graph.weights import (
     DOUBLE_DATA,
     FLOAT_DATA,
-    LARGE,
+    LARGE_TENSOR_BYTES,
+    MAX_OPEN_FILES,
     RAW_DATA,
     TOKEN_PREFIX,
+    DataFile,
+    SourceFile,
+    Span,
     Weight,
     WeightStore,
     external_entries,
@@ -87,7 +90,7 @@ def _parse(buffer: wire_format.Buffer, file: DataFile, weights: WeightStore, lab
         return [_without_data(buffer, start, end, file, weights)]
 
     try:
-        pieces = wire_format.rewrite_tensors(buffer, lambda start, end: end - start >= LARGE, lift)
+        pieces = wire_format.rewrite_tensors(buffer, lambda start, end: end - start >= LARGE_TENSOR_BYTES, lift)
         model = ModelProto.FromString(b"".join(piece for piece in pieces if isinstance(piece, bytes)))
     except (wire_format.WireError, DecodeError) as error:
         raise _not_onnx(buffer[:256], label, one_line(error)) from error
@@ -99,7 +102,11 @@ def _parse(buffer: wire_format.Buffer, file: DataFile, weights: WeightStore, lab
 def _without_data(buffer: wire_format.Buffer, start: int, end: int, file: DataFile, weights: WeightStore) -> bytes:
     """A serialized tensor as a stub, or as it is if its data is not one run of bytes."""
     found = [f for f in wire_format.fields(buffer, start, end) if f.number in (RAW_DATA, FLOAT_DATA, DOUBLE_DATA)]
-    if len(found) == 1 and found[0].wire_type == wire_format.DELIMITED and found[0].end - found[0].body >= LARGE:
+    if (
+        len(found) == 1
+        and found[0].wire_type == wire_format.DELIMITED
+        and found[0].end - found[0].body >= LARGE_TENSOR_BYTES
+    ):
         data = found[0]
         span = Span(file, data.body, data.end - data.body)
         tensor = TensorProto.FromString(buffer[start : data.start] + buffer[data.end : end])
@@ -186,7 +193,7 @@ class _ExternalData:
                 "Put it beside the model, or name its folder as external_data_dir."
             )
         try:
-            return SourceFile(path, hold=len(self._files) < MOST_FILES_HELD)
+            return SourceFile(path, hold=len(self._files) < MAX_OPEN_FILES)
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
 

@@ -8,7 +8,7 @@ from onnx import ModelProto, TensorProto
 
 from onnxchain.loaders.graph.io import wire_format
 from onnxchain.loaders.graph.io.wire_format import Piece
-from onnxchain.loaders.graph.weights.store import TOKEN_PREFIX, WeightStore, detach
+from onnxchain.loaders.graph.weights import TOKEN_PREFIX, WeightStore, clear_stub
 
 PROTOBUF_LIMIT = 2**31 - 1
 """No parser takes a longer message."""
@@ -22,7 +22,7 @@ def serialize(skeleton: ModelProto, weights: WeightStore) -> list[Piece]:
         tensor = TensorProto.FromString(data[start:end])
         weight = weights.find(tensor)
         assert weight is not None, f"the stub {tensor.name!r} belongs to another graph"
-        detach(tensor, weight)
+        clear_stub(tensor, weight)
         rest = tensor.SerializeToString()
         cut = next((f.start for f in wire_format.fields(rest, 0, len(rest)) if f.number > weight.field), len(rest))
         return [rest[:cut] + wire_format.header(weight.field, weight.span.length), weight.span, rest[cut:]]
@@ -34,7 +34,7 @@ def serialized_size(pieces: Iterable[Piece]) -> int:
     return sum(map(len, pieces))
 
 
-def stream(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
+def iter_bytes(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
     """The bytes of the pieces. Use each part before asking for the next."""
     for piece in pieces:
         if isinstance(piece, bytes):

@@ -6,7 +6,7 @@ import mmap
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from onnxchain.loaders.graph.weights.file_ranges import Span
+from onnxchain.loaders.graph.weights import Span
 
 Buffer = bytes | mmap.mmap
 Piece = bytes | Span

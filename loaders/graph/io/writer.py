@@ -19,9 +19,15 @@ from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.reader import data_locations
 from onnxchain.loaders.graph.io.serialization import PROTOBUF_LIMIT, serialize, serialized_size
 from onnxchain.loaders.graph.io.wire_format import Piece
-from onnxchain.loaders.graph.weights.atomic_write import PREFIX, Staging, staging
-from onnxchain.loaders.graph.weights.file_ranges import SourceFile, Span
-from onnxchain.loaders.graph.weights.store import external_entries, point_to
+from onnxchain.loaders.graph.weights import (
+    TEMPORARY_PREFIX,
+    SourceFile,
+    Span,
+    Staging,
+    external_entries,
+    set_external_data,
+    staging,
+)
 
 _log = logging.getLogger(__name__)
 _PAGE = 4096  # a backend can map a tensor that starts on a page
@@ -31,7 +37,7 @@ _SIZED_BY_FLOATS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     """Where the weights go."""
 
     data_name: str | None = None
@@ -40,7 +46,7 @@ class Layout:
     one_file: bool = True
 
 
-def write_model(graph: Graph, path: Path, layout: Layout) -> None:
+def write_model(graph: Graph, path: Path, layout: WeightLayout) -> None:
     skeleton = graph.skeleton()
     _warn_of_absent_data(graph, skeleton, path)
     # Waiting for the disk can take longer than the save. It is worth that where the only copy is at stake.
@@ -73,10 +79,10 @@ class _DataFile:
     def point_tensors_to(self, location: str) -> None:
         for tensor, offset, size in self._ranges:
             tensor.ClearField("raw_data")
-            point_to(tensor, location, offset=offset, length=size)
+            set_external_data(tensor, location, offset=offset, length=size)
 
 
-def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Layout, stage: Staging) -> None:
+def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: WeightLayout, stage: Staging) -> None:
     files: list[_DataFile] = []
     sizes = {name for node in protos.all_nodes(skeleton) if node.op_type in _SIZED_BY_FLOATS for name in node.input}
     for tensor, holder in protos.all_tensors(skeleton):
@@ -111,7 +117,7 @@ def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Lay
     stage.publish(model, path)
 
 
-def _choose_names(graph: Graph, skeleton: ModelProto, path: Path, layout: Layout, count: int) -> list[str]:
+def _choose_names(graph: Graph, skeleton: ModelProto, path: Path, layout: WeightLayout, count: int) -> list[str]:
     """Names for the data files that take no other model's data away."""
     asked = layout.data_name and _inside_folder(layout.data_name, path)
     users: dict[Path, str] | None = None
@@ -162,7 +168,7 @@ def _models_beside(path: Path) -> Iterator[Path]:
     """The other files of the folder that start as a model does, whatever they are called."""
     for other in path.parent.iterdir():
         is_alias = other.is_symlink() and other.resolve() == path.parent.resolve() / path.name
-        if other.name != path.name and not other.name.startswith(PREFIX) and not is_alias and other.is_file():
+        if other.name != path.name and not other.name.startswith(TEMPORARY_PREFIX) and not is_alias and other.is_file():
             with suppress(OSError), other.open("rb") as file:
                 if _MODEL_START.match(file.read(3)):
                     yield other

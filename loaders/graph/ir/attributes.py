@@ -12,7 +12,7 @@ from onnx.defs import OpSchema
 from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.weights.store import WeightStore, text_of
+from onnxchain.loaders.graph.weights import WeightStore, decode_if_text
 
 _NUMBER_TYPES: dict[int, type] = {
     AttributeProto.FLOAT: np.float64,
@@ -101,7 +101,7 @@ def decode(attribute: AttributeProto, weights: WeightStore) -> Any:
     def plain(item: Any) -> Any:
         if isinstance(item, TensorProto):
             return weights.read(item)
-        return text_of(item) if isinstance(item, bytes) else item
+        return decode_if_text(item) if isinstance(item, bytes) else item
 
     value = helper.get_attribute_value(attribute)
     return [plain(item) for item in value] if isinstance(value, list) else plain(value)

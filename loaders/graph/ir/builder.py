@@ -6,7 +6,7 @@ from onnx import ModelProto, NodeProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.ir.core import Index, Node, Port, Scope, Tensor
-from onnxchain.loaders.graph.weights.store import WeightStore
+from onnxchain.loaders.graph.weights import WeightStore
 
 
 def build_index(model: ModelProto, weights: WeightStore) -> Index:

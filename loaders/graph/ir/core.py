@@ -27,8 +27,8 @@ from onnxchain.errors import InputError
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.ir.attributes import Attributes, constant_value
 from onnxchain.loaders.graph.ir.schemas import find_schema
-from onnxchain.loaders.graph.ir.topological_sort import topological_sort
-from onnxchain.loaders.graph.weights.store import WeightStore
+from onnxchain.loaders.graph.ir.topological_sort import sort_topologically
+from onnxchain.loaders.graph.weights import WeightStore
 
 
 class Tensor:
@@ -278,7 +278,7 @@ class Scope:
         def producers(node: Node) -> Iterator[Node]:
             return (t.producer for t in node.dependencies() if t.producer is not None and t.scope is self)
 
-        return topological_sort(self.nodes if wanted is None else wanted, producers)
+        return sort_topologically(self.nodes if wanted is None else wanted, producers)
 
     def running_order(self) -> Iterator[Node]:
         """All nodes in topological order, with those of each subgraph just before the node that holds it."""
@@ -374,7 +374,7 @@ class Index:
         return tensor
 
 
-def literal(node: Node) -> TensorProto | None:
+def constant_node_value(node: Node) -> TensorProto | None:
     """The tensor that a Constant node holds. None for any other node, and for a sparse constant."""
     is_constant = node.op == "Constant" and len(node.proto.attribute) == 1
     return constant_value(node.proto.attribute[0]) if is_constant else None
@@ -383,7 +383,7 @@ def literal(node: Node) -> TensorProto | None:
 def stored_value(tensor: Tensor) -> TensorProto | None:
     """The message that holds a tensor's fixed value, as an initializer or in a Constant node."""
     if tensor.producer is not None:
-        return literal(tensor.producer)
+        return constant_node_value(tensor.producer)
     return None if tensor.is_fed else tensor.initializer
 
 

@@ -38,4 +38,4 @@ def remove_unused_initializers(candidates: Iterable[Tensor]) -> None:
                 annotations = tensor.scope.proto.quantization_annotation
                 parameters[tensor.scope] = {e.value for a in annotations for e in a.quant_parameter_tensor_names}
             if tensor.name not in parameters[tensor.scope]:
-                edits.unstore(tensor)
+                edits.remove_initializer(tensor)

@@ -119,7 +119,7 @@ def can_take_over(output: Tensor, source: Tensor) -> bool:
     return source.producer is not None and source.scope is output.scope and not source.is_output
 
 
-def store(tensor: Tensor, value: TensorProto) -> None:
+def set_initializer(tensor: Tensor, value: TensorProto) -> None:
     """Define a tensor as an initializer, or give an initializer another value. The graph keeps `value`."""
     index = tensor.scope.index
     index.edited = True
@@ -136,7 +136,7 @@ def store(tensor: Tensor, value: TensorProto) -> None:
 def set_constant(tensor: Tensor, value: TensorProto) -> None:
     """Give another value to a constant, be it an initializer or the output of a Constant node."""
     if tensor.producer is None:
-        store(tensor, value)
+        set_initializer(tensor, value)
     else:
         tensor.producer.proto.ClearField("attribute")
         tensor.producer.attrs["value"] = value
@@ -144,11 +144,11 @@ def set_constant(tensor: Tensor, value: TensorProto) -> None:
 
 def add_constant(scope: Scope, stem: str, value: TensorProto) -> Tensor:
     tensor = new_tensor(scope, stem)
-    store(tensor, value)
+    set_initializer(tensor, value)
     return tensor
 
 
-def unstore(tensor: Tensor) -> None:
+def remove_initializer(tensor: Tensor) -> None:
     """Drop an initializer, and its listing as an input if that was a formality."""
     scope = tensor.scope
     scope.index.edited = True

@@ -10,7 +10,7 @@ from onnxchain.errors import InputError
 _Node = TypeVar("_Node")
 
 
-def topological_sort(nodes: Iterable[_Node], producers: Callable[[_Node], Iterator[_Node]]) -> list[_Node]:
+def sort_topologically(nodes: Iterable[_Node], producers: Callable[[_Node], Iterator[_Node]]) -> list[_Node]:
     """The given nodes and all that they depend on, each after its producers.
 
     Nodes that are already in order keep their places. A cycle raises `InputError`.

@@ -6,13 +6,13 @@ from onnx import ModelProto, NodeProto, checker, shape_inference
 
 from onnxchain.errors import one_line
 from onnxchain.loaders.graph import protos
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis import Analysis
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.schemas import find_schema
-from onnxchain.loaders.graph.weights.store import LARGE, TOKEN_PREFIX, point_to
+from onnxchain.loaders.graph.ir import find_schema
+from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES, TOKEN_PREFIX, set_external_data
 
 
-def checker_complaint(graph: Graph) -> str | None:
+def checker_error(graph: Graph) -> str | None:
     """The first breach of the standard in the model's structure."""
     try:
         checker.check_model(_checkable(graph))
@@ -43,9 +43,9 @@ def _checkable(graph: Graph) -> ModelProto:
     model = graph.skeleton()
     for tensor, holder in protos.all_tensors(model):
         if graph.weights.is_absent(tensor):
-            point_to(tensor, TOKEN_PREFIX)
+            set_external_data(tensor, TOKEN_PREFIX)
         elif (weight := graph.weights.find(tensor)) and (
-            weight.span.length < LARGE or not protos.may_be_external(tensor, holder)
+            weight.span.length < LARGE_TENSOR_BYTES or not protos.may_be_external(tensor, holder)
         ):
             graph.weights.fill(tensor)
     return model

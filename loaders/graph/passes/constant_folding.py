@@ -6,20 +6,16 @@ import math
 from dataclasses import replace
 from typing import Literal
 
-from onnxchain.loaders.graph.analysis.constant_evaluation import NotComputedError
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
-from onnxchain.loaders.graph.analysis.value_info import reconcile_declarations
-from onnxchain.loaders.graph.graph import Graph, measure
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node
-from onnxchain.loaders.graph.ir.dead_nodes import is_dead
+from onnxchain.loaders.graph.analysis import Analysis, Assumptions, NotComputedError, reconcile_declarations
+from onnxchain.loaders.graph.graph import Graph, graph_size
+from onnxchain.loaders.graph.ir import Node, edits, is_dead
 from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
-from onnxchain.loaders.graph.passes.if_inlining import inline_decided
+from onnxchain.loaders.graph.passes.if_inlining import inline_constant_ifs
 from onnxchain.loaders.graph.passes.invalid_branches import warn_of_invalid_branch
 from onnxchain.loaders.graph.passes.size_budget import SizeBudget
 
 SizeLimit = int | Literal["auto"] | None
-_LEAST_WORKING_ROOM = 64 << 20
+_MIN_WORKING_ROOM = 64 << 20
 
 
 class ConstantFolder:
@@ -30,9 +26,9 @@ class ConstantFolder:
     ) -> None:
         self._graph = graph
         self._limit = limit
-        model_bytes = measure(graph).bytes
+        model_bytes = graph_size(graph).bytes
         self.budget = SizeBudget(model_bytes, small_file_allowance)
-        largest = math.inf if limit is None else max(_LEAST_WORKING_ROOM, model_bytes, 0 if limit == "auto" else limit)
+        largest = math.inf if limit is None else max(_MIN_WORKING_ROOM, model_bytes, 0 if limit == "auto" else limit)
         self._assumptions = replace(assumptions, largest=largest)
         self.failures: dict[Node, str] = {}
         """Nodes that stay because they could not be computed, and why."""
@@ -47,7 +43,7 @@ class ConstantFolder:
         while True:
             analysis = Analysis(self._graph.index, self._assumptions)
             most_passes -= 1
-            inlined = inline_decided(analysis)
+            inlined = inline_constant_ifs(analysis)
             if inlined:
                 eliminate_dead_code(main)
             if not inlined or most_passes <= 0:
@@ -87,7 +83,7 @@ class ConstantFolder:
             return False
         edits.remove_node(node)
         for tensor, value in values.items():
-            edits.store(tensor, value)
+            edits.set_initializer(tensor, value)
         return True
 
 
@@ -113,7 +109,7 @@ def is_foldable(graph: Graph) -> bool:
     return not graph.header.training_info
 
 
-def note_leftovers(graph: Graph, folder: ConstantFolder) -> None:
+def note_unfolded_nodes(graph: Graph, folder: ConstantFolder) -> None:
     for node, reason in folder.failures.items():
         graph.notes.append(f"left {node}, which cannot be computed: {reason}")
     if large := [node for node in folder.too_large if node in node.scope.nodes]:

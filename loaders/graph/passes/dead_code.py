@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from onnxchain.loaders.graph.ir.core import Scope
-from onnxchain.loaders.graph.ir.dead_nodes import remove_dead_nodes, remove_unused_initializers
+from onnxchain.loaders.graph.ir import Scope, remove_dead_nodes, remove_unused_initializers
 
 
 def eliminate_dead_code(scope: Scope) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from onnxchain.errors import InputError, listed
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Port, Tensor
+from onnxchain.loaders.graph.ir import Port, Tensor, edits
 from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 
 
@@ -36,7 +35,7 @@ def _cut_off(tensor: Tensor) -> None:
         # The node's other outputs may still be needed.
         edits.set_output(node, node.outputs.index(tensor), edits.new_tensor(tensor.scope, f"{tensor.name}_unused"))
     elif tensor.is_stored and not tensor.is_fed:
-        edits.unstore(tensor)
+        edits.remove_initializer(tensor)
     edits.set_value_info(tensor, None)
 
 

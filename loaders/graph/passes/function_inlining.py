@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.functions import inline_calls
+from onnxchain.loaders.graph.ir import inline_calls
 
 
 def inline_functions(graph: Graph) -> None:

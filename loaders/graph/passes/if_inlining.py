@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from onnxchain.loaders.graph.analysis.control_flow import taken_branch
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Index, Node, Scope, Tensor
+from onnxchain.loaders.graph.analysis import Analysis, taken_branch
+from onnxchain.loaders.graph.ir import Index, Node, Scope, Tensor, edits
 
 
-def decided_ifs(analysis: Analysis) -> dict[Node, str]:
+def find_constant_ifs(analysis: Analysis) -> dict[Node, str]:
     """The Ifs that can be inlined, each with the branch that it takes."""
     ifs = [node for node in analysis.index.nodes() if node.op == "If" and node.inputs and len(node.subgraphs) == 2]
     # An output may need an Identity to keep its name, which took no sequence or optional before opset 16.
@@ -19,9 +17,9 @@ def decided_ifs(analysis: Analysis) -> dict[Node, str]:
     return {node: branch for node in ifs if (branch := taken_branch(analysis[node.inputs[0]]))}
 
 
-def inline_decided(analysis: Analysis) -> int:
+def inline_constant_ifs(analysis: Analysis) -> int:
     """Inline each If whose condition is known. Returns their number."""
-    if decided := decided_ifs(analysis):
+    if decided := find_constant_ifs(analysis):
         inliner = _BranchInliner(analysis.index)
         for node, branch in reversed(decided.items()):  # inner ones first, to be moved along with those around them
             inliner.inline(node, node.subgraph(branch))

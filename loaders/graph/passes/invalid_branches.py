@@ -8,12 +8,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError
+from onnxchain.loaders.graph.analysis import Analysis, NotKnownError
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Index, Node
+from onnxchain.loaders.graph.ir import Index, Node
 from onnxchain.loaders.graph.passes.checker import type_conflict
-from onnxchain.loaders.graph.passes.if_inlining import decided_ifs, inline_decided
+from onnxchain.loaders.graph.passes.if_inlining import find_constant_ifs, inline_constant_ifs
 
 
 def inline_invalid_branches(graph: Graph) -> bool:
@@ -23,10 +22,10 @@ def inline_invalid_branches(graph: Graph) -> bool:
     analysis = Analysis(graph.index)
     # ONNX's own check misses a Squeeze whose axes come from outside the branch.
     reason = _invalid_squeeze(analysis)
-    if not (decided_ifs(analysis) and (reason or "op_type:If" in (type_conflict(graph) or ""))):
+    if not (find_constant_ifs(analysis) and (reason or "op_type:If" in (type_conflict(graph) or ""))):
         _warn(graph, reason)
         return False
-    count = inline_decided(analysis)
+    count = inline_constant_ifs(analysis)
     graph.notes.append(f"inlined {count} If node{'s' * (count > 1)}, since a branch cannot run with these sizes")
     warn_of_invalid_branch(graph)
     return True

@@ -10,7 +10,7 @@ from onnx import defs
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.ir import Node
 
 
 def select_nodes(graph: Graph, op_types: Iterable[str] | None, patterns: Iterable[str] | None) -> set[Node]:

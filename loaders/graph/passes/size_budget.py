@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.shape_inference import SMALL, Analysis
-from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
+from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES, Analysis
+from onnxchain.loaders.graph.ir import Node, Tensor, stored_value
 
 _NODE_BYTES = 128
 _SMALL_TOTAL = 8 << 10
@@ -40,7 +40,7 @@ class SizeBudget:
         for node in reversed(nodes):
             added = sum(_size(analysis, t) for t in node.outputs if t.is_output or not members.issuperset(t.readers))
             stored = sum(_size(analysis, t) for t in node.inputs if stored_value(t) is not None)
-            if node.inputs and max(_NODE_BYTES, stored) < added <= SMALL:
+            if node.inputs and max(_NODE_BYTES, stored) < added <= SMALL_CONSTANT_BYTES:
                 self._small_total += added - _NODE_BYTES
                 if self._small_total > max(self._share, _SMALL_TOTAL):
                     members.remove(node)  # what it reads is then needed
@@ -100,7 +100,9 @@ def _groups(analysis: Analysis, nodes: list[Node]) -> Iterator[list[Node]]:
 
 
 def _large(analysis: Analysis, tensors: list[Tensor]) -> list[Tensor]:
-    return [tensor for tensor in tensors if analysis[tensor].constant and _size(analysis, tensor) > SMALL]
+    return [
+        tensor for tensor in tensors if analysis[tensor].constant and _size(analysis, tensor) > SMALL_CONSTANT_BYTES
+    ]
 
 
 def _size(analysis: Analysis, tensor: Tensor) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxchain.errors import InputError, did_you_mean
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
 from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Template, require_constant
 
@@ -15,7 +15,7 @@ View = Callable[[Node | Tensor], Any]
 """What the user gets for a node or a tensor of the index."""
 
 
-def itself(item: Node | Tensor) -> Node | Tensor:
+def identity_view(item: Node | Tensor) -> Node | Tensor:
     return item
 
 
@@ -46,20 +46,20 @@ class PatternMapping(dict[str, "PatternMapping"]):
 
 
 @dataclass(frozen=True)
-class Part:
+class PatternPart:
     """A node or a sub-pattern, with its tensors by number."""
 
-    op: str | Sketch
+    op: str | PatternDefinition
     inputs: list[int]
     outputs: list[int]
     check: Callable[[Any], object] | None
 
 
 @dataclass
-class Sketch:
+class PatternDefinition:
     """A pattern as the user built it."""
 
-    parts: dict[str, Part] = field(default_factory=dict)
+    parts: dict[str, PatternPart] = field(default_factory=dict)
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     constants: dict[str, int] = field(default_factory=dict)
@@ -75,7 +75,7 @@ class Layout:
     constants: dict[str, int]
     parts: dict[str, int | Layout] = field(default_factory=dict)
 
-    def mapping(self, match: Match, view: View = itself) -> PatternMapping:
+    def mapping(self, match: Match, view: View = identity_view) -> PatternMapping:
         result = PatternMapping()
         # A variable that no node reads matches nothing.
         result.inputs = [view(match.tensors[slot]) if slot in match.tensors else None for slot in self.inputs]
@@ -88,14 +88,14 @@ class Layout:
         return result
 
 
-class MisfitError(InputError):
+class InvalidPatternError(InputError):
     """A sub-pattern has other numbers of tensors than it is given, so nothing can match."""
 
 
-class Dag:
-    """A `Sketch`, compiled, with its sub-patterns spelt out."""
+class DagPattern:
+    """A `PatternDefinition`, compiled, with its sub-patterns spelt out."""
 
-    def __init__(self, sketch: Sketch, view: View = itself) -> None:
+    def __init__(self, sketch: PatternDefinition, view: View = identity_view) -> None:
         self.template = template = Template(sealed=True)
         self._view = view
         self._checks: list[tuple[str, Layout, Callable[[Any], object]]] = []
@@ -112,7 +112,7 @@ class Dag:
             if not check(layout.mapping(match, self._view)):
                 yield f"check_func turned down the sub-pattern {label!r}"
 
-    def _lay_out(self, sketch: Sketch, given: dict[int, int], prefix: str) -> Layout:
+    def _lay_out(self, sketch: PatternDefinition, given: dict[int, int], prefix: str) -> Layout:
         slots = [given[n] if n in given else self.template.add_slot() for n in range(sketch.tensor_count)]
         constants = {name: slots[number] for name, number in sketch.constants.items()}
         for name, slot in constants.items():
@@ -123,7 +123,7 @@ class Dag:
             layout.parts[name] = self._add(prefix + name, part, inputs, outputs)
         return layout
 
-    def _add(self, label: str, part: Part, inputs: list[int], outputs: list[int]) -> int | Layout:
+    def _add(self, label: str, part: PatternPart, inputs: list[int], outputs: list[int]) -> int | Layout:
         if isinstance(part.op, str):
             self.template.specs.append(NodeSpec(label, OpSet(part.op), inputs, outputs, check=self._check(part.check)))
             return len(self.template.specs) - 1
@@ -131,7 +131,9 @@ class Dag:
         for kind, own, outer in (("inputs", part.op.inputs, inputs), ("outputs", part.op.outputs, outputs)):
             given |= zip(own, outer, strict=False)
             if len(own) != len(outer):
-                raise MisfitError(f"the sub-pattern {label!r} has {len(own)} {kind}, and is added with {len(outer)}")
+                raise InvalidPatternError(
+                    f"the sub-pattern {label!r} has {len(own)} {kind}, and is added with {len(outer)}"
+                )
         layout = self._lay_out(part.op, given, f"{label}.")
         if part.check is not None:
             self._checks.append((label, layout, part.check))
@@ -141,7 +143,7 @@ class Dag:
         return check and (lambda node: None if check(self._view(node)) else "check_func turned it down")
 
 
-def in_order(matches: Sequence[Match], nodes: Sequence[Node]) -> list[Match]:
+def in_graph_order(matches: Sequence[Match], nodes: Sequence[Node]) -> list[Match]:
     """Matches by the place of their first node in the graph."""
     places = {node: place for place, node in enumerate(nodes)}
     return sorted(matches, key=lambda match: places[match.nodes[0]])

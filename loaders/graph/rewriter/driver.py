@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.ir.dead_nodes import remove_dead_nodes
+from onnxchain.loaders.graph.ir import Node, Tensor, remove_dead_nodes
 
 
 class RewriteRule(Protocol):

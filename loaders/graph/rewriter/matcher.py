@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from onnxchain.loaders.graph.ir.core import Node, Tensor
-from onnxchain.loaders.graph.rewriter.pattern import COMMUTATIVE, Move, NodeSpec, Template
+from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.rewriter.pattern import COMMUTATIVE, NodeSpec, SearchStep, Template
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -28,7 +28,7 @@ _Readers: TypeAlias = dict[tuple[Tensor, int], list[Node]]
 
 
 @dataclass
-class Miss:
+class MatchFailure:
     """The failure of the attempt that came furthest."""
 
     depth: float = -1
@@ -59,19 +59,19 @@ class Matcher:
                 found.setdefault(frozenset(match.nodes.values()), match)
         return list(found.values())
 
-    def miss(self, node: Node, anywhere: bool = False, objection: Objection | None = None) -> Miss | None:
+    def miss(self, node: Node, anywhere: bool = False, objection: Objection | None = None) -> MatchFailure | None:
         """Why no match has this node as its root, or `anywhere` in it. None if one has."""
-        miss, specs = Miss(), self.template.specs
+        miss, specs = MatchFailure(), self.template.specs
         starts = [number for number, spec in enumerate(specs) if anywhere and spec.ops.admits(node)]
         if anywhere and not starts:
-            return Miss(0, f"the pattern has no {node.op} node")
+            return MatchFailure(0, f"the pattern has no {node.op} node")
         for start in starts or [self.template.root]:
             if self._search(objection, miss).run(start, node):
                 return None
         return miss
 
     def _search(
-        self, objection: Objection | None, miss: Miss | None = None, readers: _Readers | None = None
+        self, objection: Objection | None, miss: MatchFailure | None = None, readers: _Readers | None = None
     ) -> _Search:
         objections = [given for given in (self._objection, objection) if given is not None]
         return _Search(self.template, objections, miss, {} if readers is None else readers)
@@ -80,7 +80,9 @@ class Matcher:
 class _Search:
     __slots__ = ("_miss", "_nodes", "_objections", "_readers", "_template", "_tensors")
 
-    def __init__(self, template: Template, objections: list[Objection], miss: Miss | None, readers: _Readers) -> None:
+    def __init__(
+        self, template: Template, objections: list[Objection], miss: MatchFailure | None, readers: _Readers
+    ) -> None:
         self._template = template
         self._objections = [_leak, *objections] if template.sealed else objections
         self._miss = miss
@@ -105,7 +107,7 @@ class _Search:
                 self._fail(reason)
         return None
 
-    def _candidates(self, move: Move, first: Node) -> Iterable[Node]:
+    def _candidates(self, move: SearchStep, first: Node) -> Iterable[Node]:
         tensor, spec = self._tensors[move.slot], self._template.specs[move.spec]
         if not move.is_producer:
             key = (tensor, move.spec)

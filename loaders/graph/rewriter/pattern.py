@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 from onnx import defs
 
 from onnxchain.errors import InputError
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor
 
 COMMUTATIVE = frozenset(
     {"Add", "And", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "Equal", "Max", "Mean", "Min", "Mul", "Or", "Sum", "Xor"}
@@ -41,7 +41,7 @@ class OpSet:
 
 
 @dataclass(slots=True)
-class Slot:
+class TensorSlot:
     """A tensor of a pattern."""
 
     label: str = ""
@@ -68,7 +68,7 @@ class NodeSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class Move:
+class SearchStep:
     """How the search gets to a node: as the producer or a reader of a slot that it has filled."""
 
     spec: int
@@ -81,17 +81,17 @@ class Template:
     """A whole pattern. Build it, and then leave it alone."""
 
     specs: list[NodeSpec] = field(default_factory=list)
-    slots: list[Slot] = field(default_factory=list)
+    slots: list[TensorSlot] = field(default_factory=list)
     inputs: list[int] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)
     root: int = 0
     """The spec at which a search starts."""
     sealed: bool = False
     """Whether each spec needs a node of its own, and nothing else may see a tensor that is not among `outputs`."""
-    _routes: dict[int, list[Move]] = field(default_factory=dict)
+    _routes: dict[int, list[SearchStep]] = field(default_factory=dict)
 
     def add_slot(self, label: str = "", check: Callable[[Tensor], str | None] | None = None) -> int:
-        self.slots.append(Slot(label, check))
+        self.slots.append(TensorSlot(label, check))
         return len(self.slots) - 1
 
     def last_sink(self) -> int:
@@ -102,24 +102,24 @@ class Template:
             raise InputError("the pattern has no nodes.")
         return sinks[-1]
 
-    def route(self, start: int) -> list[Move]:
+    def route(self, start: int) -> list[SearchStep]:
         """The order in which to find the specs, starting at one of them."""
         if start not in self._routes:
             self._routes[start] = self._plan(start)
         return self._routes[start]
 
-    def _plan(self, start: int) -> list[Move]:
+    def _plan(self, start: int) -> list[SearchStep]:
         makers = {slot: number for number, spec in enumerate(self.specs) for slot in spec.outputs}
-        moves, filled = [Move(start, -1, True)], set[int]()
+        moves, filled = [SearchStep(start, -1, True)], set[int]()
         left = dict(enumerate(self.specs))
         while True:
             reached = left.pop(moves[-1].spec)
             filled.update(reached.inputs or (), reached.outputs)
             if not left:
                 return moves
-            options = [Move(makers[slot], slot, True) for slot in sorted(filled) if makers.get(slot) in left]
+            options = [SearchStep(makers[slot], slot, True) for slot in sorted(filled) if makers.get(slot) in left]
             options = options or [
-                Move(number, slot, False)
+                SearchStep(number, slot, False)
                 for number, spec in left.items()
                 for slot in spec.inputs or ()
                 if slot in filled

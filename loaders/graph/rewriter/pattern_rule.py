@@ -8,9 +8,7 @@ from dataclasses import dataclass
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.graph.edit_session import EditSession, innermost, is_within
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Index, Node, Scope, Tensor
-from onnxchain.loaders.graph.ir.dead_nodes import remove_unused_initializers
+from onnxchain.loaders.graph.ir import Index, Node, Scope, Tensor, edits, remove_unused_initializers
 from onnxchain.loaders.graph.rewriter.driver import RewriteDriver
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher, Objection
 
@@ -19,7 +17,7 @@ Builder = Callable[[Match], Sequence[Tensor] | None]
 
 
 @dataclass(frozen=True)
-class Tally:
+class MatchCounts:
     """What became of the matches of a pattern."""
 
     replaced: int
@@ -28,14 +26,14 @@ class Tally:
     declined: int
 
 
-def replace_matches(index: Index, matcher: Matcher, objection: Objection, build: Builder) -> Tally:
+def replace_matches(index: Index, matcher: Matcher, objection: Objection, build: Builder) -> MatchCounts:
     """Replace the matches of a pattern in one pass. The nodes that this adds are not matched again."""
     nodes = [node for scope in index.main.walk() for node in scope.sorted_nodes()]
     roots = {match.nodes[match.template.root] for match in matcher.match_all(nodes, objection)}
     driver = RewriteDriver(nodes, to_fixed_point=False)
     rule = _PatternRule(EditSession.of(index), driver, matcher, objection, build)
     replaced = driver.run(lambda node: [rule] if node in roots else [])[rule.name]
-    return Tally(replaced, len(roots) - replaced - rule.cyclic - rule.declined, rule.cyclic, rule.declined)
+    return MatchCounts(replaced, len(roots) - replaced - rule.cyclic - rule.declined, rule.cyclic, rule.declined)
 
 
 class _PatternRule:

@@ -11,15 +11,14 @@ from onnx import AttributeProto, NodeProto, ValueInfoProto
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.graph import dtypes, protos
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis, Assumptions
+from onnxchain.loaders.graph.analysis import Analysis, Assumptions
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import attributes
-from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
+from onnxchain.loaders.graph.ir import Node, Tensor, attributes, stored_value
 from onnxchain.loaders.graph.rewriter.dag_pattern import Layout
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
 from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Template, require_constant
-from onnxchain.loaders.graph.rewriter.text_syntax import OTHERS, Snippet
-from onnxchain.loaders.graph.weights.store import WeightStore
+from onnxchain.loaders.graph.rewriter.text_syntax import OTHER_ATTRIBUTES, Snippet
+from onnxchain.loaders.graph.weights import WeightStore
 
 Captured: TypeAlias = dict[str, list[AttributeProto]]
 """What each `@name` stands for: one attribute, none if it is absent, or for `_` any number."""
@@ -80,7 +79,7 @@ class TextPattern:
         for number, proto in enumerate(self._protos):
             node, listed = match.nodes[number], {attribute.name for attribute in proto.attribute}
             for attribute in proto.attribute:
-                if attribute.ref_attr_name and attribute.name == OTHERS:
+                if attribute.ref_attr_name and attribute.name == OTHER_ATTRIBUTES:
                     yield attribute.ref_attr_name, [a for a in node.to_proto().attribute if a.name not in listed]
                 elif attribute.ref_attr_name:
                     found = _effective(node, attribute.name)
@@ -123,11 +122,13 @@ def _other_attributes(wanted: NodeProto, node: Node) -> str | None:
             value = None if found is None else attributes.decode(found, weights)
             if value is None or not _equal(_plain(attribute), value):
                 return f"{attribute.name} is {'absent' if value is None else repr(value)}, not {_plain(attribute)!r}"
-    for attribute in () if OTHERS in listed else node.proto.attribute:
+    for attribute in () if OTHER_ATTRIBUTES in listed else node.proto.attribute:
         if (name := attribute.name) not in listed:
             default = _default(node, name)
             if default is None or not _equal(_plain(default), attributes.decode(attribute, weights)):
-                return f"the pattern does not mention {name}. Write {name}=@{name}, or {OTHERS}=@others for all"
+                return (
+                    f"the pattern does not mention {name}. Write {name}=@{name}, or {OTHER_ATTRIBUTES}=@others for all"
+                )
     return None
 
 

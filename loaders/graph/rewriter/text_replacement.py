@@ -8,13 +8,11 @@ from onnx import AttributeProto, NodeProto, defs
 
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.edit_session import EditSession
-from onnxchain.loaders.graph.ir import attributes, edits
-from onnxchain.loaders.graph.ir.core import Index, Tensor, stored_value
-from onnxchain.loaders.graph.ir.schemas import find_schema
+from onnxchain.loaders.graph.ir import Index, Tensor, attributes, edits, find_schema, stored_value
 from onnxchain.loaders.graph.rewriter.matcher import Match
 from onnxchain.loaders.graph.rewriter.pattern import Template
 from onnxchain.loaders.graph.rewriter.text_pattern import Captured
-from onnxchain.loaders.graph.rewriter.text_syntax import OTHERS, Snippet
+from onnxchain.loaders.graph.rewriter.text_syntax import OTHER_ATTRIBUTES, Snippet
 
 
 class TextReplacement:
@@ -95,7 +93,7 @@ class TextReplacement:
         known = [*self._references, *self._slots]
         for attribute in proto.attribute:
             name = attribute.ref_attr_name
-            if (name or attribute.name == OTHERS) and name not in known:
+            if (name or attribute.name == OTHER_ATTRIBUTES) and name not in known:
                 raise InputError(f"the replacement uses @{name}, which the pattern lacks.{did_you_mean(name, known)}")
         op, version = proto.op_type, self._index.opset(proto.domain)
         schema = find_schema(op, version or 1, proto.domain)
@@ -116,10 +114,10 @@ class TextReplacement:
         self, proto: NodeProto, schema: defs.OpSchema | None, match: Match, captured: Captured
     ) -> Iterator[tuple[str, AttributeProto]]:
         weights = self._index.weights
-        for attribute in sorted(proto.attribute, key=lambda attribute: attribute.name != OTHERS):
+        for attribute in sorted(proto.attribute, key=lambda attribute: attribute.name != OTHER_ATTRIBUTES):
             name, reference = attribute.name, attribute.ref_attr_name
             kind = attributes.declared_type(schema, name) or attribute.type or None
-            if name == OTHERS:
+            if name == OTHER_ATTRIBUTES:
                 yield from ((found.name, found) for found in captured.get(reference, ()))
             elif not reference or reference in captured:
                 for found in captured[reference] if reference else [attribute]:

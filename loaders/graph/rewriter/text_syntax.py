@@ -10,7 +10,7 @@ from onnx import GraphProto, NodeProto, ValueInfoProto, helper, parser
 from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph import protos
 
-OTHERS = "_"
+OTHER_ATTRIBUTES = "_"
 """The attribute that stands for all those that a node does not list."""
 
 _HEADER = re.compile(r"[^=]*=>")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from onnxchain.errors import InputError, did_you_mean
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
 from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Reorder, Template, is_constant
 

@@ -15,7 +15,7 @@ from onnxchain.errors import InputError, StepError
 from onnxchain.loaders.graph.weights.file_ranges import Span
 from onnxchain.loaders.graph.weights.locks import locked
 
-PREFIX = ".onnxchain-"
+TEMPORARY_PREFIX = ".onnxchain-"
 """What the name of every temporary file starts with."""
 
 
@@ -25,7 +25,7 @@ class Staging:
     def __init__(self, target: Path, durable: bool) -> None:
         self._folder = target.parent
         # A hash, since the target's own name may already be as long as a name can be.
-        self._prefix = f"{PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}-"
+        self._prefix = f"{TEMPORARY_PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}-"
         self._durable = durable
 
     @contextmanager
@@ -101,5 +101,5 @@ def sweep_folder(folder: Path) -> None:
     """Remove the temporary files of all targets, from a folder in which no model can need one."""
     if folder.is_dir():
         with locked(folder, required=False):
-            for path in folder.glob(f"{PREFIX}*"):
+            for path in folder.glob(f"{TEMPORARY_PREFIX}*"):
                 path.unlink(missing_ok=True)

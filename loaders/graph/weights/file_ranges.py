@@ -15,7 +15,7 @@ import numpy as np
 
 from onnxchain.errors import InputError, StepError
 
-MOST_FILES_HELD = 32
+MAX_OPEN_FILES = 32
 """How many of one model's data files are kept open."""
 _CHUNK = 1 << 20
 

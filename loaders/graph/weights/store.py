@@ -20,7 +20,7 @@ from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.protos import all_tensors, clone
 from onnxchain.loaders.graph.weights.file_ranges import JoinedRows, ScratchFile, Span
 
-LARGE = 4096
+LARGE_TENSOR_BYTES = 4096
 """From this many bytes on, a tensor stays out of the model."""
 
 _BLOCK = 1 << 19
@@ -53,7 +53,7 @@ class WeightStore:
         """Make a tensor without data a stub."""
         token = f"{TOKEN_PREFIX}{next(_serial):08x}"
         self._weights[token] = weight
-        point_to(tensor, token)
+        set_external_data(tensor, token)
 
     def find(self, tensor: TensorProto) -> Weight | None:
         """The weight behind a tensor, if it is a stub."""
@@ -79,7 +79,7 @@ class WeightStore:
 
     def lift(self, tensor: TensorProto) -> None:
         """Move a tensor's raw data to disk if it is large."""
-        if tensor.data_location != TensorProto.EXTERNAL and len(data := tensor.raw_data) >= LARGE:
+        if tensor.data_location != TensorProto.EXTERNAL and len(data := tensor.raw_data) >= LARGE_TENSOR_BYTES:
             weight = Weight(self.spill(memoryview(data)), states_location=tensor.HasField("data_location"))
             tensor.ClearField("raw_data")
             self.attach(tensor, weight)
@@ -87,7 +87,7 @@ class WeightStore:
     def make_tensor(self, value: Array, name: str = "") -> TensorProto:
         """A tensor with these values: a stub if they are large."""
         dtype = dtypes.from_numpy(value.dtype)
-        if value.nbytes < LARGE or not dtypes.is_plain(dtype):
+        if value.nbytes < LARGE_TENSOR_BYTES or not dtypes.is_plain(dtype):
             tensor = numpy_helper.from_array(value, name)
             self.lift(tensor)
             return tensor
@@ -113,7 +113,7 @@ class WeightStore:
             raise _absent_error(tensor)
         weight = self.find(tensor)
         if tensor.data_type == TensorProto.STRING:
-            return np.array([text_of(item) for item in tensor.string_data], dtype=object).reshape(tensor.dims)
+            return np.array([decode_if_text(item) for item in tensor.string_data], dtype=object).reshape(tensor.dims)
         if weight is None:
             return numpy_helper.to_array(tensor)
         if dtypes.is_plain(tensor.data_type):
@@ -125,7 +125,7 @@ class WeightStore:
     def fill(self, tensor: TensorProto) -> None:
         """Give a stub its bytes back."""
         if weight := self.find(tensor):
-            detach(tensor, weight)
+            clear_stub(tensor, weight)
             data = weight.span.read()
             if weight.field == RAW_DATA:
                 tensor.raw_data = bytes(data)
@@ -135,14 +135,14 @@ class WeightStore:
                 tensor.double_data.extend(np.frombuffer(data, np.float64))
 
 
-def text_of(data: bytes) -> str | bytes:
+def decode_if_text(data: bytes) -> str | bytes:
     try:
         return data.decode()
     except UnicodeDecodeError:
         return data
 
 
-def detach(tensor: TensorProto, weight: Weight) -> None:
+def clear_stub(tensor: TensorProto, weight: Weight) -> None:
     """Take the marks of a stub off a tensor."""
     tensor.ClearField("external_data")
     if weight.states_location:
@@ -151,7 +151,7 @@ def detach(tensor: TensorProto, weight: Weight) -> None:
         tensor.ClearField("data_location")
 
 
-def point_to(tensor: TensorProto, location: str, **entries: int) -> None:
+def set_external_data(tensor: TensorProto, location: str, **entries: int) -> None:
     """Mark a tensor as external data."""
     tensor.data_location = TensorProto.EXTERNAL
     tensor.ClearField("external_data")

@@ -7,22 +7,27 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
-from onnxchain.loaders.graph.passes.fp16.weight_conversion import SMALLEST, Extent, extent, least_magnitude
+from onnxchain.loaders.graph.analysis import Analysis
+from onnxchain.loaders.graph.ir import Node, Tensor, stored_value
+from onnxchain.loaders.graph.passes.fp16.weight_conversion import (
+    FP16_MIN_ACCURATE,
+    MagnitudeRange,
+    magnitude_range,
+    min_magnitude,
+)
 
 
 class Constants:
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
-        self._extents: dict[Tensor, Extent] = {}
+        self._extents: dict[Tensor, MagnitudeRange] = {}
 
-    def extent(self, tensor: Tensor) -> Extent | None:
+    def extent(self, tensor: Tensor) -> MagnitudeRange | None:
         """The extent of a float32 constant that is stored or small, or of an input's default."""
         if tensor not in self._extents:
             if (stored := self._message(tensor)) is None:
                 return None
-            self._extents[tensor] = extent(self._analysis.index.weights, stored)
+            self._extents[tensor] = magnitude_range(self._analysis.index.weights, stored)
         return self._extents[tensor]
 
     def _message(self, tensor: Tensor) -> TensorProto | None:
@@ -39,8 +44,8 @@ class Constants:
         if position is None or (stored := self._message(node.inputs[position])) is None:
             return None
         epsilon = node.attribute("epsilon", 1e-5) if position == 4 else 0
-        least = least_magnitude(self._analysis.index.weights, stored) + epsilon
-        return least if 0 < least < SMALLEST and math.prod(stored.dims) > 1 else None
+        least = min_magnitude(self._analysis.index.weights, stored) + epsilon
+        return least if 0 < least < FP16_MIN_ACCURATE and math.prod(stored.dims) > 1 else None
 
     def has_fine_limit(self, node: Node) -> bool:
         """Whether a node keeps values just short of a whole number, as 0.99999 does, onto which float16 would round."""

@@ -5,12 +5,10 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, numpy_helper
 
-from onnxchain.loaders.graph.analysis.shape_inference import SMALL
-from onnxchain.loaders.graph.analysis.value_info import reconcile_declarations
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Port, Scope, Tensor, stored_value
+from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES, reconcile_declarations
+from onnxchain.loaders.graph.ir import Node, Port, Scope, Tensor, edits, stored_value
 from onnxchain.loaders.graph.passes.fp16.plan import Plan
-from onnxchain.loaders.graph.passes.fp16.weight_conversion import halved
+from onnxchain.loaders.graph.passes.fp16.weight_conversion import to_fp16
 
 _HALF, _FULL = int(TensorProto.FLOAT16), int(TensorProto.FLOAT)
 _Use = tuple[Node, int] | Port
@@ -75,25 +73,25 @@ def _set_result_type(plan: Plan, node: Node) -> None:
         edits.set_attribute(node, "to", _HALF)
     elif node.op == "ConstantOfShape":
         fill = node.attribute("value", numpy_helper.from_array(np.zeros(1, np.float32)))
-        edits.set_attribute(node, "value", halved(plan.analysis.index.weights, fill))
+        edits.set_attribute(node, "value", to_fp16(plan.analysis.index.weights, fill))
 
 
 def _convert_constant(plan: Plan, tensor: Tensor, wants_half: list[_Use], wants_full: list[_Use]) -> None:
     stored, extent = stored_value(tensor), plan.ranges.constants.extent(tensor)
     assert stored is not None
     assert extent is not None
-    is_weight = (plan.analysis[tensor].nbytes or 0) >= SMALL
+    is_weight = (plan.analysis[tensor].nbytes or 0) >= SMALL_CONSTANT_BYTES
     fits = not (extent.is_huge or extent.is_tiny) or extent.fill is not None
     may_round = all(not isinstance(use, Port) and not plan.needs_exact_weights(use[0]) for use in wants_full)
     if not (is_weight and fits and may_round and (wants_full or extent.fill is None)):
         if wants_full and wants_half and not _names_an_output(tensor, wants_half):
-            copy = halved(plan.analysis.index.weights, stored)
+            copy = to_fp16(plan.analysis.index.weights, stored)
             _connect(edits.add_constant(tensor.scope, f"{tensor.name}_fp16", copy), _HALF, wants_half)
             return
         if wants_full or not wants_half:
             _serve(tensor, _HALF, wants_half)
             return
-    edits.set_constant(tensor, halved(plan.analysis.index.weights, stored))
+    edits.set_constant(tensor, to_fp16(plan.analysis.index.weights, stored))
     _declare(tensor, _HALF)
     widened = _serve(tensor, _FULL, wants_full)
     if widened is not None and extent.fill is not None:

@@ -6,9 +6,8 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.numpy_kernels import MOVERS
-from onnxchain.loaders.graph.analysis.shape_inference import SMALL, Analysis
-from onnxchain.loaders.graph.ir.core import Node, Tensor, stored_value
+from onnxchain.loaders.graph.analysis import DATA_MOVEMENT_KERNELS, SMALL_CONSTANT_BYTES, Analysis
+from onnxchain.loaders.graph.ir import Node, Tensor, stored_value
 
 SIZE_INPUTS = {("OneHot", 0), ("OneHot", 1), ("Range", 0), ("Range", 1), ("Range", 2), ("Resize", 1), ("Resize", 2)}
 SIZE_INPUTS |= {("Upsample", 1), ("RoiAlign", 1)}
@@ -46,12 +45,12 @@ def _weighty(analysis: Analysis, order: list[Node]) -> set[Tensor]:
     looked_up: set[Tensor] = set()
 
     def is_weight(tensor: Tensor) -> bool:
-        is_large = stored_value(tensor) is not None and (analysis[tensor].nbytes or 0) >= SMALL
+        is_large = stored_value(tensor) is not None and (analysis[tensor].nbytes or 0) >= SMALL_CONSTANT_BYTES
         return tensor in looked_up or (is_large and analysis[tensor].dtype == TensorProto.FLOAT)
 
     for node in (node for node in order if node.op not in ("Shape", "Size")):
         sources = node.inputs[:1] if node.op == "CastLike" else _read_by(node)
-        if node.op in MOVERS and any(map(is_weight, sources)) and weighty.isdisjoint(sources):
+        if node.op in DATA_MOVEMENT_KERNELS and any(map(is_weight, sources)) and weighty.isdisjoint(sources):
             looked_up.update(node.outputs)  # it may be a table of whole numbers
         elif any(tensor in weighty or is_weight(tensor) for tensor in sources):
             weighty.update(node.outputs[:-1] if node.op in _FIND_PLACES else node.outputs)

@@ -8,16 +8,13 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 from onnx.defs import OpSchema
 
-from onnxchain.loaders.graph.analysis.numpy_kernels import MOVERS
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.tensor_info import TensorInfo
+from onnxchain.loaders.graph.analysis import DATA_MOVEMENT_KERNELS, Analysis, TensorInfo
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir.core import Node, Tensor, literal
-from onnxchain.loaders.graph.ir.schemas import QUANTIZING_OPS, RANDOM_OPS
+from onnxchain.loaders.graph.ir import QUANTIZING_OPS, RANDOM_OPS, Node, Tensor, constant_node_value
 from onnxchain.loaders.graph.passes.fp16.exact_nodes import SIZE_INPUTS, exact_nodes
 from onnxchain.loaders.graph.passes.fp16.value_ranges import Ranges
 
-ASKED = "as asked"
+KEPT_BY_USER = "as asked"
 _EXACT = "sizes, positions or integers follow from it"
 _OUT_OF_RANGE = "it works on values beyond the range of float16"
 _SMALL_DIVISOR = "some of its divisors are too small for float16"
@@ -56,14 +53,14 @@ def plan_fp16(graph: Graph, keep: Collection[Node] = ()) -> Plan:
     """The plan for a graph without local functions, in which the given nodes stay in float32."""
     analysis = Analysis(graph.index)
     plan = Plan(analysis, Ranges(analysis))
-    order = [node for node in graph.index.main.running_order() if literal(node) is None]
+    order = [node for node in graph.index.main.running_order() if constant_node_value(node) is None]
     exact = exact_nodes(analysis, order)
     _follow_ranges(plan, order)
     for node in order:
         if not any(map(plan.is_float, _crossing(node))):
             continue
         schema = node.schema
-        reason = ASKED if node in keep else _EXACT if node in exact else _obstacle(plan, node, schema)
+        reason = KEPT_BY_USER if node in keep else _EXACT if node in exact else _obstacle(plan, node, schema)
         if reason is None:
             reason = _convert_contrib(plan, node) if schema is None else _convert(plan, node, schema)
         if reason is not None and node.op not in ("Shape", "Size"):
@@ -158,6 +155,6 @@ def _spare_round_trips(plan: Plan, order: list[Node]) -> None:
         if any(tensor.is_output and tensor.scope.owner for tensor in node.outputs):
             continue
         sources = [node.inputs[position] for position in plan.half_inputs[node]]
-        moves_floats = node.op in MOVERS and all(t.producer in plan.kept or t.is_fed for t in sources)
+        moves_floats = node.op in DATA_MOVEMENT_KERNELS and all(t.producer in plan.kept or t.is_fed for t in sources)
         if node.op in _SETS_TYPE or (moves_floats and plan.half.isdisjoint(sources)):
             revert(node)

@@ -7,12 +7,10 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.numpy_kernels import MOVERS
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.symbolic_dims import terms_of
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.analysis import DATA_MOVEMENT_KERNELS, Analysis, terms_of
+from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes.fp16.constants import Constants
-from onnxchain.loaders.graph.passes.fp16.weight_conversion import LARGEST, SMALLEST, extent
+from onnxchain.loaders.graph.passes.fp16.weight_conversion import FP16_MAX, FP16_MIN_ACCURATE, magnitude_range
 
 _BOUNDED = {
     *("Cos", "Erf", "Exp", "HardSigmoid", "Hardmax", "Log", "Reciprocal", "Sigmoid", "Sign", "Sin", "Softmax"),
@@ -24,9 +22,9 @@ _COUNT_OF_ELEMENTS = 1e6
 """What a product of dynamic sizes is taken to reach."""
 _GUARDING = {"Add", "Clip", "Max", "Sum", "Where"}
 _ARITHMETIC = {"Add", "Mul", "Neg", "Sub"}
-_PASSING = {*MOVERS, "Cast"}
+_PASSING = {*DATA_MOVEMENT_KERNELS, "Cast"}
 _WIDE_TYPES = (TensorProto.DOUBLE, TensorProto.INT32, TensorProto.INT64)
-_TINY = SMALLEST / 2
+_TINY = FP16_MIN_ACCURATE / 2
 _SINGULAR_AT_ZERO = {"Div", "Log", "Pow", "Reciprocal", "Sqrt"}
 
 
@@ -65,19 +63,19 @@ class Ranges:
 
     def inherit(self, tensor: Tensor, sources: list[Tensor]) -> None:
         """Note that a tensor may be any of some others."""
-        if huge := [size for source in sources if (size := self.outlier(source) or 0) > LARGEST]:
+        if huge := [size for source in sources if (size := self.outlier(source) or 0) > FP16_MAX]:
             self._magnitudes[tensor] = max(huge)
         elif guarded := [self._magnitudes[source] for source in sources if source in self._magnitudes]:
             self._magnitudes[tensor] = min(guarded)
 
     def visit(self, node: Node) -> None:
         size = self._magnitude(node)
-        if size is not None and (size > LARGEST or 0 < size < SMALLEST):
+        if size is not None and (size > FP16_MAX or 0 < size < FP16_MIN_ACCURATE):
             facts = ((tensor, self._analysis[tensor]) for tensor in node.outputs)
             self._magnitudes |= {t: size for t, fact in facts if fact.dtype == TensorProto.FLOAT or fact.container}
         if node.outputs and self._analysis[node.outputs[0]].dtype in _WIDE_TYPES:
             data = node.inputs if node.op in _ARITHMETIC | {"Concat", "Where"} else node.inputs[: node.op in _PASSING]
-            if (peak := max(map(self._other_peak, data), default=0)) > LARGEST:
+            if (peak := max(map(self._other_peak, data), default=0)) > FP16_MAX:
                 self._in_other_types[node.outputs[0]] = peak
 
     def _other_peak(self, tensor: Tensor) -> float:
@@ -88,7 +86,7 @@ class Ranges:
 
     def _magnitude(self, node: Node) -> float | None:
         if node.op == "ConstantOfShape" and (fill := node.attribute("value")) and fill.data_type == TensorProto.FLOAT:
-            return extent(self._analysis.index.weights, fill).peak
+            return magnitude_range(self._analysis.index.weights, fill).peak
         if node.op == "Pad" and node.attribute("value"):
             return float(abs(node.attribute("value")))
         if node.op in ("Cast", "CastLike") and (fact := self._analysis[node.inputs[0]]).dtype != TensorProto.FLOAT:
@@ -114,7 +112,7 @@ class Ranges:
             # What a tiny factor or a huge divisor is applied to is presumably huge.
             is_guarded = node.op == "Div" and second < 1 and not self._analysis[node.inputs[1]].constant
             return None if is_guarded else max(first * second if node.op == "Mul" else first / second, 1)
-        if max(known) > LARGEST:
+        if max(known) > FP16_MAX:
             return max(known)
         all_tiny = all(size is not None for size in sizes[:1]) and node.op not in _GUARDING | {"Sub", "Concat"}
         # What is only kept from being zero is of ordinary size, so it matters no further than to a division.

@@ -9,16 +9,15 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.weights.file_ranges import DataFile, Span
-from onnxchain.loaders.graph.weights.store import Weight, WeightStore
+from onnxchain.loaders.graph.weights import DataFile, Span, Weight, WeightStore
 
-LARGEST = 65504.0
-SMALLEST = 6e-6
+FP16_MAX = 65504.0
+FP16_MIN_ACCURATE = 6e-6
 """Below this, float16 is off by more than half a percent."""
 
 
 @dataclass(frozen=True)
-class Extent:
+class MagnitudeRange:
     peak: float
     """The largest finite magnitude."""
     fill: float | None = None
@@ -26,29 +25,29 @@ class Extent:
 
     @property
     def is_huge(self) -> bool:
-        return self.peak > LARGEST
+        return self.peak > FP16_MAX
 
     @property
     def is_tiny(self) -> bool:
-        return 0 < self.peak < SMALLEST
+        return 0 < self.peak < FP16_MIN_ACCURATE
 
 
-def extent(weights: WeightStore, tensor: TensorProto) -> Extent:
+def magnitude_range(weights: WeightStore, tensor: TensorProto) -> MagnitudeRange:
     peak, beyond = 0.0, set[float]()
     for part in _parts(weights, tensor):
         top = max(-float(part.min(initial=0)), float(part.max(initial=0)))
-        if not top <= LARGEST:
-            beyond.update(np.unique(part[np.abs(part) > LARGEST])[:2].tolist())
+        if not top <= FP16_MAX:
+            beyond.update(np.unique(part[np.abs(part) > FP16_MAX])[:2].tolist())
             top = float(np.abs(part[np.isfinite(part)]).max(initial=0))
         peak = max(peak, top)
-    return Extent(peak, beyond.pop() if beyond in ({-peak}, {peak}) else None)
+    return MagnitudeRange(peak, beyond.pop() if beyond in ({-peak}, {peak}) else None)
 
 
-def least_magnitude(weights: WeightStore, tensor: TensorProto) -> float:
+def min_magnitude(weights: WeightStore, tensor: TensorProto) -> float:
     return min((float(np.abs(part).min(initial=np.inf)) for part in _parts(weights, tensor)), default=np.inf)
 
 
-def halved(weights: WeightStore, tensor: TensorProto) -> TensorProto:
+def to_fp16(weights: WeightStore, tensor: TensorProto) -> TensorProto:
     """The tensor in float16, where what is out of range becomes an infinity.
 
     A lone number becomes the largest finite one instead. It is a limit, and may be there to catch infinities.
@@ -57,7 +56,7 @@ def halved(weights: WeightStore, tensor: TensorProto) -> TensorProto:
     if weight is None:
         values = weights.read(tensor)
         if values.size == 1 and np.isfinite(values).all():
-            values = np.asarray(values.clip(-LARGEST, LARGEST))
+            values = np.asarray(values.clip(-FP16_MAX, FP16_MAX))
         result = weights.make_tensor(_to_half(values), tensor.name)
     else:
         result = TensorProto(name=tensor.name, data_type=TensorProto.FLOAT16, dims=tensor.dims)

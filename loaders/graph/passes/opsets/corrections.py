@@ -5,13 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from onnxchain.errors import StepError
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
+from onnxchain.loaders.graph.analysis import Analysis
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.ir import Node, edits
 
 
-def mend_before(graph: Graph, old: int, new: int) -> None:
+def fix_before_conversion(graph: Graph, old: int, new: int) -> None:
     """Prepare nodes for the converter, or refuse those that it would get wrong."""
     analysis = Analysis(graph.index)
     for node in graph.nodes():
@@ -23,7 +22,7 @@ def mend_before(graph: Graph, old: int, new: int) -> None:
             _spread_over_channels(analysis, node)
 
 
-def mend_after(graph: Graph, old: int, new: int) -> None:
+def fix_after_conversion(graph: Graph, old: int, new: int) -> None:
     """Correct what the converter made."""
     if old <= 10 < new:
         analysis = Analysis(graph.index)

@@ -5,15 +5,12 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Hashable
 
-from onnxchain.loaders.graph.analysis.shape_inference import SMALL, Analysis
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Scope, Tensor
-from onnxchain.loaders.graph.ir.schemas import RANDOM_OPS
+from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES, Analysis
+from onnxchain.loaders.graph.ir import RANDOM_OPS, Scope, Tensor, edits
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext, constant_key
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
-from onnxchain.loaders.graph.rewriter.pattern import COMMUTATIVE
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
-from onnxchain.loaders.graph.weights.file_ranges import Span
+from onnxchain.loaders.graph.rewriter import COMMUTATIVE, MatchResult
+from onnxchain.loaders.graph.weights import Span
 
 SHARE_WEIGHTS = "share_weights"
 
@@ -39,7 +36,7 @@ def share_results(g: RuleContext, match: MatchResult) -> bool:
 
 def share_small_weights(g: RuleContext, scope: Scope) -> int:
     """Make readers of equal small constants read one, so that equal nodes look equal. Returns how many go."""
-    small = [t for t in scope.stored if g.fact(t).value is not None and g.fact(t).constant]
+    small = [t for t in scope.stored if g.info(t).value is not None and g.info(t).constant]
     return sum(_merge(tensor, g.share(tensor)) for tensor in small)
 
 
@@ -48,8 +45,10 @@ def share_large_weights(analysis: Analysis, scope: Scope) -> int:
     alike: dict[Hashable, list[Tensor]] = {}
     for tensor in scope.stored:
         fact = analysis[tensor]
-        if fact.constant and (fact.nbytes or 0) > SMALL and tensor.is_used:
-            alike.setdefault((fact.dtype, fact.shape, _digest(analysis, tensor, SMALL)), []).append(tensor)
+        if fact.constant and (fact.nbytes or 0) > SMALL_CONSTANT_BYTES and tensor.is_used:
+            alike.setdefault((fact.dtype, fact.shape, _digest(analysis, tensor, SMALL_CONSTANT_BYTES)), []).append(
+                tensor
+            )
     count = 0
     for group in (group for group in alike.values() if len(group) > 1):
         first: dict[Hashable, Tensor] = {}

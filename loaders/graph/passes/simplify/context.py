@@ -8,14 +8,18 @@ from typing import Any
 import numpy as np
 from onnx import AttributeProto
 
-from onnxchain.loaders.graph.analysis.shape_inference import SMALL, Analysis
-from onnxchain.loaders.graph.analysis.symbolic_dims import Shape
-from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo
+from onnxchain.loaders.graph.analysis import (
+    SMALL_CONSTANT_BYTES,
+    Analysis,
+    NodeContext,
+    NotKnownError,
+    Shape,
+    TensorInfo,
+)
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor, edits
 from onnxchain.loaders.graph.passes.size_budget import SizeBudget
-from onnxchain.loaders.graph.rewriter.driver import RewriteDriver
+from onnxchain.loaders.graph.rewriter import RewriteDriver
 
 
 class RuleContext:
@@ -34,7 +38,7 @@ class RuleContext:
     def result(self) -> Tensor:
         return self.node.outputs[0]
 
-    def fact(self, tensor: Tensor) -> TensorInfo:
+    def info(self, tensor: Tensor) -> TensorInfo:
         return self.analysis[tensor]
 
     def call(self, node: Node | None = None) -> NodeContext:
@@ -70,7 +74,7 @@ class RuleContext:
 
     def may_add(self, size: int) -> bool:
         """Whether it has room for a new tensor of so many bytes."""
-        return size <= SMALL or self._budget.spend(size)
+        return size <= SMALL_CONSTANT_BYTES or self._budget.spend(size)
 
     def earlier(self, key: Hashable) -> Tensor | None:
         """A tensor that was remembered under a key, and that the root can read."""
@@ -92,7 +96,7 @@ class RuleContext:
     def constant(self, value: Any, dtype: Any = np.int64, like: Tensor | None = None) -> Tensor:
         """A stored tensor with this value. Small ones are shared."""
         array = np.asarray(value, dtype)
-        key = constant_key(array) if array.nbytes <= SMALL else None
+        key = constant_key(array) if array.nbytes <= SMALL_CONSTANT_BYTES else None
         if key and (known := self._seen.get((self.node.scope, key))):
             return known
         stem = like.name if like else f"{self.result.name}_c"
@@ -170,7 +174,7 @@ class RuleContext:
         values = {tensor: self.analysis.message(tensor) for tensor in node.outputs if tensor.is_used}
         edits.remove_node(node)
         for tensor, value in values.items():
-            edits.store(tensor, value)
+            edits.set_initializer(tensor, value)
             self._driver.revisit(tensor.readers)
             if (known := self.share(tensor)) is not tensor:
                 edits.redirect(tensor, known)

@@ -8,10 +8,10 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph.dtypes import to_numpy
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, OpTypePattern
+from onnxchain.loaders.graph.rewriter import MatchResult, OpTypePattern
 
 
 def _is_near(g: RuleContext, match: MatchResult, **wanted: float) -> bool:
@@ -29,7 +29,7 @@ def _is_closed(g: RuleContext, match: MatchResult, *leaves: str) -> bool:
     nodes = [node for node in match.get_nodes() if node not in outside]
     inner = (tensor for node in nodes[1:] for tensor in node.outputs)
     is_sealed = all(not tensor.is_output and set(nodes).issuperset(tensor.readers) for tensor in inner)
-    return is_sealed and g.fact(g.result).dtype == TensorProto.FLOAT
+    return is_sealed and g.info(g.result).dtype == TensorProto.FLOAT
 
 
 def _layer_norms() -> list[OpTypePattern]:
@@ -119,7 +119,7 @@ def _limits(g: RuleContext, node: Node) -> tuple[float, float]:
 @rule(chain("Relu|Clip|Max|Min", "Relu|Clip|Max|Min", 3))
 def merge_clips(g: RuleContext, match: MatchResult) -> bool:
     """Two of Relu, Clip, and Max or Min with a number become one Clip."""
-    first, dtype = match.get_op("first"), g.fact(g.result).dtype
+    first, dtype = match.get_op("first"), g.info(g.result).dtype
     if g.opset < 11 or dtype != TensorProto.FLOAT or g.node.inputs[0] is not match["first"]:
         return False
     (a, b), (c, d) = _limits(g, first), _limits(g, g.node)
@@ -133,9 +133,9 @@ def merge_clips(g: RuleContext, match: MatchResult) -> bool:
 def merge_constants(g: RuleContext, match: MatchResult) -> bool:
     """Two small constant factors become one, and so do two integer terms. Float terms could cancel each other."""
     a: Tensor = match["a"]
-    if g.fact(a).value is None or g.fact(match["b"]).value is None or not g.is_private(match["first"]) or g.opset < 7:
+    if g.info(a).value is None or g.info(match["b"]).value is None or not g.is_private(match["first"]) or g.opset < 7:
         return False
-    first, second, dtype = g.value(a), g.value(match["b"]), to_numpy(g.fact(a).dtype)
+    first, second, dtype = g.value(a), g.value(match["b"]), to_numpy(g.info(a).dtype)
     is_tame = dtype in (np.float32, np.float64) and all(
         np.all((abs(v) > 1e-6) & (abs(v) < 1e6)) for v in (first, second)
     )

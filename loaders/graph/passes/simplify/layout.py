@@ -7,16 +7,16 @@ import itertools
 import numpy as np
 
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError, normal_axis
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.analysis import NotKnownError, normal_axis
+from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.passes.simplify.shape_arithmetic import constant_target
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
+from onnxchain.loaders.graph.rewriter import MatchResult
 
 _RESHAPING = "Reshape|Flatten|Squeeze|Unsqueeze|Transpose"
 _POINTWISE = "Abs|Cast|Clip|Elu|Erf|Exp|Gelu|HardSigmoid|HardSwish|LeakyRelu|Log|Neg|Relu|Sigmoid|Softplus|Sqrt|Tanh"
-_MOST_PARTS = 256
+_MAX_PARTS = 256
 
 
 def permutation(g: RuleContext, transpose: Node) -> list[int]:
@@ -42,10 +42,10 @@ def merge_reshapes(g: RuleContext, match: MatchResult) -> bool:
         or not (_only_reshapes(g, first) and _only_reshapes(g, second))
     ):
         return False
-    before, after = g.fact(x).shape, g.fact(g.result).shape
+    before, after = g.info(x).shape, g.info(g.result).shape
     if before is not None and before == after:
         return g.forward(x)
-    asked = g.fact(second.inputs[1]) if second.op == "Reshape" else None
+    asked = g.info(second.inputs[1]) if second.op == "Reshape" else None
     if asked and (second.attribute("allowzero") or (asked.constant and 0 not in (asked.elements or [0]))):
         return g.become("Reshape", x, second.inputs[1], like=second)
     if after is None:
@@ -102,7 +102,7 @@ def cancel_transposes(g: RuleContext, match: MatchResult) -> bool:
             sources.append(maker.inputs[0])
         elif not tensor or (set(g.shape(tensor)) <= {1} and len(g.shape(tensor)) <= len(order)):
             sources.append(tensor)
-        elif g.fact(tensor).value is not None and g.fact(tensor).constant:
+        elif g.info(tensor).value is not None and g.info(tensor).constant:
             sources.append(None)
         else:
             return False
@@ -121,7 +121,7 @@ def cancel_transposes(g: RuleContext, match: MatchResult) -> bool:
 @rule(op("Cast", op("Cast", "x", name="first")))
 def merge_casts(g: RuleContext, match: MatchResult) -> bool:
     """Two Casts become one where the first loses nothing."""
-    kinds = [g.fact(tensor).dtype for tensor in (match["x"], match["first"], g.result)]
+    kinds = [g.info(tensor).dtype for tensor in (match["x"], match["first"], g.result)]
     if not all(kinds):
         raise NotKnownError
     source, middle, target = map(dtypes.to_numpy, kinds)
@@ -145,7 +145,7 @@ def merge_concats(g: RuleContext, match: MatchResult) -> bool:
         maker = tensor.producer
         is_inner = maker is not None and maker.op == "Concat" and maker.attribute("axis", 1) == axis
         parts += maker.inputs if maker and is_inner and g.is_private(tensor) else [tensor]
-    if parts == g.node.inputs or len(parts) > _MOST_PARTS:
+    if parts == g.node.inputs or len(parts) > _MAX_PARTS:
         return False
     return g.become("Concat", *parts, like=g.node)
 
@@ -192,7 +192,7 @@ def merge_slices(g: RuleContext, match: MatchResult) -> bool:
 def slices_to_split(g: RuleContext, match: MatchResult) -> bool:
     """Slices that between them cut an axis into parts become one Split."""
     x = g.node.inputs[0]
-    if not 1 < len(x.readers) <= _MOST_PARTS or len(own := _ranges(g, g.node)) != 1:
+    if not 1 < len(x.readers) <= _MAX_PARTS or len(own := _ranges(g, g.node)) != 1:
         return False
     (axis,) = own
     size, parts = g.shape(x)[axis], {}

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError, normal_axis
+from onnxchain.loaders.graph.analysis import NotKnownError, normal_axis
 from onnxchain.loaders.graph.dtypes import Array, to_numpy
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.layout import permutation
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
+from onnxchain.loaders.graph.rewriter import MatchResult
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
 _LAYERS = "Conv|ConvTranspose|Gemm|BatchNormalization"
@@ -78,7 +78,7 @@ def _absorb(g: RuleContext, layer: Node, scale: Array | None, shift: Array | Non
         if scale is not None:
             # A scale that is far from 1 could push weights out of their type's range, or make NaN of 0 * inf.
             limit = np.finfo(dtype).max ** 0.25 if dtype == np.float16 else 1e12
-            if not g.fact(layer.inputs[1]).constant or not np.all(np.abs(scale) <= limit * 16):
+            if not g.info(layer.inputs[1]).constant or not np.all(np.abs(scale) <= limit * 16):
                 return False
             if dtype == np.float16 and np.abs(scale).min() < 1 / limit:
                 return False
@@ -118,7 +118,7 @@ def fold_bias(g: RuleContext, match: MatchResult) -> bool:
     layer = match.get_op("layer")
     term = _per_channel(g, layer, match["term"])
     is_spread = not g.call(layer).has(2) and g.value(match["term"]).size < term.size
-    if is_spread and not g.may_add(term.size * (g.fact(match["term"]).nbytes or 0)):
+    if is_spread and not g.may_add(term.size * (g.info(match["term"]).nbytes or 0)):
         return False
     return _absorb(g, layer, None, term if g.node.op == "Add" else -term)
 
@@ -162,7 +162,7 @@ def fold_pad(g: RuleContext, match: MatchResult) -> bool:
 def fuse_gemm(g: RuleContext, match: MatchResult) -> bool:
     """A MatMul of two matrices and an Add become a Gemm."""
     a, b, c, product = match["a"], match["b"], match["c"], match["product"]
-    if len(g.shape(a)) != 2 or len(g.shape(b)) != 2 or g.fact(a).dtype not in _FLOATS or g.opset < 7:
+    if len(g.shape(a)) != 2 or len(g.shape(b)) != 2 or g.info(a).dtype not in _FLOATS or g.opset < 7:
         return False
     return (
         g.is_private(product)
@@ -184,7 +184,7 @@ def fold_transpose(g: RuleContext, match: MatchResult) -> bool:
         if source is not None and source.op == "DequantizeLinear":
             continue
         is_matrix = all(len(g.shape(tensor)) == 2 for tensor in node.inputs[:2])
-        if is_matrix and g.fact(g.result).dtype in _FLOATS and (node.op == "Gemm" or g.opset >= 11):
+        if is_matrix and g.info(g.result).dtype in _FLOATS and (node.op == "Gemm" or g.opset >= 11):
             inputs = [maker.inputs[0] if i == position else tensor for i, tensor in enumerate(node.inputs)]
             return g.become("Gemm", *inputs, like=node, **{flag: 1 - node.attribute(flag, 0)})
     return False

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.shape_rules import broadcast
-from onnxchain.loaders.graph.analysis.tensor_info import normal_axis
+from onnxchain.loaders.graph.analysis import Analysis, broadcast, normal_axis
 from onnxchain.loaders.graph.dtypes import to_numpy
-from onnxchain.loaders.graph.ir.core import Tensor
+from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
+from onnxchain.loaders.graph.rewriter import MatchResult
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
 BROADCASTING = "Add|Sub|Mul|Div|Pow|And|Or|Xor|Equal|Less|LessOrEqual|Greater|GreaterOrEqual|Where|Max|Min"
@@ -50,7 +48,7 @@ def drop_dropout(g: RuleContext, match: MatchResult) -> bool:
 def drop_cast(g: RuleContext, match: MatchResult) -> bool:
     """A Cast to the type that its input has."""
     source = g.node.inputs[0]
-    return g.fact(source).dtype == g.fact(g.result).dtype != 0 and g.forward(source)
+    return g.info(source).dtype == g.info(g.result).dtype != 0 and g.forward(source)
 
 
 @rule(op("Reshape|Flatten|Expand|Tile|Squeeze"))
@@ -93,7 +91,7 @@ def drop_neutral(g: RuleContext, match: MatchResult) -> bool:
     x, other = match["x"], match["other"]
     if uniform_value(g.analysis, other) != _NEUTRAL[g.node.op] or g.opset < 7:
         return False
-    return (g.fact(other).shape == () or keeps_shape(g, x)) and g.forward(x)
+    return (g.info(other).shape == () or keeps_shape(g, x)) and g.forward(x)
 
 
 @rule(op("Where", "condition", "yes", "no"))
@@ -120,7 +118,7 @@ def drop_repetition(g: RuleContext, match: MatchResult) -> bool:
 def drop_empty_parts(g: RuleContext, match: MatchResult) -> bool:
     """Inputs of a Concat that have no length along its axis."""
     axis = g.node.attribute("axis", 1)
-    parts = [t for t in g.node.inputs if (s := g.fact(t).shape) is None or s[normal_axis(axis, len(s))] != 0]
+    parts = [t for t in g.node.inputs if (s := g.info(t).shape) is None or s[normal_axis(axis, len(s))] != 0]
     return 0 < len(parts) < len(g.node.inputs) and g.become("Concat", *parts, like=g.node)
 
 
@@ -135,7 +133,7 @@ def drop_expand(g: RuleContext, match: MatchResult) -> bool:
         own = g.shape(maker.inputs[0]) if maker.op == "Expand" else ()
         others = [g.shape(other) for other in inputs[:position] + inputs[position + 1 :]]
         if broadcast(g.analysis.symbols, [own, *others]) == g.shape(g.result):
-            dtype = to_numpy(g.fact(tensor).dtype)
+            dtype = to_numpy(g.info(tensor).dtype)
             small = maker.inputs[0] if maker.op == "Expand" else g.constant(uniform_value(g.analysis, tensor), dtype)
             return g.become(g.node.op, *inputs[:position], small, *inputs[position + 1 :], like=g.node)
     return False

@@ -5,17 +5,16 @@ from __future__ import annotations
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.ir import edits
-from onnxchain.loaders.graph.ir.core import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor, edits
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
+from onnxchain.loaders.graph.rewriter import MatchResult
 
 _PROJECTION = op("Add", op("MatMul", "x", "=weight", name="product"), "=bias", name="sum")
 
 
 def _is_stored_float(g: RuleContext, tensor: Tensor) -> bool:
-    return tensor.is_stored and g.fact(tensor).constant and g.fact(tensor).dtype == TensorProto.FLOAT
+    return tensor.is_stored and g.info(tensor).constant and g.info(tensor).dtype == TensorProto.FLOAT
 
 
 def _is_matrix(g: RuleContext, weight: Tensor) -> bool:
@@ -77,7 +76,7 @@ def _bias_node(g: RuleContext, product: Node) -> tuple[Node, Tensor] | None:
 def join_projections(g: RuleContext, match: MatchResult) -> bool:
     """Three or more linear layers on one input of a fixed shape become one, and a Split."""
     # With dynamic shapes, ONNX Runtime's attention fusion wants these layers apart.
-    if g.fact(match["x"]).static_shape is None:
+    if g.info(match["x"]).static_shape is None:
         return False
     layers = {node: found for node in _siblings(g, match["x"]) if (found := _bias_node(g, node))}
     results = [total.outputs[0] for total, _ in layers.values()]

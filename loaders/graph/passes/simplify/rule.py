@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, OpTypePattern
+from onnxchain.loaders.graph.rewriter import MatchResult, OpTypePattern
 
 Apply = Callable[[RuleContext, MatchResult], object]
 """Changes the graph and returns something true, or changes nothing. It may also decline by `NotKnownError`."""

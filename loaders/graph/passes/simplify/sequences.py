@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
+from onnxchain.loaders.graph.rewriter import MatchResult
 
 
 @rule(op("SequenceAt", op("SequenceConstruct", name="items"), "=position"))

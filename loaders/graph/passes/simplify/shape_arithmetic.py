@@ -7,12 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis.shape_rules import OPEN_END
-from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape
-from onnxchain.loaders.graph.ir.core import Tensor
+from onnxchain.loaders.graph.analysis import OPEN_END, Dim, Shape
+from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult
+from onnxchain.loaders.graph.rewriter import MatchResult
 
 _ON_SIZES = (
     "Add|Cast|Concat|Div|Expand|Gather|Max|Min|Mul|Neg|ReduceProd|Reshape|Shape|Size|Slice|Squeeze|Sub|Unsqueeze|Where"
@@ -35,10 +34,10 @@ def constant_target(source: Shape | None, result: Shape, asked: Sequence[Dim] = 
 @rule(op("Reshape", "x", "shape"))
 def constant_reshape(g: RuleContext, match: MatchResult) -> bool:
     """A computed shape becomes a constant, with 0 for a size that stays and -1 for the one that follows."""
-    asked = g.fact(match["shape"])
+    asked = g.info(match["shape"])
     if asked.constant:
         return False
-    target = constant_target(g.fact(match["x"]).shape, g.shape(g.result), asked.elements or ())
+    target = constant_target(g.info(match["x"]).shape, g.shape(g.result), asked.elements or ())
     return target is not None and g.become("Reshape", match["x"], g.constant(target))
 
 
@@ -49,7 +48,7 @@ def constant_expand(g: RuleContext, match: MatchResult) -> bool:
     before = (1,) * (len(result) - len(source)) + source
     target = [1 if old == new else new for old, new in zip(before, result, strict=True)]
     is_constant = all(isinstance(size, int) for size in target)
-    return is_constant and not g.fact(match["shape"]).constant and g.become("Expand", match["x"], g.constant(target))
+    return is_constant and not g.info(match["shape"]).constant and g.become("Expand", match["x"], g.constant(target))
 
 
 @rule(op("Slice"))
@@ -78,7 +77,7 @@ def constant_slice(g: RuleContext, match: MatchResult) -> bool:
 @rule(op(_ON_SIZES))
 def share_sizes(g: RuleContext, match: MatchResult) -> bool:
     """Sizes that an earlier node has found already, in whatever way."""
-    fact = g.fact(g.result)
+    fact = g.info(g.result)
     if fact.constant or fact.elements is None:
         return False
     key = (fact.dtype, fact.shape, tuple(fact.elements))
@@ -94,14 +93,14 @@ def share_sizes(g: RuleContext, match: MatchResult) -> bool:
 @rule(op(_ON_SIZES.replace("|Shape", "")))
 def pick_sizes(g: RuleContext, match: MatchResult) -> bool:
     """A chain that only picks and arranges the sizes of one Shape becomes a Gather."""
-    fact, source = g.fact(g.result), g.node.inputs[0].producer
+    fact, source = g.info(g.result), g.node.inputs[0].producer
     sizes = fact.elements
     is_short = g.node.op in ("Gather", "Slice") and source is not None and source.op == "Shape"
     if fact.constant or not sizes or fact.dtype != TensorProto.INT64 or is_short:
         return False
     for size in sizes:
         whole = None if isinstance(size, int) else g.earlier(("among", size))
-        held = g.fact(whole).elements if whole else None
+        held = g.info(whole).elements if whole else None
         if whole and held and set(held).issuperset(sizes):
             indices = np.reshape([held.index(one) for one in sizes], fact.static_shape or ())
             return g.become("Gather", whole, g.constant(indices))
@@ -111,7 +110,7 @@ def pick_sizes(g: RuleContext, match: MatchResult) -> bool:
 @rule(chain("Shape", "Gather|Slice", 5))
 def narrow_shape(g: RuleContext, match: MatchResult) -> bool:
     """A run of sizes from a Shape that nothing else reads becomes a Shape with `start` and `end`."""
-    sizes, x = tuple(g.fact(g.result).elements or ()), match.get_op("first").inputs[0]
+    sizes, x = tuple(g.info(g.result).elements or ()), match.get_op("first").inputs[0]
     if g.opset < 15 or not sizes or len(g.shape(g.result)) != 1 or not g.is_private(match["first"]):
         return False
     shape = g.shape(x)
@@ -125,12 +124,12 @@ def measure_earlier(g: RuleContext, match: MatchResult) -> bool:
     x: Tensor = match["x"]
     if x.producer is None or not g.is_private(x):
         return False
-    same = [tensor for tensor in x.producer.inputs if tensor and g.fact(tensor).shape == g.shape(x)]
+    same = [tensor for tensor in x.producer.inputs if tensor and g.info(tensor).shape == g.shape(x)]
     return bool(same) and g.become(g.node.op, same[0], like=g.node)
 
 
 @rule(op("CastLike", "x", "other"))
 def plain_cast(g: RuleContext, match: MatchResult) -> bool:
     """A CastLike to a known type becomes a Cast, which frees the other input."""
-    to = g.fact(match["other"]).dtype
+    to = g.info(match["other"]).dtype
     return to != 0 and g.become("Cast", match["x"], like=g.node, to=to)

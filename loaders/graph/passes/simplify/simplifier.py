@@ -7,10 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from onnxchain.loaders.graph.analysis.control_flow import taken_branch
-from onnxchain.loaders.graph.analysis.shape_inference import Analysis
-from onnxchain.loaders.graph.analysis.tensor_info import NotKnownError
-from onnxchain.loaders.graph.ir.core import Node
+from onnxchain.loaders.graph.analysis import Analysis, NotKnownError, taken_branch
+from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder
 from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 from onnxchain.loaders.graph.passes.simplify import (
@@ -30,8 +28,7 @@ from onnxchain.loaders.graph.passes.simplify.common_subexpressions import (
 )
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import SimplifyRule
-from onnxchain.loaders.graph.rewriter.driver import RewriteDriver
-from onnxchain.loaders.graph.rewriter.tree_pattern import MatchResult, Tree
+from onnxchain.loaders.graph.rewriter import MatchResult, RewriteDriver, Tree
 
 RULES = {
     found.name: found

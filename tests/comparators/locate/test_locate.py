@@ -22,7 +22,7 @@ from onnxchain import (
 from onnxchain.comparators.locate.search import CulpritSearch
 from onnxchain.errors import BackendError
 from onnxchain.loaders.sources import to_graph
-from onnxchain.runners.tracing.submodels import Cutter
+from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from support import DEMO, ROOT, load_script, noise, parse
 
 planting = load_script(ROOT / "benchmarks" / "planting.py")
@@ -194,9 +194,9 @@ def test_bisects_when_exposing_tensors_hides_the_fault(side):
 
 def test_small_windows_find_the_same(monkeypatch):
     graph, _ = planting.plant(to_graph(DEMO), planting.op, np.random.default_rng(0))
-    inputs, sizes, run = Inputs(dims={"batch": 4, "tokens": 32}), [], Cutter.run
+    inputs, sizes, run = Inputs(dims={"batch": 4, "tokens": 32}), [], SubmodelExtractor.run
     whole = locate(DEMO, graph, inputs=inputs).culprit
-    monkeypatch.setattr(Cutter, "run", lambda self, part: sizes.append(len(part.outputs)) or run(self, part))
+    monkeypatch.setattr(SubmodelExtractor, "run", lambda self, part: sizes.append(len(part.outputs)) or run(self, part))
     assert locate(DEMO, graph, inputs=inputs, max_memory=20_000).culprit == whole
     assert max(sizes) < len(whole.layers) / 2
 

@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import onnxchain as oc
-from onnxchain.loaders.graph.passes.simplify.simplifier import RULES
+from onnxchain.loaders.graph.passes import RULES
 from support import assert_same_outputs, names, noise, ops, parse
 
 F = np.float32

@@ -298,7 +298,7 @@ def test_pruning_removes_what_a_killed_build_left_of_an_engine():
 
 def test_a_step_that_uses_a_framework_is_keyed_on_every_installed_package(project, monkeypatch):
     def keys():
-        return [code.Code().of(step) for step in (onnxchain.OnnxFromKeras, onnxchain.FoldConstants)]
+        return [code.CodeDigests().of(step) for step in (onnxchain.OnnxFromKeras, onnxchain.FoldConstants)]
 
     before = keys()
     (project.folder / "site" / "keras-99.0.dist-info").mkdir(parents=True)

@@ -23,7 +23,7 @@ from onnxchain import (
     TrtBackend,
     TrtRunner,
 )
-from onnxchain.loaders.graph.io.fingerprint import fingerprint
+from onnxchain.loaders.graph.io import graph_fingerprint
 from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.cache_folder import cache_folder
 from onnxchain.runners.trt import cuda, library
@@ -176,7 +176,7 @@ def test_an_engine_is_reused_only_while_all_that_shapes_it_is_the_same(tmp_path)
 def test_the_hash_of_a_model_covers_its_external_weights(tmp_path):
     paths = [save(dense(s), tmp_path / str(s) / "m.onnx", save_as_external_data=True, location="w") for s in (0, 1)]
     assert paths[0].read_bytes() == paths[1].read_bytes()
-    assert fingerprint(to_graph(paths[0])) != fingerprint(to_graph(paths[1]))
+    assert graph_fingerprint(to_graph(paths[0])) != graph_fingerprint(to_graph(paths[1]))
 
 
 def test_a_model_that_does_not_build_fails_its_check_also_in_isolation(tmp_path):

@@ -105,7 +105,7 @@ def test_keeps_its_best_result_when_interrupted(tmp_path, monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(crashes, "fewest", interrupt)
+    monkeypatch.setattr(crashes, "minimize_nodes", interrupt)
     with pytest.raises(KeyboardInterrupt):
         reduce(None, model(REFUSED), tmp_path)
     assert ops(onnx.load(tmp_path / "candidate.onnx")) == ["Tanh", "Sin", "Cos", "Odd"]

@@ -5,8 +5,8 @@ import onnx_graphsurgeon as gs
 import pytest
 
 from onnxchain import Graph, GraphMatcher, GraphPattern, InputError, OnnxFromPath, OpTypePattern as Op
+from onnxchain.loaders.graph.rewriter import Tree
 from onnxchain.loaders.graph.rewriter.pattern import OpSet
-from onnxchain.loaders.graph.rewriter.tree_pattern import Tree
 from support import PEER_MODELS, names, needs_peer_models, parse, save
 
 PEERS = PEER_MODELS / "graphsurgeon"

@@ -58,7 +58,7 @@ def test_diff_ends_with_one_only_for_a_difference(broken, tmp_path):
         (("locate", DEMO, "absent.onnx"), "absent.onnx"),
         (("locate", DEMO, DEMO, "--max-memory", "lots"), "500MB or 2GB"),
         (("diff", DEMO, "absent.onnx"), "absent.onnx"),
-        (("diff", DEMO, __file__), "test_debugging.py"),
+        (("diff", DEMO, __file__), "test_locate_reduce_diff.py"),
         (("reduce", DEMO, DEMO, "-o", DEMO), "is a file"),
     ],
 )

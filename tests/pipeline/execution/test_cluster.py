@@ -97,7 +97,7 @@ def test_tensorrt_waits_for_a_worker_with_a_gpu(project, dask, monkeypatch):
     address, _, start = dask
     project.write("checks: [builds: [a.onnx@tensorrt, a.onnx]]")
     with monkeypatch.context() as patch:
-        patch.setattr(cluster, "PATIENCE", 1.5)
+        patch.setattr(cluster, "WAIT_SECONDS", 1.5)
         lacking, other = project.run("--scheduler", address)["checks"]
     assert ('--resources "GPU=1"' in lacking["reason"], other["verdict"]) == (True, "pass")
     start("worker", "--no-nanny", "--nthreads", "1", "--resources", "GPU=1")

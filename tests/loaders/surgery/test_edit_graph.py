@@ -19,7 +19,7 @@ from onnxchain import (
     fold_constants,
     merge_shapes,
 )
-from onnxchain.loaders.graph.weights.file_ranges import Span
+from onnxchain.loaders.graph.weights import Span
 from support import command, infer, names, noise, ops, parse, save
 
 X = np.array([-1, 2], np.float32)

@@ -7,7 +7,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import onnxchain as oc
-from onnxchain.loaders.graph.io.reader import read_model
+from onnxchain.loaders.graph.io import read_model
 from support import DEMO, noise, parse, save
 
 
@@ -128,7 +128,7 @@ def test_a_source_that_is_replaced_keeps_serving_its_old_weights(tmp_path):
 
 
 def test_the_reader_agrees_with_protobuf_on_damaged_files_or_refuses(tmp_path, monkeypatch):
-    monkeypatch.setattr("onnxchain.loaders.graph.io.reader.LARGE", 16)
+    monkeypatch.setattr("onnxchain.loaders.graph.io.reader.LARGE_TENSOR_BYTES", 16)
     model = parse("g (float[4] x) => (float[4] y) { c = Constant<value = float[4] {1, 2, 3, 4}>() y = Add(x, c) }")
     model.graph.initializer.extend(numpy_helper.from_array(noise(6), name) for name in "ab")
     clean, rng, path, accepted = model.SerializeToString(), np.random.default_rng(0), tmp_path / "m.onnx", 0
