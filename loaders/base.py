@@ -1,4 +1,4 @@
-"""What every step is: a frozen description of work that is done when it is called."""
+"""The base classes of all steps. A step is an immutable description of work, which runs when the step is called."""
 
 from __future__ import annotations
 
@@ -21,32 +21,37 @@ _P = ParamSpec("_P")
 
 
 class _SurgeonGraph(Protocol):
-    """A graph of onnx-graphsurgeon, which takes too long to import for the sake of its name."""
+    """A structural type for `gs.Graph`. onnx-graphsurgeon is too slow to import just for a type hint."""
 
     def toposort(self) -> Any: ...
 
 
 FilePath: TypeAlias = str | os.PathLike[str]
-"""A path. In a config file it is relative to that file."""
+"""A file system path. In a config file, a relative path is resolved against that file's folder."""
 
 ModelSource: TypeAlias = Callable[[], Any] | FilePath | bytes | ModelProto | Graph | _SurgeonGraph
 """A loader or other callable, a path, `hf://owner/repo/file`, a serialized model, a `ModelProto` or a `gs.Graph`."""
 
 
 class Loader(Step[T_co]):
-    """A lazy step. Creating one does no work, and calling it does the work of the whole chain that ends in it.
+    """A lazy step. Creating one does no work; calling it runs the whole chain that ends in it.
 
-    A subclass is a frozen dataclass that implements `sources` and `load`, or any class that implements `call_impl`.
+    A subclass is either a frozen dataclass that implements `sources` and `load`, or, in Polygraphy's style, any class
+    that implements `call_impl`.
     """
 
     cacheable: ClassVar[bool] = True
-    """Set it to False in a step that has a side effect, or whose result depends on more than its arguments and code."""
+    """Whether the result may be cached. Set it to False in a step that has a side effect, or whose result depends on
+    more than its arguments and code."""
     uses_framework: ClassVar[bool] = False
-    """Whether the result depends on a framework such as TensorFlow. The cache then keys on all installed packages."""
+    """Whether the result depends on a framework such as TensorFlow. If so, the cache key covers all installed
+    packages."""
     continues_model: ClassVar[bool] = False
-    """Whether the first source is an earlier form of the same ONNX model. `Verify` and `locate` follow such links."""
+    """Whether the step's first source is an earlier version of the same ONNX model. `Verify` and `locate` follow these
+    links back through a chain."""
     source_keyword: ClassVar[str | None] = None
-    """For a step that may also come first in a chain: the keyword argument by which it takes the step before it."""
+    """The keyword argument through which `then` passes the previous step, for a step that can also start a chain. None
+    passes it as the first positional argument."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -54,11 +59,11 @@ class Loader(Step[T_co]):
             cls.call_impl = with_direct_call_warning(cls.call_impl)  # type: ignore[method-assign, assignment]
 
     def __call__(self) -> T_co:
-        """The result. A model comes as a plain `ModelProto`, with all its weights in memory."""
+        """Run the chain and return its result. A model is returned as a `ModelProto` with all weights in memory."""
         return cast("T_co", Evaluation([self]).plain(self))
 
     def run(self) -> None:
-        """Do the work for its side effects alone, such as saving. No weight is loaded for the caller."""
+        """Run the chain for its side effects only, such as saving. This avoids loading the weights for a result."""
         Evaluation([self]).result(self)
 
     def then(self, step: Callable[Concatenate[Any, _P], _L], /, *args: _P.args, **kwargs: _P.kwargs) -> _L:
@@ -70,7 +75,7 @@ class Loader(Step[T_co]):
 
 @dataclass(frozen=True)
 class Transform(Loader[ModelProto]):
-    """A step that changes a model."""
+    """The base class of steps that take a model and return a modified one. A subclass implements `transform`."""
 
     continues_model: ClassVar[bool] = True
 
@@ -88,18 +93,18 @@ class Transform(Loader[ModelProto]):
         return graph
 
     def transform(self, graph: Graph) -> None:
-        """Change the graph in place. No other step sees it."""
+        """Modify the graph in place. It is not shared with any other step."""
         raise NotImplementedError(f"{type(self).__name__} does not implement transform")
 
 
 def immediate(loader: Callable[_P, Loader[_T]]) -> Callable[_P, _T]:
-    """The twin of a loader: a function with the same arguments, which does the work at once."""
+    """Return the eager twin of a step class: a function with the same arguments that runs the step immediately."""
 
-    def twin(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+    def run_now(*args: _P.args, **kwargs: _P.kwargs) -> _T:
         return loader(*args, **kwargs)()
 
-    twin.__name__ = twin.__qualname__ = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", loader.__name__).lower()
-    twin.__module__, twin.__doc__ = loader.__module__, loader.__doc__
+    run_now.__name__ = run_now.__qualname__ = re.sub(r"(?<=[a-z\d])(?=[A-Z])", "_", loader.__name__).lower()
+    run_now.__module__, run_now.__doc__ = loader.__module__, loader.__doc__
     if not TYPE_CHECKING:
-        twin.__signature__ = inspect.signature(loader).replace(return_annotation=inspect.Signature.empty)
-    return twin
+        run_now.__signature__ = inspect.signature(loader).replace(return_annotation=inspect.Signature.empty)
+    return run_now

@@ -14,12 +14,12 @@ from onnxchain.loaders.graph.io import PROTOBUF_LIMIT, iter_bytes, serialize, se
 
 @dataclass(frozen=True)
 class BytesFromOnnx(Loader[bytes]):
-    """Serialize a model of up to 2 GB, with all its weights."""
+    """Serialize a model to bytes, including all its weights. The model must not exceed 2 GB."""
 
     continues_model: ClassVar[bool] = True
 
     model: ModelSource
-    """The model."""
+    """The model to serialize."""
 
     def sources(self) -> tuple[Any, ...]:
         return (self.model,)

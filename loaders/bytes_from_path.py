@@ -12,10 +12,10 @@ from onnxchain.loaders.graph.io import require_file
 
 @dataclass(frozen=True)
 class BytesFromPath(Loader[bytes]):
-    """Read a file."""
+    """Read a file as bytes."""
 
     path: FilePath
-    """The file."""
+    """The file to read."""
 
     def load(self, upstream: Upstream) -> bytes:
         path = Path(self.path).expanduser()

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _running: ContextVar[object] = ContextVar("running", default=None)
-"""The loader whose `call_impl` is being run in the proper way, by calling the loader."""
+"""The loader whose `call_impl` is running because the loader itself was called, which needs no warning."""
 
 
 @contextmanager
 def running_call_impl(loader: object) -> Iterator[None]:
+    """Suppress the direct-call warning for this loader while the block runs."""
     token = _running.set(loader)
     try:
         yield
@@ -24,13 +25,14 @@ def running_call_impl(loader: object) -> Iterator[None]:
 
 
 def warn_if_called_directly(loader: object) -> None:
+    """Warn if user code called the loader's `call_impl` instead of the loader itself."""
     if _running.get() is not loader:
         name = type(loader).__name__
         warnings.warn(f"Calling {name}.call_impl() directly is not recommended. Call the loader itself.", stacklevel=3)
 
 
 def with_direct_call_warning(method: Callable[[Any], _T]) -> Callable[[Any], _T]:
-    """A subclass's `call_impl`, wrapped so that calling it directly gives one warning, even if it calls `super`."""
+    """Wrap a subclass's `call_impl` so that calling it directly warns exactly once, even if it calls `super()`."""
 
     @functools.wraps(method)
     def call_impl(self: Any) -> _T:

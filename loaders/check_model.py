@@ -1,4 +1,4 @@
-"""The step that refuses an invalid model."""
+"""`CheckModel`: validate a model with the ONNX checker."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from onnxchain.loaders.graph.passes import checker_error, type_conflict
 
 @dataclass(frozen=True)
 class CheckModel(Transform):
-    """Hand a model on only if it keeps to the standard, as ONNX's checker sees it. It works at any size."""
+    """Validate a model with the ONNX checker, and pass it on unchanged. Models above 2 GB are supported."""
 
     full_check: bool | None = None
-    """False does not check that types and shapes fit together."""
+    """If False, skip the check that types and shapes are consistent."""
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
-        if complaint := checker_error(graph) or (self.full_check is not False and type_conflict(graph)):
-            raise InputError(f"the model is not valid: {complaint}")
+        if problem := checker_error(graph) or (self.full_check is not False and type_conflict(graph)):
+            raise InputError(f"the model is not valid: {problem}")
 
 
 check_model = immediate(CheckModel)

@@ -1,4 +1,4 @@
-"""Moving a model to another opset."""
+"""`ConvertOpset`: convert a model to another opset version."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from onnxchain.loaders.graph.passes import checker_error, fix_after_conversion, 
 
 @dataclass(frozen=True)
 class ConvertOpset(Transform):
-    """Move a model to another version of the standard ops, with ONNX's converter. Local functions are inlined."""
+    """Convert a model to another opset version with ONNX's version converter. Local functions are inlined."""
 
     opset: int
-    """The version."""
+    """The target opset version of the default ONNX domain."""
 
     def transform(self, graph: Graph) -> None:
         if not 1 <= self.opset <= defs.onnx_opset_version():
@@ -33,10 +33,10 @@ class ConvertOpset(Transform):
         inline_functions(graph)
         was_valid, original = checker_error(graph) is None, graph.skeleton()
         fix_before_conversion(graph, old, self.opset)
-        # The converter decides by stated shapes, so those had better be right.
+        # The converter relies on declared shapes, so they must be correct.
         declare_all(Analysis(graph.index, TRUST_DECLARATIONS))
-        needed = helper.find_min_ir_version_for([helper.make_opsetid("", self.opset)])
-        if needed >= 4:
+        min_ir_version = helper.find_min_ir_version_for([helper.make_opsetid("", self.opset)])
+        if min_ir_version >= 4:
             edits.allow_unlisted_initializers(graph.index)
         graph.index.edited = True
         model = graph.skeleton()
@@ -45,36 +45,39 @@ class ConvertOpset(Transform):
         except Exception as error:
             reason = re.sub(r".*Assertion `.*?` failed: ", "", one_line(error))
             raise StepError(f"cannot go from opset {old} to {self.opset}: {reason}") from error
-        model.ir_version = max(model.ir_version, needed)
-        graph.adopt(_merged(original, model, converted))
+        model.ir_version = max(model.ir_version, min_ir_version)
+        graph.adopt(_merge_converted(original, model, converted))
         fix_after_conversion(graph, old, self.opset)
-        if was_valid and (complaint := checker_error(graph)):
-            raise StepError(f"cannot go from opset {old} to {self.opset}: {complaint}")
+        if was_valid and (problem := checker_error(graph)):
+            raise StepError(f"cannot go from opset {old} to {self.opset}: {problem}")
 
 
 convert_opset = immediate(ConvertOpset)
 
 
-def _merged(original: ModelProto, model: ModelProto, converted: ModelProto) -> ModelProto:
-    """The model with the converted nodes and weights. The converter loses much of the rest."""
+def _merge_converted(original: ModelProto, model: ModelProto, converted: ModelProto) -> ModelProto:
+    """Copy the converted nodes, initializers and opset imports into `model`, and return it.
+
+    The converter's own result cannot be used, because it drops much of the rest of the model.
+    """
     for field in ("node", "initializer", "input"):
         if field != "input" or model.ir_version < 4:
             model.graph.ClearField(field)
             getattr(model.graph, field).extend(getattr(converted.graph, field))
     model.graph.ClearField("output")
     model.graph.output.extend(original.graph.output)
-    _keep_declared(model.graph, {info.name for info in original.graph.value_info})
+    _prune_value_info(model.graph, {info.name for info in original.graph.value_info})
     for node in protos.walk_nodes(model.graph.node):
         for _, body in protos.subgraphs(node):
-            _keep_declared(body, set())
+            _prune_value_info(body, set())
     model.ClearField("opset_import")
     model.opset_import.extend(converted.opset_import)
     restore_annotations(original, model)
     return model
 
 
-def _keep_declared(graph: GraphProto, names: set[str]) -> None:
-    """Drop the shapes that were stated only for the converter."""
+def _prune_value_info(graph: GraphProto, names: set[str]) -> None:
+    """Drop the `value_info` that was added only for the converter. Keep that of `names` and of custom ops' outputs."""
     custom = {name for node in graph.node if node.domain for name in node.output}
     kept = [info for info in graph.value_info if info.name in names or info.name in custom]
     graph.ClearField("value_info")

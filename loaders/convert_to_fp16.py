@@ -1,4 +1,4 @@
-"""The step that converts a model to float16."""
+"""`ConvertToFp16`: convert a model from float32 to float16."""
 
 from __future__ import annotations
 
@@ -13,21 +13,21 @@ from onnxchain.loaders.graph.passes import apply_plan, inline_functions, plan_fp
 
 @dataclass(frozen=True)
 class ConvertToFp16(Transform):
-    """Compute and store in float16 what was float32.
+    """Convert float32 weights and computation to float16.
 
-    Some nodes stay in float32: those whose op has no float16 form, those that work on constants beyond its range
-    (a mask, an epsilon) and those from which sizes or integers follow. It does not run the model, so it cannot
-    see activations overflow. Local functions are inlined.
+    A node stays in float32 if its op does not support float16, if it uses a constant outside float16's range (such as a
+    mask value or an epsilon), or if sizes or integers are computed from its result. The step does not run the model, so
+    it cannot detect activations that overflow. Local functions are inlined.
     """
 
     copy: bool | None = None
-    """False changes a `ModelProto` that is passed in."""
+    """If False, a `ModelProto` that is passed in is modified in place instead of copied."""
     keep_io_types: bool | None = None
-    """False makes the inputs and outputs float16 too."""
+    """If False, convert the model's inputs and outputs to float16 too."""
     keep_ops: Sequence[str] | None = None
-    """Op types that stay in float32."""
+    """Op types to keep in float32."""
     keep_nodes: Sequence[str] | None = None
-    """Nodes that stay in float32: names or patterns, of the node or of one of its outputs."""
+    """Nodes to keep in float32. Each entry is a name or glob pattern, matched against node names and output names."""
 
     def transform(self, graph: Graph) -> None:
         graph.validate()

@@ -1,4 +1,4 @@
-"""Running chains: each shared step once, and each result freed after its last use."""
+"""Evaluation of step chains. A step that several chains share runs once, and a result is freed after its last use."""
 
 from __future__ import annotations
 
@@ -19,12 +19,13 @@ from onnxchain.loaders.sources import to_graph
 
 _log = logging.getLogger(__name__)
 IMPORT_TIME = time.time()
-"""Before any step was. Code on disk that is newer may not be the code that runs, which a cache has to know."""
+"""When this module was imported, which is before any step was. The cache needs it, because a source file modified after
+this time may differ from the code that is running."""
 
 
 @dataclass(frozen=True)
 class StepRecord:
-    """What one step did."""
+    """The log entry for one step: its run time, the model's size before and after it, and its notes."""
 
     step: str
     seconds: float
@@ -36,52 +37,53 @@ class StepRecord:
 
 
 StepLog = dict[int, StepRecord]
-"""By the `id` of the step."""
+"""The record of each step that ran, keyed by `id(step)`."""
 
 
 T_co = TypeVar("T_co", covariant=True)
 
 
 class Step(Generic[T_co]):
-    """The methods through which an evaluation runs a `Loader`, and which a subclass of that implements."""
+    """The interface through which an `Evaluation` runs a `Loader`. Subclasses of `Loader` implement these methods."""
 
     def sources(self) -> tuple[Any, ...]:
-        """The arguments to evaluate before this step. One that several steps share is evaluated once."""
+        """Return the arguments to evaluate before this step. A source that several steps share is evaluated once."""
         return ()
 
     def load(self, upstream: Upstream) -> T_co | Graph:
-        """Do this step's own work. A model may be returned as a `Graph`."""
+        """Compute this step's result from the results of its sources. A model may be returned as a `Graph`."""
         raise NotImplementedError(f"{type(self).__name__} implements neither load nor call_impl")
 
     def call_impl(self) -> T_co:
-        """Where a loader in Polygraphy's style does its work. Call the loader, not this method."""
+        """Compute the result, in a Polygraphy-style loader that overrides this. Call the loader, not this method."""
         warn_if_called_directly(self)
         return cast("T_co", Evaluation([self], in_call_impl=self).plain(self))
 
 
 def has_own_call_impl(step: Step[Any]) -> bool:
-    """Whether a step is written in Polygraphy's style. It then calls its sources itself, unseen by the evaluation."""
+    """Return whether a step overrides `call_impl`. Such a step calls its sources itself, outside the evaluation."""
     return type(step).call_impl is not Step.call_impl
 
 
 @dataclass
 class StepResult:
-    """A step's value, and what is known of how it came about."""
+    """A step's value, with details of how it was produced."""
 
     value: object
     before: GraphSize | None = None
-    """The size of the model that the step was given, if steps are measured."""
+    """The size of the step's input model. It is measured only if the evaluation has a log."""
     cached: bool = False
     callers_proto: ModelProto | None = None
-    """The caller's own message, which `copy=False` has made equal to the value."""
+    """With `copy=False`, the caller's own `ModelProto`, which has been updated in place to equal the value."""
 
 
 StepHook: TypeAlias = Callable[[Any, Sequence[object], Callable[[], StepResult]], StepResult]
-"""Gets a step, its sources and a function that runs it, and returns the step's result. A cache need not run it."""
+"""A wrapper around each step. It takes the step, its sources and a function that runs it, and returns the step's
+result. On a cache hit it can skip calling the function."""
 
 
 class Evaluation:
-    """One run of some chains. Ask for the result of each target once, in any order."""
+    """A single run of one or more chains. Request each target's result once, in any order."""
 
     def __init__(
         self,
@@ -90,16 +92,17 @@ class Evaluation:
         hook: StepHook | None = None,
         in_call_impl: object = None,
     ) -> None:
-        """If there is a `log`, each step is measured and entered in it.
+        """Count the uses of each step, without running any. If `log` is given, each step is recorded in it.
 
-        `in_call_impl` is a step whose own `call_impl` has called the inherited one, and so wants its `load` run.
+        `in_call_impl` is a step whose `call_impl` override has called the inherited method. The evaluation runs that
+        step's `load`, instead of calling the override again.
         """
         self._step_log = log
         self._hook = hook
         self._in_call_impl = in_call_impl
         self._results: dict[int, StepResult | OnnxchainError] = {}
         self._sources: dict[int, tuple[object, ...]] = {}
-        self._targets = list(targets)  # keeps them, and so their ids, alive
+        self._targets = list(targets)  # holds references, so that their ids stay valid
         self._uses = Counter(map(id, self._targets))
         pending = list(self._targets)
         while pending:
@@ -110,15 +113,15 @@ class Evaluation:
                 pending += sources
 
     def result(self, target: object) -> object:
-        """A target's result. A model that a step made comes as a `Graph`."""
+        """Evaluate a target and return its result. A model that a step produced is returned as a `Graph`."""
         return self._take(target).value
 
     def graph(self, target: object) -> Graph:
-        """A target's result as a graph that the caller may change."""
+        """Evaluate a target and return its result as a `Graph` that the caller may modify."""
         return to_graph(self.result(target))
 
     def plain(self, target: object) -> object:
-        """A target's result as users get it."""
+        """Evaluate a target and return its result in the form that users get: a `Graph` becomes a `ModelProto`."""
         result = self._take(target)
         if result.callers_proto is not None:
             return result.callers_proto
@@ -131,6 +134,7 @@ class Evaluation:
         return tuple(step.sources()) if self._uses_load(step) else ()
 
     def _take(self, target: object) -> StepResult:
+        """Run the target and any of its sources that have not run yet, and consume one use of its result."""
         pending = [target]
         while pending:
             step = pending[-1]
@@ -149,6 +153,7 @@ class Evaluation:
         return result
 
     def _release(self, step: object) -> StepResult | OnnxchainError:
+        """Consume one use of a step's result. The last use frees it, and earlier uses of a `Graph` get a copy."""
         self._uses[id(step)] -= 1
         if not self._uses[id(step)]:
             return self._results.pop(id(step))
@@ -167,7 +172,7 @@ class Evaluation:
                 raise earlier
         upstream = Upstream([(s, r) for s, r in given if isinstance(r, StepResult)], self._step_log is not None)
         name = type(step).__name__ if isinstance(step, Step) else getattr(step, "__name__", type(step).__name__)
-        # The chains that a runner or a check evaluates for itself are not the user's progress.
+        # Without a log, this may be the internal chain of a runner or a check, which is not progress to show the user.
         _log.log(logging.DEBUG if self._step_log is None else logging.INFO, "%s", name)
         started, perform = time.perf_counter(), functools.partial(self._perform, step, upstream)
         try:
@@ -190,7 +195,7 @@ class Evaluation:
             with running_call_impl(step):
                 value = step.call_impl()
         elif isinstance(value := step(), Graph):
-            value = value.copy()  # it is the caller's, and the next step would change it
+            value = value.copy()  # the caller owns this graph, and the next step would modify it
         return StepResult(value, upstream._first_size, callers_proto=upstream._written_back)
 
     def _report(self, step: object, name: str, seconds: float, result: StepResult) -> None:
@@ -205,7 +210,7 @@ class Evaluation:
 
 
 class Upstream:
-    """The results of a step's sources. Each is handed out once for each time that the step lists it."""
+    """The results of a step's sources. A result can be taken once for each time that `sources` lists its source."""
 
     def __init__(self, results: list[tuple[object, StepResult]], measured: bool) -> None:
         self._results = results
@@ -218,16 +223,16 @@ class Upstream:
         self._written_back: ModelProto | None = None
 
     def peek(self, source: object) -> object:
-        """The result, without taking it."""
+        """Return a source's result without consuming it."""
         return next(result.value for listed, result in self._results if listed is source)
 
     def value(self, source: object) -> object:
-        """The result as it is. A model that a step made comes as a `Graph`."""
+        """Take a source's result without converting it. A model that a step produced is returned as a `Graph`."""
         position = next(i for i, (listed, _) in enumerate(self._results) if listed is source)
         return self._results.pop(position)[1].value
 
     def graph(self, source: object) -> Graph:
-        """The result as a graph that the step may change."""
+        """Take a source's result as a `Graph` that the step may modify."""
         graph = to_graph(self.value(source))
         if self._measured and self._first_size is None:
             self._first_size = graph_size(graph)
@@ -235,7 +240,7 @@ class Upstream:
 
 
 def write_back(upstream: Upstream, source: object, graph: Graph) -> None:
-    """Implement `copy=False`: if the source is the caller's own `ModelProto`, make that equal to the graph."""
+    """Implement `copy=False`: if the source is the caller's own `ModelProto`, overwrite it with the graph."""
     upstream._written_back = proto = upstream._protos[id(source)]
     if proto is not None:
         proto.CopyFrom(graph.to_onnx())

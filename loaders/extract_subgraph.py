@@ -1,4 +1,4 @@
-"""The step that cuts a part out of a model."""
+"""`ExtractSubgraph`: extract the part of a model between given tensors."""
 
 from __future__ import annotations
 
@@ -29,33 +29,34 @@ Tensors: TypeAlias = Sequence[str] | Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class ExtractSubgraph(Loader[Any]):
-    """Keep the part of a model that lies between some tensors. A `gs.Graph` in gives a `gs.Graph` out.
+    """Extract the part of a model between the given input and output tensors.
 
-    An output that depends on an input which is not listed is an error.
+    The step fails if an output depends on a model input that is not listed. If the model is given as a `gs.Graph`, the
+    result is a `gs.Graph` too.
     """
 
     continues_model: ClassVar[bool] = True
 
     model: ModelSource
-    """The model. It is never changed."""
+    """The model to extract from. It is never modified."""
     input_metadata: Tensors = None
-    """The new inputs: names, a `TensorMetadata`, or in YAML `{name: {dtype: float32, shape: [batch, 8]}}`. A type or
-    shape that is not given is inferred. None keeps the model's own."""
+    """The new inputs: a list of names, a `TensorMetadata`, or in YAML `{name: {dtype: float32, shape: [batch, 8]}}`.
+    Missing types and shapes are inferred. None keeps the model's inputs."""
     output_metadata: Tensors = None
-    """The new outputs, in the same forms."""
+    """The new outputs, in the same forms as `input_metadata`. None keeps the model's outputs."""
     check_meta: bool | None = None
-    """False accepts an input whose type is unknown, and types and shapes that do not fit the nodes."""
+    """If False, accept inputs and outputs of unknown type, and given types and shapes that conflict with the nodes."""
 
     def sources(self) -> tuple[Any, ...]:
         return (self.model,)
 
     def load(self, upstream: Upstream) -> Any:
-        wants_surgeon = is_surgeon_graph(upstream.peek(self.model))
+        return_gs_graph = is_surgeon_graph(upstream.peek(self.model))
         graph = upstream.graph(self.model)
-        self._cut(graph)
-        return to_surgeon(graph) if wants_surgeon else graph
+        self._extract(graph)
+        return to_surgeon(graph) if return_gs_graph else graph
 
-    def _cut(self, graph: Graph) -> None:
+    def _extract(self, graph: Graph) -> None:
         graph.validate()
         inputs, outputs = (
             None if side is None else as_specs(side) for side in (self.input_metadata, self.output_metadata)
@@ -68,7 +69,9 @@ class ExtractSubgraph(Loader[Any]):
             _ports(graph, analysis, inputs, main.input_ports),
             _ports(graph, analysis, outputs, main.output_ports),
         )
-        fitted = type_conflict(graph) is None if _states_any(inputs) or _states_any(outputs) else None
+        was_consistent = (
+            type_conflict(graph) is None if _has_dtype_or_shape(inputs) or _has_dtype_or_shape(outputs) else None
+        )
         if any([_override(port.info, (inputs or {}).get(port.tensor.name)) for port in main.input_ports]):  # noqa: C419
             forget_shapes(graph.index, types_too=True)
             refresh_outputs(graph.index)
@@ -76,7 +79,7 @@ class ExtractSubgraph(Loader[Any]):
             _override(port.info, (outputs or {}).get(port.tensor.name))
         inline_invalid_branches(graph)
         if self.check_meta is not False:
-            _check(graph, fitted)
+            _check_metadata(graph, was_consistent)
 
 
 extract_subgraph = immediate(ExtractSubgraph)
@@ -85,6 +88,7 @@ extract_subgraph = immediate(ExtractSubgraph)
 def _ports(
     graph: Graph, analysis: Analysis, specs: Mapping[str, TensorSpec] | None, present: list[Port]
 ) -> list[Port] | None:
+    """Return a port for each requested tensor. A tensor that is already an input or output keeps its declaration."""
     if specs is None:
         return None
     known = {port.tensor: port for port in present}
@@ -92,12 +96,12 @@ def _ports(
     return [known.get(tensor) or Port(tensor, make_value_info(tensor, analysis[tensor])) for tensor in tensors]
 
 
-def _states_any(specs: Mapping[str, TensorSpec] | None) -> bool:
+def _has_dtype_or_shape(specs: Mapping[str, TensorSpec] | None) -> bool:
     return any(spec.dtype is not None or spec.shape is not None for spec in (specs or {}).values())
 
 
 def _override(info: ValueInfoProto, spec: TensorSpec | None) -> bool:
-    """Declare what the user gave. Returns whether that changes anything."""
+    """Write the user's dtype and shape into a declaration, and return whether it changed."""
     before = protos.clone(info)
     if spec is not None and spec.dtype is not None:
         info.type.tensor_type.elem_type = element_type(spec.dtype)
@@ -106,14 +110,15 @@ def _override(info: ValueInfoProto, spec: TensorSpec | None) -> bool:
     return info != before
 
 
-def _check(graph: Graph, fitted: bool | None) -> None:
+def _check_metadata(graph: Graph, was_consistent: bool | None) -> None:
+    """Reject inputs and outputs of unknown type, and any type conflict that the user's metadata introduced."""
     main = graph.index.main
     plain = [port for port in main.input_ports + main.output_ports if not _is_container(port.info)]
     if untyped := [p.tensor.name for p in plain if not dtypes.is_known(p.info.type.tensor_type.elem_type)]:
         raise InputError(f"the type of {listed(untyped)} cannot be inferred. Give it as dtype in the metadata.")
     if unranked := [port.tensor.name for port in plain if protos.declared_shape(port.info) is None]:
         graph.notes.append(f"could not infer the shape of {listed(unranked)}. Some tools need it: give it as shape")
-    if fitted and (conflict := type_conflict(graph)):
+    if was_consistent and (conflict := type_conflict(graph)):
         raise InputError(f"the given types and shapes do not fit the model: {conflict}")
 
 

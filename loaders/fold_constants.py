@@ -1,4 +1,4 @@
-"""The step that folds constants."""
+"""`FoldConstants`: constant folding and dead code elimination."""
 
 from __future__ import annotations
 
@@ -15,27 +15,29 @@ from onnxchain.loaders.graph.passes import ConstantFolder, is_foldable, note_unf
 
 @dataclass(frozen=True)
 class FoldConstants(Transform):
-    """Compute what does not depend on the inputs, and drop what is dead.
+    """Precompute the values that do not depend on the inputs, and remove dead code.
 
-    It folds constant nodes and arithmetic on known sizes, in subgraphs too, and inlines an If whose condition is
-    known. It leaves alone random ops, quantized weights, custom ops and inputs that have a default.
+    The step folds constant nodes and arithmetic on known dimensions, including in subgraphs, and inlines an If whose
+    condition is constant. It does not fold random ops, quantized weights, custom ops or inputs that have a default
+    value.
     """
 
     num_passes: int | None = None
-    """The most passes to make. One does everything, except what an inlined If brings to light."""
+    """The maximum number of passes. One pass folds everything, except what only becomes constant once an If is inlined.
+    By default there is no limit."""
     do_shape_inference: bool | None = None
-    """False uses only the shapes of inputs and constants."""
+    """If False, skip shape inference and use only the shapes of inputs and constants."""
     partitioning: Literal["basic", "recursive"] | None = None
-    """Has no effect: a node that cannot be computed always blocks only itself."""
+    """Has no effect: a node that cannot be computed never prevents the rest of the graph from being folded."""
     fold_shapes: bool | None = None
-    """False leaves `Shape` and `Size` nodes."""
+    """If False, do not fold `Shape` and `Size` nodes."""
     copy: bool | None = None
-    """False changes a `ModelProto` that is passed in."""
+    """If False, a `ModelProto` that is passed in is modified in place instead of copied."""
     error_ok: bool | None = None
-    """False fails on a constant node that cannot be computed, in place of leaving it."""
+    """If False, fail when a constant node cannot be computed. By default such a node is left in place."""
     size_threshold: int | Literal["auto"] | None = "auto"
-    """The most bytes that a folded tensor may have, or None for no limit. `auto` lets the file grow by 1%, or a
-    small one by 16 KiB."""
+    """The maximum size of a folded tensor in bytes, or None for no limit. `auto` lets the file grow by up to 1%, or a
+    small file by 16 KiB."""
     allow_onnxruntime_shape_inference: bool | None = None
     """Has no effect: onnxchain infers shapes itself."""
 
@@ -57,7 +59,7 @@ class FoldConstants(Transform):
         if limit not in ("auto", None) and (isinstance(limit, str) or (limit or 0) < 0):
             raise InputError(f"size_threshold must be a number of bytes, 'auto' or None, not {limit!r}.")
         if (self.num_passes or 0) < 0:
-            raise InputError(f"num_passes must not be negative, as {self.num_passes} is.")
+            raise InputError(f"num_passes must not be negative, but is {self.num_passes}.")
         if self.partitioning not in (None, "basic", "recursive"):
             raise InputError(f"partitioning must be 'basic', 'recursive' or None, not {self.partitioning!r}.")
 

@@ -1,4 +1,4 @@
-"""Steps to and from onnx-graphsurgeon."""
+"""`GsFromOnnx`: convert a model to an onnx-graphsurgeon graph."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from onnxchain.loaders.graph.io import to_surgeon
 
 @dataclass(frozen=True)
 class GsFromOnnx(Loader[Any]):
-    """Make a `gs.Graph` for surgery of your own. It holds all weights in memory."""
+    """Convert a model to an onnx-graphsurgeon `gs.Graph` for manual editing. This loads all weights into memory."""
 
     continues_model: ClassVar[bool] = True
 
     model: ModelSource
-    """The model."""
+    """The model to convert."""
 
     def sources(self) -> tuple[Any, ...]:
         return (self.model,)

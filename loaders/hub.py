@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub: `hf://owner/repo/file`, or `hf://owner/repo@revision/file`."""
+"""Downloading models from the Hugging Face Hub, given as `hf://owner/repo/file` or `hf://owner/repo@revision/file`."""
 
 from __future__ import annotations
 
@@ -15,11 +15,12 @@ _ADDRESS = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?/(?
 
 
 def is_address(location: object) -> bool:
+    """Return whether a location is an `hf://` address."""
     return isinstance(location, str) and location.startswith("hf://")
 
 
 def parse_address(address: str) -> tuple[str, str | None, str]:
-    """The repository, revision and file."""
+    """Split an `hf://` address into its repository, revision (None if absent) and file."""
     match = _ADDRESS.fullmatch(address)
     if not match:
         raise InputError(f"{address!r} is not of the form hf://owner/repo/file.")
@@ -27,13 +28,13 @@ def parse_address(address: str) -> tuple[str, str | None, str]:
 
 
 def fetch_model(address: str, with_data: bool) -> Path:
-    """The model's file in the local cache, with its external data beside it."""
+    """Download a model into the Hub's local cache and return its path. `with_data` fetches its external data too."""
     repo, revision, file = parse_address(address)
     path = _fetch(repo, revision, file)
-    # The snapshot's folder is named for its commit, which keeps the data in step with the model.
+    # The snapshot folder is named after its commit. Fetching data from that commit ensures that it matches the model.
     commit = path.parents[file.count("/")].name
     for location in sorted(data_locations(path)) if with_data else ():
-        if not location.startswith(("/", "..")):  # reading refuses these, with the reason
+        if not location.startswith(("/", "..")):  # read_model rejects such locations, and says why
             _fetch(repo, commit, posixpath.join(posixpath.dirname(file), location))
     return path
 

@@ -18,19 +18,20 @@ from onnxchain.loaders.sources import open_model
 
 @dataclass(frozen=True)
 class InferShapes(Transform):
-    """State the type and shape of every tensor, with expressions such as `2*batch` for dynamic sizes.
+    """Infer the type and shape of every tensor, and record them in the model.
 
-    It works at any size, in subgraphs, and behind ONNX Runtime's own ops. Stated shapes that are stale are corrected.
+    Dynamic dimensions get symbolic expressions such as `2*batch`. Inference works on models above 2 GB, in subgraphs,
+    and through ONNX Runtime's contrib ops. Declared shapes that are out of date are corrected.
     """
 
     error_ok: bool | None = None
-    """False fails on a model whose types or shapes do not fit together."""
+    """If False, fail when the model's types or shapes are inconsistent."""
     external_data_dir: FilePath | None = None
-    """The folder of external data that has not been opened yet."""
+    """The folder that holds the model's external data, if that data has not been opened yet."""
     save_to_disk_threshold_bytes: int | None = None
-    """Has no effect: the weights never leave the disk."""
+    """Has no effect: the weights stay on disk during inference."""
     allow_onnxruntime: bool | None = None
-    """False does not ask ONNX Runtime about its own ops."""
+    """If False, do not use ONNX Runtime to infer the outputs of its contrib ops."""
 
     def load(self, upstream: Upstream) -> Graph:
         folder = Path(self.external_data_dir).expanduser() if self.external_data_dir else None
@@ -52,7 +53,7 @@ class InferShapes(Transform):
             raise StepError(f"the model's types or shapes do not fit together: {conflict}")
         if unknown:
             graph.notes.append(
-                f"found no shape for {listed((t.name for t in unknown), 3)}, from {unknown[0].producer} on"
+                f"found no shape for {listed((t.name for t in unknown), 3)}, starting at {unknown[0].producer}"
             )
 
 

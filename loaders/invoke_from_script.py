@@ -13,24 +13,24 @@ from onnxchain.loaders.sources import to_graph
 
 @dataclass(frozen=True)
 class InvokeFromScript(Loader[Any]):
-    """Call a function from a Python file. This runs the file's code.
+    """Call a function defined in a Python file. This executes the file's code.
 
-    First in a chain, the function takes nothing and returns a model. Later in one, it takes a `ModelProto`, with
-    all weights in memory, and changes it or returns another.
+    At the start of a chain, the function takes no arguments and returns a model. Later in a chain, it takes a
+    `ModelProto` with all weights in memory, and either modifies it in place or returns a new model.
     """
 
     continues_model: ClassVar[bool] = True
     source_keyword: ClassVar[str | None] = "model"
 
     path: FilePath
-    """The Python file."""
+    """The Python file that defines the function."""
     name: str
-    """The function."""
+    """The name of the function."""
     model: ModelSource | None = field(default=None, kw_only=True, metadata={"python_only": True})
-    """The model to pass to it."""
+    """The model to pass to the function."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Arguments, if there are any, go to the function."""
+        """Run the chain. If any arguments are given, call the script's function with those instead."""
         return call_script(self.path, self.name, *args, **kwargs) if args or kwargs else super().__call__()
 
     def sources(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Choosing a model's outputs."""
+"""`ModifyOutputs`: choose which tensors are a model's outputs."""
 
 from __future__ import annotations
 
@@ -16,22 +16,22 @@ from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.passes import inline_invalid_branches
 
 MARK_ALL: Final = "mark-all"
-"""For `ModifyOutputs`: every tensor that the main graph computes."""
+"""Pass this as the `outputs` of `ModifyOutputs` to make every tensor that the main graph computes an output."""
 
 
 @dataclass(frozen=True)
 class ModifyOutputs(Transform):
-    """Choose which tensors are outputs. Nodes that are then dead stay: `FoldConstants` drops them."""
+    """Choose which tensors are the model's outputs. Nodes that become unused are kept; `FoldConstants` removes them."""
 
     outputs: Sequence[str] | Literal["all", "mark-all"] | None = None
-    """The new outputs, as names or patterns such as `conv_*`. `MARK_ALL` (in YAML, `all`) keeps the present ones
-    and adds every computed tensor."""
+    """The new outputs, as names or glob patterns such as `conv_*`. `MARK_ALL` (in YAML, `all`) keeps the current
+    outputs and adds every computed tensor."""
     exclude_outputs: Sequence[str] | None = None
-    """Names or patterns of tensors that are not to be outputs."""
+    """Names or glob patterns of tensors to exclude from the outputs."""
     copy: bool | None = None
-    """False changes a `ModelProto` that is passed in."""
+    """If False, a `ModelProto` that is passed in is modified in place instead of copied."""
     mark_types: Sequence[str] | None = None
-    """Op types, in any case, whose results are to be outputs too."""
+    """Op types (case-insensitive) whose results are added to the outputs."""
 
     def transform(self, graph: Graph) -> None:
         main = graph.index.main
@@ -40,7 +40,7 @@ class ModifyOutputs(Transform):
             optional = [tensor for node in main.nodes if node.op != "Constant" for tensor in node.outputs if tensor]
         elif self.outputs is not None:
             wanted = _select(graph, self.outputs)
-        wanted += _made_by(graph, self.mark_types)
+        wanted += _outputs_of_op_types(graph, self.mark_types)
 
         excluded = set(_select(graph, self.exclude_outputs))
         required = set(wanted)
@@ -58,6 +58,7 @@ modify_outputs = immediate(ModifyOutputs)
 
 
 def _select(graph: Graph, patterns: Iterable[str] | None) -> list[Tensor]:
+    """Return the main graph's tensors that match the names or glob patterns. An entry without a match is an error."""
     tensors = {name: tensor for name, tensor in graph.index.main.tensors.items() if tensor.is_defined}
     found = []
     for pattern in as_list(patterns):
@@ -66,7 +67,7 @@ def _select(graph: Graph, patterns: Iterable[str] | None) -> list[Tensor]:
     return found
 
 
-def _made_by(graph: Graph, op_types: Iterable[str] | None) -> list[Tensor]:
+def _outputs_of_op_types(graph: Graph, op_types: Iterable[str] | None) -> list[Tensor]:
     nodes = graph.index.main.nodes
     present = {node.op_type.lower(): node.op_type for node in nodes}
     for op_type in as_list(op_types):

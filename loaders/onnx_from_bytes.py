@@ -1,4 +1,4 @@
-"""Models and other things as bytes."""
+"""`OnnxFromBytes`: parse a serialized model."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from onnxchain.loaders.sources import to_bytes
 
 @dataclass(frozen=True)
 class OnnxFromBytes(Loader[ModelProto]):
-    """Read a model from its serialized form."""
+    """Parse a serialized model from bytes."""
 
     continues_model: ClassVar[bool] = True
 
     serialized_onnx: bytes | Callable[[], bytes]
-    """The bytes, or a loader or callable that gives them."""
+    """The serialized model, or a loader or callable that returns it."""
 
     def sources(self) -> tuple[Any, ...]:
         return (self.serialized_onnx,)

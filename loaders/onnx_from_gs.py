@@ -10,14 +10,14 @@ from onnxchain.loaders.graph import Graph
 
 @dataclass(frozen=True)
 class OnnxFromGs(Transform):
-    """Make a model from a `gs.Graph`.
+    """Convert an onnx-graphsurgeon `gs.Graph` to an ONNX model.
 
-    If `GsFromOnnx` made the graph, the model gets back what onnx-graphsurgeon drops: metadata, doc strings, the IR
-    version and inputs that have a default.
+    If the graph came from `GsFromOnnx`, this step restores what onnx-graphsurgeon drops: metadata, doc strings, the IR
+    version and inputs that have a default value.
     """
 
     def transform(self, graph: Graph) -> None:
-        """Every step takes a `gs.Graph` in this way, so there is nothing more to do."""
+        """Do nothing: every `Transform` already converts a `gs.Graph` when it takes its input."""
 
 
 onnx_from_gs = immediate(OnnxFromGs)

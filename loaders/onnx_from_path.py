@@ -1,4 +1,4 @@
-"""Reading a model from a file."""
+"""`OnnxFromPath`: load a model from a file or from the Hugging Face Hub."""
 
 from __future__ import annotations
 
@@ -15,14 +15,14 @@ from onnxchain.loaders.sources import open_model
 
 @dataclass(frozen=True)
 class OnnxFromPath(Loader[ModelProto]):
-    """Read a model. Its weights stay in the file until a step needs them."""
+    """Load a model from a file. Its weights stay on disk until a step needs them."""
 
     path: FilePath
-    """A file, or `hf://owner/repo/file` (with the extra `hub`)."""
+    """The model file, or `hf://owner/repo/file` for a model on the Hugging Face Hub (needs the `hub` extra)."""
     external_data_dir: FilePath | None = None
-    """The folder of its external data, if that is not beside the model."""
+    """The folder that holds the model's external data. The default is the model's own folder."""
     ignore_external_data: bool | None = None
-    """Leave external data closed. Those tensors stay marked as external, and no step can read them."""
+    """If True, do not open external data files. Their tensors stay marked as external, and no step can read them."""
 
     def load(self, upstream: Upstream) -> Graph:
         folder = Path(self.external_data_dir).expanduser() if self.external_data_dir else None

@@ -1,4 +1,4 @@
-"""Dynamic quantization, through ONNX Runtime's quantizer."""
+"""`QuantizeDynamic`: dynamic quantization with ONNX Runtime's quantizer."""
 
 from __future__ import annotations
 
@@ -24,22 +24,22 @@ from onnxchain.loaders.graph.passes import new_type_conflict, select_nodes
 
 @dataclass(frozen=True)
 class QuantizeDynamic(Transform):
-    """Store weights in 8 bits, and quantize activations as the model runs.
+    """Apply dynamic quantization: store weights in 8 bits, and quantize activations at run time.
 
-    This is ONNX Runtime's quantizer, which holds all weights in memory. Run `FoldConstants` first: it only finds
-    weights that a node reads directly.
+    The step uses ONNX Runtime's quantizer, which loads all weights into memory. Run `FoldConstants` first, because the
+    quantizer only finds weights that are direct inputs of a node.
     """
 
     weight_type: Literal["int8", "uint8"] | None = None
-    """The default is int8."""
+    """The type of the quantized weights, `int8` or `uint8`. The default is `int8`."""
     per_channel: bool | None = None
-    """One scale for each output channel, which is more exact."""
+    """If True, use one scale per output channel instead of one per tensor, which is more accurate."""
     reduce_range: bool | None = None
-    """Use 7 bits, which keeps CPUs without VNNI from saturating."""
+    """If True, quantize weights to 7 bits, which avoids saturation on CPUs without VNNI."""
     op_types: Sequence[str] | None = None
-    """The op types to quantize. The default is all that the quantizer knows."""
+    """The op types to quantize. The default is all that the quantizer supports."""
     keep_nodes: Sequence[str] | None = None
-    """The names of nodes to leave in floats."""
+    """The names of nodes to leave unquantized."""
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
@@ -49,7 +49,7 @@ class QuantizeDynamic(Transform):
         self._check_arguments(graph, registry.IntegerOpsRegistry)
         edits.allow_unlisted_initializers(graph.index)
         defaults = [tensor.name for tensor in graph.index.main.inputs if tensor.is_stored]
-        with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder, _without_advice():
+        with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder, _silence_root_logger():
             source, target = Path(folder, "float.onnx"), Path(folder, "quantized.onnx")
             write_model(graph, source, WeightLayout(data_name=""))
             quantize_dynamic(
@@ -63,12 +63,12 @@ class QuantizeDynamic(Transform):
                 use_external_data_format=True,
                 extra_options={"EnableSubgraph": True, "DefaultTensorType": TensorProto.FLOAT},
             )
-            result = read_model(target)  # its files stay open, and so outlast the folder
-        edits.sort_nodes(result.index)  # it puts what a subgraph needs after that subgraph
+            result = read_model(target)  # its files stay open, so they are readable after the folder is deleted
+        edits.sort_nodes(result.index)  # the quantizer puts the producers of a subgraph's inputs after the subgraph
         if _op_counts(result) == _op_counts(graph):
             graph.notes.append("found nothing to quantize")
         elif conflict := new_type_conflict(graph, result):
-            raise StepError(f"the quantizer made an invalid model, as it does of float16 weights: {conflict}")
+            raise StepError(f"the quantizer made an invalid model, which happens with float16 weights: {conflict}")
         else:
             graph.weights = result.weights
             graph.adopt(result.skeleton())
@@ -89,14 +89,20 @@ quantize_dynamic = immediate(QuantizeDynamic)
 
 
 def _op_counts(graph: Graph) -> Counter[str]:
-    """Without the ops into which the quantizer spells out a Gemm, whether or not it then quantizes it."""
+    """Count nodes by op type, to detect whether anything was quantized.
+
+    Gemm, MatMul and Add are left out, because the quantizer expands a Gemm even if it does not then quantize it.
+    """
     ops = (node.op_type for node in protos.all_nodes(graph.snapshot()))
     return Counter(op for op in ops if op not in ("Gemm", "MatMul", "Add"))
 
 
 @contextmanager
-def _without_advice() -> Iterator[None]:
-    """The quantizer advises its own tools through the root logger, which it sets up if nobody has."""
+def _silence_root_logger() -> Iterator[None]:
+    """Silence the quantizer's advice to use its own tools.
+
+    The quantizer logs through the root logger, and configures that logger if it has no handler yet.
+    """
     root, silence = logging.getLogger(), logging.NullHandler()
     root.addHandler(silence)
     try:

@@ -11,10 +11,13 @@ from onnxchain.loaders.graph import Graph
 
 @dataclass(frozen=True)
 class RenameTensors(Transform):
-    """Rename tensors, wherever they are defined or read. A check pairs by name, so rename after `Verify`."""
+    """Rename tensors, updating their producers and all their consumers.
+
+    Checks match the tensors of two models by name, so put this step after `Verify`.
+    """
 
     names: Mapping[str, str]
-    """Old name to new name. All change at once, so two can be swapped."""
+    """A mapping from old names to new names. All are applied at once, so two names can be swapped."""
 
     def transform(self, graph: Graph) -> None:
         graph.validate()

@@ -15,12 +15,12 @@ from onnxchain.loaders.sources import to_bytes
 
 @dataclass(frozen=True)
 class SaveBytes(Loader[bytes]):
-    """Write bytes to a file, whole or not at all, and hand them on."""
+    """Write bytes to a file atomically, and pass them on to the next step."""
 
     continues_model: ClassVar[bool] = True
 
     obj: bytes | Callable[[], bytes]
-    """The bytes, or a loader or callable that gives them."""
+    """The bytes to write, or a loader or callable that returns them."""
     path: FilePath
     """The file to write."""
 

@@ -1,4 +1,4 @@
-"""Writing a model to a file."""
+"""`SaveOnnx`: write a model to a file."""
 
 from __future__ import annotations
 
@@ -15,21 +15,22 @@ from onnxchain.loaders.graph.io import WeightLayout, write_model
 
 @dataclass(frozen=True)
 class SaveOnnx(Transform):
-    """Save a model, whole or not at all, and hand it on.
+    """Save a model atomically, and pass it on to the next step.
 
-    It creates folders, and refuses a graph with a cycle or with a tensor that is defined twice or never.
+    Missing folders are created. The step fails if the graph has a cycle, an undefined tensor or a tensor that is
+    defined twice.
     """
 
     path: FilePath
-    """The file to write. It may be the source."""
+    """The file to write. It may be the file that the model was loaded from."""
     external_data_path: str | None = None
-    """A file for the weights, relative to the model's folder. `""` means the model's name plus `.data`, which is
-    also the default for a model that is above 2 GB or had external data."""
+    """Save the weights as external data in this file, relative to the model's folder. `""` means the model's file name
+    plus `.data`, which is also the default for a model that is above 2 GB or already had external data."""
     size_threshold: int | None = None
-    """With external data, tensors of fewer bytes stay in the model. The default is 1024. Shapes, axes and scales
-    always stay, since backends cannot read them from there."""
+    """When saving external data, tensors smaller than this many bytes stay in the model file. The default is 1024.
+    Shapes, axes and scales always stay, because backends cannot read them from external data."""
     all_tensors_to_one_file: bool | None = None
-    """With external data, False gives each tensor a file of its own."""
+    """If False, write each external tensor to its own file."""
 
     def transform(self, graph: Graph) -> None:
         if hub.is_address(self.path):

@@ -1,4 +1,4 @@
-"""A user's own function as a source or a step."""
+"""Calling a function from a user's Python file, with that file's folder on the import path."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from onnxchain.errors import InputError, StepError, did_you_mean, one_line
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph.io import require_file
 
-_one_at_a_time = threading.RLock()
-_beside: dict[Path, dict[str, ModuleType]] = {}
-"""The modules that scripts have imported from their own folders."""
+_import_lock = threading.RLock()
+_modules_by_folder: dict[Path, dict[str, ModuleType]] = {}
+"""For each script folder, the modules that its scripts have imported from it, by name."""
 
 
 def call_script(path: FilePath, name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Run a Python file, which may import those beside it, and call a function that it defines."""
+    """Run a Python file and call a function that it defines. The file may import modules from its own folder."""
     script = Path(path).expanduser()
     require_file(script)
     with _importing_from(script.resolve().parent):
@@ -36,18 +36,23 @@ def call_script(path: FilePath, name: str, /, *args: Any, **kwargs: Any) -> Any:
             raise InputError(f"{name!r} in {script} is not a function.")
         try:
             return defined[name](*args, **kwargs)
-        except SystemExit as error:  # which would end the whole run, and perhaps with 0
+        except SystemExit as error:  # it would end the whole run, possibly with exit code 0
             raise StepError(f"{name!r} in {script} called sys.exit({error.code!r}).") from error
 
 
 @contextmanager
 def _importing_from(folder: Path) -> Iterator[None]:
-    """The modules beside the scripts of other folders are put aside meanwhile, since the names may be the same."""
-    with _one_at_a_time:
-        for name, module in (item for other, kept in _beside.items() if other != folder for item in kept.items()):
+    """Put a folder on `sys.path` while the block runs.
+
+    Modules imported from the folders of other scripts are removed from `sys.modules`, because their names may clash
+    with modules in this folder. They are restored when a script from their own folder runs again.
+    """
+    with _import_lock:
+        foreign = (item for other, modules in _modules_by_folder.items() if other != folder for item in modules.items())
+        for name, module in foreign:
             if sys.modules.get(name) is module:
                 del sys.modules[name]
-        own = _beside.setdefault(folder, {})
+        own = _modules_by_folder.setdefault(folder, {})
         sys.modules.update(own)
         before = set(sys.modules).difference(own)
         sys.path.insert(0, str(folder))
@@ -61,6 +66,7 @@ def _importing_from(folder: Path) -> Iterator[None]:
 
 
 def _comes_from(folder: Path, name: str) -> bool:
+    """Return whether an imported top-level module or package is located directly in the folder."""
     spec = getattr(sys.modules[name], "__spec__", None)
     places = (spec.submodule_search_locations or [spec.origin or ""]) if spec else []
     return any(Path(place) in (folder / name, folder / f"{name}.py") for place in places)

@@ -1,4 +1,4 @@
-"""Steps that state shapes."""
+"""`SetInputShapes`: make the dimensions of a model's inputs static or dynamic."""
 
 from __future__ import annotations
 
@@ -15,25 +15,28 @@ from onnxchain.loaders.graph.passes import inline_invalid_branches, type_conflic
 
 @dataclass(frozen=True)
 class SetInputShapes(Transform):
-    """Fix the sizes of inputs or make them dynamic. Stated shapes that follow from the old ones are dropped."""
+    """Make input dimensions static or dynamic. Declared shapes that depended on the old input shapes are dropped."""
 
     shapes: Mapping[str, Sequence[int | str | None]] | None = None
-    """The whole shape of an input. A name, None or -1 makes an axis dynamic."""
+    """A mapping from input names to their full new shapes. A string, None or -1 makes a dimension dynamic."""
     dims: Mapping[str, int | str] | None = None
-    """A size or a new name for a dynamic dimension, in all inputs that have it."""
+    """A mapping from the name of a dynamic dimension to a fixed size or a new name. It applies to every input that has
+    the dimension."""
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
-        fitted, pinned = type_conflict(graph) is None, set(_pinning_nodes(graph))
+        was_consistent, already_static = type_conflict(graph) is None, set(_static_reshapes(graph))
         self._declare(graph)
         forget_shapes(graph.index)
         refresh_outputs(graph.index)
         inline_invalid_branches(graph)
-        if fitted and (conflict := type_conflict(graph)):
+        if was_consistent and (conflict := type_conflict(graph)):
             raise InputError(f"the model does not work with these shapes: {conflict}")
-        for node, why in _pinning_nodes(graph).items():
-            if node not in pinned:
-                graph.notes.append(f"cannot free the sizes everywhere: {node} {why}, so other sizes will fail there")
+        for node, reason in _static_reshapes(graph).items():
+            if node not in already_static:
+                graph.notes.append(
+                    f"cannot make the model fully dynamic: {node} {reason}, so other sizes will fail there"
+                )
                 break
 
     def _declare(self, graph: Graph) -> None:
@@ -64,8 +67,8 @@ class SetInputShapes(Transform):
 set_input_shapes = immediate(SetInputShapes)
 
 
-def _pinning_nodes(graph: Graph) -> dict[Node, str]:
-    """Reshapes to a constant shape that cannot hold whatever they may be given."""
+def _static_reshapes(graph: Graph) -> dict[Node, str]:
+    """Find Reshape nodes whose static output shape may not fit their input, each with a reason for the user."""
     analysis, found = Analysis(graph.index, TRUST_DECLARATIONS), {}
     for node in graph.index.main.nodes:
         if node.op == "Reshape" and node.outputs:

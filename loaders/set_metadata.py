@@ -1,4 +1,4 @@
-"""Steps that change names and descriptions, and nothing that is computed."""
+"""`SetMetadata`: set a model's metadata."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ from onnxchain.loaders.graph import Graph
 
 @dataclass(frozen=True)
 class SetMetadata(Transform):
-    """Set what a model says about itself. What is not given stays."""
+    """Set a model's metadata. Fields that are not given keep their values."""
 
     metadata: Mapping[str, str | None] | None = None
-    """Entries of `metadata_props`. None removes one."""
+    """Entries to set in `metadata_props`. A value of None removes the entry."""
     doc_string: str | None = None
     """The model's description."""
     producer_name: str | None = None
-    """The tool that made it."""
+    """The name of the tool that produced the model."""
     producer_version: str | None = None
-    """That tool's version."""
+    """The version of the tool that produced the model."""
     model_version: int | None = None
-    """The model's own version."""
+    """The version number of the model itself."""
     domain: str | None = None
-    """Its namespace, such as `com.example`."""
+    """The model's namespace, such as `com.example`."""
 
     def transform(self, graph: Graph) -> None:
         model = graph.header

@@ -1,4 +1,4 @@
-"""The step that makes a graph smaller."""
+"""`Simplify`: constant folding and graph rewrites that make a model simpler."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from onnxchain.loaders.graph.passes import (
 class Simplify(Transform):
     """Fold constants and apply rewrite rules until nothing changes.
 
-    The result has the same opset, inputs, outputs and dynamic dimensions, gains no op that is not standard, and is
-    at most 1% larger. It can differ from the original by rounding, and in the sign of a zero.
+    The result keeps the same opset, inputs, outputs and dynamic dimensions, gains no non-standard ops, and is at most
+    1% larger. Its output values can differ from the original's by rounding, and in the sign of a zero.
     """
 
     skip: Sequence[str] | None = None
-    """The names of rules to leave out."""
+    """The names of rewrite rules to skip."""
     copy: bool | None = None
-    """False changes a `ModelProto` that is passed in."""
+    """If False, a `ModelProto` that is passed in is modified in place instead of copied."""
 
     def transform(self, graph: Graph) -> None:
         skip = as_list(self.skip)

@@ -1,4 +1,4 @@
-"""The forms in which a model can be given."""
+"""Converting the values that steps accept (paths, bytes, `ModelProto`, `gs.Graph`) to a `Graph` or to bytes."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from onnxchain.loaders.graph.io import from_surgeon, is_surgeon_graph, read_byte
 
 
 def to_graph(value: object) -> Graph:
-    """A graph for any kind of model. Changing it does not change the value, unless that is a `Graph` itself."""
+    """Convert a model in any supported form to a `Graph`.
+
+    A `Graph` is returned as is. For any other form, editing the result does not affect the original.
+    """
     if isinstance(value, Graph):
         return value
     if isinstance(value, ModelProto):
@@ -34,7 +37,7 @@ def to_graph(value: object) -> Graph:
 def open_model(
     location: str | os.PathLike[str], external_data_dir: Path | None = None, ignore_external_data: bool = False
 ) -> Graph:
-    """The model at a path or an `hf://` address."""
+    """Load the model at a path or an `hf://` address."""
     if hub.is_address(location):
         path = hub.fetch_model(os.fspath(location), with_data=not (ignore_external_data or external_data_dir))
     else:
@@ -43,6 +46,7 @@ def open_model(
 
 
 def to_bytes(value: Any) -> bytes:
+    """Convert a bytes-like value to `bytes`. Any other value raises an `InputError`."""
     try:
         return value if isinstance(value, bytes) else bytes(memoryview(value))
     except TypeError:

@@ -1,4 +1,4 @@
-"""Names, types and shapes of tensors, as users give and get them."""
+"""`TensorMetadata`: the names, types and shapes of tensors, in the form that the public API takes and returns."""
 
 from __future__ import annotations
 
@@ -20,16 +20,16 @@ class TensorSpec:
     """The type and shape of a tensor. It unpacks as `dtype, shape`."""
 
     dtype: Any = None
-    """A numpy type, its name or ONNX's number for it. None if it is unknown."""
+    """A NumPy dtype, its name, or a `TensorProto.DataType` value. None if the type is unknown."""
     shape: Sequence[int | str | None] | None = None
-    """A dynamic size is a name, None or -1. None if not even the rank is known."""
+    """The dimensions, of which a dynamic one is a string, None or -1. The shape is None if the rank is unknown."""
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.dtype, self.shape))
 
 
 class TensorMetadata(OrderedDict[str, TensorSpec]):
-    """An ordered mapping from names to entries with a `dtype` and a `shape`, which can be changed."""
+    """An ordered mapping from tensor names to mutable entries, each with a `dtype` and a `shape`."""
 
     def add(self, name: str, dtype: Any = None, shape: Iterable[int | str | None] | None = None) -> Self:
         """Add or replace an entry, and return the mapping, so that calls can be chained."""
@@ -38,11 +38,16 @@ class TensorMetadata(OrderedDict[str, TensorSpec]):
 
     @classmethod
     def from_feed_dict(cls, feed_dict: Mapping[str, Any]) -> Self:
+        """Build metadata from the dtypes and shapes of the arrays in a feed dict."""
         return cls((name, TensorSpec(np.asarray(value).dtype, np.shape(value))) for name, value in feed_dict.items())
 
 
 def as_specs(given: Iterable[str] | Mapping[str, Any]) -> dict[str, TensorSpec]:
-    """Entries for a name, a list of names, or a mapping to entries, to pairs or to `{dtype, shape}`."""
+    """Normalize a user's description of tensors to a `TensorSpec` for each name.
+
+    `given` is a name, a list of names, or a mapping whose values are a `TensorSpec`, a `(dtype, shape)` pair, a
+    `{dtype, shape}` mapping or None.
+    """
     if not isinstance(given, Mapping):
         return {name: TensorSpec() for name in as_list(given)}
     return {name: _as_spec(name, entry) for name, entry in given.items()}
@@ -59,7 +64,7 @@ def _as_spec(name: str, entry: Any) -> TensorSpec:
 
 
 def element_type(dtype: Any) -> int:
-    """ONNX's number for a numpy type, for its name or for that number itself."""
+    """Return the `TensorProto.DataType` value for a NumPy dtype, a type name, or such a value itself."""
     by_name = {dtypes.name_of(number): number for number in TensorProto.DataType.values() if dtypes.is_known(number)}
     if isinstance(dtype, int) and dtypes.is_known(dtype):
         return dtype

@@ -1,7 +1,7 @@
-"""Packages whose public names are imported on first use.
+"""Lazy packages, which import each public name on first use.
 
-A package lists its names once, as imports under `if TYPE_CHECKING:` in its `__init__.py`. Type checkers
-read those lines as they stand, and `exports` reads the same lines at run time.
+A package lists its public names once, as imports under `if TYPE_CHECKING:` in its `__init__.py`. Type checkers follow
+those imports, and `exports` parses the same lines at run time.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from types import ModuleType
 
 @functools.cache
 def exports(package: str) -> dict[str, str]:
-    """Each name that a package exports, with the module that defines it."""
+    """Map each name that a package exports to the module that defines it."""
     found: dict[str, str] = {}
     for module, name in _declared_imports(package):
         found |= exports(module) if name == "*" else {name: module}
@@ -24,7 +24,7 @@ def exports(package: str) -> dict[str, str]:
 
 @functools.cache
 def _declared_imports(package: str) -> list[tuple[str, str]]:
-    """The module and the name of each import under `if TYPE_CHECKING:` in a package's `__init__.py`."""
+    """Return the module and name of each import under `if TYPE_CHECKING:` in a package's `__init__.py`."""
     import ast
 
     with open(str(importlib.import_module(package).__file__), "rb") as file:
@@ -34,7 +34,7 @@ def _declared_imports(package: str) -> list[tuple[str, str]]:
 
 
 def is_built_in(kind: type) -> bool:
-    """Whether a class is one that onnxchain exports. A user's subclass of such a class is not."""
+    """Return whether onnxchain exports this class. A user's subclass of an exported class does not count."""
     return getattr(sys.modules["onnxchain"], kind.__name__, None) is kind
 
 
@@ -51,7 +51,7 @@ class _LazyPackage(ModuleType):
 
 
 def attach(package: str) -> tuple[Callable[[str], object], Callable[[], list[str]]]:
-    """The `__getattr__` and `__dir__` of a lazy package."""
+    """Make a package lazy, and return the `__getattr__` and `__dir__` that its `__init__.py` must define."""
 
     sys.modules[package].__class__ = _LazyPackage
 

@@ -1,4 +1,4 @@
-"""The forms that arguments take: a lone item for a list, and what a type hint allows."""
+"""Helpers for normalizing arguments and inspecting their type hints."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from typing import Any
 
 
 def as_list(given: object) -> list[Any]:
-    """None is no item. A string or a mapping is one."""
+    """Convert an argument to a list. None gives an empty list, and a string, mapping or scalar gives one item."""
     if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
         return list(given)
     return [] if given is None else [given]
 
 
 def members(hint: Any) -> Iterator[Any]:
-    """All types that a hint is made of."""
+    """Yield a type hint and all hints nested in it. A generic such as `list[int]` yields `list`, then `int`."""
     yield typing.get_origin(hint) or hint
     for argument in typing.get_args(hint):
         yield from members(argument)
 
 
 def takes_path(hint: Any) -> bool:
-    """Whether an argument with this type hint is a path, or may hold some."""
+    """Return whether a type hint allows a path, directly or inside a container."""
     return os.PathLike in members(hint)

@@ -1,4 +1,4 @@
-"""The errors that onnxchain raises, each with the exit code it stands for."""
+"""The exceptions that onnxchain raises, each with its exit code, and helpers for writing error messages."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ class OnnxchainError(Exception):
 
     exit_code = 3
     step: str | None = None
-    """The step that was running, if any."""
+    """The name of the step that was running, if any. It is prefixed to the message."""
 
     def __str__(self) -> str:
         message = super().__str__()
@@ -20,13 +20,13 @@ class OnnxchainError(Exception):
 
 
 class InputError(OnnxchainError):
-    """A model, feed, config or argument cannot be used as it is."""
+    """A model, feed, config or argument is invalid."""
 
     exit_code = 2
 
 
 class StepError(OnnxchainError):
-    """A step could not do its work."""
+    """A step failed to do its work."""
 
 
 class BackendError(OnnxchainError):
@@ -34,7 +34,10 @@ class BackendError(OnnxchainError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to append to a message about an unknown name, with a space in front."""
+    """Return a sentence to append to an error about an unknown name: the closest known name, or else the choices.
+
+    The sentence starts with a space. It is empty if there are no known names.
+    """
     import difflib
 
     names = list(dict.fromkeys(known))
@@ -45,19 +48,19 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:
-    """Quoted names for a message, cut short if they are many."""
+    """Format names as a quoted, comma-separated list. Those after the first `most` are only counted."""
     quoted = [repr(name) for name in names]
     more = f" and {len(quoted) - most} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + more
 
 
 def one_line(error: BaseException) -> str:
-    """Another library's error, fit to quote in one of ours."""
+    """Return an exception's message on a single line, or its type name if the message is empty."""
     return " ".join(str(error).split()) or type(error).__name__
 
 
 def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to install it."""
+    """Import an optional dependency. If it is missing, raise an error that names the extra to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Steps that import frozen TensorFlow graphs. They need the extra `tf`."""
+"""`GraphFromFrozen`: load a frozen TensorFlow graph. It needs the extra `tf`."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.frameworks.tf2onnx_conversion import tensor_names, tensorflow
 from onnxchain.loaders.graph.io import require_file
 
-_PLUMBING = frozenset(
+_BOOKKEEPING_OPS = frozenset(
     {"Assign", "AssignAdd", "AssignSub", "Enter", "LoopCond", "NextIteration", "ReadVariableOp", "Switch"}
     | {"VarIsInitializedOp"}
 )
@@ -24,18 +24,18 @@ _PLUMBING = frozenset(
 
 @dataclass(frozen=True)
 class GraphFromFrozen(Loader[tuple[Any, list[str]]]):
-    """Read a frozen TensorFlow graph, for `OnnxFromTfGraph`. It gives the `tf.Graph` and the names of its outputs."""
+    """Load a frozen TensorFlow graph for `OnnxFromTfGraph`. The result is a `tf.Graph` and its output names."""
 
     uses_framework: ClassVar[bool] = True
 
     path: FilePath | Any
-    """A `.pb` or `.pbtxt` file. From Python also a `GraphDef` or a `tf.Graph`."""
+    """A `.pb` or `.pbtxt` file. In Python it may also be a `GraphDef` or a `tf.Graph`."""
     outputs: Sequence[str] | None = None
-    """The output tensors, such as `logits:0`. By default, the results that nothing reads."""
+    """The names of the output tensors, such as `logits:0`. The default is the results that have no consumers."""
 
     def load(self, upstream: Upstream) -> tuple[Any, list[str]]:
         graph = self.path if isinstance(self.path, tensorflow().Graph) else _import(self.path)
-        outputs = _unread(graph) if self.outputs is None else tensor_names(graph, self.outputs)
+        outputs = _guess_outputs(graph) if self.outputs is None else tensor_names(graph, self.outputs)
         if not outputs:
             raise InputError("the graph has no result that could be an output. Name some as outputs.")
         return graph, outputs
@@ -74,13 +74,18 @@ def _read(path: Path) -> Any:
     return graph_def
 
 
-def _unread(graph: Any) -> list[str]:
+def _guess_outputs(graph: Any) -> list[str]:
+    """Guess a graph's outputs: the results of ops that have no consumers, apart from bookkeeping ops."""
     ops = graph.get_operations()
-    awaited = {earlier.name for op in ops for earlier in op.control_inputs}
+    control_dependencies = {earlier.name for op in ops for earlier in op.control_inputs}
     outputs: list[str] = []
     for op in ops:
-        is_last = len(op.inputs) and op.name not in awaited and not any(tensor.consumers() for tensor in op.outputs)
-        # A loop or a branch of TensorFlow 1 leaves its counters and its condition hanging.
-        if is_last and op.type not in _PLUMBING | {"Exit"} and op.inputs[0].op.type != "Switch":
+        is_sink = (
+            len(op.inputs)
+            and op.name not in control_dependencies
+            and not any(tensor.consumers() for tensor in op.outputs)
+        )
+        # TensorFlow 1 loops and branches leave their counters and conditions without consumers. Those are not outputs.
+        if is_sink and op.type not in _BOOKKEEPING_OPS | {"Exit"} and op.inputs[0].op.type != "Switch":
             outputs += (tensor.name for tensor in (op.outputs[:1] if "FusedBatchNorm" in op.type else op.outputs))
     return outputs or [op.outputs[0].name for op in ops if op.type == "Exit" and not op.outputs[0].consumers()]

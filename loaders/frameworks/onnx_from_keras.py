@@ -1,4 +1,4 @@
-"""Steps that import Keras models and SavedModels. They need the extra `tf`."""
+"""`OnnxFromKeras`: convert a Keras model. It needs the extra `tf`."""
 
 from __future__ import annotations
 
@@ -25,18 +25,18 @@ from onnxchain.loaders.graph.io import require_file
 
 @dataclass(frozen=True)
 class OnnxFromKeras(Loader[ModelProto]):
-    """Convert a Keras model, in inference mode. An op that tf2onnx does not support is an error."""
+    """Convert a Keras model to ONNX, in inference mode. The step fails on an op that tf2onnx does not support."""
 
     uses_framework: ClassVar[bool] = True
 
     path: FilePath | Callable[..., Any]
-    """A `.keras` or `.h5` file. From Python also the model, or a callable that returns it."""
+    """A `.keras` or `.h5` file. In Python it may also be a Keras model, or a callable that returns one."""
     opset: int | None = None
-    """From 7 to 18. The default is 17."""
+    """The ONNX opset version to write, from 7 to 18. The default is 17."""
     optimize: bool | None = None
-    """False skips tf2onnx's optimizer."""
+    """If False, skip tf2onnx's optimizer."""
     input_signature: Any = field(default=None, metadata={"python_only": True})
-    """A `tf.TensorSpec` for each argument. A subclassed model needs it."""
+    """A `tf.TensorSpec` for each argument of the model. It is required for a subclassed model."""
 
     def load(self, upstream: Upstream) -> ModelProto:
         check_opset(self.opset)

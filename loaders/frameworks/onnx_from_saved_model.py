@@ -22,25 +22,25 @@ from onnxchain.loaders.frameworks.tf2onnx_conversion import (
 
 @dataclass(frozen=True)
 class OnnxFromSavedModel(Loader[ModelProto]):
-    """Convert one signature of a TensorFlow SavedModel. An op that tf2onnx does not support is an error."""
+    """Convert one signature of a TensorFlow SavedModel. The step fails on an op that tf2onnx does not support."""
 
     uses_framework: ClassVar[bool] = True
 
     path: FilePath
     """The folder that holds `saved_model.pb`."""
     opset: int | None = None
-    """From 7 to 18. The default is 17."""
+    """The ONNX opset version to write, from 7 to 18. The default is 17."""
     optimize: bool | None = None
-    """False skips tf2onnx's optimizer."""
+    """If False, skip tf2onnx's optimizer."""
     signature: str | None = None
-    """The default is `serving_default`, or the only one."""
+    """The name of the signature to convert. The default is the model's only signature, or else `serving_default`."""
 
     def load(self, upstream: Upstream) -> ModelProto:
         check_opset(self.opset)
         tf, path = tensorflow(), Path(self.path).expanduser()
         folder = path.parent if path.name == "saved_model.pb" else path
         if not tf.saved_model.contains_saved_model(str(folder)):
-            raise InputError(f"{folder} is not a SavedModel: it is no folder with a saved_model.pb in it.")
+            raise InputError(f"{folder} is not a SavedModel: expected a folder that contains saved_model.pb.")
         try:
             loaded = tf.saved_model.load(str(folder))  # it owns the variables, so it must outlive the conversion
         except (OSError, RuntimeError, ValueError, tf.errors.OpError) as error:

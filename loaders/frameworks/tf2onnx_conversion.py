@@ -1,4 +1,4 @@
-"""From a frozen TensorFlow graph to ONNX, by tf2onnx, with its silent failures made loud."""
+"""The tf2onnx conversion that all TensorFlow importers share. Failures that tf2onnx only logs are raised as errors."""
 
 from __future__ import annotations
 
@@ -17,30 +17,33 @@ _OPSETS = range(7, 19)
 
 
 def tensorflow() -> Any:
+    """Import and return TensorFlow."""
     return import_extra("tensorflow", "tf")
 
 
 def tf2onnx() -> Any:
+    """Import and return tf2onnx."""
     tensorflow()
     return import_extra("tf2onnx", "tf")
 
 
 def check_opset(opset: int | None) -> None:
+    """Raise an `InputError` if tf2onnx cannot write this opset. None, which selects the default, is accepted."""
     if opset is not None and opset not in _OPSETS:
         raise InputError(
-            f"tf2onnx writes opsets {_OPSETS[0]} to {_OPSETS[-1]}, not {opset}. ConvertOpset goes further."
+            f"tf2onnx writes opsets {_OPSETS[0]} to {_OPSETS[-1]}, not {opset}. Use ConvertOpset for others."
         )
 
 
 def convert_function(function: Any, names: Sequence[str], opset: int, optimize: bool) -> ModelProto:
-    """A concrete function, with its variables frozen. `names` are for its outputs."""
+    """Freeze the variables of a TensorFlow concrete function and convert it to ONNX, with `names` as output names."""
     tf = tensorflow()
     specs = [spec for spec in tf.nest.flatten(function.structured_input_signature) if isinstance(spec, tf.TensorSpec)]
     inputs = [tensor.name for tensor in function.inputs[: len(specs)]]
     outputs = [tensor.name for tensor in function.outputs[: len(names)]]
     wanted = [spec.name or name.removesuffix(":0") for spec, name in zip(specs, inputs, strict=True)]
     wanted += [f"{name}_output" if name in wanted else name for name in names]
-    with tf.device("/cpu:0"), _complaints():
+    with tf.device("/cpu:0"), _capture_failures():
         graph_def = tf2onnx().tf_loader.from_function(function, inputs, outputs)
     return convert(graph_def, inputs, outputs, opset, optimize, dict(zip(inputs + outputs, wanted, strict=True)))
 
@@ -48,20 +51,21 @@ def convert_function(function: Any, names: Sequence[str], opset: int, optimize: 
 def convert(
     graph_def: Any, inputs: list[str], outputs: list[str], opset: int, optimize: bool, renames: Mapping[str, str]
 ) -> ModelProto:
+    """Convert a frozen `GraphDef` to ONNX and check the result. `renames` maps tensor names to their ONNX names."""
     tf, converter = tensorflow(), tf2onnx()
-    _spell_out_gelu(graph_def)
-    with _complaints() as complaints, tf.Graph().as_default() as graph:
+    _expand_gelu_erfc(graph_def)
+    with _capture_failures() as failures, tf.Graph().as_default() as graph:
         try:
             tf.import_graph_def(graph_def, name="")
             converted = converter.tfonnx.process_tf_graph(
                 graph, opset=opset, input_names=inputs, output_names=outputs, tensors_to_rename=dict(renames)
             )
         except Exception as error:
-            complaints.raise_if_unsupported(opset)
-            culprits = [node for node in graph_def.node if node.name in complaints.failed]
-            what = f"{culprits[0].op} node {culprits[0].name!r}" if culprits else "the graph"
+            failures.raise_if_unsupported(opset)
+            failed_nodes = [node for node in graph_def.node if node.name in failures.failed]
+            what = f"{failed_nodes[0].op} node {failed_nodes[0].name!r}" if failed_nodes else "the graph"
             raise StepError(f"tf2onnx cannot convert {what} at opset {opset}: {one_line(error)}") from error
-        complaints.raise_if_unsupported(opset)
+        failures.raise_if_unsupported(opset)
         if optimize:
             converted = converter.optimizer.optimize_graph(converted)
         model: ModelProto = converted.make_model("converted from TensorFlow")
@@ -69,8 +73,11 @@ def convert(
     return model
 
 
-def _spell_out_gelu(graph_def: Any) -> None:
-    """TensorFlow's exact GELU uses Erfc, which tf2onnx lacks. Elsewhere `1 - erf` would lose the small values."""
+def _expand_gelu_erfc(graph_def: Any) -> None:
+    """Replace Erfc with `1 - Erf` in TensorFlow's exact GELU, because tf2onnx does not support Erfc.
+
+    Erfc nodes outside a GELU are not replaced, because the subtraction would lose their small values.
+    """
     tf = tensorflow()
     for node in [node for node in graph_def.node if node.op == "Erfc" and "gelu" in node.name.lower()]:
         erf = graph_def.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr=node.attr)
@@ -80,7 +87,7 @@ def _spell_out_gelu(graph_def: Any) -> None:
 
 
 def _check(model: ModelProto) -> None:
-    """Check the nodes alone: the checker refuses a whole model for an input of unknown rank, which backends take."""
+    """Run the ONNX checker, but allow inputs and outputs of unknown rank, which it rejects and backends accept."""
     probe = ModelProto()
     probe.CopyFrom(model)
     for info in (*probe.graph.input, *probe.graph.output):
@@ -92,8 +99,11 @@ def _check(model: ModelProto) -> None:
         raise StepError(f"tf2onnx wrote an invalid model: {one_line(error)}") from error
 
 
-class _Complaints(logging.Handler):
-    """tf2onnx only logs an op that it does not know, and leaves it in the model as if it were a standard one."""
+class _FailureLog(logging.Handler):
+    """A log handler that collects the ops that tf2onnx does not support and the nodes that it failed to convert.
+
+    tf2onnx only logs an unsupported op, and leaves it in the model as if it were a standard ONNX op.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -118,8 +128,9 @@ class _Complaints(logging.Handler):
 
 
 @contextlib.contextmanager
-def _complaints() -> Iterator[_Complaints]:
-    logger, handler = logging.getLogger("tf2onnx"), _Complaints()
+def _capture_failures() -> Iterator[_FailureLog]:
+    """Capture tf2onnx's warnings and errors while the block runs, instead of printing them."""
+    logger, handler = logging.getLogger("tf2onnx"), _FailureLog()
     level, propagate = logger.level, logger.propagate
     logger.setLevel(logging.WARNING)
     logger.propagate = False
@@ -133,6 +144,7 @@ def _complaints() -> Iterator[_Complaints]:
 
 
 def tensor_names(graph: Any, names: Sequence[str]) -> list[str]:
+    """Return full tensor names, adding `:0` to a bare op name. A name that the graph does not have is an error."""
     known = dict.fromkeys(tensor.name for op in graph.get_operations() for tensor in op.outputs)
     full = [name if ":" in name else f"{name}:0" for name in as_list(names)]
     for name in full:
@@ -142,7 +154,10 @@ def tensor_names(graph: Any, names: Sequence[str]) -> list[str]:
 
 
 def output_names_of(outputs: Any, layers: list[str] | tuple[()]) -> list[str]:
-    """The keys of a dict, or else the names of the last layers, or else `output_0` and so on."""
+    """Choose output names: the keys of a dict of outputs, or else the names of the output layers.
+
+    If those do not give each output a unique name, use `output_0`, `output_1` and so on.
+    """
     count = sum(item is not None for item in tensorflow().nest.flatten(outputs))
     names = sorted(map(str, outputs)) if isinstance(outputs, Mapping) else list(layers)
     return names if len(names) == len(set(names)) == count else [f"output_{position}" for position in range(count)]

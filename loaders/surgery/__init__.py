@@ -1,4 +1,7 @@
-"""Cutting and patching models: edits, patterns, rewrite rules, marks from PyTorch, and TensorFlow import."""
+"""Graph surgery: manual edits, pattern matching, rewrite rules and extraction at marks set in PyTorch.
+
+This package also exports the TensorFlow importers of `loaders.frameworks`.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""The step that hands the graph to a user's function."""
+"""`EditGraph`: edit a model's graph with a user's function."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ from onnxchain.loaders.scripts import call_script
 class EditGraph(Transform):
     """Call a function that edits the `Graph` in place. No weight is loaded unless the function reads it.
 
-    Afterwards a cycle or a tensor whose node was removed is an error, and declared types that the edits made wrong
-    are corrected.
+    The step fails if the edits leave a cycle, or a tensor that is still used after its producer was removed. Declared
+    types that the edits invalidated are corrected.
     """
 
     func: Callable[[Graph], Any] | str
-    """The function, or its name in `script`."""
+    """A function that takes the `Graph`, or the name of such a function in `script`."""
     script: FilePath | None = None
-    """The Python file that defines it. This runs the file's code."""
+    """The Python file that defines `func`. The step executes this file's code."""
 
     def __post_init__(self) -> None:
         if isinstance(self.func, str) == (self.script is None):

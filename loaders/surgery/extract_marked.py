@@ -1,4 +1,4 @@
-"""The steps that use the marks of an exported model. They do not need torch."""
+"""`ExtractMarked`: extract the part of an exported model between `Mark` nodes. It does not need torch."""
 
 from __future__ import annotations
 
@@ -20,15 +20,17 @@ from onnxchain.loaders.surgery.mark_nodes import Mark, find_marks, select, strip
 
 @dataclass(frozen=True)
 class ExtractMarked(Transform):
-    """Keep the part of a model that lies between marks. No `Mark` node is left in it.
+    """Extract the part of a model between marks that `@mark` added during a PyTorch export.
 
-    Its inputs and outputs take their marks' names. Those that were given none keep their own.
+    The result has no `Mark` nodes. Its inputs and outputs are named after their marks. If a mark has no name, the
+    tensor keeps its own.
     """
 
     start: str | Sequence[str] | None = None
-    """The marks of the new inputs, such as `add:input`. `add[1]:input` is the second call. None keeps the inputs."""
+    """The marks that become the new inputs. `add:input` selects the inputs of the function marked `add`, and
+    `add[1]:input` those of its second call. None keeps the model's inputs."""
     end: str | Sequence[str] | None = None
-    """The marks of the new outputs, such as `add:output`. None keeps the outputs."""
+    """The marks that become the new outputs, such as `add:output`. None keeps the model's outputs."""
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
@@ -36,7 +38,7 @@ class ExtractMarked(Transform):
             raise InputError("give the marks to cut at as start, end or both. RemoveMarks keeps the whole model.")
         marks = find_marks(graph)
         starts, ends = (select(marks, side or (), graph.notes) for side in (self.start, self.end))
-        tensors = strip_marks(graph, marks, _separate(starts, ends, {mark.node for mark in marks}))
+        tensors = strip_marks(graph, marks, _marks_needing_identity(starts, ends, {mark.node for mark in marks}))
         analysis = Analysis(graph.index, TRUST_DECLARATIONS)
         inputs, outputs = (_ports(side, tensors, analysis) for side in (starts, ends))
         if starts:
@@ -44,7 +46,7 @@ class ExtractMarked(Transform):
         extract(graph, list(inputs) or None, list(outputs) or None)
         main = graph.index.main
         if starts and not any(tensor.is_used for tensor in main.inputs):
-            raise InputError("nothing at end depends on start. Check their order.")
+            raise InputError("none of the end marks depends on a start mark. Check their order.")
         _rename(graph, inputs | outputs)
         graph.choose_outputs(main.output_ports)
 
@@ -55,12 +57,12 @@ extract_marked = immediate(ExtractMarked)
 def extract_model(
     model: ModelSource, start: str | Sequence[str] | None = None, end: str | Sequence[str] | None = None
 ) -> ModelProto:
-    """The part of a model between marks: `ExtractMarked` at once, under the name that MMDeploy gives it."""
+    """Extract the part of a model between marks. This runs `ExtractMarked` immediately, under MMDeploy's name."""
     return ExtractMarked(model, start, end)()
 
 
-def _separate(starts: Sequence[Mark], ends: Sequence[Mark], nodes: set[Node]) -> list[Mark]:
-    """The marks that need a tensor of their own, since the one that they are on is another's, or a shared constant."""
+def _marks_needing_identity(starts: Sequence[Mark], ends: Sequence[Mark], nodes: set[Node]) -> list[Mark]:
+    """Return the marks that need their own tensor, because theirs is a constant or is claimed by another name."""
     names: dict[Tensor, str] = {}
     kept = []
     for position, mark in enumerate([*starts, *ends]):
@@ -76,10 +78,11 @@ def _separate(starts: Sequence[Mark], ends: Sequence[Mark], nodes: set[Node]) ->
 
 
 def _ports(marks: Sequence[Mark], tensors: dict[Node, Tensor], analysis: Analysis) -> dict[Port, str]:
+    """Build an input or output port for each marked tensor, and map it to the mark's name."""
     ports = {}
     for tensor, mark in {tensors[mark.node]: mark for mark in marks}.items():
         info = make_value_info(tensor, analysis[tensor])
-        # After a custom op nothing can be inferred, but the mark saw the tensor.
+        # Inference fails after a custom op, so fall back on the type and shape that the mark recorded.
         info.type.tensor_type.elem_type = info.type.tensor_type.elem_type or mark.dtype
         if protos.declared_shape(info) is None and mark.shape is not None:
             protos.set_shape(info, [None if size < 0 else size for size in mark.shape])
@@ -88,12 +91,13 @@ def _ports(marks: Sequence[Mark], tensors: dict[Node, Tensor], analysis: Analysi
 
 
 def _rename(graph: Graph, wanted: dict[Port, str]) -> None:
+    """Give each port's tensor the wanted name, and resolve any name clashes that this causes."""
     index = graph.index
     names = {port.tensor: name for port, name in wanted.items() if name}
     taken = {tensor.name for tensor in index.main.inputs + index.main.outputs if tensor not in names}
     for tensor, name in names.items():
         if name in taken:
-            graph.notes.append(f"named a second tensor {name!r} {(name := index.fresh_name(name))!r}")
+            graph.notes.append(f"the name {name!r} is taken, so used {(name := index.fresh_name(name))!r} instead")
         taken.add(name)
         for scope in index.main.walk():
             if (other := scope.tensors.get(name)) and other is not tensor:

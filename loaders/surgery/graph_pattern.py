@@ -1,4 +1,4 @@
-"""`GraphPattern`: onnx-graphsurgeon's way to write a pattern, for any kind of model."""
+"""`GraphPattern`: onnx-graphsurgeon's API for building patterns, usable on a model in any form."""
 
 from __future__ import annotations
 
@@ -25,25 +25,26 @@ from onnxchain.loaders.surgery.graphsurgeon_view import GraphsurgeonView
 
 
 class GraphPattern:
-    """A pattern of nodes and sub-patterns. Its tensors are the numbers that its methods return.
+    """A pattern of nodes and sub-patterns. Its tensors are identified by the integer ids that its methods return.
 
-    A tensor that it makes and does not declare as an output must not be a graph output, or be read outside it.
+    A tensor that the pattern produces but does not declare as an output is internal: it only matches a tensor that is
+    not a graph output and has no consumer outside the match.
     """
 
     def __init__(self) -> None:
-        self._sketch = PatternDefinition()
+        self._definition = PatternDefinition()
 
     def variable(self) -> int:
-        """A new input of the pattern, which matches any tensor."""
-        self._sketch.inputs.append(self._new_tensor())
-        return self._sketch.inputs[-1]
+        """Add a pattern input that matches any tensor, and return its id."""
+        self._definition.inputs.append(self._new_tensor())
+        return self._definition.inputs[-1]
 
     def constant(self, name: str | None = None) -> int:
-        """A tensor that matches an initializer or a Constant node's output. One name is one tensor."""
-        name = name or f"unnamed_constant_tensor_{self._sketch.tensor_count}"
-        if name not in self._sketch.constants:
-            self._sketch.constants[name] = self._new_tensor()
-        return self._sketch.constants[name]
+        """Return the id of a tensor that matches an initializer or a Constant's output. Equal names share an id."""
+        name = name or f"unnamed_constant_tensor_{self._definition.tensor_count}"
+        if name not in self._definition.constants:
+            self._definition.constants[name] = self._new_tensor()
+        return self._definition.constants[name]
 
     def add(
         self,
@@ -53,65 +54,73 @@ class GraphPattern:
         check_func: Callable[[Any], object] | None = None,
         num_output_tensors: int = 1,
     ) -> Any:
-        """Add a node or a sub-pattern, and get its output, a tuple of several, or None.
+        """Add a node or sub-pattern. Return the id of its output, a tuple of ids for several, or None for no output.
 
-        `op` may be `A|B`, `domain::A` or `*`. `check_func` gets the node, or the sub-pattern's mapping.
+        `op` is an op type, `A|B` for alternatives, `domain::A`, or `*` for any op. `check_func` is an extra condition,
+        which is called with the matched node, or with the `PatternMapping` of a sub-pattern.
         """
-        # By position, onnx-graphsurgeon takes these two the other way round.
+        # onnx-graphsurgeon takes `check_func` before `inputs`, so accept the two positional arguments in either order.
         given: Any = (
             (check_func, inputs) if callable(inputs) or isinstance(check_func, Sequence) else (inputs, check_func)
         )
-        if name in self._sketch.parts:
+        if name in self._definition.parts:
             raise InputError(f"the pattern already has a node {name!r}.")
         if op is self or not isinstance(op, str | GraphPattern):
             raise InputError(f"the op of {name!r} must be a name or another GraphPattern, not {op!r}.")
-        read = self._own(given[0] or [])
-        made = [self._new_tensor() for _ in range(num_output_tensors)]
-        self._sketch.parts[name] = PatternPart(op if isinstance(op, str) else op._sketch, read, made, given[1])
-        return made[0] if len(made) == 1 else tuple(made) or None
+        input_ids = self._checked_ids(given[0] or [])
+        produced = [self._new_tensor() for _ in range(num_output_tensors)]
+        self._definition.parts[name] = PatternPart(
+            op if isinstance(op, str) else op._definition, input_ids, produced, given[1]
+        )
+        return produced[0] if len(produced) == 1 else tuple(produced) or None
 
     def set_output_tensors(self, output_tensors: Sequence[int]) -> None:
         """Declare the tensors that may be used outside the pattern."""
-        outputs, made = self._own(output_tensors), {n for part in self._sketch.parts.values() for n in part.outputs}
-        if not made.issuperset(outputs):
+        outputs, produced = (
+            self._checked_ids(output_tensors),
+            {n for part in self._definition.parts.values() for n in part.outputs},
+        )
+        if not produced.issuperset(outputs):
             raise InputError("an output of a pattern must come from one of its nodes.")
-        self._sketch.outputs = outputs
+        self._definition.outputs = outputs
 
     def match_all(self, graph: ModelSource) -> list[PatternMapping]:
-        """The matches in a model, in its subgraphs too. They may overlap.
+        """Return all matches in a model, including its subgraphs. Matches may overlap.
 
-        For a `Graph` or a `gs.Graph` they hold its own nodes and tensors, ready to be edited.
+        If `graph` is a `Graph` or a `gs.Graph`, the matches refer to its own nodes and tensors, so they can be edited.
         """
         opened, view = _open(graph)
         try:
-            dag = DagPattern(self._sketch, view)
+            dag = DagPattern(self._definition, view)
         except InvalidPatternError:
             return []
         nodes = opened.get_nodes(subgraphs=True)
         return [dag.mapping(match) for match in in_graph_order(dag.matcher.match_all(nodes), nodes)]
 
     def explain(self, graph: ModelSource, node: Any) -> str | None:
-        """Why no match holds a node, which may be given by name. None if one does."""
+        """Explain why no match contains a node, or return None if one does. The node may be given by name."""
         opened, view = _open(graph)
-        own = next((own for own in opened.nodes() if view(own) is node), None)
-        own = own or EditSession.of(opened.index).node(node if isinstance(node, str) else node.name)
+        graph_node = next((graph_node for graph_node in opened.nodes() if view(graph_node) is node), None)
+        graph_node = graph_node or EditSession.of(opened.index).node(node if isinstance(node, str) else node.name)
         try:
-            miss = DagPattern(self._sketch, view).matcher.miss(own, anywhere=True)
+            miss = DagPattern(self._definition, view).matcher.miss(graph_node, anywhere=True)
         except InvalidPatternError as error:
             return str(error)
         return miss.reason if miss else None
 
     def _new_tensor(self) -> int:
-        self._sketch.tensor_count += 1
-        return self._sketch.tensor_count - 1
+        self._definition.tensor_count += 1
+        return self._definition.tensor_count - 1
 
-    def _own(self, tensors: Sequence[int]) -> list[int]:
-        if not isinstance(tensors, Sequence) or any(t not in range(self._sketch.tensor_count) for t in tensors):
+    def _checked_ids(self, tensors: Sequence[int]) -> list[int]:
+        """Check that all ids belong to this pattern, and return them as a list."""
+        if not isinstance(tensors, Sequence) or any(t not in range(self._definition.tensor_count) for t in tensors):
             raise InputError(f"expected a list of what variable(), constant() and add() returned, not {tensors!r}.")
         return list(tensors)
 
 
 def _open(model: ModelSource) -> tuple[Graph, View]:
+    """Return a model's `Graph`, and a function that maps its nodes and tensors to the caller's own objects."""
     value = model if isinstance(model, Graph) else Evaluation([model]).result(model)
     if is_surgeon_graph(value):
         mirror = GraphsurgeonView(value)
@@ -120,5 +129,5 @@ def _open(model: ModelSource) -> tuple[Graph, View]:
 
 
 def definition_of(pattern: GraphPattern) -> PatternDefinition:
-    """A pattern in the form that the rewriter compiles."""
-    return pattern._sketch
+    """Return the pattern's definition, in the form that the rewriter compiles."""
+    return pattern._definition

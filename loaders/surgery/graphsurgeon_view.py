@@ -1,4 +1,4 @@
-"""The structure of a `gs.Graph` as an index, so that matches can be given as the user's own nodes."""
+"""A `Graph` that mirrors a `gs.Graph`, so that pattern matches can refer to the user's own nodes and tensors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from onnxchain.loaders.graph.weights import WeightStore
 
 
 class GraphsurgeonView:
-    """It holds names, op types and links. No value is copied."""
+    """A structural copy of a `gs.Graph`: names, op types and connections, but no tensor values.
+
+    `graph` is the copy, and `originals` maps its nodes and tensors back to the onnx-graphsurgeon objects.
+    """
 
     def __init__(self, original: Any) -> None:
         model = ModelProto(ir_version=8)
@@ -24,11 +27,11 @@ class GraphsurgeonView:
         self._pair(original, self.graph.index.main)
 
     def _pair(self, original: Any, scope: Scope) -> None:
-        for theirs, node in zip(original.nodes, scope.nodes, strict=True):
-            self.originals[node] = theirs
-            self.originals |= zip([*node.inputs, *node.outputs], [*theirs.inputs, *theirs.outputs], strict=True)
+        for gs_node, node in zip(original.nodes, scope.nodes, strict=True):
+            self.originals[node] = gs_node
+            self.originals |= zip([*node.inputs, *node.outputs], [*gs_node.inputs, *gs_node.outputs], strict=True)
             for inner in node.subgraphs:
-                self._pair(theirs.attrs[inner.attribute], inner)
+                self._pair(gs_node.attrs[inner.attribute], inner)
 
 
 def _copy_structure(original: Any, graph: GraphProto) -> None:

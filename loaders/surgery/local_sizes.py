@@ -1,4 +1,4 @@
-"""Making a part of a model take its sizes from its own inputs."""
+"""Rewriting size computations so that an extracted part of a model depends only on its own inputs."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from onnxchain.loaders.graph.ir import Tensor, edits
 
 
 def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
-    """Where a size comes from outside the part and follows from those of its inputs, work it out from them.
+    """Recompute sizes from the shapes of `inputs`, where they depend on other model inputs but do not have to.
 
-    PyTorch's exporter takes a dynamic size from the model's own input, whichever tensor the code asked for it.
+    PyTorch's exporter reads a dynamic size from a model input, even if the code took it from an intermediate tensor.
+    Without this rewrite, a part that starts at `inputs` would still need that model input.
     """
     main = analysis.index.main
     axes = {dim: (tensor, axis) for tensor in inputs for axis, dim in enumerate(analysis[tensor].shape or ())}
@@ -26,20 +27,24 @@ def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
         for position, tensor in enumerate(node.outputs):
             if not tensor or tensor in inputs:
                 continue
-            fact = analysis[tensor]
-            sizes = fact.elements if fact.dtype == TensorProto.INT64 else None
-            if sizes and fact.value is not None and all(_follows(size, axes) for size in sizes):
+            info = analysis[tensor]
+            sizes = info.elements if info.dtype == TensorProto.INT64 else None
+            if sizes and info.value is not None and all(_is_computable(size, axes) for size in sizes):
                 edits.set_output(node, position, edits.new_tensor(main, tensor.name))
-                _define(tensor, sizes, fact.value.shape, axes)
+                _compute_from_shapes(tensor, sizes, info.value.shape, axes)
             else:
                 outside.add(tensor)
 
 
-def _follows(size: Dim, axes: Collection[Dim]) -> bool:
+def _is_computable(size: Dim, axes: Collection[Dim]) -> bool:
+    """Return whether a size can be computed from the given dimensions alone."""
     return size in axes or symbols_in(size).issubset(axes)
 
 
-def _define(result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[Dim, tuple[Tensor, int]]) -> None:
+def _compute_from_shapes(
+    result: Tensor, sizes: list[Dim], shape: Sequence[int], axes: dict[Dim, tuple[Tensor, int]]
+) -> None:
+    """Add nodes that compute `result`, with these elements and shape, from the tensor dimensions in `axes`."""
     scope = result.scope
 
     def constant(values: Sequence[int]) -> Tensor:

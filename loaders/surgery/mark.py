@@ -1,4 +1,4 @@
-"""The decorator that marks where a function's tensors go in and out."""
+"""`mark`: a decorator that marks the input and output tensors of a PyTorch function in an ONNX export."""
 
 from __future__ import annotations
 
@@ -22,11 +22,14 @@ _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 def mark(
     func_name: str | None = None, inputs: str | Sequence[str] | None = None, outputs: str | Sequence[str] | None = None
 ) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
-    """Under `torch.onnx.export`, put a `Mark` node on each tensor that goes into or out of a function or method.
+    """Decorate a function or method so that `torch.onnx.export` puts a `Mark` node on its input and output tensors.
 
-    `inputs` name the arguments that hold tensors, in order, or else have a name for every parameter. `outputs` name
-    the result, or if there are several names its items, in the same way. A tensor inside a tuple, list or dict
-    gets its path added, as in `features.0`. Outside an export the function is called as it is.
+    `func_name` is the name by which `ExtractMarked` finds the marks, and defaults to the function's name. `inputs` has
+    either one name for each argument that holds tensors, in order, or one name for every parameter. `outputs` has one
+    name for the whole result, or several names that are assigned to its items in the same way.
+
+    A tensor inside a tuple, list or dict gets its index or key appended to the name, as in `features.0`. Outside an
+    export, the decorator has no effect.
     """
     if not isinstance(func_name, str | None):
         raise InputError('mark takes a name. Write @mark("name"), or @mark() for the name of the function.')
@@ -38,14 +41,14 @@ def mark(
         def marked(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             if not torch.onnx.is_in_onnx_export():
                 return function(*args, **kwargs)
-            call = _Call(torch, func_name or function.__name__)
+            call = _MarkedCall(torch, func_name or function.__name__)
             bound = inspect.signature(function).bind(*args, **kwargs)
             call.mark_arguments(bound, input_names)
             try:
                 result: _R = call.mark_result(function(*bound.args, **bound.kwargs), output_names)
             finally:
                 call.restore_containers()
-            call.pass_on_changes()
+            call.propagate_mutations()
             return result
 
         return marked
@@ -53,7 +56,7 @@ def mark(
     return decorate
 
 
-class _Call:
+class _MarkedCall:
     """One call of a marked function during an export."""
 
     def __init__(self, torch: Any, function: str) -> None:
@@ -70,20 +73,20 @@ class _Call:
             self._inputs.append((tensor, marked, _version(marked)))
             return marked
 
-        left, fixed = iter(names), _names_by_parameter(bound.signature, names)
+        remaining, by_parameter = iter(names), _names_by_parameter(bound.signature, names)
         for key, value in bound.arguments.items():
-            if fixed:
-                bound.arguments[key] = self._map(value, fixed.get(key, ""), visit, in_place=True)
+            if by_parameter:
+                bound.arguments[key] = self._map(value, by_parameter.get(key, ""), visit, in_place=True)
             elif bound.signature.parameters[key].kind in _VARIADIC:
-                bound.arguments[key] = self._name_items(value, left, visit, in_place=True)
+                bound.arguments[key] = self._name_items(value, remaining, visit, in_place=True)
             elif self._holds_tensor(value):
-                bound.arguments[key] = self._map(value, next(left, ""), visit, in_place=True)
+                bound.arguments[key] = self._map(value, next(remaining, ""), visit, in_place=True)
 
     def mark_result(self, result: Any, names: Sequence[str]) -> Any:
         positions = itertools.count()
 
         def visit(tensor: Any, name: str) -> Any:
-            if any(_whole(tensor) is _whole(marked) for _, marked, _ in self._inputs):
+            if any(_view_base(tensor) is _view_base(marked) for _, marked, _ in self._inputs):
                 warnings.warn(
                     f"the result of {self._function!r} shares memory with an argument, and in the export it does not. "
                     "The model is wrong if either is changed in place afterwards and the other is then read.",
@@ -92,28 +95,33 @@ class _Call:
             return self._emit(tensor, type="output", id=next(positions), name=name)
 
         if len(names) > 1 and (items := _items(result)):
-            if len(names) == len(items):  # then those that hold no tensor have names too
+            if len(names) == len(items):  # every item has a name, so drop those of items without tensors
                 names = [name for name, (_, item) in zip(names, items, strict=True) if self._holds_tensor(item)]
             return self._name_items(result, iter(names), visit, in_place=False)
         return self._map(result, names[0] if names else "", visit, in_place=False)
 
     def restore_containers(self) -> None:
-        """The function got the caller's own lists and dicts, since it may add to them."""
+        """Put the unmarked tensors back into the caller's lists and dicts.
+
+        Those containers were modified instead of copied, because the function may add items to them.
+        """
         for container, key, original, marked in reversed(self._swaps):
             if dict(_items(container)).get(key) is marked:
                 container[key] = original
 
-    def pass_on_changes(self) -> None:
-        """A mark makes a new tensor, but the caller must see what the function did to an argument in place."""
+    def propagate_mutations(self) -> None:
+        """Copy in-place changes from the marked arguments back to the caller's tensors, since marking copied them."""
         for original, marked, version in self._inputs:
             if _version(marked) != version:
                 original.copy_(marked)
 
     def _name_items(self, container: Any, names: Iterator[str], visit: _Visit, in_place: bool) -> Any:
+        """Visit the tensors in a container, using the next of `names` for each item that holds any."""
         named = {key: next(names, "") for key, item in _items(container) if self._holds_tensor(item)}
         return self._replace(container, named, visit, in_place)
 
     def _map(self, value: Any, name: str, visit: _Visit, in_place: bool) -> Any:
+        """Replace each tensor nested in a value with `visit(tensor, name)`, appending its path to the name."""
         if isinstance(value, self._tensor):
             return visit(value, name)
         named = {key: name and f"{name}.{key}" for key, item in _items(value) if self._holds_tensor(item)}
@@ -138,7 +146,11 @@ class _Call:
 
 
 def _names_by_parameter(signature: inspect.Signature, names: Sequence[str]) -> dict[str, str]:
-    """Where it is plain which parameter a name is for, it does not move on when that is None or a size."""
+    """Map parameters to input names if the pairing is unambiguous. Otherwise return an empty dict.
+
+    A fixed pairing keeps a name from shifting to the next argument when its own is not a tensor, such as None or a
+    size.
+    """
     keys = [key for key in signature.parameters if key not in ("self", "cls")]
     if any(parameter.kind in _VARIADIC for parameter in signature.parameters.values()):
         return {}
@@ -147,8 +159,8 @@ def _names_by_parameter(signature: inspect.Signature, names: Sequence[str]) -> d
     return {name: name for name in names} if [key for key in keys if key in names] == list(names) else {}
 
 
-def _whole(tensor: Any) -> Any:
-    """The tensor of which this one is a view, or else itself."""
+def _view_base(tensor: Any) -> Any:
+    """Return the tensor that this one is a view of, or the tensor itself if it is not a view."""
     return tensor if tensor._base is None else tensor._base
 
 
@@ -159,5 +171,5 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
 
 
 def _version(tensor: Any) -> int:
-    """How often a tensor was changed in place."""
+    """Return how many times a tensor has been modified in place."""
     return int(tensor._version)

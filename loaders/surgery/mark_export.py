@@ -1,4 +1,4 @@
-"""How each of PyTorch's two ONNX exporters is made to write a `Mark` node. Only an export imports this."""
+"""Emitting `Mark` nodes in PyTorch's TorchScript and dynamo ONNX exporters. It is imported only during an export."""
 
 from __future__ import annotations
 
@@ -18,18 +18,18 @@ _OP = f"{DOMAINS[0]}::{OP_TYPE}"
 
 
 @dataclass
-class _Calls:
-    """The calls of the latest trace. An exporter may trace a model more than once."""
+class _CallCounts:
+    """The number of calls to each marked function in the latest trace. An exporter may trace a model more than once."""
 
     trace: object = None
     counts: Counter[str] = field(default_factory=Counter)
 
 
-_latest = _Calls()
+_latest = _CallCounts()
 
 
 def count_call(function: str) -> int:
-    """How often the present export has called a marked function before."""
+    """Record a call to a marked function, and return how many earlier calls the current trace made to it."""
     trace = torch._C._get_tracing_state() or get_proxy_mode()
     if trace is not _latest.trace:
         _latest.trace, _latest.counts = trace, Counter()
@@ -38,19 +38,21 @@ def count_call(function: str) -> int:
 
 
 def emit(tensor: Any, **attributes: int | str) -> Any:
-    """The tensor, as it comes out of a Mark node with these attributes, its `dtype` and its `shape`."""
+    """Pass a tensor through a `Mark` node, which gets these attributes plus the tensor's `dtype` and `shape`."""
     attributes["dtype"] = _onnx_type(tensor.dtype)
-    # Under inference mode a tensor would not count the changes that are made to it in place.
+    # A tensor created in inference mode has no version counter, which `mark` needs to detect in-place changes.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext():
         if torch.jit.is_tracing():
             return _TracedMark.apply(tensor, tensor.dim(), attributes)
-        # int() would make a dynamic size static. An empty list, from a scalar, is refused.
+        # int() would make a dynamic size static. The exporter rejects an empty list, so a scalar gets no shape.
         shape = [size if isinstance(size, int) else -1 for size in tensor.shape]
-        stated = attributes | {"shape": shape} if shape else attributes
-        return torch.onnx.ops.symbolic(_OP, [tensor], stated, dtype=tensor.dtype, shape=tensor.shape, version=1)
+        with_shape = attributes | {"shape": shape} if shape else attributes
+        return torch.onnx.ops.symbolic(_OP, [tensor], with_shape, dtype=tensor.dtype, shape=tensor.shape, version=1)
 
 
 class _TracedMark(torch.autograd.Function):  # type: ignore[misc]
+    """An identity function that the TorchScript exporter writes as a `Mark` node."""
+
     @staticmethod
     def forward(context: Any, tensor: Any, rank: int, attributes: dict[str, int | str]) -> Any:
         return tensor.clone()

@@ -1,4 +1,4 @@
-"""The `Mark` nodes of an exported model: reading them, choosing among them and taking them out."""
+"""Finding, selecting and removing the `Mark` nodes of an exported model."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _SELECTOR = re.compile(r"(?P<func>.+?)(?:\[(?P<call>\d+)\])?:(?P<side>input|outp
 
 
 def attribute_to_dict(attrs: Iterable[AttributeProto]) -> dict[str, Any]:
-    """A node's attributes as Python values, with strings decoded."""
+    """Convert a node's attributes to a dict of Python values, with strings decoded."""
     values = {attribute.name: attributes.decode(attribute, WeightStore()) for attribute in attrs}
     if values.keys() >= {"func", "func_id", "type", "dtype"}:
         values.setdefault("shape", [])  # the exporters cannot write the empty shape of a scalar's mark
@@ -31,6 +31,12 @@ def attribute_to_dict(attrs: Iterable[AttributeProto]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Mark:
+    """A `Mark` node and its attributes.
+
+    `func` is the marked function, and `call` is the index of the call to it. `side` is `input` or `output`, and
+    `position` is the tensor's index on that side.
+    """
+
     node: Node
     func: str
     call: int
@@ -42,6 +48,7 @@ class Mark:
 
 
 def find_marks(graph: Graph) -> list[Mark]:
+    """Return all marks in a graph, including those in its subgraphs."""
     marks = []
     for node in (node for node in graph.nodes() if _is_mark(node.proto)):
         if len(node.inputs) != 1 or len(node.outputs) != 1:
@@ -53,7 +60,7 @@ def find_marks(graph: Graph) -> list[Mark]:
 
 
 def select(marks: Sequence[Mark], selectors: str | Sequence[str], notes: list[str]) -> list[Mark]:
-    """The marks that `add:input`, `add[1]:output` and so on stand for, in order."""
+    """Return the marks that match selectors such as `add:input` and `add[1]:output`, in order."""
     chosen: dict[Node, Mark] = {}
     for selector in as_list(selectors):
         parts = _SELECTOR.fullmatch(selector.strip())
@@ -77,7 +84,10 @@ def select(marks: Sequence[Mark], selectors: str | Sequence[str], notes: list[st
 
 
 def strip_marks(graph: Graph, marks: Iterable[Mark], kept: Iterable[Mark] = ()) -> dict[Node, Tensor]:
-    """Take the marks out, but make an Identity of those that are kept. The result has the tensor that each was on."""
+    """Remove the marks from a graph, and replace those in `kept` with Identity nodes.
+
+    Return a mapping from each `Mark` node to the tensor that holds its value afterwards.
+    """
     results: dict[Node, Tensor] = {}
     moved: dict[Tensor, Tensor] = {}
     kept_nodes = {mark.node for mark in kept}
@@ -103,6 +113,7 @@ def strip_marks(graph: Graph, marks: Iterable[Mark], kept: Iterable[Mark] = ()) 
 
 
 def _remove_from_functions(graph: Graph) -> None:
+    """Turn the marks in the model's local functions into Identity nodes."""
     for function in graph.header.functions:
         found = [proto for proto in protos.walk_nodes(function.node) if _is_mark(proto)]
         for proto in found:

@@ -11,7 +11,7 @@ from onnxchain.loaders.surgery.mark_nodes import find_marks, strip_marks
 
 @dataclass(frozen=True)
 class RemoveMarks(Transform):
-    """Take out the `Mark` nodes that `@mark` put in, so that the model can run."""
+    """Remove the `Mark` nodes that `@mark` added during a PyTorch export, so that the model can run."""
 
     def transform(self, graph: Graph) -> None:
         marks = find_marks(graph)

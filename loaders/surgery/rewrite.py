@@ -1,4 +1,4 @@
-"""The step that replaces the matches of patterns."""
+"""`Rewrite`: find patterns in a model and replace them according to a user's rules."""
 
 from __future__ import annotations
 
@@ -32,17 +32,19 @@ from onnxchain.loaders.surgery.graph_pattern import GraphPattern, definition_of
 
 @dataclass(frozen=True)
 class Rule:
-    """A pattern, and what is to take the place of each match."""
+    """A rewrite rule: a pattern, and the replacement for each of its matches."""
 
     pattern: str | GraphPattern | OpTypePattern
-    """Nodes in ONNX's text syntax, such as `y = Mul(x, s)`. From Python also a pattern object."""
+    """The nodes to match, in ONNX's text syntax, such as `y = Mul(x, s)`. In Python it may also be a `GraphPattern` or
+    an `OpTypePattern`."""
     replacement: str | Callable[[Graph, Any], Any]
-    """Nodes in the same syntax, which make the pattern's outputs from its tensors. From Python also a function of
-    the graph and the match, which adds nodes and returns the new outputs, or None to leave the match."""
+    """Nodes in ONNX's text syntax that compute the pattern's outputs from the pattern's tensors. In Python it may also
+    be a function that takes the graph and the match, adds nodes and returns the new outputs, or None to skip the
+    match."""
     expect: int | None = None
     """Fail unless exactly this many matches are replaced."""
     name: str | None = None
-    """What reports call the rule."""
+    """The rule's name in reports and error messages."""
 
     __pydantic_config__: ClassVar[dict[str, Any]] = {"extra": "forbid", "arbitrary_types_allowed": True}
 
@@ -60,14 +62,16 @@ class Rule:
 
 @dataclass(frozen=True)
 class Rewrite(Transform):
-    """Replace the matches of patterns, in subgraphs too.
+    """Find patterns in a model and replace them, including in subgraphs.
 
-    Each rule makes one pass, in order. It skips a match that overlaps an earlier one, or whose replacement would
-    make a cycle. It does not prove that a replacement computes the same: add a check.
+    The rules are applied in order, with one pass each. A match is skipped if it overlaps an earlier match, or if
+    replacing it would create a cycle. The step does not prove that a replacement is equivalent, so add a check such as
+    `Verify`.
     """
 
     rules: Sequence[Rule | Mapping[str, Any]]
-    """Each has a `pattern` and a `replacement` in ONNX's text syntax, and may have `expect` and `name`."""
+    """The rules to apply. Each has a `pattern` and a `replacement` in ONNX's text syntax. It may also have `expect`,
+    the exact number of matches that must be replaced, and a `name` for reports."""
 
     def __post_init__(self) -> None:
         _as_rules(self.rules)
@@ -78,21 +82,21 @@ class Rewrite(Transform):
         for number, rule in enumerate(_as_rules(self.rules), 1):
             label = f"rule {rule.name!r}" if rule.name else f"rule {number}"
             try:
-                replaced, report = _Application(rule, graph).run()
+                replaced, report = _CompiledRule(rule, graph).run()
             except InputError as error:
                 raise InputError(f"{label}: {error}") from error
             if rule.expect not in (None, replaced):
-                raise StepError(f"{label} expects {_matches(rule.expect or 0)}, but {report}.")
+                raise StepError(f"{label} expects {_format_match_count(rule.expect or 0)}, but {report}.")
             graph.notes.append(f"{label} {report}")
-        if misfit := new_type_conflict(original, graph) or _changed_output(original, graph):
-            raise StepError(f"the replacements do not fit the model's types or shapes: {misfit}")
+        if mismatch := new_type_conflict(original, graph) or _changed_output(original, graph):
+            raise StepError(f"the replacements do not fit the model's types or shapes: {mismatch}")
 
 
 rewrite = immediate(Rewrite)
 
 
 def _changed_output(original: Graph, graph: Graph) -> str | None:
-    """An output whose declaration had to be corrected, and was right before."""
+    """Describe the first output whose type or shape the rewrite changed. Skip declarations that were already wrong."""
     ports = zip(original.index.main.output_ports, graph.index.main.output_ports, strict=False)
     if changed := [(old, new) for old, new in ports if old.info != new.info]:
         checker = DeclarationChecker(Analysis(original.index, Assumptions(names_are_sizes=True)))
@@ -102,7 +106,7 @@ def _changed_output(original: Graph, graph: Graph) -> str | None:
     return None
 
 
-class _Application:
+class _CompiledRule:
     """A rule, compiled for one graph."""
 
     def __init__(self, rule: Rule, graph: Graph) -> None:
@@ -115,7 +119,7 @@ class _Application:
         shared: tuple[Any, ...] = ()
         if isinstance(rule.pattern, str):
             pattern = parse_snippet(rule.pattern, "pattern")
-            # A name that both sides make and read is a scratch name, and need not mean the same in both.
+            # A name that both sides produce and consume is a temporary, and need not be the same tensor in both.
             named = set(snippet.made) - (snippet.read & pattern.read) if snippet and snippet.outputs is None else ()
             text = TextPattern(pattern, graph, named)
             self._matcher, self._view, shared = text.matcher, text.layout.mapping, (text.references, text.captured)
@@ -131,17 +135,18 @@ class _Application:
             self._text = TextReplacement(snippet, self._matcher.template, graph.index, *shared)
 
     def run(self) -> tuple[int, str]:
-        """The number of matches that were replaced, and a report."""
-        tally = replace_matches(self._graph.index, self._matcher, self._objection, self._build)
+        """Apply the rule. Return the number of matches replaced, and a summary for the user."""
+        counts = replace_matches(self._graph.index, self._matcher, self._objection, self._build)
         for scope in self._graph.index.main.walk() if self._text is None else ():
-            scope.sorted_nodes()  # a function may have read a tensor from anywhere
-        is_short = tally.replaced < (1 if self._rule.expect is None else self._rule.expect)
-        return tally.replaced, _report(tally) + (self._nearest_miss() if is_short else "")
+            scope.sorted_nodes()  # raises on a cycle, which a replacement function can create by using any tensor
+        too_few = counts.replaced < (1 if self._rule.expect is None else self._rule.expect)
+        return counts.replaced, _report(counts) + (self._nearest_miss() if too_few else "")
 
     def _objection(self, match: Match) -> str | None:
         return self._text.objection(match) if self._text else None
 
     def _build(self, match: Match) -> list[Tensor] | None:
+        """Add the replacement nodes for a match and return their outputs, or return None to skip the match."""
         root = match.nodes[match.template.root]
         if self._text is not None:
             return self._text.build(match, root.name or match.tensors[match.template.outputs[0]].name)
@@ -150,10 +155,11 @@ class _Application:
         if result is None:
             return None
         items = result if isinstance(result, list | tuple) else [result]
-        made = [tensor for item in items for tensor in (item.outputs if isinstance(item, Node) else [item])]
-        return [EditSession.of(self._graph.index).tensor(tensor, root.scope) for tensor in made]
+        outputs = [tensor for item in items for tensor in (item.outputs if isinstance(item, Node) else [item])]
+        return [EditSession.of(self._graph.index).tensor(tensor, root.scope) for tensor in outputs]
 
     def _nearest_miss(self) -> str:
+        """Describe the partial match that came closest to succeeding, as a clause to append to the summary."""
         root = self._matcher.template.specs[self._matcher.template.root].ops
         candidates = [node for node in self._graph.nodes() if root.admits(node)]
         misses = [(miss, node) for node in candidates if (miss := self._matcher.miss(node, False, self._objection))]
@@ -179,11 +185,11 @@ def _as_rule(item: Any) -> Rule:
     return Rule(**item)
 
 
-def _report(tally: MatchCounts) -> str:
-    skipped = {"for overlap": tally.overlapping, "to avoid a cycle": tally.cyclic, "as declined": tally.declined}
+def _report(counts: MatchCounts) -> str:
+    skipped = {"for overlap": counts.overlapping, "to avoid a cycle": counts.cyclic, "as declined": counts.declined}
     reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items() if count)
-    return f"replaced {_matches(tally.replaced)}" + (f" (skipped {reasons})" if reasons else "")
+    return f"replaced {_format_match_count(counts.replaced)}" + (f" (skipped {reasons})" if reasons else "")
 
 
-def _matches(count: int) -> str:
+def _format_match_count(count: int) -> str:
     return f"{count} match{'' if count == 1 else 'es'}"

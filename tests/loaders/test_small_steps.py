@@ -82,7 +82,7 @@ def test_only_sizes_that_depend_on_data_are_bounded():
     model = parse(f"g (int64[k] x) => (int64[?] all, int64[?] some, int64 top) {{ {body} }}", zero=0, one=1)
     outputs = infer(oc.set_upper_bound(model, 3), x=np.arange(5, 10))
     assert (outputs["all"].size, outputs["some"].size, outputs["top"]) == (5, 3, 9)
-    with pytest.raises(oc.InputError, match="'n' is no size that depends on data"):
+    with pytest.raises(oc.InputError, match="'n' is not a data-dependent size"):
         oc.set_upper_bound(model, {"n": 3})
 
 
