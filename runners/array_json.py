@@ -1,6 +1,6 @@
-"""Feeds and outputs as JSON plus plain arrays, for a file or another process.
+"""Encode feeds and outputs as JSON plus plain numpy arrays, to store them or send them to another process.
 
-An isolated backend imports this in an environment that may have numpy and nothing else.
+An isolated backend imports this module in an environment that may have numpy and nothing else.
 """
 
 from __future__ import annotations
@@ -15,7 +15,10 @@ from onnxchain.errors import InputError
 
 
 def pack(value: Any, arrays: dict[str, Any], hint: str = "") -> Any:
-    """The value as JSON can hold it. Its numeric arrays go into `arrays`, in types that numpy can save."""
+    """Return a JSON-serializable form of `value`, and add its numeric arrays to `arrays` in types that numpy can save.
+
+    `hint` names the value in error messages and in the keys of `arrays`.
+    """
     if isinstance(value, np.ndarray | np.generic):
         return _pack_array(np.asarray(value), arrays, hint)
     if value is None or type(value) in (bool, int, float, str):
@@ -31,10 +34,11 @@ def pack(value: Any, arrays: dict[str, Any], hint: str = "") -> Any:
         return items if isinstance(value, list) else {"tuple": items}
     if hasattr(value, "__array__"):
         return _pack_array(np.asarray(value), arrays, hint)
-    raise InputError(f"{hint or 'a value'} is a {type(value).__name__}, which is no array, list, mapping or scalar.")
+    raise InputError(f"{hint or 'a value'} is a {type(value).__name__}, not an array, list, mapping or scalar.")
 
 
 def unpack(packed: Any, arrays: Mapping[str, Any]) -> Any:
+    """Restore a value from the result of `pack` and the arrays that `pack` collected."""
     if isinstance(packed, list):
         return [unpack(item, arrays) for item in packed]
     if not isinstance(packed, dict):

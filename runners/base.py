@@ -1,4 +1,4 @@
-"""What every runner is, and how a config names one."""
+"""The base classes: `BaseRunner` runs one model, and `Backend` holds the options that runners are created from."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ def needs_no_copies(infer_impl: _T) -> _T:
 
 
 class BaseRunner:
-    """Runs one model. Use it as a context manager, and call `infer` within.
+    """Runs one model. Use it as a context manager, and call `infer` inside the `with` block.
 
-    A subclass implements `infer_impl` and `get_input_metadata_impl` and, if it holds anything,
-    `activate_impl` and `deactivate_impl`.
+    A subclass implements `infer_impl` and `get_input_metadata_impl`. If it holds resources, such as a session, it also
+    implements `activate_impl` and `deactivate_impl`.
     """
 
     def __init__(self, name: str | None = None, prefix: str | None = None) -> None:
@@ -68,12 +68,18 @@ class BaseRunner:
             self.deactivate_impl()
 
     def get_input_metadata(self, use_numpy_dtypes: bool | None = None) -> TensorMetadata:
-        """The inputs that a feed must have. Their types are numpy's, whatever the argument."""
+        """Return the types and shapes of the required inputs.
+
+        The types are always numpy dtypes: `use_numpy_dtypes` is ignored.
+        """
         require_active(self)
         return self.get_input_metadata_impl()
 
     def infer(self, feed_dict: Mapping[str, Any], check_inputs: bool = True, **options: Any) -> dict[str, Any]:
-        """The outputs by name. A later call does not overwrite them. `options` go to `infer_impl`."""
+        """Run the model on one feed, and return the outputs by name.
+
+        A later call does not overwrite the returned arrays. `options` are passed to `infer_impl`.
+        """
         require_active(self)
         if check_inputs:
             check_feed(feed_dict, self.get_input_metadata_impl(), self.get_optional_input_metadata())
@@ -107,24 +113,26 @@ class BaseRunner:
         raise NotImplementedError(f"{type(self).__name__} does not implement infer_impl")
 
     def get_optional_input_metadata(self) -> TensorMetadata:
-        """The inputs that a feed may leave out."""
+        """Return the types and shapes of the inputs that a feed may leave out."""
         return TensorMetadata()
 
     def library_version(self) -> str | None:
-        """The library that does the work, with its version. It is asked of an active runner."""
+        """Return the name and version of the inference library, if known. Called only on an active runner."""
         return None
 
     def to_backend(self) -> tuple[Backend, ModelSource] | None:
-        """A backend and a model that make an equal runner, if there are such."""
+        """Return a backend and a model from which an equivalent runner can be created, or None if there are none."""
         return None
 
 
 def require_active(runner: BaseRunner) -> None:
+    """Raise `BackendError` unless the runner has been activated."""
     if not runner.is_active:
         raise BackendError(f"{runner.name} is not active. Use it in a `with` block, or call activate() first.")
 
 
 def _copied(value: _T) -> _T:
+    """Return `value` with every array copied, including arrays nested in dicts and lists."""
     if isinstance(value, dict):
         return cast("_T", {key: _copied(item) for key, item in value.items()})
     if isinstance(value, list):
@@ -134,42 +142,44 @@ def _copied(value: _T) -> _T:
 
 @dataclass(frozen=True)
 class Backend:
-    """A kind of runner with its options: an entry under `runners` in a config. Its fields are the options."""
+    """A runner type with its options, which are the dataclass fields. Each entry under `runners` in a config is one."""
 
     seeds_random_ops: ClassVar[bool] = False
-    """Whether a random op with a `seed` draws the same numbers in every new runner."""
+    """Whether a random op with a `seed` attribute generates the same numbers in every new runner."""
     builds_for_feeds: ClassVar[bool] = False
-    """Whether a runner takes only shapes like those of the feeds that it was made for."""
+    """Whether a runner is built for the shapes of the feeds passed to `runner`, and may reject other shapes."""
 
     isolate: bool = field(default=False, kw_only=True)
-    """Run it in a process of its own, so that a crash fails only its check."""
+    """Run the backend in a separate process, so that a crash fails only the check that uses it."""
     timeout: float | None = field(default=None, kw_only=True)
-    """The most seconds for loading the model, and for each inference. It implies `isolate`."""
+    """The time limit in seconds for loading the model, and for each inference. Implies `isolate`."""
     python: FilePath | None = field(default=None, kw_only=True)
-    """The interpreter, or the folder, of another environment to run it in. It implies `isolate`."""
+    """Run the backend in another Python environment, given by its interpreter or its folder. Implies `isolate`."""
 
     def __post_init__(self) -> None:
         require_timeout(self.timeout)
 
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
-        """An inactive runner for a model. The feeds are there for a backend that must know the shapes early."""
+        """Create an inactive runner for a model. `feeds` is for backends that need the input shapes at build time."""
         raise NotImplementedError(f"{type(self).__name__} does not implement runner")
 
     def preset(self) -> str:
-        """The tolerance preset for the lowest precision that these options bring to a float32 model."""
+        """Return the tolerance preset for the lowest precision in which these options may run a float32 model."""
         return "fp32"
 
     def check_build(self, model: Graph, feeds: Sequence[Feed]) -> str | None:
-        """Prepare the model as far as is possible without running it, and give the library's version."""
+        """Load or compile the model without running it, and return the inference library's version."""
         with self.runner(model, feeds) as runner:
             return runner.library_version()
 
 
 def require_timeout(timeout: float | None) -> None:
+    """Raise `InputError` unless `timeout` is None or a positive, finite number."""
     if timeout is not None and not 0 < timeout < math.inf:
         raise InputError(f"timeout must be a number of seconds above 0, not {timeout}.")
 
 
 def require_threads(threads: int | None) -> None:
+    """Raise `InputError` unless `threads` is None or at least 1."""
     if threads is not None and threads < 1:
         raise InputError(f"threads must be at least 1, not {threads}.")

@@ -1,4 +1,4 @@
-"""Where results are kept between runs."""
+"""The location of the on-disk cache."""
 
 from __future__ import annotations
 
@@ -9,5 +9,5 @@ import platformdirs
 
 
 def cache_folder() -> Path:
-    """`ONNXCHAIN_CACHE_DIR`, or else the user's cache folder. It may not exist yet."""
+    """Return `ONNXCHAIN_CACHE_DIR` if it is set, or else the user's cache folder. The folder may not exist yet."""
     return Path(os.environ.get("ONNXCHAIN_CACHE_DIR") or platformdirs.user_cache_dir("onnxchain")).expanduser()

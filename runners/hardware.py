@@ -1,4 +1,4 @@
-"""Which work needs a GPU."""
+"""Determine which backends need a GPU."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ _GPU_PROVIDERS = ("cuda", "tensorrt", "nvtensorrtrtx", "rocm", "migraphx")
 
 
 def needs_gpu(backend: Backend) -> bool:
+    """Return whether a backend, with its options, runs models on a GPU."""
     if isinstance(backend, OnnxrtBackend):
         return any(name in _GPU_PROVIDERS for name in provider_settings(backend.providers or ()))
     return isinstance(backend, TrtBackend) or str(getattr(backend, "device", "")).upper().startswith("GPU")

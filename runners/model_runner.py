@@ -1,4 +1,4 @@
-"""What runners share that take the model itself."""
+"""The base class for runners that are created from an ONNX model, not from a session or an engine."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxchain.runners.inputs.feeds import model_inputs
 
 
 class ModelRunner(BaseRunner):
-    """A runner whose inputs are those that the model declares."""
+    """A runner that takes its input metadata from the model's graph. A subclass loads the graph in `load_impl`."""
 
     def __init__(self, model: ModelSource, name: str | None, prefix: str) -> None:
         super().__init__(name, prefix)

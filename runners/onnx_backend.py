@@ -1,4 +1,4 @@
-"""Any runner behind the interface of `onnx.backend`."""
+"""An adapter that gives any runner the `onnx.backend` interface."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from onnxchain.runners.run_node import RunnerLike, as_value, run_node, runner_fo
 
 
 class OnnxBackend(base.Backend):
-    """A runner as `onnx.backend.test.BackendTest` and other users of that interface take it.
+    """Wraps a runner in the `onnx.backend` interface, as used by `onnx.backend.test.BackendTest` and others.
 
-    The runner's options choose the hardware, so it answers to the one device `CPU`.
+    The runner's options choose the hardware, so the only device name accepted is `CPU`.
     """
 
     def __init__(self, runner: RunnerLike = DEFAULT) -> None:
@@ -47,6 +47,8 @@ class OnnxBackend(base.Backend):
 
 
 class _Prepared(base.BackendRep):
+    """A model that is ready to run. A backend that builds for specific shapes gets a new runner for each `run`."""
+
     def __init__(self, runner: RunnerLike, model: ModelProto) -> None:
         self._runner, self._model = runner, model
         stored = {tensor.name for tensor in model.graph.initializer}

@@ -1,4 +1,4 @@
-"""ONNX Runtime."""
+"""The session loader, runner and backend for ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from onnxchain.runners.onnxrt_session import Provider, open_session, provider_se
 
 @dataclass(frozen=True)
 class SessionFromOnnx(Loader[Any]):
-    """Make an `onnxruntime.InferenceSession`. It reads the weights from the files, not through Python."""
+    """Create an `onnxruntime.InferenceSession`. ONNX Runtime reads the weights from disk, not through Python."""
 
     model_bytes: ModelSource
     """The model, in any form."""
     providers: Sequence[Provider] | None = None
-    """In order of preference. One that is missing is an error. The default is the CPU."""
+    """The execution providers in order of preference. An unavailable one is an error. The default is the CPU."""
     graph_optimization_level: Any = None
     """`none`, `basic`, `extended`, `all` (the default) or an `onnxruntime.GraphOptimizationLevel`."""
     threads: int | None = None
@@ -54,8 +54,8 @@ class OnnxrtRunner(BaseRunner):
         self.sess: Any = None
 
     def activate_impl(self) -> None:
-        made = Evaluation([self._source]).result(self._source)
-        self.sess = made if hasattr(made, "get_providers") else session_from_onnx(made)  # type: ignore[arg-type]
+        loaded = Evaluation([self._source]).result(self._source)
+        self.sess = loaded if hasattr(loaded, "get_providers") else session_from_onnx(loaded)  # type: ignore[arg-type]
 
     def deactivate_impl(self) -> None:
         self.sess = None
@@ -82,7 +82,7 @@ class OnnxrtRunner(BaseRunner):
         if type(self) is not OnnxrtRunner or hasattr(source, "get_providers"):
             return None
         if type(source) is not SessionFromOnnx:
-            # Any other callable may return a session, which cannot leave its process.
+            # Any other callable may return a session, which cannot be sent to another process.
             is_model = not callable(source) or (isinstance(source, Loader) and not has_own_call_impl(source))
             return (OnnxrtBackend(), source) if is_model else None
         level = source.graph_optimization_level
@@ -96,7 +96,7 @@ def _metadata(args: Any) -> TensorMetadata:
     metadata = TensorMetadata()
     for arg in args:
         dtype = ort.element_type(arg.type)
-        # It gives an empty shape both for a scalar and for an unknown rank.
+        # ONNX Runtime reports an empty shape both for a scalar and for an unknown rank.
         metadata.add(arg.name, dtypes.to_numpy(dtype) if dtype else None, arg.shape or None if dtype else None)
     return metadata
 
@@ -108,9 +108,10 @@ class OnnxrtBackend(Backend):
     seeds_random_ops: ClassVar[bool] = True
 
     providers: Sequence[Provider] | None = None
-    """In order of preference: `cuda`, or with settings `{cuda: {device_id: 1}}`. The default is the CPU."""
+    """The execution providers in order of preference: `cuda`, or with settings `{cuda: {device_id: 1}}`. The default is
+    the CPU."""
     optimization_level: Literal["none", "basic", "extended", "all"] = "all"
-    """How far it rewrites the graph before it runs."""
+    """How much ONNX Runtime optimizes the graph before running it."""
     threads: int | None = None
     """The threads that one op may use. The default is one for each core."""
     custom_op_libraries: Sequence[FilePath] | None = None
@@ -122,12 +123,17 @@ class OnnxrtBackend(Backend):
 
     def preset(self) -> str:
         settings = provider_settings(self.providers or ())
-        on = {key for each in settings.values() for key, value in each.items() if str(value).lower() in ("1", "true")}
+        enabled = {
+            key
+            for options in settings.values()
+            for key, value in options.items()
+            if str(value).lower() in ("1", "true")
+        }
         for preset in ("int8", "bf16"):
-            if f"trt_{preset}_enable" in on:
+            if f"trt_{preset}_enable" in enabled:
                 return preset
         # TF32 has the mantissa of float16, and the TensorRT provider has no setting that turns it off.
-        return "fp16" if "use_tf32" in on or "tensorrt" in settings else "fp32"
+        return "fp16" if "use_tf32" in enabled or "tensorrt" in settings else "fp32"
 
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         session = SessionFromOnnx(

@@ -1,4 +1,4 @@
-"""Opening a session of ONNX Runtime. An isolated backend imports this in an environment that may lack onnx."""
+"""Create an ONNX Runtime session. An isolated backend imports this module in an environment that may lack onnx."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from onnxchain.errors import BackendError, InputError, did_you_mean, listed
 
 Provider: TypeAlias = str | tuple[str, Mapping[str, Any]] | Mapping[str, Mapping[str, Any]]
-"""A name such as `cuda` or `CUDAExecutionProvider`, alone or with its settings."""
+"""An execution provider's name, such as `cuda` or `CUDAExecutionProvider`, alone or with its settings."""
 
 _LEVELS = {
     "none": "ORT_DISABLE_ALL",
@@ -28,8 +28,12 @@ def open_session(
     threads: int | None,
     custom_op_libraries: Sequence[Any] | None,
 ) -> Any:
-    """A session on just the providers that are asked for. `folder` holds the model's external data."""
-    chosen, options = _available(runtime, providers or ["cpu"]), runtime.SessionOptions()
+    """Create a session with the requested execution providers, and raise if one of them is unavailable.
+
+    `runtime` is the `onnxruntime` module, `folder` holds the model's external data, and `explain` turns one of ONNX
+    Runtime's exceptions into a message.
+    """
+    chosen, options = _resolve_providers(runtime, providers or ["cpu"]), runtime.SessionOptions()
     if isinstance(optimization_level, str):
         if optimization_level not in _LEVELS:
             raise InputError(
@@ -53,27 +57,30 @@ def open_session(
 
 
 def provider_settings(providers: Sequence[Provider]) -> dict[str, dict[str, Any]]:
-    """The settings of each provider, by its short name."""
-    settings = {_short(name): dict(given) for name, given in _entries(providers)}
+    """Return the settings of each provider, keyed by its short name, such as `cuda`."""
+    settings = {_short_name(name): dict(given) for name, given in _entries(providers)}
     if "cuda" in settings:
-        settings["cuda"].setdefault("use_tf32", 0)  # or float32 would silently have the mantissa of float16
+        settings["cuda"].setdefault("use_tf32", 0)  # TF32 would silently give float32 the mantissa of float16
     return settings
 
 
-def _available(runtime: Any, providers: Sequence[Provider]) -> list[tuple[str, dict[str, Any]]]:
-    available = {_short(name): name for name in runtime.get_available_providers()}
+def _resolve_providers(runtime: Any, providers: Sequence[Provider]) -> list[tuple[str, dict[str, Any]]]:
+    """Return the full name and settings of each requested provider. Raise for one that is not available."""
+    available = {_short_name(name): name for name in runtime.get_available_providers()}
     for name, _ in _entries(providers):
-        if _short(name) not in available:
+        if _short_name(name) not in available:
             raise BackendError(f"this ONNX Runtime has no provider {name!r}, only {listed(available.values())}.")
     return [(available[name], settings) for name, settings in provider_settings(providers).items()]
 
 
 def _entries(providers: Sequence[Provider]) -> list[tuple[str, Mapping[str, Any]]]:
-    asked: list[tuple[str, Mapping[str, Any]]] = []
+    requested: list[tuple[str, Mapping[str, Any]]] = []
     for entry in [providers] if isinstance(providers, str) else providers:
-        asked += [(entry, {})] if isinstance(entry, str) else entry.items() if isinstance(entry, Mapping) else [entry]
-    return asked
+        requested += (
+            [(entry, {})] if isinstance(entry, str) else entry.items() if isinstance(entry, Mapping) else [entry]
+        )
+    return requested
 
 
-def _short(name: str) -> str:
+def _short_name(name: str) -> str:
     return name.lower().removesuffix("executionprovider")

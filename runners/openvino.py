@@ -1,4 +1,4 @@
-"""OpenVINO."""
+"""The runner and backend for OpenVINO."""
 
 from __future__ import annotations
 
@@ -41,9 +41,9 @@ class OpenVinoBackend(Backend):
     device: str = "CPU"
     """A device as OpenVINO names it."""
     precision: Literal["fp32", "fp16", "bf16"] = "fp32"
-    """What it computes in. Left to itself, it would choose bfloat16 on a recent CPU."""
+    """The precision to compute in. OpenVINO's own default would be bfloat16 on a recent CPU."""
     threads: int | None = None
-    """The threads that it may use. The default is one for each core."""
+    """The threads that OpenVINO may use. The default is one for each core."""
     properties: Mapping[str, Any] = field(default_factory=dict)
     """Further properties for `compile_model`."""
 
@@ -82,20 +82,23 @@ class OpenVinoRunner(ModelRunner):
         main = graph.index.main
         for port in (*main.input_ports, *main.output_ports):
             if port.info.type.WhichOneof("value") not in (None, "tensor_type"):
-                raise BackendError(f"OpenVINO takes and gives only tensors, and {port.tensor.name!r} is none.")
+                raise BackendError(f"OpenVINO takes and returns only tensors, and {port.tensor.name!r} is not one.")
         self._graph = graph
         self._prepare([])
 
     def _prepare(self, overridden: list[str]) -> None:
-        """It makes a constant of an input with a default, so those that are to be fed lose theirs."""
+        """Compile the model, with the inputs in `overridden` as required inputs.
+
+        OpenVINO turns an input that has a default into a constant, so an input that is to be fed loses its initializer.
+        """
         graph = self._graph.copy()
         for name in overridden:
             edits.remove_initializer(graph.tensor(name))
-        if graph.header.functions:  # which it does not read
+        if graph.header.functions:  # OpenVINO does not support local functions
             inline_functions(graph)
         compiled = self._compile(graph)
         self._require_precision(compiled)
-        # It merges names, as of an Identity's input and output, so tensors go by position where they can.
+        # OpenVINO merges names, such as an Identity's input and output, so match tensors by position where possible.
         self._outputs, self._inputs = [tensor.name for tensor in graph.index.main.outputs], list(model_inputs(graph))
         if len(compiled.inputs) != len(self._inputs):
             self._inputs = [next(n for n in self._inputs if n in port.get_names()) for port in compiled.inputs]
@@ -107,10 +110,10 @@ class OpenVinoRunner(ModelRunner):
         options, core = self._options, _library().Core()
         properties: dict[str, Any] = {_PRECISION_HINT: _PRECISIONS[options.precision]}
         if options.precision == "fp32":
-            properties["EXECUTION_MODE_HINT"] = "ACCURACY"  # or it may quantize activations
+            properties["EXECUTION_MODE_HINT"] = "ACCURACY"  # otherwise OpenVINO may quantize activations
         if options.threads:
             properties["INFERENCE_NUM_THREADS"] = options.threads
-        # It finds external data only beside a model file.
+        # OpenVINO finds external data only next to a model file.
         with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder:
             path = Path(folder, "model.onnx")
             write_model(graph, path, WeightLayout())
@@ -122,8 +125,8 @@ class OpenVinoRunner(ModelRunner):
                 raise BackendError(f"OpenVINO cannot load the model: {_explain(error)}") from error
 
     def _require_precision(self, compiled: Any) -> None:
-        """It takes the precision as a hint, and uses another in silence on a device that lacks it."""
-        if _PRECISION_HINT in compiled.get_property("SUPPORTED_PROPERTIES"):  # AUTO and HETERO do not tell
+        """Raise unless the requested precision is used. OpenVINO silently picks another if the device lacks it."""
+        if _PRECISION_HINT in compiled.get_property("SUPPORTED_PROPERTIES"):  # AUTO and HETERO do not report it
             used, options = compiled.get_property(_PRECISION_HINT).get_type_name(), self._options
             if used != _PRECISIONS[options.precision]:
                 raise BackendError(
@@ -163,11 +166,11 @@ def _library() -> Any:
 
 
 def _bypass_string_copies(model: Any) -> None:
-    """Its Identity copies strings as plain bytes and then frees them twice, which ends the process."""
+    """Bypass Identity ops on strings. OpenVINO copies them as raw bytes, then crashes on a double free."""
     for op in model.get_ordered_ops():
         if op.get_type_name() == "Identity" and op.get_output_element_type(0).get_type_name() == "string":
-            for reader in op.output(0).get_target_inputs():
-                reader.replace_source_output(op.input_value(0))
+            for consumer in op.output(0).get_target_inputs():
+                consumer.replace_source_output(op.input_value(0))
 
 
 def _to_tensor(array: Any) -> Any:
@@ -179,7 +182,7 @@ def _to_tensor(array: Any) -> Any:
             tensor = library.Tensor(getattr(library.Type, name), library.Shape(array.shape))
             tensor.data.view(dtype)[...] = array
             return tensor
-    # It does not know `longlong`, and only a view turns that into the equal `int64`.
+    # OpenVINO does not accept `longlong`, and only a view turns that into the equal `int64`.
     return library.Tensor(np.array(array, array.dtype.name, order="C").view(array.dtype.name))
 
 
@@ -193,5 +196,5 @@ def _to_array(tensor: Any) -> Any:
 
 
 def _explain(error: Exception) -> str:
-    """One of its errors, without the C++ locations."""
+    """Return the text of an OpenVINO error without its C++ source locations."""
     return re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+: ?", "", one_line(error))

@@ -1,4 +1,4 @@
-"""The types of runner, by the names that configs use."""
+"""Look up built-in and plugin backends by the names that configs use for runner types."""
 
 from __future__ import annotations
 
@@ -20,10 +20,12 @@ _BUILT_IN = {
 
 
 def backend_names() -> list[str]:
+    """Return the names of the built-in runner types, followed by those registered through entry points."""
     return [*_BUILT_IN, *sorted(entry_points(group=_GROUP).names.difference(_BUILT_IN))]
 
 
 def backend_type(name: str) -> type[Backend]:
+    """Return the `Backend` class for a runner type's name. Raise `InputError` for an unknown name."""
     if name in _BUILT_IN:
         return cast("type[Backend]", getattr(importlib.import_module("onnxchain.runners"), _BUILT_IN[name]))
     for entry in entry_points(group=_GROUP, name=name):
@@ -34,7 +36,7 @@ def backend_type(name: str) -> type[Backend]:
 
 
 def as_backend(runner: str | Backend | None) -> Backend:
-    """A type's name stands for that backend with its default options."""
+    """Convert a runner type's name to that backend with its default options. None means ONNX Runtime."""
     if not isinstance(runner, str | Backend | None):
         raise InputError(
             f"a runner is given as a type's name or a Backend, such as ReferenceBackend(), not {runner!r}."

@@ -1,4 +1,4 @@
-"""Running one node by itself."""
+"""Run a single node on a backend."""
 
 from __future__ import annotations
 
@@ -23,13 +23,14 @@ RunnerLike: TypeAlias = str | Backend | Callable[[ModelProto], BaseRunner]
 def run_node(
     node: NodeProto, inputs: Sequence[Any] | Mapping[str, Any], runner: RunnerLike = DEFAULT, opset: int | None = None
 ) -> list[Any]:
-    """The outputs of one node. `inputs` are by name, or in the node's order. A list of arrays is a sequence.
+    """Run one node and return its outputs.
 
-    `opset` is the version of the node's domain. The default is the newest that the node is valid in and that the
-    runner accepts.
+    `inputs` is a mapping by name, or a list in the order of the node's inputs. A list of arrays is an ONNX sequence.
+    `opset` is the version of the node's domain. The default is the newest version in which the node is valid and which
+    the runner accepts.
     """
     feed = _feed_for(node, inputs)
-    refusals = []
+    load_errors = []
     for model in _valid_models(node, feed, opset):
         active = runner_for(runner, model, [feed])
         try:
@@ -37,22 +38,23 @@ def run_node(
         except WorkerLostError:
             raise
         except BackendError as error:
-            refusals.append((model.opset_import[0].version, error))
+            load_errors.append((model.opset_import[0].version, error))
             continue
         with active:
             outputs = active.infer(feed, check_inputs=False)
         return [outputs[name] for name in node.output if name]
-    # At the newest opsets, a runner may object only to the number.
-    version, cause = next((pair for pair in refusals if "opset" not in str(pair[1]).lower()), refusals[-1])
+    # A runner may reject the newest opsets just for their version number, so prefer an error about something else.
+    version, cause = next((pair for pair in load_errors if "opset" not in str(pair[1]).lower()), load_errors[-1])
     raise BackendError(f"{node.op_type} at opset {version}: {cause}") from cause
 
 
 def runner_for(runner: RunnerLike, model: ModelProto, feeds: list[Feed]) -> BaseRunner:
+    """Create an inactive runner for a model from any `RunnerLike`."""
     return runner(model) if callable(runner) else make_runner(as_backend(runner), Graph.from_onnx(model), feeds)
 
 
 def as_value(value: Any) -> Any:
-    """An input as runners take it."""
+    """Convert an input to the form that runners take: numpy arrays, with strings as objects."""
     if isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value):
         return [as_value(item) for item in value]
     if value is None or isinstance(value, Mapping):
@@ -72,26 +74,26 @@ def _feed_for(node: NodeProto, inputs: Sequence[Any] | Mapping[str, Any]) -> Fee
         inputs = dict(zip(names, inputs, strict=True))
     if missing := [name for name in named if inputs.get(name) is None]:
         raise InputError(f"{node.op_type} needs a value for {listed(missing)}.")
-    # Others than the node's own are there for its subgraphs.
+    # Keep the values that are not inputs of the node, since its subgraphs may read them.
     return {name: as_value(value) for name, value in inputs.items() if name}
 
 
 def _valid_models(node: NodeProto, feed: Feed, opset: int | None) -> Iterator[ModelProto]:
-    """The node as a model at each opset that allows it, the newest first. There is at least one."""
+    """Yield a single-node model for each opset in which the node is valid, newest first. Raise if there is none."""
     domain = "" if node.domain == "ai.onnx" else node.domain
     newest = {"": defs.onnx_opset_version(), "ai.onnx.ml": defs.onnx_ml_opset_version()}.get(domain, 1)
-    faults: list[str] = []
+    errors: list[str] = []
     versions = range(newest, 0, -1) if opset is None else [opset]
     for version in versions:
         try:
             model = _model(node, feed, domain, version)
         except (checker.ValidationError, shape_inference.InferenceError) as error:
-            faults.append(one_line(error))
+            errors.append(one_line(error))
         else:
             yield model
-    if len(faults) == len(versions):
+    if len(errors) == len(versions):
         where = "any opset" if opset is None else f"opset {opset}"
-        raise InputError(f"this {node.op_type} node is not valid in {where}: {faults[0]}")
+        raise InputError(f"this {node.op_type} node is not valid in {where}: {errors[0]}")
 
 
 def _model(node: NodeProto, feed: Feed, domain: str, version: int) -> ModelProto:
@@ -103,7 +105,8 @@ def _model(node: NodeProto, feed: Feed, domain: str, version: int) -> ModelProto
     ir_version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 4)
     context, scope = checker.C.CheckerContext(), checker.C.LexicalScopeContext()
     context.ir_version, context.opset_imports = ir_version, opsets
-    if not any(attribute.HasField("g") for attribute in node.attribute):  # which reads names that the checker lacks
+    # A subgraph may read outer-scope names, which the checker would report as undefined.
+    if not any(attribute.HasField("g") for attribute in node.attribute):
         checker.check_node(node, context, scope)
     model = helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
     return shape_inference.infer_shapes(model, check_type=True, strict_mode=True)

@@ -1,4 +1,4 @@
-"""One side of a check: a model on a backend."""
+"""One side of a comparison: a model together with the backend that runs it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from onnxchain.runners.random_ops import noise_sources, seeded
 
 @dataclass(frozen=True)
 class Side:
-    """A model on a backend."""
+    """A model and the backend that runs it. A check compares two sides: the reference and the candidate."""
 
     name: str
     graph: Graph
@@ -30,15 +30,19 @@ class Side:
 
     @property
     def noise(self) -> list[str]:
-        """The backend and the random ops. Two sides can draw the same numbers only if these are equal."""
+        """The backend's class name, followed by the output names of the model's random ops.
+
+        Two sides can generate the same random numbers only if these lists are equal.
+        """
         return [type(self.backend).__name__, *sorted(noise_sources(self.graph))]
 
     def computes(self, name: str) -> bool:
+        """Return whether the main graph defines a tensor with this name."""
         tensor = self.graph.index.main.tensors.get(name)
         return tensor is not None and tensor.is_defined
 
     def start(self, feeds: list[Feed], seed: int) -> BaseRunner:
-        """An active runner."""
+        """Create and activate a runner. Random ops that have no seed get one derived from `seed`."""
         runner = make_runner(self.backend, seeded(self.graph, seed), feeds)
         try:
             runner.activate()
@@ -48,7 +52,7 @@ class Side:
         return runner
 
     def exposing(self, names: list[str]) -> Side:
-        """The side with these tensors as further outputs."""
+        """Return a side whose model also has the named tensors as outputs. This side is not modified."""
         if not set(names).difference(self.outputs):
             return self
         graph = self.graph.copy()
@@ -59,5 +63,5 @@ class Side:
 
 
 def label(model: object, default: str) -> str:
-    """What to call a model in a report."""
+    """Return the name of a model for reports: its path if it was given as one, and otherwise `default`."""
     return os.fspath(model) if isinstance(model, str | os.PathLike) else default

@@ -1,1 +1,1 @@
-"""The feeds of a check: reading the user's, and generating others from the graph."""
+"""Feeds, the input values that a check runs a model on: read from the user's files, or generated from the graph."""

@@ -1,4 +1,4 @@
-"""Feeds that users bring: reading them, and holding them against a model's inputs."""
+"""Read and write feed files, and validate feeds against a model's inputs."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ Feed: TypeAlias = dict[str, Any]
 
 
 def model_inputs(graph: Graph, with_default: bool = False) -> TensorMetadata:
-    """The inputs that need a value, or else those that have a default. Only a tensor has a type here."""
+    """Return the required inputs or, if `with_default` is set, only the inputs that have a default (an initializer).
+
+    The dtype is None for an input that is not a tensor.
+    """
     metadata = TensorMetadata()
     for port in graph.index.main.input_ports:
         if port.tensor.is_fed and port.tensor.is_stored == with_default:
@@ -35,18 +38,20 @@ def model_inputs(graph: Graph, with_default: bool = False) -> TensorMetadata:
 
 
 def all_inputs(graph: Graph) -> TensorMetadata:
-    """Those with a default and those without."""
+    """Return all inputs of the model, with or without a default value."""
     return TensorMetadata(model_inputs(graph) | model_inputs(graph, with_default=True))
 
 
 def feed_shapes(feed: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Return the shape of each array in a feed. Other values, such as sequences, are left out."""
     return {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
 
 
 def find_feed_files(patterns: Iterable[FilePath]) -> list[Path]:
+    """Expand paths and glob patterns into a list of files. Raise `InputError` for one that matches no file."""
     found: list[Path] = []
     for pattern in (os.path.expanduser(pattern) for pattern in patterns):
-        # A folder that is there is no pattern, whatever its name holds.
+        # An existing folder is taken literally, even if its name contains glob characters.
         folder = next((folder for folder in Path(pattern).parents if folder.is_dir()), Path())
         names = glob.glob(str(Path(pattern).relative_to(folder)), root_dir=folder)
         matches = [Path(pattern)] if os.path.isfile(pattern) else [folder / name for name in sorted(names)]
@@ -58,12 +63,12 @@ def find_feed_files(patterns: Iterable[FilePath]) -> list[Path]:
 
 
 def read_feeds(path: Path) -> list[Feed]:
-    """The feed in an `.npz` file, or those that Polygraphy saved in a `.json` file."""
+    """Read the single feed in an `.npz` file, or all feeds in a `.json` file that Polygraphy saved."""
     return polygraphy_json.read_inputs(path) if path.suffix == ".json" else [read_feed(path)]
 
 
 def read_feed(path: Path) -> Feed:
-    """The arrays of an `.npz` file."""
+    """Read the arrays of an `.npz` file. Pickled objects are rejected."""
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not an .npz file. Save a feed with numpy.savez(path, input_name=array).")
     try:
@@ -76,7 +81,10 @@ def read_feed(path: Path) -> Feed:
 
 
 def write_arrays(file: IO[bytes], arrays: Mapping[str, Any], compress: bool = False) -> None:
-    """Write an `.npz` file without dates, so that equal arrays give equal bytes. `savez` also reserves some names."""
+    """Write an `.npz` file without timestamps, so that equal arrays give equal bytes.
+
+    Unlike `numpy.savez`, whose parameter names are reserved, this accepts any name for an array.
+    """
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             entry = zipfile.ZipInfo(f"{name}.npy")
@@ -86,16 +94,16 @@ def write_arrays(file: IO[bytes], arrays: Mapping[str, Any], compress: bool = Fa
 
 
 def feed_file(feed: Mapping[str, dtypes.Array]) -> bytes:
-    """A feed as the `.npz` file that gives it back when it is read and accepted."""
+    """Serialize a feed as an `.npz` file, from which `read_feed` followed by `accept_feed` restores it."""
     buffer = io.BytesIO()
-    texts = {name: value.astype(str) for name, value in feed.items() if value.dtype.kind == "O"}
-    foreign = {name: value.view(f"V{value.itemsize}") for name, value in feed.items() if value.dtype.isbuiltin == 2}
-    write_arrays(buffer, {**feed, **texts, **foreign})
+    strings = {name: value.astype(str) for name, value in feed.items() if value.dtype.kind == "O"}
+    non_numpy = {name: value.view(f"V{value.itemsize}") for name, value in feed.items() if value.dtype.isbuiltin == 2}
+    write_arrays(buffer, {**feed, **strings, **non_numpy})
     return buffer.getvalue()
 
 
 def accept_feed(feed: Mapping[str, Any], graph: Graph, label: str) -> Feed:
-    """A user's feed in the form that runners take, or an error that starts with `label`."""
+    """Convert a user's feed to the form that runners take, and validate it. Error messages start with `label`."""
     required, optional = model_inputs(graph), model_inputs(graph, with_default=True)
     specs = {**required, **optional}
     accepted = {name: _as_array(value, specs[name].dtype) if name in specs else value for name, value in feed.items()}
@@ -107,7 +115,7 @@ def accept_feed(feed: Mapping[str, Any], graph: Graph, label: str) -> Feed:
 
 
 def check_feed(feed: Mapping[str, Any], required: TensorMetadata, optional: TensorMetadata) -> None:
-    """Raise for a name, type or shape that the model does not take."""
+    """Raise `InputError` if an input is unknown or missing, or has a type or shape that the model does not accept."""
     specs = {**required, **optional}
     for name in feed:
         if name not in specs:
@@ -120,7 +128,7 @@ def check_feed(feed: Mapping[str, Any], required: TensorMetadata, optional: Tens
 
 
 def fits(shape: tuple[int, ...], declared: Iterable[int | str | None] | None) -> bool:
-    """Whether a shape is one of those that a declared shape stands for."""
+    """Return whether a concrete shape matches a declared one. A dynamic dimension matches any size, None any shape."""
     if declared is None:
         return True
     sizes = list(declared)
@@ -128,6 +136,7 @@ def fits(shape: tuple[int, ...], declared: Iterable[int | str | None] | None) ->
 
 
 def is_fixed(size: int | str | None) -> bool:
+    """Return whether a declared dimension is static, as opposed to symbolic, unknown or negative."""
     return isinstance(size, int) and size >= 0
 
 
@@ -146,7 +155,7 @@ def _as_array(value: Any, dtype: np.dtype[Any] | None) -> Any:
     array = np.asarray(value)
     if array.dtype.kind in "US":
         return array.astype(str).astype(object)
-    # An .npz file keeps only the size of a type that numpy lacks.
+    # For a type that numpy lacks, such as bfloat16, an .npz file stores raw bytes and only the item size.
     if array.dtype == np.dtype(("V", dtype.itemsize)) and dtype.isbuiltin == 2:
         return array.view(dtype)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())

@@ -1,4 +1,4 @@
-"""What each input is for, found by following it into the graph."""
+"""Infer the role of each input (indices, mask, length, ...) from its consumers, so that it gets valid values."""
 
 from __future__ import annotations
 
@@ -16,10 +16,11 @@ from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes import inline_functions
 
-_PASS_ALL = {"Concat", "Max", "Min", "Where"}
-_PASS_FIRST = {"Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze"}
-_PASS_FIRST |= {"Tile", "Transpose", "Unsqueeze"}
-# For an op and the position of its indices, the position of the table.
+# Ops whose outputs contain values taken from any of their inputs, and from their first input only.
+_FORWARDS_ANY_INPUT = {"Concat", "Max", "Min", "Where"}
+_FORWARDS_FIRST_INPUT = {"Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
+_FORWARDS_FIRST_INPUT |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+# Maps (op type, position of the indices input) to the position of the table that is indexed.
 _LOOKUPS = {
     ("Gather", 1): 0,
     ("GatherElements", 1): 0,
@@ -29,6 +30,7 @@ _LOOKUPS = {
     ("EmbedLayerNormalization", 1): 4,
     ("EmbedLayerNormalization", 8): 3,
 }
+# The (op type, input position) pairs that take a count, sequence lengths, and positive values.
 _COUNTS = {("ConstantOfShape", 0), ("Expand", 1), ("Loop", 0), ("Range", 1), ("Range", 2), ("Tile", 1), ("TopK", 1)}
 _LENGTHS = {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)}
 _POSITIVE = {("Div", 1), ("Log", 0), ("Mod", 1), ("Reciprocal", 0), ("Sqrt", 0), ("BatchNormalization", 4)}
@@ -39,41 +41,46 @@ _POSITIVE_NAME = re.compile(r"scale|speed|temperature|sigma", re.IGNORECASE)
 
 @dataclass
 class Role:
-    """What the graph asks of one input's values and sizes."""
+    """The constraints that the graph puts on one input's values and sizes."""
 
     rows: range | None = None
-    """The values that every table which it indexes has a row for."""
+    """For an input used as indices, the values that are in range for every table that it indexes."""
     indexes_dynamic_axis: bool = False
+    """Whether the input is used as indices into an axis whose size is not known in advance."""
     is_mask: bool = False
     is_length: bool = False
+    """Whether the input holds sequence lengths."""
     is_count: bool = False
+    """Whether the input is a size or a number of repetitions, such as the trip count of a Loop."""
     is_positive: bool = False
     is_signal: bool = False
+    """Whether the input is the data of a Conv or an STFT, and so may be raw audio."""
     settings: list[int | None] = field(default_factory=list)
-    """For a single boolean or integer that chooses among branches, values that between them take each.
-    None stands for a drawn value."""
+    """For a switch (a single boolean or integer that selects a branch), values that together cover every branch. None
+    means a random value."""
     sizes: dict[int, int] = field(default_factory=dict)
-    """The sizes that a weight dictates, by axis."""
+    """The sizes of dynamic axes that a weight's shape determines, by axis."""
 
 
 def find_roles(graph: Graph) -> dict[str, Role]:
+    """Return the role of each input, inferred from its consumers and from its name, type and rank."""
     graph = _without_functions(graph)
     analysis, ports = Analysis(graph.index, TRUST_DECLARATIONS), graph.index.main.input_ports
     roles = {port.tensor.name: _role_of(analysis, port.tensor) for port in ports if port.tensor.is_fed}
     shapes = {port.tensor.name: protos.declared_shape(port.info) or () for port in ports}
-    lone = {port.tensor.name for port in ports if analysis[port.tensor].static_shape in ((), (1,), (1, 1))}
+    single_valued = {port.tensor.name for port in ports if analysis[port.tensor].static_shape in ((), (1,), (1, 1))}
     token_ranks = {len(shapes[name]) for name, role in roles.items() if role.rows}
     for name, role in roles.items():
         dtype = analysis[graph.tensor(name)].dtype
-        is_whole = dtype == TensorProto.BOOL or (dtype != 0 and dtypes.is_integer(dtypes.to_numpy(dtype)))
+        is_integral = dtype == TensorProto.BOOL or (dtype != 0 and dtypes.is_integer(dtypes.to_numpy(dtype)))
         has_other_use = role.indexes_dynamic_axis or role.is_count or role.is_length or len(role.rows or ()) > 2
         rank = len(shapes[name])
-        beside_tokens = is_whole and role.rows is None and rank >= 2 and rank in token_ranks
-        role.is_mask = not has_other_use and rank > 0 and ("mask" in name.lower() or beside_tokens)
-        role.is_length |= is_whole and rank <= 1 and role.rows is None and bool(_LENGTH_NAME.search(name))
-        is_switch = is_whole and role.rows is None and not (role.is_length or role.is_count or role.is_mask)
-        if is_switch and name in lone and not role.indexes_dynamic_axis:
-            role.settings = [1, 0] if dtype == TensorProto.BOOL else _settings(analysis, graph.tensor(name))
+        has_token_rank = is_integral and role.rows is None and rank >= 2 and rank in token_ranks
+        role.is_mask = not has_other_use and rank > 0 and ("mask" in name.lower() or has_token_rank)
+        role.is_length |= is_integral and rank <= 1 and role.rows is None and bool(_LENGTH_NAME.search(name))
+        is_switch = is_integral and role.rows is None and not (role.is_length or role.is_count or role.is_mask)
+        if is_switch and name in single_valued and not role.indexes_dynamic_axis:
+            role.settings = [1, 0] if dtype == TensorProto.BOOL else _switch_settings(analysis, graph.tensor(name))
         role.is_positive |= rank <= 1 and bool(_POSITIVE_NAME.search(name))
     return roles
 
@@ -88,7 +95,7 @@ def _without_functions(graph: Graph) -> Graph:
 
 
 def _role_of(analysis: Analysis, source: Tensor) -> Role:
-    role = Role(sizes=dict(_dictated_sizes(analysis, source)))
+    role = Role(sizes=dict(_sizes_from_weights(analysis, source)))
     for node, position, offset in _uses(analysis, source):
         use = (node.op_type, position)
         if (rows := _table_rows(analysis, node, position)) is not None:
@@ -103,43 +110,53 @@ def _role_of(analysis: Analysis, source: Tensor) -> Role:
     return role
 
 
-def _settings(analysis: Analysis, source: Tensor) -> list[int | None]:
-    """The numbers that an integer is compared with, and one that lies on their other side."""
-    found, beside, is_also_a_number = [], [], False
+def _switch_settings(analysis: Analysis, source: Tensor) -> list[int | None]:
+    """Return the values to try for an integer switch, or an empty list if the input is not one.
+
+    These are the constants that it is compared with, and for each comparison a value with the opposite result. If the
+    input is also used as an ordinary number, two None entries ask for random values.
+    """
+    compared, opposite, is_also_a_number = [], [], False
     for node, position, offset in _uses(analysis, source):
         if node.op == "Cast" and node.attribute("to") == TensorProto.BOOL:
-            found += [1 - offset, -offset]
+            compared += [1 - offset, -offset]
         elif node.op in _COMPARISONS or node.op == "Equal":
             numbers = [n - offset for n in analysis[node.inputs[1 - position]].elements or () if isinstance(n, int)]
-            looks_below = node.op != "Equal" and (node.op in ("GreaterOrEqual", "Less")) == (position == 0)
-            found += numbers
-            beside += [min(numbers) - 1 if looks_below else max(numbers) + 1] if numbers else []
-        elif not _passed_on(analysis, node, position) and analysis[node.inputs[position]].dtype != TensorProto.BOOL:
+            flips_below = node.op != "Equal" and (node.op in ("GreaterOrEqual", "Less")) == (position == 0)
+            compared += numbers
+            opposite += [min(numbers) - 1 if flips_below else max(numbers) + 1] if numbers else []
+        elif not _forwarded_to(analysis, node, position) and analysis[node.inputs[position]].dtype != TensorProto.BOOL:
             is_also_a_number = True
-    if not found:
+    if not compared:
         return []
     limits = np.iinfo(dtypes.to_numpy(analysis[source].dtype))
     return [
-        *(n for n in dict.fromkeys(found + beside) if limits.min <= n <= limits.max),
+        *(n for n in dict.fromkeys(compared + opposite) if limits.min <= n <= limits.max),
         *[None] * 2 * is_also_a_number,
     ]
 
 
 def _uses(analysis: Analysis, source: Tensor) -> Iterator[tuple[Node, int, int]]:
-    """Each place that the input's values reach unchanged, or but for a number that was added on the way."""
+    """Yield (consumer, input position, offset) for each use of the values of `source`.
+
+    The search follows ops that only move values or add a constant. `offset` is the total added on the way.
+    """
     offsets, pending = {source: 0}, [source]
     for tensor in pending:
         for node in tensor.readers:
-            for position in (i for i, read in enumerate(node.inputs) if read is tensor):
+            for position in (i for i, operand in enumerate(node.inputs) if operand is tensor):
                 yield node, position, offsets[tensor]
-                for onward, added in _passed_on(analysis, node, position):
-                    if onward not in offsets:
-                        offsets[onward] = offsets[tensor] + added
-                        pending.append(onward)
+                for successor, added in _forwarded_to(analysis, node, position):
+                    if successor not in offsets:
+                        offsets[successor] = offsets[tensor] + added
+                        pending.append(successor)
 
 
-def _passed_on(analysis: Analysis, node: Node, position: int) -> list[tuple[Tensor, int]]:
-    if (node.op in _PASS_ALL and (node.op, position) != ("Where", 0)) or (node.op in _PASS_FIRST and position == 0):
+def _forwarded_to(analysis: Analysis, node: Node, position: int) -> list[tuple[Tensor, int]]:
+    """Return the tensors to which a node forwards the values of one input, each with the constant that it adds."""
+    if (node.op in _FORWARDS_ANY_INPUT and (node.op, position) != ("Where", 0)) or (
+        node.op in _FORWARDS_FIRST_INPUT and position == 0
+    ):
         return [(tensor, 0) for tensor in node.outputs if tensor]
     if node.op in ("Loop", "Scan") and node.subgraphs and (node.op, position) != ("Loop", 0):
         return [(tensor, 0) for tensor in node.subgraphs[0].inputs[position : position + 1]]
@@ -151,7 +168,7 @@ def _passed_on(analysis: Analysis, node: Node, position: int) -> list[tuple[Tens
 
 
 def _table_rows(analysis: Analysis, node: Node, position: int) -> int | None:
-    """The rows of the table that this input of a node indexes: 0 if they vary, None if it is no index."""
+    """Return the size of the axis that a node's input indexes: 0 if it is dynamic, None if the input is not indices."""
     use = (node.op_type, position)
     if use in _LOOKUPS and _LOOKUPS[use] < len(node.inputs):
         shape = analysis[node.inputs[_LOOKUPS[use]]].shape
@@ -172,13 +189,17 @@ def _table_rows(analysis: Analysis, node: Node, position: int) -> int | None:
 
 
 def _is_range(tensor: Tensor) -> bool:
-    while tensor.producer is not None and tensor.producer.op in _PASS_FIRST:
+    """Return whether a tensor comes from a Range op, possibly through ops that only move values."""
+    while tensor.producer is not None and tensor.producer.op in _FORWARDS_FIRST_INPUT:
         tensor = tensor.producer.inputs[0]
     return tensor.producer is not None and tensor.producer.op == "Range"
 
 
-def _dictated_sizes(analysis: Analysis, source: Tensor) -> Iterator[tuple[int, int]]:
-    """Exporters sometimes call an axis dynamic, such as the channels, that only one size can work for."""
+def _sizes_from_weights(analysis: Analysis, source: Tensor) -> Iterator[tuple[int, int]]:
+    """Yield (axis, size) for each dynamic axis of an input whose size is determined by a weight.
+
+    Exporters sometimes declare an axis dynamic, such as the channels, although only one size can work.
+    """
     shape = analysis[source].shape or ()
     for node, position, _ in _uses(analysis, source):
         if position or node.op not in ("Conv", "MatMul", "Gemm") or node.attribute("transA"):

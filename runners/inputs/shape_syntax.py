@@ -1,4 +1,4 @@
-"""Shapes as they are typed on a command line."""
+"""Parse the command-line syntax for tensor names and shapes."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ _ENTRY = re.compile(r"\s*(?P<name>[^,\[\]]+?)\s*(?:[:=]?\[(?P<shape>[^\[\]]*)\])
 
 
 def split_nodename_and_shape(name: str) -> tuple[list[str], dict[str, list[int | None]] | None]:
-    """The names in a list such as `in/X:0[1,2,3],Y:1[4,5],Z`, and the shapes of those that have one, or None.
+    """Parse a list such as `in/X:0[1,2,3],Y:1[4,5],Z` into the names and a mapping from name to shape.
 
-    A negative size, which stands for a dynamic one, comes as None.
+    The mapping is None if no name has a shape. A negative size means a dynamic dimension, and is returned as None.
     """
     names, shapes, position = [], {}, 0
     while position < len(name):

@@ -1,4 +1,4 @@
-"""Sizes for the dynamic dimensions of generated feeds."""
+"""Choose sizes for the dynamic dimensions of generated feeds."""
 
 from __future__ import annotations
 
@@ -14,23 +14,25 @@ from onnxchain.runners.inputs.spec import Inputs, dim_choices
 Declared = Sequence[int | str | None]
 Shapes = dict[str, tuple[int, ...]]
 _Key = str | tuple[str, int]
-_NAME_OF_A_SIZE = re.compile(r"[^\W\d].*")
+_DIMENSION_NAME = re.compile(r"[^\W\d].*")
 _MAX_COMBINATIONS = 1000
 
 
 @dataclass(frozen=True)
 class SizeStrategy:
-    """One way to choose. Each list is gone through from feed to feed."""
+    """Candidate sizes for each kind of dynamic axis. Successive feeds cycle through each list."""
 
     description: str
     batch: Sequence[int]
     others: Sequence[int]
+    """The sizes for axes that are neither batch nor spatial, such as a sequence length."""
     spatial: Sequence[int]
-    """For the axes of an image."""
+    """The sizes for the spatial axes of an image."""
     step: int = 0
-    """How far apart dimensions of different names are kept."""
+    """The increment that gives differently named dimensions different sizes. With 0, they get the same size."""
     for_signals: bool = False
-    """Attention over so many steps could exhaust the memory, so it is tried only where a convolution comes first."""
+    """Try this strategy only if an input goes into a Conv or an STFT. Attention directly over so many time steps could
+    exhaust the memory."""
 
 
 SIZE_STRATEGIES = (
@@ -42,15 +44,16 @@ SIZE_STRATEGIES = (
     SizeStrategy("a batch of 1 and large sizes", (1,), (128, 256), (224, 256)),
     SizeStrategy("the sizes of audio", (1,), (16000, 8000), (512, 640), for_signals=True),
 )
-"""In the order in which they are tried, until the reference runs."""
+"""The strategies in the order in which they are tried, until the reference model runs."""
 
 
 def dimension_names(shapes: Iterable[Declared | None]) -> list[str]:
+    """Return the names of the symbolic dimensions in the shapes, in order and without duplicates."""
     return list(dict.fromkeys(size for shape in shapes for size in shape or () if isinstance(size, str)))
 
 
 class ShapePlan:
-    """The shapes of a model's inputs, feed by feed."""
+    """Chooses the input shapes of each feed, from the declared shapes and the user's `dims` and `shapes`."""
 
     def __init__(self, declared: Mapping[str, Declared | None], inputs: Inputs, usual_count: int) -> None:
         self._declared = {name: (None, None) if shape is None else shape for name, shape in declared.items()}
@@ -79,7 +82,11 @@ class ShapePlan:
         self.count = max(inputs.count or usual_count, len(self._combinations))
 
     def require(self, name: str, sizes: Mapping[int, int], rank: int | None = None) -> bool:
-        """Fix some axes of an input, unless the user has. Returns whether any of them was dynamic."""
+        """Fix the sizes of some axes of an input, and return whether any of those axes was dynamic.
+
+        Sizes that the user or an earlier call has set take precedence. Nothing changes if `rank` is given and differs
+        from the input's rank.
+        """
         shape = self._declared[name]
         if rank not in (None, len(shape)):
             return False
@@ -87,24 +94,26 @@ class ShapePlan:
         self._fixed = dynamic | self._fixed
         return bool(dynamic)
 
-    def shapes(self, way: SizeStrategy, number: int) -> Shapes:
+    def shapes(self, strategy: SizeStrategy, number: int) -> Shapes:
+        """Return the shape of every input for the feed with index `number`."""
         chosen: dict[_Key, int] = dict(self._fixed)
         chosen.update(self._combinations[number % len(self._combinations)])
         axes = [(name, axis) for name, shape in self._declared.items() for axis in range(len(shape))]
-        free = [(name, axis) for name, axis in axes if not is_fixed(self._declared[name][axis])]
+        dynamic_axes = [(name, axis) for name, axis in axes if not is_fixed(self._declared[name][axis])]
         others = 0
-        for name, axis in sorted(free, key=lambda place: "+" in str(self._key(*place))):
+        # A dimension named as a sum comes last, so that its terms already have sizes.
+        for name, axis in sorted(dynamic_axes, key=lambda place: "+" in str(self._key(*place))):
             key, shape = self._key(name, axis), self._declared[name]
             if key in chosen:
                 continue
             if (total := _sum_of(key, chosen)) is not None:
                 chosen[key] = total
             elif axis == 0 and (len(shape) > 1 or "batch" in str(key).lower() or len(self._declared) > 1):
-                chosen[key] = way.batch[number % len(way.batch)]
+                chosen[key] = strategy.batch[number % len(strategy.batch)]
             elif len(shape) >= 4 and sum(not is_fixed(size) for size in shape[1:]) >= 2:
-                chosen[key] = way.spatial[(number + (axis if way.step else 0)) % len(way.spatial)]
+                chosen[key] = strategy.spatial[(number + (axis if strategy.step else 0)) % len(strategy.spatial)]
             else:
-                chosen[key] = way.others[number % len(way.others)] + others * way.step
+                chosen[key] = strategy.others[number % len(strategy.others)] + others * strategy.step
                 others += 1
         return {
             name: tuple(s if isinstance(s, int) and s >= 0 else chosen[self._key(name, i)] for i, s in enumerate(shape))
@@ -112,13 +121,14 @@ class ShapePlan:
         }
 
     def _key(self, name: str, axis: int) -> _Key:
+        """Return a dimension's symbolic name, which axes of equal size share, or (input, axis) if it has none."""
         size = self._declared[name][axis]
-        is_named = isinstance(size, str) and (size in self._choices or _NAME_OF_A_SIZE.fullmatch(size))
+        is_named = isinstance(size, str) and (size in self._choices or _DIMENSION_NAME.fullmatch(size))
         return str(size) if is_named else (name, axis)
 
 
 def _sum_of(key: _Key, chosen: Mapping[_Key, int]) -> int | None:
-    """The size of a dimension with a name such as `past_length + length`."""
+    """Return the size of a dimension named like `past_length + length`, or None if it is not a sum of known sizes."""
     terms = [term.strip() for term in key.split("+")] if isinstance(key, str) else []
     if len(terms) < 2 or not all(term.isdecimal() or term in chosen for term in terms):
         return None

@@ -1,4 +1,4 @@
-"""What a check is to be fed."""
+"""`Inputs`: the user's description of the feeds for a check."""
 
 from __future__ import annotations
 
@@ -19,31 +19,34 @@ _MAX_FEEDS = 10_000
 
 @dataclass(frozen=True, kw_only=True)
 class Inputs:
-    """Real feeds, or hints for generated ones. With nothing given, all is derived from the graph."""
+    """The feeds for a check, or hints for generating them. By default, everything is derived from the graph."""
 
     seed: int = 0
     """The seed of generated values and of random ops."""
     count: int | None = None
-    """How many feeds to generate. The default is 3, or up to 8 for a model with switches.
-    There is at least one for each combination of `dims`."""
+    """How many feeds to generate. The default is 3, or up to 8 for a model with inputs that select a branch. There is
+    at least one feed for each combination of `dims`."""
     dims: Mapping[str, int | Sequence[int]] = field(default_factory=dict)
     """The size or sizes of named dynamic dimensions."""
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """The whole shape of an input."""
+    """The full shape of an input, by input name."""
     ranges: Mapping[str, tuple[int | float, int | float]] = field(default_factory=dict)
-    """The lowest and the highest value of an input."""
+    """The lowest and the highest value of an input, by input name."""
     files: Sequence[FilePath] | FilePath = ()
-    """`.npz` files or patterns, each one feed, used in place of generated ones. Or Polygraphy's `.json` inputs."""
+    """Paths or glob patterns of feed files, used in place of generated feeds: `.npz` files with one feed each, or
+    Polygraphy's `.json` input files."""
     feeds: Sequence[Mapping[str, Any]] = field(default=(), metadata={"python_only": True})
     """Feeds in memory, used in place of generated ones."""
 
     def __post_init__(self) -> None:
-        for name in ("files", "feeds"):  # a generator would be empty at the second look
+        for name in ("files", "feeds"):  # a generator could be iterated only once
             object.__setattr__(self, name, tuple(as_list(getattr(self, name))))
-        if odd := [item for item in file_patterns(self) if not isinstance(item, str | os.PathLike)]:
-            raise InputError(f"a feed is a mapping from input names to arrays, or a file, not {type(odd[0]).__name__}.")
+        if invalid := [item for item in file_patterns(self) if not isinstance(item, str | os.PathLike)]:
+            raise InputError(
+                f"a feed is a mapping from input names to arrays, or a file, not {type(invalid[0]).__name__}."
+            )
         if self.seed < 0:
-            raise InputError(f"seed must not be negative, as {self.seed} is.")
+            raise InputError(f"seed must not be negative, but is {self.seed}.")
         if self.count is not None and not 0 < self.count <= _MAX_FEEDS:
             raise InputError(f"count must be between 1 and {_MAX_FEEDS}, not {self.count}.")
         for name, sizes in dim_choices(self).items():
@@ -62,6 +65,7 @@ InputsLike: TypeAlias = Inputs | FilePath | Mapping[str, Any] | Sequence[Mapping
 
 
 def as_inputs(inputs: InputsLike) -> Inputs:
+    """Convert feeds, feed files or None to `Inputs`."""
     if inputs is None or isinstance(inputs, Inputs):
         return inputs or Inputs()
     items = as_list(inputs)
@@ -74,15 +78,17 @@ def as_inputs(inputs: InputsLike) -> Inputs:
 
 
 def dim_choices(inputs: Inputs) -> dict[str, list[int]]:
+    """Return `inputs.dims` with a list of sizes for every dimension."""
     return {name: as_list(sizes) for name, sizes in inputs.dims.items()}
 
 
 def file_patterns(inputs: Inputs) -> list[FilePath]:
+    """Return `inputs.files` as a list, with glob patterns not yet expanded."""
     return as_list(inputs.files)
 
 
 def given_feeds(inputs: Inputs, graph: Graph) -> list[Feed]:
-    """The real feeds, held against the model. There are none if they are to be generated."""
+    """Return the user's feeds, validated against the model. The list is empty if feeds are to be generated."""
     feeds = [accept_feed(feed, graph, f"feed {number}") for number, feed in enumerate(inputs.feeds)]
     paths = find_feed_files(file_patterns(inputs))
     return feeds + [accept_feed(feed, graph, str(path)) for path in paths for feed in read_feeds(path)]

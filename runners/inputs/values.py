@@ -1,4 +1,4 @@
-"""Values for one input, fit for its role."""
+"""Generate random values for an input that suit its role."""
 
 from __future__ import annotations
 
@@ -19,29 +19,31 @@ _WORDS = np.array(["the", "a", "cat", "dog", "Monday", "runs", "fast", "naïve",
 
 @dataclass(frozen=True)
 class ValueGenerator:
-    """What all inputs of one feed share."""
+    """Generates the values of one feed. The fields are the state that all inputs of that feed share."""
 
     rng: np.random.Generator
     number: int
+    """The index of the feed."""
     shortest: int
     """The smallest size of any axis of the feed."""
     steps: int
-    """The length of the feed's sequences, as far as it can be told."""
+    """The feed's sequence length, as far as the shapes reveal it."""
     tame: bool
-    """Keep to small positive values, which nearly any model can take."""
+    """Use only small positive values, which nearly any model accepts."""
     switches: Mapping[str, int]
-    """The values of the inputs that choose among branches."""
+    """The values of the inputs that select a branch."""
 
     def values(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], role: Role) -> Array:
+        """Generate an array for an input, with values that suit its role."""
         if dtype.kind == "O":
             values = self.rng.choice(_WORDS, shape)
         elif name in self.switches and (dtype.kind == "b" or not self.tame):
             values = np.full(shape, self.switches[name])
         elif role.is_mask:
-            # In a padding mask it is the padding that is marked.
+            # A padding mask has the opposite polarity: it is true at the padded positions.
             values = self._mask(shape) ^ ("pad" in name.lower())
         elif role.rows is not None:
-            values = self._spanning(role.rows.start, min(role.rows.stop - 1, _limits(dtype)[1]), shape)
+            values = self._sample_integers(role.rows.start, min(role.rows.stop - 1, _limits(dtype)[1]), shape)
         elif dtype.kind == "b":
             values = self.rng.random(shape) < 0.5
         elif dtypes.is_integer(dtype):
@@ -53,14 +55,16 @@ class ValueGenerator:
         return np.asarray(values).astype(dtype, copy=False)
 
     def within(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...], low: float, high: float) -> Array:
+        """Generate an array with values from `low` to `high`, the range that the user gave for the input."""
         if dtypes.is_float(dtype):
             return np.asarray(self.rng.uniform(low, high, shape)).astype(dtype)
         least, most = _limits(dtype)
         if dtype.kind == "O" or not least <= math.ceil(low) <= math.floor(high) <= most:
-            raise InputError(f"input {name!r} is {dtype.name}, and cannot go from {low} to {high}.")
-        return self._spanning(math.ceil(low), math.floor(high), shape).astype(dtype)
+            raise InputError(f"input {name!r} is {dtype.name}, and cannot take the range {low} to {high}.")
+        return self._sample_integers(math.ceil(low), math.floor(high), shape).astype(dtype)
 
-    def _spanning(self, low: int, high: int, shape: tuple[int, ...]) -> Array:
+    def _sample_integers(self, low: int, high: int, shape: tuple[int, ...]) -> Array:
+        """Sample integers from `low` to `high` inclusive. An array of 4 or more elements contains both bounds."""
         values = self.rng.integers(low, high, shape, endpoint=True)
         if values.size >= 4:
             values.flat[1], values.flat[2] = high, low
@@ -71,28 +75,29 @@ class ValueGenerator:
         if role.is_length:
             return self._lengths(self.steps, math.prod(shape)).reshape(shape)
         if role.indexes_dynamic_axis:
-            return self._spanning(0, min(max(self.shortest - 1, 0), most), shape)
+            return self._sample_integers(0, min(max(self.shortest - 1, 0), most), shape)
         if role.is_count:
-            return self._spanning(1, 1 if self.tame else 4, shape)
+            return self._sample_integers(1, 1 if self.tame else 4, shape)
         if self.tame:
-            return self._spanning(int(role.is_positive), 1, shape)
+            return self._sample_integers(int(role.is_positive), 1, shape)
         low, high = (least, most) if dtype.itemsize == 1 else (max(least, -100), 100)
-        return self._spanning(1 if role.is_positive else low, high, shape)
+        return self._sample_integers(1 if role.is_positive else low, high, shape)
 
     def _lengths(self, full: int, count: int) -> Array:
-        """The first is full, and the others fall short of it by up to a half."""
+        """Sample `count` sequence lengths. The first is `full`, and the others are shorter by up to a half."""
         lengths = self.rng.integers((full + 1) // 2, max(full - 1, (full + 1) // 2), count, endpoint=True)
         lengths[:1] = full
         return lengths
 
     def _mask(self, shape: tuple[int, ...]) -> Array:
         rows = math.prod(shape[:-1])
-        # A lone row is padded in every other feed.
+        # A mask with a single row alternates between padded and full from feed to feed.
         lengths = self._lengths(shape[-1], 2)[[1 - self.number % 2]] if rows == 1 else self._lengths(shape[-1], rows)
         return np.arange(shape[-1]) < lengths.reshape(*shape[:-1], 1)
 
 
 def _limits(dtype: np.dtype[Any]) -> tuple[int, int]:
+    """Return the lowest and the highest integer that may be generated for a dtype."""
     if dtype.kind == "b":
         return 0, 1
     if not dtypes.is_integer(dtype):

@@ -1,1 +1,1 @@
-"""Running a backend in a process of its own."""
+"""Run a backend in a separate process, so that a crash or a hang does not take the caller with it."""

@@ -1,4 +1,4 @@
-"""Messages between a runner and its process: JSON, then the bytes of the arrays."""
+"""The protocol between an isolated runner and its worker process: a JSON header, then the bytes of the arrays."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ from onnxchain.runners.array_json import pack, unpack
 
 
 class Channel:
-    """One end of a connection. It raises `TimeoutError` past the deadline, and `EOFError` once the other is gone."""
+    """One end of a connection to or from a worker process.
+
+    Sending and receiving raise `TimeoutError` after `deadline`, a `time.monotonic` value. Receiving raises `EOFError`
+    once the other end is closed.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -22,9 +26,9 @@ class Channel:
     def send(self, message: Any) -> None:
         arrays: dict[str, Any] = {}
         packed = pack(message, arrays)
-        head = json.dumps([packed, {key: [array.dtype.str, array.shape] for key, array in arrays.items()}]).encode()
-        for part in (memoryview(len(head).to_bytes(8, "big") + head), *map(_bytes_of, arrays.values())):
-            self._limit_wait()
+        header = json.dumps([packed, {key: [array.dtype.str, array.shape] for key, array in arrays.items()}]).encode()
+        for part in (memoryview(len(header).to_bytes(8, "big") + header), *map(_bytes_of, arrays.values())):
+            self._apply_deadline()
             self._connection.sendall(part)
 
     def receive(self) -> Any:
@@ -39,17 +43,17 @@ class Channel:
         array = np.empty(shape, dtype)
         rest = _bytes_of(array)
         while rest.nbytes:
-            self._limit_wait()
+            self._apply_deadline()
             if not (count := self._connection.recv_into(rest)):
                 raise EOFError
             rest = rest[count:]
         return array
 
-    def _limit_wait(self) -> None:
-        left = None if self.deadline is None else self.deadline - time.monotonic()
-        if left is not None and left <= 0:
+    def _apply_deadline(self) -> None:
+        remaining = None if self.deadline is None else self.deadline - time.monotonic()
+        if remaining is not None and remaining <= 0:
             raise TimeoutError
-        self._connection.settimeout(left and min(left, 1e6))  # the most that a socket takes is some weeks
+        self._connection.settimeout(remaining and min(remaining, 1e6))  # a socket's timeout is limited to weeks
 
 
 def _bytes_of(array: Any) -> memoryview:

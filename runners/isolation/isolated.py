@@ -1,4 +1,4 @@
-"""A runner whose work is done in another process."""
+"""`Isolated`, a runner that delegates to a worker process, and functions that apply a backend's isolation options."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ from onnxchain.runners.isolation.spec import backend_spec, find_interpreter
 
 
 class Isolated(BaseRunner):
-    """Runs an inactive runner in a process of its own, where a crash or a hang becomes a `BackendError`.
+    """Wraps an inactive runner and runs it in a separate process, where a crash or a hang becomes a `BackendError`.
 
-    `timeout` is the most seconds for loading, and for each inference. `python` is the interpreter or folder of
-    another environment. The runners for ONNX Runtime, OpenVINO and the reference get a new interpreter. Any other
-    is copied by forking, so it cannot take `python`, nor use CUDA once this process has.
+    `timeout` is the limit in seconds for loading, and for each inference. `python` is the interpreter or folder of
+    another environment.
+
+    The runners for ONNX Runtime, OpenVINO and the reference evaluator start in a new interpreter. Any other runner is
+    copied by forking, so it cannot be combined with `python`, and cannot use CUDA once this process has used it.
     """
 
     def __init__(self, runner: BaseRunner, timeout: float | None = None, python: FilePath | None = None) -> None:
@@ -41,18 +43,18 @@ class Isolated(BaseRunner):
             raise InputError(f"{self.name} is already active in this process. Isolate it before it is activated.")
         python = None if self._python is None else find_interpreter(self._python)
         recipe = self._runner.to_backend()
-        order = recipe and backend_spec(recipe[0], python is not None)
-        if python and not order:
+        spec = recipe and backend_spec(recipe[0], python is not None)
+        if python and not spec:
             raise InputError(
                 f"{self.name} exists only in this process, so it cannot run under {python}. "
                 "Use a Backend that is defined in a module, with plain values as its options."
             )
-        graph = Evaluation([recipe[1]]).graph(recipe[1]) if recipe and order else None
-        self._process = Process(self._timeout, python, None if order else self._load_in_copy)
+        graph = Evaluation([recipe[1]]).graph(recipe[1]) if recipe and spec else None
+        self._process = Process(self._timeout, python, None if spec else self._load_in_fork)
         self._close = weakref.finalize(self, self._process.close)
         try:
-            if graph and order:
-                self._load_anew(graph, order)
+            if graph and spec:
+                self._load_in_new_interpreter(graph, spec)
             else:
                 self._library, *inputs = self._process.ask("load", None, "loading the model")
                 self._required, self._optional = map(_from_plain, inputs)
@@ -60,17 +62,19 @@ class Isolated(BaseRunner):
             self._close()
             raise
 
-    def _load_anew(self, graph: Graph, order: dict[str, Any]) -> None:
+    def _load_in_new_interpreter(self, graph: Graph, spec: dict[str, Any]) -> None:
+        """Load the model in a new interpreter, which receives it as a file."""
         self._required, self._optional = model_inputs(graph), model_inputs(graph, with_default=True)
         deferred = self._runner if isinstance(self._runner, _Deferred) else None
         with hand_off(graph) as files:
             path = self._process.scratch / "model.onnx"
             path.write_bytes(files.model)
-            order |= {"model": path, "folder": files.folder, "feeds": list(deferred.feeds) if deferred else []}
-            order["build_only"] = bool(deferred and deferred.build_only)
-            self._library = self._process.ask("load", order, "loading the model")
+            spec |= {"model": path, "folder": files.folder, "feeds": list(deferred.feeds) if deferred else []}
+            spec["build_only"] = bool(deferred and deferred.build_only)
+            self._library = self._process.ask("load", spec, "loading the model")
 
-    def _load_in_copy(self, _: object) -> tuple[BaseRunner | None, Any]:
+    def _load_in_fork(self, _: object) -> tuple[BaseRunner | None, Any]:
+        """Activate the runner inside the forked process. Return it with its library version and input metadata."""
         runner = self._runner
         if isinstance(runner, _Deferred):
             if runner.build_only:
@@ -79,7 +83,7 @@ class Isolated(BaseRunner):
         runner.activate()
         try:
             required = runner.get_input_metadata()
-        except NotImplementedError:  # a check never asks for it
+        except NotImplementedError:  # checks do not need input metadata, so a runner may omit it
             required = TensorMetadata()
         return runner, (runner.library_version(), _to_plain(required), _to_plain(runner.get_optional_input_metadata()))
 
@@ -102,7 +106,7 @@ class Isolated(BaseRunner):
 
 
 class _Deferred(BaseRunner):
-    """Stands for a backend's runner, since even making that is left to the other process."""
+    """A placeholder for a backend's runner, so that even the runner's construction happens in the worker process."""
 
     def __init__(self, backend: Backend, graph: Graph, feeds: Sequence[Feed], build_only: bool = False) -> None:
         super().__init__(type(backend).__name__)
@@ -113,14 +117,14 @@ class _Deferred(BaseRunner):
 
 
 def make_runner(backend: Backend, graph: Graph, feeds: Sequence[Feed]) -> BaseRunner:
-    """The backend's inactive runner, isolated if its options say so."""
+    """Create an inactive runner for the backend, wrapped in `Isolated` if the backend's options ask for that."""
     if not _is_isolated(backend):
         return backend.runner(graph, feeds)
     return Isolated(_Deferred(backend, graph, feeds), backend.timeout, backend.python)
 
 
 def build(backend: Backend, graph: Graph, feeds: Sequence[Feed]) -> str | None:
-    """Have the backend prepare the model, isolated if its options say so. Gives the library's version."""
+    """Call the backend's `check_build`, in a worker process if its options ask for that. Return the library version."""
     if not _is_isolated(backend):
         return backend.check_build(graph, feeds)
     with Isolated(_Deferred(backend, graph, feeds, build_only=True), backend.timeout, backend.python) as runner:
@@ -132,7 +136,7 @@ def _is_isolated(backend: Backend) -> bool:
 
 
 def _to_plain(metadata: TensorMetadata) -> dict[str, Any]:
-    """An empty array carries a type."""
+    """Convert metadata to values that a `Channel` can send. A dtype is sent as an empty array of that type."""
     return {name: (None if dtype is None else np.empty(0, dtype), shape) for name, (dtype, shape) in metadata.items()}
 
 

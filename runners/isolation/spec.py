@@ -1,4 +1,4 @@
-"""What a new interpreter must be told in order to make a backend's runner."""
+"""Find a worker's interpreter, and describe a backend so that the worker can recreate it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from onnxchain.runners.onnxrt import OnnxrtBackend
 
 
 def find_interpreter(python: FilePath) -> str:
-    """The program that `python` stands for. Links stay, since a virtual environment's interpreter is one."""
+    """Return the absolute path of the interpreter that `python` names, directly or as an environment's folder.
+
+    Symbolic links are not resolved, since a virtual environment's interpreter is one.
+    """
     path = Path(python).expanduser()
     if found := shutil.which(path / "bin" / "python" if path.is_dir() else os.path.expanduser(python)):
         return os.path.abspath(found)
@@ -26,20 +29,26 @@ def find_interpreter(python: FilePath) -> str:
 
 
 def backend_spec(backend: Backend, is_foreign: bool) -> dict[str, Any] | None:
-    """The backend's class and options, or None if another interpreter could not find the one or read the other."""
-    kind = type(backend)
-    own = {field.name for field in dataclasses.fields(Backend)}
-    options = {f.name: getattr(backend, f.name) for f in dataclasses.fields(backend) if f.init and f.name not in own}
-    ancestors = itertools.accumulate(kind.__module__.split("."), "{}.{}".format)
+    """Describe a backend's class and options for a new interpreter.
+
+    Return None if that interpreter could not import the class, or if the options cannot be serialized. `is_foreign`
+    means that the interpreter belongs to another environment.
+    """
+    backend_class = type(backend)
+    base_fields = {field.name for field in dataclasses.fields(Backend)}
+    options = {
+        f.name: getattr(backend, f.name) for f in dataclasses.fields(backend) if f.init and f.name not in base_fields
+    }
+    ancestors = itertools.accumulate(backend_class.__module__.split("."), "{}.{}".format)
     package = next((name for name in ancestors if getattr(sys.modules.get(name), "__file__", None)), None)
-    if package in (None, "__main__") or "<locals>" in kind.__qualname__ or not _can_pack(options):
+    if package in (None, "__main__") or "<locals>" in backend_class.__qualname__ or not _can_pack(options):
         return None
     return {
-        "bare": is_foreign and kind is OnnxrtBackend,
+        "bare": is_foreign and backend_class is OnnxrtBackend,
         "package": package,
         "package_file": sys.modules[str(package)].__file__,
-        "module": kind.__module__,
-        "class": kind.__qualname__,
+        "module": backend_class.__module__,
+        "class": backend_class.__qualname__,
         "options": options,
         "sys_path": [] if is_foreign else [os.path.abspath(entry) for entry in sys.path],
     }

@@ -1,6 +1,7 @@
-"""The other process: it loads one model, and runs it on request.
+"""The worker process of an isolated runner: it loads one model, and runs it on request.
 
-It is started as a script, perhaps in an environment without onnxchain or onnx, so it imports what it needs late.
+This file is started as a script, possibly in an environment without onnxchain or onnx, so those are imported inside
+functions.
 """
 
 from __future__ import annotations
@@ -17,7 +18,10 @@ from typing import Any
 
 
 def serve(connection: socket.socket, load: Callable[[Any], tuple[Any, Any]]) -> None:
-    """Answer requests until told to stop. `load` gives an active runner, and what the parent is to know of it."""
+    """Answer the parent's requests until the parent ends this process.
+
+    `load` handles the "load" request. It returns an active runner and the result to send to the parent.
+    """
     from onnxchain.errors import OnnxchainError, one_line
     from onnxchain.runners.isolation.channel import Channel
 
@@ -42,47 +46,48 @@ def serve(connection: socket.socket, load: Callable[[Any], tuple[Any, Any]]) -> 
             channel.send({"error": f"{type(error).__name__}: {one_line(error)}", "exit_code": 3})
 
 
-def _load(order: dict[str, Any]) -> tuple[Any, str | None]:
-    if order["bare"]:
-        runner: Any = _BareOnnxrt(order)
+def _load(spec: dict[str, Any]) -> tuple[Any, str | None]:
+    """Recreate the backend that `backend_spec` described, and load the model. Return the runner and library version."""
+    if spec["bare"]:
+        runner: Any = _BareOnnxrt(spec)
         return runner, runner.version
     from onnxchain.loaders.graph.io import read_model
 
-    sys.path += [entry for entry in order["sys_path"] if entry not in sys.path]
+    sys.path += [entry for entry in spec["sys_path"] if entry not in sys.path]
     try:
-        importlib.import_module(order["package"])
+        importlib.import_module(spec["package"])
     except ModuleNotFoundError:
-        _import_file(order["package"], order["package_file"])
-    kind: Any = importlib.import_module(order["module"])
-    for name in order["class"].split("."):
-        kind = getattr(kind, name)
-    backend, graph = kind(**order["options"]), read_model(Path(order["model"]), Path(order["folder"]))
-    if order["build_only"]:
-        return None, backend.check_build(graph, order["feeds"])
-    runner = backend.runner(graph, order["feeds"])
+        _import_file(spec["package"], spec["package_file"])
+    backend_class: Any = importlib.import_module(spec["module"])
+    for name in spec["class"].split("."):
+        backend_class = getattr(backend_class, name)
+    backend, graph = backend_class(**spec["options"]), read_model(Path(spec["model"]), Path(spec["folder"]))
+    if spec["build_only"]:
+        return None, backend.check_build(graph, spec["feeds"])
+    runner = backend.runner(graph, spec["feeds"])
     runner.activate()
     return runner, runner.library_version()
 
 
 class _BareOnnxrt:
-    """ONNX Runtime of any version, with only numpy beside it."""
+    """A minimal runner for any version of ONNX Runtime, in an environment that may have only numpy besides."""
 
-    def __init__(self, order: dict[str, Any]) -> None:
+    def __init__(self, spec: dict[str, Any]) -> None:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
 
         from onnxchain.errors import one_line
         from onnxchain.runners.onnxrt_session import open_session
 
-        options, model, home = order["options"], Path(order["model"]).read_bytes(), os.getcwd()
+        options, model, previous_folder = spec["options"], Path(spec["model"]).read_bytes(), os.getcwd()
         options["custom_op_libraries"] = list(map(os.path.abspath, options["custom_op_libraries"] or ()))
-        os.chdir(order["folder"])  # where older versions look for external data
-        self._session = open_session(onnxruntime, model, order["folder"], one_line, **options)
-        os.chdir(home)
+        os.chdir(spec["folder"])  # where older versions look for external data
+        self._session = open_session(onnxruntime, model, spec["folder"], one_line, **options)
+        os.chdir(previous_folder)
         self.version = f"onnxruntime {onnxruntime.__version__}"
         self.inference_time = 0.0
-        self._run: Callable[[Any, Any], dict[str, Any]] = _run_plainly
-        if importlib.util.find_spec("onnx"):  # which the types that numpy lacks need
+        self._run: Callable[[Any, Any], dict[str, Any]] = _run_without_onnx
+        if importlib.util.find_spec("onnx"):  # needed for the types that numpy lacks, such as bfloat16
             from onnxchain.loaders.graph import ort
 
             self._run = ort.run
@@ -97,15 +102,15 @@ class _BareOnnxrt:
         self._session = None
 
 
-def _run_plainly(session: Any, feed: dict[str, Any]) -> dict[str, Any]:
+def _run_without_onnx(session: Any, feed: dict[str, Any]) -> dict[str, Any]:
     return dict(zip((output.name for output in session.get_outputs()), session.run(None, feed), strict=True))
 
 
 def _import_file(name: str, path: str) -> None:
-    """Import one module or package of the parent's, and nothing else that is installed beside it."""
-    spec: Any = importlib.util.spec_from_file_location(name, path)
-    sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[name])
+    """Import one of the parent's modules or packages by path, without exposing the packages installed next to it."""
+    module_spec: Any = importlib.util.spec_from_file_location(name, path)
+    sys.modules[name] = importlib.util.module_from_spec(module_spec)
+    module_spec.loader.exec_module(sys.modules[name])
 
 
 if __name__ == "__main__":

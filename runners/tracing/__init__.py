@@ -1,1 +1,1 @@
-"""Running a model a window of nodes at a time, with its inner tensors exposed."""
+"""Record a model's intermediate tensors, by running it a few consecutive nodes (a window) at a time."""

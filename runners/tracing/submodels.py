@@ -1,4 +1,4 @@
-"""Some nodes of a model as a model of their own, fed with values that were seen in a run."""
+"""Extract nodes of a model as a standalone submodel, whose inputs are values recorded in a run of the whole model."""
 
 from __future__ import annotations
 
@@ -16,20 +16,23 @@ from onnxchain.runners.inputs.feeds import Feed, feed_shapes
 from onnxchain.runners.random_ops import seeded
 from onnxchain.runners.side import Side
 
-_TAKE_SIZES = {"CumSum", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK"}
-_TAKE_SIZES |= {"Trilu", "Unsqueeze", "Upsample"}
+# Ops whose inputs after the first are shapes, axes or similar parameters.
+_TAKES_SIZES = {"CumSum", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK"}
+_TAKES_SIZES |= {"Trilu", "Unsqueeze", "Upsample"}
 
 
 @dataclass(frozen=True)
 class Submodel:
+    """An extracted part of a model, with the feed to run it on."""
+
     graph: Graph
     feed: Feed
     outputs: dict[Tensor, str]
-    """The tensors of the whole model that it gives, with their names here."""
+    """Maps each tensor of the whole model that the submodel outputs to its name in the submodel."""
 
 
 class SubmodelExtractor:
-    """Cuts parts out of one side, as it runs on one feed."""
+    """Extracts and runs submodels of one side (a model on a backend), for one feed."""
 
     def __init__(self, side: Side, feed: Feed, seed: int) -> None:
         self.side = replace(side, graph=seeded(side.graph, seed))
@@ -38,37 +41,38 @@ class SubmodelExtractor:
         self.main = self.side.graph.index.main
         needed = set(self.main.sorted_nodes(filter(None, (tensor.producer for tensor in self.main.outputs))))
         self.nodes = [node for node in self.main.sorted_nodes() if node in needed and constant_node_value(node) is None]
-        """Those that an output depends on, in running order. A Constant node counts as a weight."""
-        self._readers: dict[Tensor, list[Node]] = {}
+        """The nodes that an output depends on, in topological order. Constant nodes count as weights, not as nodes."""
+        self._consumers: dict[Tensor, list[Node]] = {}
         for node in self.nodes:
             for tensor in node.dependencies():
-                self._readers.setdefault(tensor, []).append(node)
-        self._facts = _facts(self.side.graph, feed)
+                self._consumers.setdefault(tensor, []).append(node)
+        self._tensor_infos = _infer_tensor_infos(self.side.graph, feed)
 
     def info(self, tensor: Tensor) -> TensorInfo:
-        """What is known of a tensor before the run."""
-        return self._facts.get(tensor.name, UNKNOWN)
+        """Return the type and shape that shape inference finds for a tensor, given the shapes of the feed."""
+        return self._tensor_infos.get(tensor.name, UNKNOWN)
 
     def is_constant(self, tensor: Tensor) -> bool:
+        """Return whether a tensor is an initializer or a Constant's output, and is not overridden by the feed."""
         return tensor.name not in self.feed and (tensor.is_stored or stored_or_default_value(tensor) is not None)
 
     def results(self, nodes: Iterable[Node]) -> list[Tensor]:
-        """All that some nodes make and that anything needs."""
-        return [tensor for node in nodes for tensor in node.outputs if tensor.is_output or tensor in self._readers]
+        """Return the outputs of `nodes` that have a consumer or are outputs of the model."""
+        return [tensor for node in nodes for tensor in node.outputs if tensor.is_output or tensor in self._consumers]
 
     def exits(self, nodes: Sequence[Node]) -> list[Tensor]:
-        """What some nodes make for the rest of the model."""
+        """Return the outputs of `nodes` that have a consumer outside `nodes` or are outputs of the model."""
         inside = set(nodes)
-        return [t for t in self.results(nodes) if t.is_output or not inside.issuperset(self._readers[t])]
+        return [t for t in self.results(nodes) if t.is_output or not inside.issuperset(self._consumers[t])]
 
     def entries(self, nodes: Sequence[Node]) -> list[Tensor]:
-        """What some nodes need from the rest of the model, but for constants."""
+        """Return the tensors that `nodes` consume but do not produce, except for constants."""
         inside = set(nodes)
-        read = dict.fromkeys(tensor for node in nodes for tensor in node.dependencies())
-        return [tensor for tensor in read if tensor.producer not in inside and not self.is_constant(tensor)]
+        consumed = dict.fromkeys(tensor for node in nodes for tensor in node.dependencies())
+        return [tensor for tensor in consumed if tensor.producer not in inside and not self.is_constant(tensor)]
 
     def behind(self, tensors: Iterable[Tensor], stops: Container[Tensor]) -> list[Node]:
-        """The nodes that compute some tensors from the stops, the inputs and the constants."""
+        """Return the nodes needed to compute `tensors` from `stops`, the model's inputs and the constants."""
         found: set[Node] = set()
         pending = list(tensors)
         for tensor in pending:
@@ -78,7 +82,7 @@ class SubmodelExtractor:
         return [node for node in self.nodes if node in found]
 
     def after(self, tensors: Iterable[Tensor]) -> list[Node]:
-        """The nodes that depend on some tensors."""
+        """Return the nodes that depend on any of `tensors`, directly or indirectly."""
         reached, found = set(tensors), []
         for node in self.nodes:
             if not reached.isdisjoint(node.dependencies()):
@@ -95,15 +99,17 @@ class SubmodelExtractor:
         *,
         dynamic: bool = False,
     ) -> Submodel:
-        """The tensors in `fed` are read from the feed even where one of the nodes makes them.
+        """Build a submodel that computes `outputs` with `nodes`. `value` supplies the value of each of its inputs.
 
-        The inputs have the shapes of their values, unless they are to be `dynamic`: knowing them, a backend may
-        optimize in other ways, or notice a fault sooner.
+        A tensor in `fed` becomes an input even if one of the nodes produces it.
+
+        The inputs are declared with the static shapes of their values, unless `dynamic` is set. The choice matters:
+        with static shapes, a backend may optimize differently or detect an error earlier.
         """
         model, inside, feed = self._empty_model(), set(nodes), {}
-        read = dict.fromkeys(tensor for node in nodes for tensor in node.dependencies())
-        renamed = {t: f"{t.name}/computed" for t in read if t in fed and t.producer in inside}
-        for tensor in read:
+        consumed = dict.fromkeys(tensor for node in nodes for tensor in node.dependencies())
+        renamed = {t: f"{t.name}/computed" for t in consumed if t in fed and t.producer in inside}
+        for tensor in consumed:
             if self.is_constant(tensor):
                 _add_constant(model, tensor)
             elif tensor.producer not in inside or tensor in renamed:
@@ -111,20 +117,23 @@ class SubmodelExtractor:
                 if not dynamic and self._is_size(tensor, given, inside):
                     model.graph.initializer.append(self.side.graph.weights.make_tensor(given, tensor.name))
                 else:
-                    model.graph.input.append(ValueInfoProto(name=tensor.name, type=self._type(tensor, given, dynamic)))
+                    model.graph.input.append(
+                        ValueInfoProto(name=tensor.name, type=self._input_type(tensor, given, dynamic))
+                    )
                     if given is not None:
                         feed[tensor.name] = given
         names = {tensor: renamed.get(tensor, tensor.name) for tensor in outputs}
         for node in nodes:
             model.graph.node.append(node.to_proto())
             model.graph.node[-1].output[:] = [renamed.get(tensor, tensor.name) for tensor in node.outputs]
-            if node.domain:  # the types of what custom ops make have no other source
+            if node.domain:  # shape inference cannot recover the output types of custom ops
                 inner = (t for t in node.outputs if t not in names and self.info(t).is_typed)
-                model.graph.value_info.extend(self._info(tensor, tensor.name) for tensor in inner)
-        model.graph.output.extend(self._info(tensor, name) for tensor, name in names.items())
+                model.graph.value_info.extend(self._value_info(tensor, tensor.name) for tensor in inner)
+        model.graph.output.extend(self._value_info(tensor, name) for tensor, name in names.items())
         return Submodel(Graph(model, self.side.graph.weights), feed, names)
 
     def run(self, part: Submodel) -> dict[Tensor, Any]:
+        """Run a submodel on this side's backend. The outputs are keyed by the tensors of the whole model."""
         with replace(self.side, graph=part.graph).start([part.feed], self._seed) as runner:
             outputs = runner.infer(part.feed, check_inputs=False)
         return {tensor: outputs[name] for tensor, name in part.outputs.items()}
@@ -137,17 +146,17 @@ class SubmodelExtractor:
         return model
 
     def _is_size(self, tensor: Tensor, value: Any, inside: set[Node]) -> bool:
-        """Whether a value is a shape, axes or the like, which many backends take only as a constant."""
+        """Return whether a value is used only as a shape, axes or the like, which many backends need as a constant."""
         if tensor.is_input or not isinstance(value, np.ndarray) or value.ndim > 1 or value.size > 16:
             return False
-        readers = inside.intersection(self._readers[tensor])
-        return all((n.op in _TAKE_SIZES or n.op.startswith("Reduce")) and tensor is not n.inputs[0] for n in readers)
+        consumers = inside.intersection(self._consumers[tensor])
+        return all((n.op in _TAKES_SIZES or n.op.startswith("Reduce")) and tensor is not n.inputs[0] for n in consumers)
 
-    def _info(self, tensor: Tensor, name: str) -> ValueInfoProto:
-        fact = self.info(tensor)
-        return ValueInfoProto(name=name, type=protos.without_shapes(fact.to_type()) if fact.is_typed else None)
+    def _value_info(self, tensor: Tensor, name: str) -> ValueInfoProto:
+        info = self.info(tensor)
+        return ValueInfoProto(name=name, type=protos.without_shapes(info.to_type()) if info.is_typed else None)
 
-    def _type(self, tensor: Tensor, value: Any, dynamic: bool) -> TypeProto:
+    def _input_type(self, tensor: Tensor, value: Any, dynamic: bool) -> TypeProto:
         if dynamic and tensor.is_input and (declared := self.main.declared(tensor)):
             return declared.type
         if (container := self.info(tensor).container) is not None:
@@ -169,7 +178,8 @@ def _add_constant(model: ModelProto, tensor: Tensor) -> None:
         model.graph.initializer[-1].name = tensor.name
 
 
-def _facts(graph: Graph, feed: Feed) -> dict[str, TensorInfo]:
+def _infer_tensor_infos(graph: Graph, feed: Feed) -> dict[str, TensorInfo]:
+    """Infer the type and shape of every tensor from the shapes of the feed, ignoring the model's declared shapes."""
     sized, shapes = graph.copy(), feed_shapes(feed)
     forget_shapes(sized.index)
     for port in sized.index.main.input_ports:

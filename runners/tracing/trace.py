@@ -1,4 +1,4 @@
-"""Every tensor of a run, computed a window of nodes at a time and kept on disk beyond a budget."""
+"""Record the tensors of a run within a memory budget: run a window of nodes at a time, and spill values to disk."""
 
 from __future__ import annotations
 
@@ -17,10 +17,11 @@ from onnxchain.runners.isolation.process import WorkerLostError
 from onnxchain.runners.tracing.submodels import SubmodelExtractor
 
 _log = logging.getLogger(__name__)
-_SMALL = 4096
+_NEVER_SPILL_BYTES = 4096
 
 
 def memory_budget(max_memory: int | None = None) -> int:
+    """Validate `max_memory` and return it, or the default of 1 GB if it is None."""
     if max_memory is not None and max_memory <= 0:
         raise InputError(f"max_memory must be a number of bytes above 0, not {max_memory}.")
     return max_memory or 10**9
@@ -28,15 +29,18 @@ def memory_budget(max_memory: int | None = None) -> int:
 
 @dataclass(frozen=True)
 class _Spilled:
+    """An array that was written to the scratch file."""
+
     span: Span
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
 
 class Trace:
-    """The values that one side computes. Those that it has not computed are looked up in `base`.
+    """The tensor values that one side computes. A value that is not in this trace is looked up in `base`.
 
-    Of `memory`, a window's weights and tensors get half, and the values that a trace keeps in memory an eighth.
+    Nodes run in windows: groups of consecutive nodes, each extracted as a submodel. Half of the `memory` bytes go to a
+    window's weights and tensors, and an eighth to the recorded values. Values beyond that are spilled to disk.
     """
 
     def __init__(self, cutter: SubmodelExtractor, memory: int, base: Trace | None = None) -> None:
@@ -44,7 +48,7 @@ class Trace:
         self.memory = memory
         self._base = base
         self._values: dict[Tensor, Any] = {}
-        self._room = memory // 8
+        self._free_bytes = memory // 8
         self._scratch: ScratchFile | None = None
 
     def __contains__(self, tensor: object) -> bool:
@@ -64,22 +68,22 @@ class Trace:
 
     def __setitem__(self, tensor: Tensor, value: Any) -> None:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
-            if value.nbytes > max(self._room, _SMALL):
+            if value.nbytes > max(self._free_bytes, _NEVER_SPILL_BYTES):
                 self._scratch = self._scratch or ScratchFile()
                 span = self._scratch.append([raw_bytes(np.asarray(value))], value.nbytes)
                 value = _Spilled(span, value.dtype, value.shape)
             else:
                 value = np.array(value)  # the backend's array may keep all of its session's memory alive
-                self._room -= value.nbytes
+                self._free_bytes -= value.nbytes
         self._values[tensor] = value
 
     def form(self, tensor: Tensor) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
-        """The type and shape of an array, without reading it."""
+        """Return a tensor's dtype and shape without reading it from disk, or None if its value is not an array."""
         value = self._values[tensor] if tensor in self._values else self[tensor]
         return (value.dtype, value.shape) if isinstance(value, np.ndarray | _Spilled) else None
 
     def compute(self, nodes: Sequence[Node], wanted: Container[Tensor] | None = None) -> None:
-        """Run some nodes, and keep all their results, or the wanted ones and those that later nodes need."""
+        """Run `nodes` and record their outputs: all of them, or only those in `wanted` and those needed later."""
         for window in self.windows(nodes):
             for values in self.run(window, self.__getitem__, wanted):
                 for tensor, value in values.items():
@@ -93,7 +97,11 @@ class Trace:
         wanted: Container[Tensor] | None = None,
         fed: Mapping[Tensor, Tensor] | None = None,
     ) -> Iterator[dict[Tensor, Any]]:
-        """Run a window, in halves if the backend refuses it whole. With `fed`, a node that fails is passed over."""
+        """Run a window and yield its outputs. If the backend fails on the window, run each half of it, recursively.
+
+        A single node that fails raises `BackendError`, unless `fed` is given, in which case the node is skipped.
+        `value` and `fed` are as for `SubmodelExtractor.cut`.
+        """
         cutter, exits = self.cutter, set(self.cutter.exits(nodes))
         outputs = [tensor for tensor in cutter.results(nodes) if wanted is None or tensor in wanted or tensor in exits]
         try:
@@ -106,26 +114,29 @@ class Trace:
                     yield from self.run(half, value, wanted, fed)
 
     def windows(self, nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
-        """Runs of nodes that fit the budget. A node that is too large by itself gets a window of its own."""
+        """Split `nodes` into consecutive windows that fit the memory budget. An oversized node gets its own window."""
         start, used, sizes = 0, 0, dict[Tensor, int]()
         for position, node in enumerate(nodes):
-            read = {tensor: sizes.get(tensor) or self.cutter.info(tensor).nbytes or 0 for tensor in node.dependencies()}
-            # Where a size depends on the data, the inputs are the best guess.
-            guess = max((size for tensor, size in read.items() if not self.cutter.is_constant(tensor)), default=0)
-            made = {tensor: self.cutter.info(tensor).nbytes or guess for tensor in node.outputs if tensor}
-            # A backend holds a weight twice while it repacks it, and a result while it hands it over.
-            cost = 2 * (sum(size for tensor, size in read.items() if tensor not in sizes) + sum(made.values()))
+            inputs = {
+                tensor: sizes.get(tensor) or self.cutter.info(tensor).nbytes or 0 for tensor in node.dependencies()
+            }
+            # For an output whose size depends on the data, the best estimate is the largest non-constant input.
+            guess = max((size for tensor, size in inputs.items() if not self.cutter.is_constant(tensor)), default=0)
+            outputs = {tensor: self.cutter.info(tensor).nbytes or guess for tensor in node.outputs if tensor}
+            # A backend holds a weight twice while it repacks it, and an output twice while it returns it.
+            cost = 2 * (sum(size for tensor, size in inputs.items() if tensor not in sizes) + sum(outputs.values()))
             if position > start and used + cost > self.memory // 2:
                 _log.info("Running nodes %d to %d of %d in %s", start + 1, position, len(nodes), self.cutter.side.name)
                 yield nodes[start:position]
                 start, used = position, 0
             used += cost
-            sizes |= made
+            sizes |= outputs
         yield nodes[start:]
 
 
 def trace(cutter: SubmodelExtractor, memory: int, wanted: Container[Tensor] | None = None) -> Trace:
+    """Run the whole model and return its trace. `wanted` is as for `Trace.compute`."""
     _log.info("Tracing %s", cutter.side.name)
-    found = Trace(cutter, memory)
-    found.compute(cutter.nodes, wanted)
-    return found
+    result = Trace(cutter, memory)
+    result.compute(cutter.nodes, wanted)
+    return result

@@ -1,4 +1,4 @@
-"""TensorRT as a runner type: from a model and its feeds to a cached engine."""
+"""The TensorRT backend, which builds and caches an engine for a model and its feeds."""
 
 from __future__ import annotations
 
@@ -33,15 +33,16 @@ class TrtBackend(Backend):
     builds_for_feeds: ClassVar[bool] = True
 
     precision: Literal["fp32", "tf32", "fp16", "bf16"] = "fp32"
-    """What float32 may be computed in. Only TensorRT 10 has fp16 and bf16; elsewhere, convert the model."""
+    """The precision in which float32 ops may be computed. Only TensorRT 10 supports fp16 and bf16 here; with other
+    versions, convert the model."""
     optimization_level: int | None = None
     """From 0, the fastest build, to 5, the fastest engine."""
     workspace: int | None = None
-    """The most bytes of device memory that a layer may use for its work."""
+    """The limit in bytes on the temporary device memory that a layer may use."""
     plugins: Sequence[FilePath] | None = None
     """Shared libraries of plugins. Loading one runs its code."""
     cache: bool = True
-    """Keep engines between runs."""
+    """Cache built engines on disk between runs."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -56,7 +57,7 @@ class TrtBackend(Backend):
         def engine() -> Any:
             plan, was_cached = self._plan(model, feeds)
             if was_cached:
-                with suppress(BackendError):  # as after a change of the driver
+                with suppress(BackendError):  # a cached engine may not load, as after a driver update
                     return deserialize(plan)
                 plan, _ = self._plan(model, feeds, rebuild=True)
             return deserialize(plan)
@@ -64,19 +65,20 @@ class TrtBackend(Backend):
         return TrtRunner(engine)
 
     def preset(self) -> str:
-        return "fp16" if self.precision == "tf32" else self.precision  # the two have one mantissa
+        return "fp16" if self.precision == "tf32" else self.precision  # TF32 has the mantissa of float16
 
     def check_build(self, model: Graph, feeds: Sequence[Feed]) -> str:
         self._plan(model, feeds)
         return library.version()
 
     def _plan(self, model: Graph, feeds: Sequence[Feed], rebuild: bool = False) -> tuple[bytes, bool]:
-        """The serialized engine, and whether it comes from the cache."""
+        """Return the serialized engine, built if necessary, and whether it was a cache hit."""
         paths = plugin_paths(self.plugins)
-        for path in paths:  # their bytes are part of the key
+        for path in paths:  # the contents of the plugins are part of the cache key
             require_file(path)
         load_plugins(paths)
-        # Only the parser knows which inputs are shapes, whose values belong in the profile and so in the key.
+        # Parse even on a cache hit. Only the parser knows which inputs are shape tensors, whose values go into the
+        # profile and so into the cache key.
         network = network_from_onnx_bytes(model, strongly_typed=self.precision in ("fp32", "tf32"))
         profile = profile_for(network[1], feeds)
         cached = None

@@ -27,22 +27,23 @@ _SETTINGS = ("builder_optimization_level", "hardware_compatibility_level", "max_
 
 @dataclass(frozen=True)
 class CreateConfig:
-    """Makes an `IBuilderConfig` when it is called with a builder and a network."""
+    """A callable that creates an `IBuilderConfig` from a builder and a network."""
 
     tf32: bool | None = None
     """Allow TF32 for float32. It is off by default, unlike in TensorRT itself."""
     fp16: bool | None = None
-    """Allow this precision, as the next three do theirs. Only TensorRT 10 can; elsewhere the model's types decide."""
+    """Allow float16. `int8`, `fp8` and `bf16` likewise allow their precisions. Only TensorRT 10 has these options; in
+    other versions, the model's types decide."""
     int8: bool | None = None
     fp8: bool | None = None
     bf16: bool | None = None
     _: KW_ONLY
     profiles: Sequence[Profile] | None = None
-    """The ranges of shapes. A dynamic size that none covers is fixed to 1, with a warning."""
+    """The optimization profiles. A dynamic size that a profile does not cover is fixed to 1, with a warning."""
     memory_pool_limits: Mapping[Any, int] | None = None
-    """Bytes for each `trt.MemoryPoolType`."""
+    """The limit in bytes for each `trt.MemoryPoolType`."""
     load_timing_cache: FilePath | None = None
-    """A timing cache to start from, if the file exists. TensorRT-RTX has no use for one."""
+    """A timing cache to start from, if the file exists. TensorRT-RTX does not use one."""
     sparse_weights: bool | None = None
     refittable: bool | None = None
     version_compatible: bool | None = None
@@ -75,7 +76,7 @@ class CreateConfig:
         return config
 
     def _attach_timing_cache(self, config: Any) -> None:
-        """Even an empty one, since a build keeps its timings only in a cache that it was given."""
+        """Attach the loaded timing cache, or else an empty one: a build records timings only in an attached cache."""
         if self.load_timing_cache and (path := Path(self.load_timing_cache).expanduser()).is_file():
             timings = config.create_timing_cache(path.read_bytes())
             if timings is not None and config.set_timing_cache(timings, False):
@@ -85,5 +86,5 @@ class CreateConfig:
 
 
 def create_config(builder: Any, network: Any, *arguments: Any, **options: Any) -> Any:
-    """The `IBuilderConfig` that `CreateConfig` makes with these options."""
+    """Create an `IBuilderConfig` immediately. The options are those of `CreateConfig`."""
     return CreateConfig(*arguments, **options)(builder, network)

@@ -11,11 +11,12 @@ from onnxchain.loaders.graph.dtypes import Array
 
 
 def runtime() -> Any:
+    """Import and return the CUDA runtime API of cuda-bindings."""
     return import_extra("cuda.bindings.runtime", "tensorrt")
 
 
 def require_gpu(purpose: str = "run a model") -> None:
-    """Raise unless there is a GPU. Without one, some calls into TensorRT end the process."""
+    """Raise `BackendError` unless a GPU is available. Without one, some TensorRT calls abort the process."""
     try:
         status, count = runtime().cudaGetDeviceCount()
         if status.name == "cudaErrorInsufficientDriver" and (driver := _call("cudaDriverGetVersion") // 1000):
@@ -31,7 +32,7 @@ def require_gpu(purpose: str = "run a model") -> None:
 
 
 def describe_gpu() -> str:
-    """The current device's name and compute capability, and the major version of CUDA."""
+    """Return the current device's name and compute capability, and the major version of CUDA."""
     properties = _call("cudaGetDeviceProperties", _call("cudaGetDevice"))
     return f"{properties.name!r} {properties.major}.{properties.minor} CUDA {_call('cudaRuntimeGetVersion') // 1000}"
 
@@ -44,7 +45,10 @@ def _call(name: str, *arguments: Any) -> Any:
 
 
 class Device:
-    """A stream, with named buffers that grow as needed. The host arrays of a copy are held until `synchronize`."""
+    """A CUDA stream with named device buffers that grow as needed.
+
+    Copies are asynchronous, so their host arrays are kept alive until `synchronize`.
+    """
 
     def __init__(self) -> None:
         self._stream = _call("cudaStreamCreate")
@@ -56,7 +60,10 @@ class Device:
         return int(self._stream)
 
     def reserve(self, name: str, size: int) -> int:
-        """The address of at least so many bytes. It is never null, which TensorRT refuses even for an empty tensor."""
+        """Grow the named buffer to at least `size` bytes, and return its address.
+
+        The address is never null, which TensorRT rejects even for an empty tensor.
+        """
         address, capacity = self._buffers.get(name, (0, 0))
         if capacity < max(size, 1):
             if self._buffers.pop(name, None):
@@ -66,13 +73,14 @@ class Device:
         return address
 
     def upload(self, name: str, array: Array) -> int:
+        """Queue a copy of an array into the named buffer, and return the buffer's address."""
         array = np.asarray(array, order="C")
         address = self.reserve(name, array.nbytes)
         self._copy(address, array.ctypes.data, array, "cudaMemcpyHostToDevice")
         return address
 
     def download(self, name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """A new array, which holds the buffer's content after `synchronize`."""
+        """Queue a copy of the named buffer into a new array. The returned array is valid only after `synchronize`."""
         array = np.empty(shape, dtype)
         address, capacity = self._buffers.get(name, (0, 0))
         if array.nbytes > capacity:
@@ -85,7 +93,10 @@ class Device:
         self._in_flight.clear()
 
     def close(self) -> None:
-        """Free everything. After a fault of the device these calls fail too, which would only hide that fault."""
+        """Free the buffers and the stream.
+
+        Errors are ignored: after a device fault these calls fail too, and raising would hide the original fault.
+        """
         library = runtime()
         library.cudaStreamSynchronize(self._stream)
         while self._buffers:

@@ -1,4 +1,4 @@
-"""Engines that are kept between runs."""
+"""The on-disk cache of TensorRT engines."""
 
 from __future__ import annotations
 
@@ -17,29 +17,30 @@ _MAGIC = b"onnxchain engine 1\n"
 
 
 class CachedEngine:
-    """The place of the engine that this TensorRT builds, on this machine, from what `recipe` describes."""
+    """The cache entry for one engine, keyed by `recipe`, the TensorRT version, the platform and the GPU."""
 
     def __init__(self, recipe: object) -> None:
-        # An engine of TensorRT-RTX is for every GPU that it supports.
+        # A TensorRT-RTX engine runs on every supported GPU, so its key does not name one.
         target = "portable" if library.is_rtx() else cuda.describe_gpu()
         key = json.dumps([library.version(), platform.system(), platform.machine(), target, recipe], sort_keys=True)
         self._path = cache_folder() / "engines" / hashlib.sha256(_MAGIC + key.encode()).hexdigest()
 
     def read(self) -> bytes | None:
-        """The engine, unless it is absent or damaged."""
+        """Return the serialized engine, or None if the entry is missing or corrupt."""
         try:
             with open(self._path, "rb") as file:
-                head, plan = file.read(len(_head(b""))), file.read()
+                header, plan = file.read(len(_header(b""))), file.read()
         except OSError:
             return None
-        return plan if head == _head(plan) else None
+        return plan if header == _header(plan) else None
 
     def write(self, plan: bytes) -> None:
+        """Store a serialized engine. A failure to write is only logged as a warning."""
         try:
-            write_file(self._path, [_head(plan), plan])
+            write_file(self._path, [_header(plan), plan])
         except OnnxchainError as error:
             _log.warning("The engine is not cached: %s", error)
 
 
-def _head(plan: bytes) -> bytes:
+def _header(plan: bytes) -> bytes:
     return _MAGIC + hashlib.sha256(plan).digest()

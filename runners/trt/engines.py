@@ -17,6 +17,8 @@ from onnxchain.runners.trt.config import CreateConfig
 
 @dataclass(frozen=True)
 class _Build:
+    """The options and the build step that `EngineBytesFromNetwork` and `EngineFromNetwork` share."""
+
     network: Any
     """`(builder, network)`, with or without the parser, or a loader that gives them."""
     config: Any = None
@@ -110,10 +112,10 @@ class BytesFromEngine(Loader[bytes]):
 
 @dataclass(frozen=True)
 class SaveEngine(Loader[Any]):
-    """Write an engine to a file, whole or not at all, and pass it on."""
+    """Write an engine to a file atomically, and return the engine."""
 
     engine: Any
-    """An engine, or a loader that gives one. A serialized engine is taken too, and needs no GPU."""
+    """An engine, or a loader that gives one. A serialized engine is also accepted, and needs no GPU."""
     path: FilePath
 
     def sources(self) -> tuple[Any, ...]:
@@ -134,6 +136,7 @@ save_engine = immediate(SaveEngine)
 
 
 def deserialize(plan: Any, runtime: Any = None) -> Any:
+    """Load a serialized engine on the GPU, with the given `trt.Runtime` or a new one."""
     trt = library.tensorrt()
     cuda.require_gpu("load an engine")
     trt.init_libnvinfer_plugins(library.logger(), "")

@@ -1,4 +1,4 @@
-"""The TensorRT module, and what it logs."""
+"""Import TensorRT or TensorRT-RTX, and turn the errors that it logs into exceptions."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _errors: deque[str] = deque()
 
 @functools.cache
 def tensorrt() -> Any:
-    """The module that `ONNXCHAIN_TENSORRT` names, or else standard TensorRT, or else TensorRT-RTX."""
+    """Import and return the module that `ONNXCHAIN_TENSORRT` names, or else standard TensorRT, or else TensorRT-RTX."""
     installed = [name for name in (_STANDARD, _RTX) if importlib.util.find_spec(name)]
     name = os.environ.get("ONNXCHAIN_TENSORRT") or next(iter(installed), None)
     if name is None:
@@ -40,16 +40,21 @@ def tensorrt() -> Any:
 
 
 def is_rtx() -> bool:
+    """Return whether the module in use is TensorRT-RTX."""
     return bool(tensorrt().__name__ == _RTX)
 
 
 def version() -> str:
+    """Return the name and version of the TensorRT module in use."""
     return f"{tensorrt().__name__} {tensorrt().__version__}"
 
 
 @functools.cache
 def logger() -> Any:
-    """The one logger that TensorRT wants for a process. Most causes of failure are told to it alone."""
+    """Return the single logger that TensorRT expects per process.
+
+    The logger collects errors for `failure`, since TensorRT reports the cause of most failures only there.
+    """
     base = tensorrt().ILogger
 
     def log(self: Any, severity: Any, message: str) -> None:
@@ -61,11 +66,16 @@ def logger() -> Any:
 
 
 def forget_errors() -> None:
+    """Discard the errors logged so far, so that `failure` reports only later ones."""
     _errors.clear()
 
 
 def failure(what: str, otherwise: str | None = None) -> BackendError:
-    """An error with the first cause that was logged since `forget_errors`. The later ones follow from it."""
+    """Return a `BackendError` that reads "TensorRT <what>: <cause>".
+
+    The cause is the first error logged since `forget_errors`, as later errors follow from that one. If none was logged,
+    the cause is `otherwise`.
+    """
     cause = next(iter(_errors), otherwise)
     _errors.clear()
     return BackendError(f"TensorRT {what}: {cause}" if cause else f"TensorRT {what}.")
@@ -73,7 +83,10 @@ def failure(what: str, otherwise: str | None = None) -> BackendError:
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
-    """For the calls that fail by raising, with a text that says little. A constructor raises `TypeError`."""
+    """Replace a TensorRT exception, whose own text says little, with a `failure` that gives the logged cause.
+
+    `TypeError` is caught too, because that is what a failing TensorRT constructor raises.
+    """
     forget_errors()
     try:
         yield

@@ -25,15 +25,15 @@ _MAX_ERRORS = 3
 
 @dataclass(frozen=True)
 class LoadPlugins(Loader[Any]):
-    """Load libraries of TensorRT plugins, which runs their code, and then give the result of `obj`."""
+    """Load TensorRT plugin libraries, which runs their code, and then return the result of `obj`."""
 
     plugins: Sequence[FilePath] | None = None
     """The shared libraries."""
     obj: Any = None
-    """A value, or a loader that is called once the plugins are there."""
+    """A value, or a loader that is called after the plugins are loaded."""
 
     def load(self, upstream: Upstream) -> Any:
-        library.tensorrt()  # they link to its libraries
+        library.tensorrt()  # plugins link against TensorRT's libraries, so load those first
         for path in plugin_paths(self.plugins):
             try:
                 # A bare name is looked for among the system's libraries, and never in the working folder.
@@ -45,7 +45,7 @@ class LoadPlugins(Loader[Any]):
 
 @dataclass(frozen=True)
 class NetworkFromOnnxBytes(Loader[Network]):
-    """Parse a model with TensorRT, which gives `(builder, network, parser)`."""
+    """Parse a model with TensorRT, and return `(builder, network, parser)`."""
 
     model_bytes: ModelSource
     """The model, in any form."""
@@ -54,7 +54,7 @@ class NetworkFromOnnxBytes(Loader[Network]):
     plugin_instancenorm: bool | None = None
     """Use the plugin for InstanceNormalization."""
     strongly_typed: bool | None = None
-    """Keep to the model's types. Only TensorRT 10 can do otherwise, and by default does."""
+    """Compute in the model's types. Only TensorRT 10 also has weakly typed networks, which are its default."""
 
     def sources(self) -> tuple[Any, ...]:
         return (self.model_bytes,)
@@ -85,6 +85,7 @@ network_from_onnx_path = immediate(NetworkFromOnnxPath)
 
 
 def plugin_paths(plugins: FilePath | Sequence[FilePath] | None) -> list[Path]:
+    """Return the plugin libraries as a list of paths, with `~` expanded."""
     return [Path(path).expanduser() for path in as_list(plugins)]
 
 
@@ -106,21 +107,23 @@ def _parse(graph: Graph, options: NetworkFromOnnxBytes | NetworkFromOnnxPath) ->
     with hand_off(graph) as files:
         # Only the folder of this path is used.
         if not parser.parse(files.model, str(files.folder / "model.onnx")):
-            faults = list(dict.fromkeys(_describe(parser.get_error(i), graph) for i in range(parser.num_errors)))
-            if not faults:
+            errors = list(dict.fromkeys(_describe(parser.get_error(i), graph) for i in range(parser.num_errors)))
+            if not errors:
                 raise library.failure("cannot parse the model")
-            more = f"; and {len(faults) - _MAX_ERRORS} more" if len(faults) > _MAX_ERRORS else ""
-            raise BackendError(f"TensorRT cannot parse the model: {'; '.join(faults[:_MAX_ERRORS])}{more}")
+            more = f"; and {len(errors) - _MAX_ERRORS} more" if len(errors) > _MAX_ERRORS else ""
+            raise BackendError(f"TensorRT cannot parse the model: {'; '.join(errors[:_MAX_ERRORS])}{more}")
     return builder, network, parser
 
 
 def _describe(error: Any, graph: Graph) -> str:
+    """Return the message for a parser error, with the node that it concerns."""
     reason = " ".join(error.desc().split())
     if reason in ("", "false") or "Plugin not found" in reason:
         reason = "the op is not supported, and no plugin provides it"
     if error.node() < 0 or not error.node_operator():
         return reason
-    # A node without a name is known by what it makes. In a subgraph or a function, the index is the outermost node's.
+    # An unnamed node is identified by its output. Inside a subgraph or a function, the parser reports the index of the
+    # enclosing node in the main graph.
     nodes = list(graph.index.main.nodes)
     if not error.node_name() and error.node() < len(nodes):
         node = nodes[error.node()]

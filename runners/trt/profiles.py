@@ -1,4 +1,4 @@
-"""The ranges of shapes that an engine is built for."""
+"""Optimization profiles: the ranges of input shapes that an engine is built for."""
 
 from __future__ import annotations
 
@@ -16,25 +16,30 @@ _log = logging.getLogger(__name__)
 
 
 class ShapeRange(NamedTuple):
+    """The minimum, optimal and maximum shape of one input."""
+
     min: tuple[int, ...]
     opt: tuple[int, ...]
     max: tuple[int, ...]
 
 
 class Profile(dict[str, ShapeRange]):
-    """The least, the usual and the largest shape of each input. For an input that is a shape, they are its values."""
+    """The minimum, optimal and maximum shape of each input. For a shape tensor, they are its values instead."""
 
     def add(self, name: str, min: Iterable[int], opt: Iterable[int], max: Iterable[int]) -> Self:
         """Set an input's range, and return the profile, so that calls can be chained."""
         shapes = ShapeRange(*(tuple(map(int, shape)) for shape in (min, opt, max)))
         if len(set(map(len, shapes))) > 1 or any(not a <= b <= c for a, b, c in zip(*shapes, strict=True)):
-            spelt = ", ".join(str(list(shape)) for shape in shapes)
-            raise InputError(f"the profile of {name!r} needs min <= opt <= max on every axis, not {spelt}.")
+            text = ", ".join(str(list(shape)) for shape in shapes)
+            raise InputError(f"the profile of {name!r} needs min <= opt <= max on every axis, not {text}.")
         self[name] = shapes
         return self
 
     def fill_defaults(self, network: Any, default_shape_value: int | None = None) -> Self:
-        """Give each dynamic input that has no range one fixed shape, with 1 for its free sizes."""
+        """Give each dynamic input without a range one fixed shape, and return the profile.
+
+        Its dynamic sizes become `default_shape_value`, or 1 by default.
+        """
         size = 1 if default_shape_value is None else default_shape_value
         for name, tensor in _inputs(network).items():
             if name not in self and _needs_range(tensor):
@@ -45,11 +50,11 @@ class Profile(dict[str, ShapeRange]):
         return self
 
     def to_trt(self, builder: Any, network: Any) -> Any:
-        """The `IOptimizationProfile`."""
+        """Convert the profile to an `IOptimizationProfile` for a network."""
         profile, inputs = builder.create_optimization_profile(), _inputs(network)
         for name, shapes in self.items():
             if name not in inputs:  # TensorRT would ignore it
-                raise InputError(f"the profile names {name!r}, which is no input.{did_you_mean(name, inputs)}")
+                raise InputError(f"the profile names {name!r}, which is not an input.{did_you_mean(name, inputs)}")
             tensor = inputs[name]
             if tensor.is_shape_tensor:
                 profile.set_shape_input(tensor.name, *map(list, shapes))
@@ -61,20 +66,20 @@ class Profile(dict[str, ShapeRange]):
 
 
 def model_name(name: str, outputs: Collection[str]) -> str:
-    """What the model calls an input. TensorRT renames one that is also an output."""
+    """Return the ONNX name of a TensorRT input. TensorRT prefixes `__` to an input that is also an output."""
     return name[2:] if name.startswith("__") and name[2:] in outputs else name
 
 
 def profile_for(network: Any, feeds: Sequence[Feed]) -> Profile:
-    """The narrowest profile that takes all the feeds, tuned for the largest of them."""
+    """Return the narrowest profile that covers all the feeds, optimized for the largest feed."""
     profile = Profile()
     by_size = sorted(feeds, key=lambda feed: sum(np.size(value) for value in feed.values()))
     for name, tensor in _inputs(network).items():
         values = [feed[name] for feed in by_size if name in feed]
-        if misfits := [np.shape(value) for value in values if not fits(np.shape(value), tensor.shape)]:
+        if mismatches := [np.shape(value) for value in values if not fits(np.shape(value), tensor.shape)]:
             raise BackendError(
-                f"TensorRT gives {name!r} the shape {list(tensor.shape)}, and a feed has {list(misfits[0])}. "
-                "It takes an input of unknown rank for a scalar: declare the shape with SetInputShapes."
+                f"TensorRT gives {name!r} the shape {list(tensor.shape)}, and a feed has {list(mismatches[0])}. "
+                "It treats an input of unknown rank as a scalar: declare the shape with SetInputShapes."
             )
         if values and _needs_range(tensor):
             rows = [np.ravel(value) if tensor.is_shape_tensor else np.shape(value) for value in values]

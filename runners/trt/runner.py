@@ -33,6 +33,8 @@ _TYPES = {
 
 @dataclass(frozen=True)
 class _Port:
+    """An input or output tensor of an engine."""
+
     name: str
     dtype: np.dtype[Any]
     on_host: bool
@@ -51,11 +53,11 @@ class TrtRunner(BaseRunner):
     def activate_impl(self) -> None:
         trt = library.tensorrt()
         cuda.require_gpu()
-        made: Any = Evaluation([self._source]).result(self._source)
-        if not hasattr(made, "execute_async_v3") and not hasattr(made, "create_execution_context"):
-            raise InputError(f"TrtRunner takes an engine, as EngineFromNetwork gives it, not {type(made).__name__}.")
+        loaded: Any = Evaluation([self._source]).result(self._source)
+        if not hasattr(loaded, "execute_async_v3") and not hasattr(loaded, "create_execution_context"):
+            raise InputError(f"TrtRunner takes an engine, as EngineFromNetwork gives it, not {type(loaded).__name__}.")
         library.forget_errors()
-        context = made if hasattr(made, "execute_async_v3") else made.create_execution_context()
+        context = loaded if hasattr(loaded, "execute_async_v3") else loaded.create_execution_context()
         if context is None:
             raise library.failure("cannot create an execution context")
         self.engine, self.context = context.engine, context
@@ -67,7 +69,7 @@ class TrtRunner(BaseRunner):
         self._allocator = _allocator_type()(self._device)
         try:
             if self._profile is not None:
-                self._select(self._profile)
+                self._select_profile(self._profile)
         except BaseException:
             self.deactivate_impl()
             raise
@@ -79,7 +81,7 @@ class TrtRunner(BaseRunner):
     def set_profile(self, index: int) -> None:
         """Use another of the engine's optimization profiles."""
         require_active(self)
-        self._select(index)
+        self._select_profile(index)
 
     def get_input_metadata_impl(self) -> TensorMetadata:
         metadata = TensorMetadata()
@@ -94,16 +96,16 @@ class TrtRunner(BaseRunner):
         try:
             return self._run(feed_dict)
         finally:
-            # The next `infer_shapes` would write to a host output that is now the caller's, or freed.
+            # Unbind host memory, or the next `infer_shapes` would write to an array that the caller owns or has freed.
             for port in (*self._inputs.values(), *self._outputs):
                 if port.on_host:
                     self.context.set_tensor_address(port.name, 0)
 
     def _run(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
         library.forget_errors()
-        # TensorRT reads and writes host tensors as late as it runs, so these stay alive until the end.
+        # TensorRT accesses host tensors during execution, so these arrays must stay alive until it has finished.
         on_host = {port.name: self._bind_input(name, port, feed_dict[name]) for name, port in self._inputs.items()}
-        with library.explained("finds that the inputs' shapes do not go together"):
+        with library.explained("finds the input shapes incompatible"):
             if unknown := self.context.infer_shapes():
                 raise library.failure(f"cannot derive shapes without {listed(unknown)}")
         shapes = {port.name: self._bind_output(port, on_host) for port in self._outputs}
@@ -126,30 +128,30 @@ class TrtRunner(BaseRunner):
         return outputs
 
     def _bind_input(self, name: str, port: _Port, value: Any) -> Array:
-        array = _in_type(name, np.asarray(value, order="C"), port.dtype)
+        array = _as_engine_dtype(name, np.asarray(value, order="C"), port.dtype)
         if not self.context.set_input_shape(port.name, array.shape):
             raise library.failure(f"does not take the shape {list(array.shape)} for {name!r}")
-        self._point(port, array.ctypes.data if port.on_host else self._device.upload(port.name, array))
+        self._set_address(port, array.ctypes.data if port.on_host else self._device.upload(port.name, array))
         return array
 
     def _bind_output(self, port: _Port, on_host: dict[str, Array]) -> tuple[int, ...]:
         shape = tuple(self.context.get_tensor_shape(port.name))
-        if min(shape, default=0) < 0:  # it depends on the data
+        if min(shape, default=0) < 0:  # the shape depends on the data
             if port.on_host or not self.context.set_output_allocator(port.name, self._allocator):
-                raise library.failure(f"takes no allocator for {port.name!r}")
+                raise library.failure(f"does not accept an output allocator for {port.name!r}")
             self.context.set_tensor_address(port.name, 0)
         elif port.on_host:
             on_host[port.name] = np.empty(shape, port.dtype)
-            self._point(port, on_host[port.name].ctypes.data)
+            self._set_address(port, on_host[port.name].ctypes.data)
         else:
-            self._point(port, self._device.reserve(port.name, math.prod(shape) * port.dtype.itemsize))
+            self._set_address(port, self._device.reserve(port.name, math.prod(shape) * port.dtype.itemsize))
         return shape
 
-    def _point(self, port: _Port, address: int) -> None:
+    def _set_address(self, port: _Port, address: int) -> None:
         if not self.context.set_tensor_address(port.name, address):
             raise library.failure(f"refuses the memory for {port.name!r}")
 
-    def _select(self, index: int) -> None:
+    def _select_profile(self, index: int) -> None:
         if not 0 <= index < self.engine.num_optimization_profiles:
             raise InputError(f"there is no profile {index}: the engine has {self.engine.num_optimization_profiles}.")
         with library.explained(f"cannot switch to profile {index}"):
@@ -167,8 +169,11 @@ class TrtRunner(BaseRunner):
         return library.version()
 
 
-def _in_type(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
-    """An address carries no type. The parser narrows float64 by itself, so that is converted."""
+def _as_engine_dtype(name: str, array: Array, dtype: np.dtype[Any]) -> Array:
+    """Return an input in the engine's dtype, or raise: TensorRT receives only an address, and cannot check the type.
+
+    Only float64 is converted, to float32, since the parser narrows that type by itself.
+    """
     if array.dtype != dtype and (array.dtype.name, dtype.name) != ("float64", "float32"):
         raise InputError(f"input {name!r} must be {dtype.name}, not {array.dtype.name}.")
     return array.astype(dtype, copy=False)
@@ -179,7 +184,7 @@ def _allocator_type() -> Any:
     base = library.tensorrt().IOutputAllocator
 
     class Allocator(base):  # type: ignore[misc, valid-type]
-        """Memory for outputs whose shapes depend on the data."""
+        """Allocates device memory for outputs whose shapes depend on the data."""
 
         def __init__(self, device: cuda.Device) -> None:
             base.__init__(self)

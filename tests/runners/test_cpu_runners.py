@@ -69,7 +69,7 @@ def test_strings_cross(make):
 def test_sequences_cross_or_are_refused_by_name(make):
     model = parse("g (seq(float[N]) s, float[2] x) => (seq(float[N]) t) { t = SequenceInsert(s, x) }")
     if make is OpenVinoRunner:
-        with pytest.raises(BackendError, match="only tensors, and 's' is none"):
+        with pytest.raises(BackendError, match="only tensors, and 's' is not one"):
             make(model).activate()
         return
     with make(model) as runner:

@@ -77,7 +77,7 @@ def test_a_shape_outside_the_profile_is_an_error_until_another_profile_is_chosen
 def test_shapes_that_clash_are_explained_by_what_was_logged(device):
     model = parse("g (float[N] a, float[M] b) => (float[N] y) { [sum] y = Add(a, b) }")
     with TrtRunner(doubles.Engine(model, device)) as runner:
-        with pytest.raises(BackendError, match=r"do not go together: .*'sum'"):
+        with pytest.raises(BackendError, match=r"input shapes incompatible: .*'sum'"):
             runner.infer({"a": noise(2), "b": noise(3)})
         assert_same_value(runner.infer({"a": noise(2), "b": noise(2)})["y"], 2 * noise(2))
 
