@@ -1,7 +1,10 @@
 """The in-memory form of a model, and everything that analyses or changes it.
 
-Imports go passes → rewriter → io → Graph → analysis → ir → weights. Code outside a sub-package imports only the names
-that its `__init__.py` lists. `dtypes`, `protos` and `ort` are plain helpers for all of them.
+Each layer imports only from those after it: passes → rewriter → io → Graph → analysis → ir → weights. Code outside a
+sub-package imports only the names that its `__init__.py` lists. `dtypes`, `protos` and `ort` serve all layers.
+
+The project's own terms are defined in the classes that introduce them: *skeleton* in `Graph`, *stub* in
+`weights.WeightStore`, *span* in `weights.Span`, and *index*, *scope* and *port* in the `ir` classes of those names.
 """
 
 from typing import TYPE_CHECKING

@@ -15,7 +15,8 @@ Array: TypeAlias = NDArray[Any]
 
 
 def is_known(dtype: int) -> bool:
-    return dtype in _known()
+    """Whether the installed onnx knows this element type."""
+    return dtype in _known_dtypes()
 
 
 @functools.cache
@@ -29,51 +30,52 @@ def from_numpy(dtype: np.dtype[Any]) -> int:
 
 
 def name_of(dtype: int) -> str:
-    """The type as numpy users know it: `float32`, `int64`, `string`."""
+    """Return numpy's name for an element type, such as `float32` or `int64`. Strings are `string`."""
     if not is_known(dtype):
         return "unknown"
     return "string" if dtype == TensorProto.STRING else to_numpy(dtype).name
 
 
 def shape_text(shape: Iterable[int | str | None] | None) -> str:
-    """Such as `[batch, ?, 8]`. It is empty for an unknown rank."""
+    """Format a shape, as in `[batch, ?, 8]`. An unknown rank gives an empty string."""
     return "" if shape is None else f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
 
 
 @functools.cache
 def is_float(dtype: np.dtype[Any]) -> bool:
-    """Whether the type is a real floating-point one, those that numpy lacks included."""
+    """Whether a type is floating-point and not complex. Types from ml_dtypes, such as bfloat16, count too."""
     return "float" in dtype.name
 
 
 @functools.cache
 def is_integer(dtype: np.dtype[Any]) -> bool:
+    """Whether a type is a signed or unsigned integer. Types from ml_dtypes, such as int4, count too."""
     return "int" in dtype.name
 
 
 @functools.cache
 def bits(dtype: int) -> int:
-    """The room that one element takes in a file."""
+    """Return the number of bits that one element takes in a file."""
     name = name_of(dtype).split("_")[0]
     packed = name.removeprefix("u").removeprefix("int").removeprefix("float")
     return int(packed) if packed in ("2", "4", "6") else 8 * to_numpy(dtype).itemsize
 
 
 def byte_size(dtype: int, shape: Iterable[int]) -> int:
-    """The length of a tensor's raw data."""
+    """Return the length in bytes of the raw data of a tensor with this type and shape."""
     return (math.prod(shape) * bits(dtype) + 7) // 8
 
 
 def raw_bytes(value: Array) -> memoryview:
-    """An array's elements in row order, without a copy if they lie so already."""
+    """Return an array's bytes in row-major order. A C-contiguous array is not copied."""
     return np.ascontiguousarray(value).reshape(-1).view(np.uint8).data
 
 
 def is_plain(dtype: int) -> bool:
-    """Whether a tensor's raw data is laid out as numpy holds it."""
+    """Whether a type's raw data has the same layout as a numpy array. False for strings and sub-byte types."""
     return dtype != TensorProto.STRING and bits(dtype) >= 8
 
 
 @functools.cache
-def _known() -> frozenset[int]:
+def _known_dtypes() -> frozenset[int]:
     return frozenset(helper.get_all_tensor_dtypes())

@@ -18,7 +18,7 @@ TensorLike: TypeAlias = Tensor | str
 
 
 class EditMethods:
-    """Wherever a method takes a tensor or a node, its name will do."""
+    """The editing methods of `Graph`. Every method that takes a tensor or a node also accepts its name."""
 
     @property
     def index(self) -> Index:
@@ -39,33 +39,33 @@ class EditMethods:
         return self.index.main.outputs
 
     def get_shape(self, name: TensorLike) -> list[int | str | None] | None:
-        """A tensor's inferred shape, which follows the edits made so far. None if even the rank is unknown.
+        """Return a tensor's inferred shape, given the edits made so far, or None if even the rank is unknown.
 
-        A dynamic size is a name or an expression such as `2*batch`, or None if it has neither.
+        A dynamic dimension is a name or an expression such as `2*batch`, or None if it has neither.
         """
         return self._session.analysis.shape(self._session.tensor(name))
 
     def get_dtype(self, name: TensorLike) -> int | None:
-        """A tensor's inferred element type, such as `TensorProto.FLOAT`. None if it is unknown, or for a sequence."""
+        """Return a tensor's inferred element type, such as `TensorProto.FLOAT`. None if unknown, or for a sequence."""
         return self._session.analysis[self._session.tensor(name)].dtype or None
 
     def get_nodes(self, subgraphs: bool = False) -> list[Node]:
-        """The nodes of the main graph, and with `subgraphs` those of all bodies and branches after them."""
+        """Return the nodes of the main graph, followed by those of all subgraphs if `subgraphs` is true."""
         main = self._session.index.main
         return [node for scope in (main.walk() if subgraphs else [main]) for node in scope.nodes]
 
     def get_node_by_name(self, name: str) -> Node | None:
-        """The node of this name, in a subgraph if the main graph has none."""
+        """Return the node with this name, or None. The main graph is searched before the subgraphs."""
         return self._session.named(name)
 
     def get_tensor_value(self, output: TensorLike, as_list: bool = True) -> Any:
-        """The value of a constant: a Python scalar or nested lists, or with `as_list=False` an array."""
+        """Return the value of a constant as a Python scalar or nested lists, or as an array if `as_list=False`."""
         return self._session.tensor(output).get_tensor_value(as_list)
 
     def set_tensor_value(self, output: TensorLike, new_val: Any) -> None:
-        """Give a constant another value, for all nodes that read it. The shape may change.
+        """Replace the value of a constant, for all of its consumers. The shape may change.
 
-        A numpy value brings its own type. Python numbers and lists are converted to the type that the constant has.
+        A numpy value keeps its own dtype. Python numbers and lists are converted to the constant's current type.
         """
         tensor = self._session.tensor(output)
         if (old := stored_value(tensor)) is None:
@@ -92,27 +92,28 @@ class EditMethods:
         dtypes: Sequence[int] | None = None,
         domain: str | None = None,
     ) -> Node:
-        """Add a node, in the innermost subgraph that its inputs come from.
+        """Add a node to the innermost graph or subgraph that its inputs come from.
 
-        `outputs` are new names, or tensors whose node was removed. `dtypes` and `shapes` declare their types.
+        `outputs` are new names, or tensors whose producer was removed. `dtypes` and `shapes` declare the outputs' types
+        and shapes.
         """
         session = self._session
-        read = [session.tensor(item) for item in as_list(inputs)]
+        input_tensors = [session.tensor(item) for item in as_list(inputs)]
         name = session.node_name(name, op_type)
         if outputs is None:
             outputs = [session.index.fresh_name(f"{name}:{position}") for position in range(output_count)]
         names = [item.name if isinstance(item, Tensor) else item for item in as_list(outputs)]
-        scope = session.home(read, as_list(outputs))
+        scope = session.home(input_tensors, as_list(outputs))
         if (shapes and not dtypes) or any(given and len(given) != len(names) for given in (shapes, dtypes)):
             raise InputError(f"{name!r} has {len(names)} outputs. Give as many dtypes, and as many shapes or none.")
-        node = edits.add_node(scope, op_type, read, names, attr, name=name, domain=domain or "")
+        node = edits.add_node(scope, op_type, input_tensors, names, attr, name=name, domain=domain or "")
         for tensor, dtype, shape in zip(node.outputs, dtypes or (), shapes or [None] * len(names), strict=False):
             dims = None if shape is None else [None if dim == -1 else dim for dim in shape]
             edits.set_value_info(tensor, helper.make_tensor_value_info(tensor.name, dtype, dims))
         return node
 
     def make_const(self, name: str, np_val: Any) -> Node:
-        """Add a Constant node. It and its output get this name. Strings and bytes make a string tensor."""
+        """Add a Constant node. Both the node and its output get `name`. Strings and bytes make a string tensor."""
         try:
             value: TensorProto = self.index.weights.make_tensor(attributes.as_array(np_val))
         except (TypeError, ValueError, NotImplementedError) as error:
@@ -129,16 +130,19 @@ class EditMethods:
         input_index: int | None = None,
         **kwargs: Any,
     ) -> Node:
-        """Put a new node before one input of a node. `kwargs` are its attributes.
+        """Insert a new node before one input of `node`. `kwargs` are the new node's attributes.
 
-        A list is all the new node's inputs. It takes the place of the first, or of the input at `input_index`.
+        If `input_name` is a list, it holds all inputs of the new node. The new output replaces the first of them among
+        the inputs of `node`, or the input at `input_index` if that is given.
         """
         node = self._session.node(node)
-        read = [self._session.tensor(item, node.scope) for item in as_list(input_name)]
-        position = _position(node, read[0] if input_index is None and read else None, input_index)
+        input_tensors = [self._session.tensor(item, node.scope) for item in as_list(input_name)]
+        position = _input_position(
+            node, input_tensors[0] if input_index is None and input_tensors else None, input_index
+        )
         name = self._session.node_name(name, op_type)
         output = self.index.fresh_name(f"{name}:0")
-        new = edits.add_node(node.scope, op_type, read, [output], kwargs, name=name, domain=domain or "")
+        new = edits.add_node(node.scope, op_type, input_tensors, [output], kwargs, name=name, domain=domain or "")
         edits.set_input(node, position, new.outputs[0])
         return new
 
@@ -151,20 +155,20 @@ class EditMethods:
         domain: str | None = None,
         **kwargs: Any,
     ) -> Node:
-        """Put a new node between a tensor and all that reads it. `kwargs` are its attributes."""
+        """Insert a new node between a tensor and all of its consumers. `kwargs` are the new node's attributes."""
         tensor = self._session.tensor(output_name)
-        read = [self._session.tensor(item, tensor.scope) for item in inputs or [tensor]]
-        new = self.make_node(op_type, read, kwargs, name=name, domain=domain)
+        input_tensors = [self._session.tensor(item, tensor.scope) for item in inputs or [tensor]]
+        new = self.make_node(op_type, input_tensors, kwargs, name=name, domain=domain)
         self.replace_all_inputs(tensor, new.outputs[0])
         return new
 
     def remove_input(self, node: Node | str, to_be_removed: TensorLike, input_index: int | None = None) -> None:
-        """Take an input from a node. Later ones move up, unless it is an optional one, whose place is kept empty."""
+        """Remove an input from a node. Later inputs shift left, except that an optional input leaves an empty name."""
         node = self._session.node(node)
         tensor = self._session.tensor(to_be_removed, node.scope)
         if input_index is None and node.inputs.count(tensor) > 1:
             raise InputError(f"{node} reads {tensor.name!r} more than once. Choose one with input_index.")
-        position = _position(node, tensor, input_index)
+        position = _input_position(node, tensor, input_index)
         schema = node.schema
         formal = schema.inputs[position : position + 1] if schema else []
         is_optional = any(item.option == OpSchema.FormalParameterOption.Optional for item in formal)
@@ -176,10 +180,10 @@ class EditMethods:
     def replace_all_inputs(
         self, old_input: TensorLike, new_input: TensorLike, ops: Iterable[Node] | None = None
     ) -> None:
-        """Make all that reads one tensor, or only `ops` and their subgraphs, read another.
+        """Make all consumers of `old_input`, or only `ops` and their subgraphs, read `new_input` instead.
 
-        Without `ops`, a graph output takes the new value too, and keeps its name. The new tensor's own node is
-        left as it is, so it may read the old one.
+        Without `ops`, a graph output takes the new value too, and keeps its name. The producer of `new_input` is not
+        changed, so it may itself read `old_input`.
         """
         old = self._session.tensor(old_input)
         new = self._session.tensor(new_input, old.scope)
@@ -195,18 +199,18 @@ class EditMethods:
         for scope in [node.scope for node in readers] + [old.scope] * moves_output:
             if innermost([scope, new.scope]) is not scope:
                 raise InputError(
-                    f"{new.name!r} lives inside a subgraph, where not all that reads {old.name!r} sees it."
+                    f"{new.name!r} is defined inside a subgraph, so some consumers of {old.name!r} cannot see it."
                 )
         if moves_output:
             self._session.move_output(old, new)
         edits.redirect(old, new, readers)
 
     def remove_node(self, node_name: Node | str) -> None:
-        """Take a node out. What still reads its outputs must be dealt with before the graph is used."""
+        """Remove a node. Before the graph is used, rewire the consumers of its outputs or add a new producer."""
         edits.remove_node(self._session.node(node_name))
 
     def rename(self, old: TensorLike, new: str) -> None:
-        """Give a tensor another name, wherever it is defined or read. So it goes for its namesakes in subgraphs."""
+        """Rename a tensor wherever it is defined or read. Tensors of the same name in subgraphs are renamed too."""
         self.rename_tensors({old.name if isinstance(old, Tensor) else old: new})
 
     def rename_tensors(self, names: Mapping[str, str]) -> None:
@@ -214,15 +218,15 @@ class EditMethods:
         edits.rename_all(self.index, names)
 
     def topological_sort(self, ops: Iterable[Node] | None = None) -> None:
-        """Put every node after those that it reads from. An edited graph is written in that order anyway.
+        """Sort the nodes topologically. An edited graph is always written in that order, even without this call.
 
         `ops` has no effect: all nodes are sorted, and none is dropped.
         """
         edits.sort_nodes(self._session.index)
 
 
-def _position(node: Node, tensor: Tensor | None, wanted: int | None) -> int:
-    """Where a node reads a tensor. Either of the two may be left open."""
+def _input_position(node: Node, tensor: Tensor | None, wanted: int | None) -> int:
+    """Return the position at which a node reads a tensor. None for `tensor` or `wanted` matches any."""
     count = len(node.inputs)
     for position, present in enumerate(node.inputs):
         if tensor in (None, present) and wanted in (None, position, position - count):

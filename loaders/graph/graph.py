@@ -1,4 +1,4 @@
-"""The model that steps hand each other."""
+"""`Graph`, the in-memory model that each step passes to the next."""
 
 from __future__ import annotations
 
@@ -18,18 +18,23 @@ from onnxchain.loaders.graph.weights import WeightStore
 
 @dataclass(frozen=True)
 class Origin:
-    """What later steps and checks need to know of a model's past."""
+    """Where a model came from and which outputs it lost, as far as later steps and checks need to know."""
 
     path: Path | None = None
-    """The file that it was read from."""
+    """The file that the model was read from."""
     external_data: bool = False
-    """Whether that file kept weights in other files."""
+    """Whether that file stored its weights as external data."""
     dropped_outputs: frozenset[str] = frozenset()
     """Outputs that a step removed on purpose."""
 
 
 class Graph(EditMethods):
-    """An ONNX model whose large tensors stay on disk."""
+    """An ONNX model whose large tensors stay on disk.
+
+    A graph consists of a *skeleton* and a `WeightStore`. The skeleton is the model's `ModelProto` with each large
+    tensor replaced by a stub (see `WeightStore`), so it is small and cheap to copy. Nodes and tensors are inspected and
+    edited through an `Index`, which is built from the skeleton on first use.
+    """
 
     def __init__(self, skeleton: ModelProto, weights: WeightStore, origin: Origin | None = None) -> None:
         self._skeleton = skeleton
@@ -37,41 +42,41 @@ class Graph(EditMethods):
         self.weights = weights
         self.origin = origin or Origin()
         self.notes: list[str] = []
-        """What the running step has to tell the user, such as why it left something alone."""
+        """Messages from the running step to the user, such as why it left something unchanged."""
 
     @classmethod
     def from_onnx(cls, model: ModelProto) -> Graph:
-        """A graph with the model's content. The model itself is left as it is."""
+        """Create a graph from a `ModelProto`, which is not modified."""
         skeleton, weights = protos.clone(model), WeightStore()
         for tensor, holder in protos.all_tensors(skeleton):
             if holder is not None:
                 weights.lift(tensor)
-        # Protobuf keeps the memory of a cleared field until the whole message goes.
+        # Copy again, because protobuf frees the memory of a cleared field only with the whole message.
         return cls(protos.clone(skeleton), weights)
 
     def to_onnx(self) -> ModelProto:
-        """A plain model with all its weights in memory."""
+        """Return the model as a plain `ModelProto`, with all of its weights in memory."""
         model = self.skeleton()
         for tensor, _ in protos.all_tensors(model):
             self.weights.fill(tensor)
         return model
 
     def to_dot(self) -> str:
-        """A drawing of the model in Graphviz's DOT language."""
+        """Return a drawing of the model in Graphviz's DOT language."""
         return to_dot(self.index)
 
     def validate(self) -> None:
-        """Raise `InputError` for a cycle, a tensor that is defined twice or never, or data that misfits its shape."""
+        """Raise `InputError` for a cycle, a tensor defined twice or never, or data that does not match its shape."""
         for fault in find_faults(self.index):
             raise InputError(fault)
 
     def skeleton(self) -> ModelProto:
-        """A new message for the model, with stubs in place of its large tensors."""
+        """Return a new copy of the skeleton, including all edits made so far."""
         self._finalize_edits()
         return protos.clone(self._skeleton) if self._index is None else export_model(self._index)
 
     def finish_editing(self) -> None:
-        """Finalize and close the edit session, if one is open. The evaluation calls this after each step."""
+        """Finalize and close the edit session, if one is open. Evaluating a chain calls this after each step."""
         try:
             self._finalize_edits()
         finally:
@@ -83,39 +88,40 @@ class Graph(EditMethods):
             self._index.observer.finalize()
 
     def snapshot(self) -> ModelProto:
-        """The same, only to be read, and only until the next edit."""
+        """Return a read-only view of the skeleton, which avoids a copy where possible. An edit invalidates it."""
         return self.skeleton() if self._index is not None and self._index.edited else self._skeleton
 
     def adopt(self, skeleton: ModelProto) -> None:
-        """Become another model, whose stubs are this graph's."""
+        """Replace the model with another skeleton, whose stubs must belong to this graph's weight store."""
         self._skeleton, self._index = skeleton, None
 
     def copy(self) -> Graph:
-        """An independent graph that shares the bytes of the weights."""
+        """Return an independent copy of the graph. The weights' bytes are shared, not copied."""
         return Graph(self.skeleton(), self.weights, self.origin)
 
     @property
     def header(self) -> ModelProto:
-        """The live message, for all but its `graph`: opsets, functions, metadata."""
+        """The graph's own `ModelProto`, not a copy, for opsets, functions and metadata. Its `graph` may be stale."""
         return self._skeleton
 
     @property
     def index(self) -> Index:
+        """The index of the model's nodes and tensors, built on first use."""
         if self._index is None:
             self._index = build_index(self._skeleton, self.weights)
         return self._index
 
     @property
     def opsets(self) -> dict[str, int]:
-        """The version of each domain. The standard one is `""`."""
+        """The opset version of each imported domain. The standard domain is `""`."""
         return protos.opsets(self._skeleton)
 
     def nodes(self) -> Iterator[Node]:
-        """Every node, in subgraphs too. It is safe to edit on the way."""
+        """Iterate over all nodes, including those in subgraphs. It is safe to edit the graph while iterating."""
         return iter(self.index.nodes())
 
     def tensor(self, name: str) -> Tensor:
-        """A tensor of the main graph."""
+        """Return the tensor of the main graph with this name. Raise `InputError` if there is none."""
         tensors = self.index.main.tensors
         if name in tensors and tensors[name].is_defined:
             return tensors[name]
@@ -126,7 +132,7 @@ class Graph(EditMethods):
         )
 
     def choose_outputs(self, ports: list[Port]) -> None:
-        """Replace the outputs, and remember that those left out were meant to go."""
+        """Replace the model's outputs, and record in `origin` that the omitted ones were dropped on purpose."""
         main = self.index.main
         dropped = self.origin.dropped_outputs.union(tensor.name for tensor in main.outputs)
         edits.set_outputs(main, ports)
@@ -135,13 +141,16 @@ class Graph(EditMethods):
 
 @dataclass(frozen=True)
 class GraphSize:
+    """The size of a model, in nodes and in bytes."""
+
     nodes: int
-    """With those of subgraphs and functions."""
+    """The number of nodes, including those in subgraphs and functions."""
     bytes: int
-    """With external data. It is off by a few dozen bytes for each weight."""
+    """The serialized size, including external data. It is off by a few dozen bytes for each weight."""
 
 
 def graph_size(graph: Graph) -> GraphSize:
+    """Measure a model without reading its weights."""
     model = graph.snapshot()
     weights = filter(None, (graph.weights.find(tensor) for tensor, _ in protos.all_tensors(model)))
     nodes = sum(1 for _ in protos.all_nodes(model))

@@ -1,4 +1,4 @@
-"""ONNX Runtime, as both constant folding and the runner need it."""
+"""Creating and running ONNX Runtime sessions, for both constant folding and the ONNX Runtime runner."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NOT_IN_NUMPY = re.compile(r"tensor\((bfloat16|float[468]e.*|u?int[24])\)")
 
 @functools.cache
 def runtime() -> Any:
-    """The `onnxruntime` module, told not to send telemetry."""
+    """Import and return `onnxruntime`, with its telemetry turned off by default."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
@@ -28,14 +28,14 @@ def runtime() -> Any:
 
 
 def quiet_options() -> Any:
-    """Session options under which a failure is raised without also being printed."""
+    """Return session options under which a failure is raised without also being printed."""
     options = runtime().SessionOptions()
     options.log_severity_level = 4
     return options
 
 
 def plain_session(model: bytes) -> Any:
-    """A session that runs a small model as it is written."""
+    """Create a single-threaded CPU session without graph optimizations, to run a small model exactly as written."""
     options = quiet_options()
     options.graph_optimization_level = runtime().GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads = 1
@@ -44,44 +44,47 @@ def plain_session(model: bytes) -> Any:
 
 
 def run(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
-    """All outputs of a session. Types that numpy lacks go in and come out as those of ml_dtypes."""
+    """Run a session and return all outputs by name. Inputs and outputs of types that numpy lacks use ml_dtypes."""
     types = {output.name: output.type for output in session.get_outputs()}
     options = runtime().RunOptions()
     options.log_severity_level = 4
     if not any(map(_NOT_IN_NUMPY.fullmatch, types.values())):
-        feed = {name: _wrap(value) if _is_foreign(value) else value for name, value in feed.items()}
+        feed = {name: _to_ort_value(value) if _has_ml_dtype(value) else value for name, value in feed.items()}
         return dict(zip(types, session.run(list(types), feed, options), strict=True))
-    # Such an output comes only as an `OrtValue`, and only if all inputs are. Python cannot read a sequence from one.
-    given = {name: _wrap(value) for name, value in feed.items() if value is not None}
+    # An output of a type that numpy lacks is available only as an `OrtValue`, which requires `OrtValue` inputs.
+    # Python cannot read a sequence from an `OrtValue`, so outputs other than tensors take a second run.
+    ort_inputs = {name: _to_ort_value(value) for name, value in feed.items() if value is not None}
     tensors = [name for name, kind in types.items() if kind.startswith("tensor")]
-    outputs = dict(zip(tensors, map(_unwrap, session.run_with_ort_values(tensors, given, options)), strict=True))
+    outputs = dict(
+        zip(tensors, map(_from_ort_value, session.run_with_ort_values(tensors, ort_inputs, options)), strict=True)
+    )
     if others := [name for name in types if name not in tensors]:
-        outputs |= zip(others, session.run(others, given, options), strict=True)
+        outputs |= zip(others, session.run(others, ort_inputs, options), strict=True)
     return {name: outputs[name] for name in types}
 
 
 def error_text(error: BaseException) -> str:
-    """One of its errors, without the status code and the C++ locations."""
+    """Return the message of an ONNX Runtime error, without the status code and the C++ source locations."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", one_line(error))
     text = re.sub(r"\S+\.(?:cc|cpp|h):\d+ [^(]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^]]*\])? ", "", text)
     return text.replace("Non-zero status code returned while running", "in").replace(" Status Message:", ":")
 
 
 def element_type(type_name: str) -> int:
-    """The ONNX number of a type such as `tensor(float)`, or 0 if it is no tensor."""
+    """Return the ONNX element type for a name such as `tensor(float)`, or 0 if the name is not a tensor type."""
     match = re.fullmatch(r"tensor\((\w+)\)", type_name)
     return int(TensorProto.DataType.Value(match[1].upper())) if match else 0
 
 
-def _is_foreign(value: object) -> bool:
+def _has_ml_dtype(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 2
 
 
-def _wrap(value: Any) -> Any:
+def _to_ort_value(value: Any) -> Any:
     if isinstance(value, list) or np.asarray(value).dtype.kind in "OUS":
-        return _through_a_model(value)
+        return _to_ort_value_via_model(value)
     array = np.asarray(value, order="C")
-    if not _is_foreign(array):
+    if not _has_ml_dtype(array):
         return runtime().OrtValue.ortvalue_from_numpy(array)
     tensor = numpy_helper.from_array(array)
     wrapped = runtime().OrtValue.ortvalue_from_shape_and_type(array.shape, tensor.data_type)
@@ -89,8 +92,8 @@ def _wrap(value: Any) -> Any:
     return wrapped
 
 
-def _through_a_model(value: Any) -> Any:
-    """Python cannot wrap strings or a sequence, but a model of constants can give them as its output."""
+def _to_ort_value_via_model(value: Any) -> Any:
+    """Wrap strings or a sequence, which the Python API cannot do, by running a model that outputs them."""
     items = value if isinstance(value, list) else [value]
     constants = [numpy_helper.from_array(item, str(number)) for number, item in enumerate(items)]
     op = "Identity" if items is not value else "SequenceConstruct" if items else "SequenceEmpty"
@@ -100,7 +103,7 @@ def _through_a_model(value: Any) -> Any:
     return plain_session(model.SerializeToString()).run_with_ort_values(["value"], {})[0]
 
 
-def _unwrap(value: Any) -> Any:
+def _from_ort_value(value: Any) -> Any:
     if not _NOT_IN_NUMPY.fullmatch(value.data_type()):
         return value.numpy()
     dtype, shape = value.element_type(), value.shape()

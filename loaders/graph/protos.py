@@ -1,4 +1,4 @@
-"""Walks over ONNX's messages, and small questions about them."""
+"""Traversing ONNX's protobuf messages, and reading and setting the types and shapes that they declare."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from onnx import (
 from onnxchain.loaders.graph import dtypes
 
 Holder: TypeAlias = NodeProto | GraphProto | None
+"""The graph or node that stores a tensor, as `all_tensors` reports it."""
 _M = TypeVar("_M", bound=Message)
 
 
@@ -30,12 +31,12 @@ def clone(message: _M) -> _M:
 
 
 def opsets(model: ModelProto) -> dict[str, int]:
-    """The version of each domain that a model imports. The standard domain is `""`."""
+    """Return the opset version of each domain that a model imports. The standard domain is `""`."""
     return {"" if entry.domain == "ai.onnx" else entry.domain: entry.version for entry in model.opset_import}
 
 
 def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
-    """The graphs that a node holds, each with its attribute's name."""
+    """Yield the attribute name and the graph for each subgraph of a node."""
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.name, attribute.g
@@ -44,7 +45,7 @@ def subgraphs(node: NodeProto) -> Iterator[tuple[str, GraphProto]]:
 
 
 def walk_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    """The nodes, and those of their subgraphs."""
+    """Yield the nodes and, recursively, the nodes of their subgraphs."""
     for node in nodes:
         yield node
         for _, graph in subgraphs(node):
@@ -52,16 +53,17 @@ def walk_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
 
 
 def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
-    """Every node, in subgraphs and local functions too."""
+    """Yield every node of a model, including those in subgraphs and local functions."""
     yield from walk_nodes(model.graph.node)
     for function in model.functions:
         yield from walk_nodes(function.node)
 
 
 def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, Holder]]:
-    """Every stored tensor, with the graph or node that holds it.
+    """Yield every stored tensor of a model with its holder: the graph or node that stores it.
 
-    That is None in the places that never have a stub: in a sparse tensor, a training graph or an attribute's default.
+    The holder is None where a tensor is never a stub: in a sparse tensor, in a training graph, or as the default of a
+    function's attribute.
     """
     yield from _graph_tensors(model.graph)
     for function in model.functions:
@@ -109,7 +111,7 @@ _WITHOUT_TENSORS = frozenset({AttributeProto.INT, AttributeProto.INTS, Attribute
 
 
 def declared_shape(info: ValueInfoProto) -> tuple[int | str | None, ...] | None:
-    """A tensor's shape as the model states it: a size, a name or None for each axis, or None if it states none."""
+    """Return the declared shape of a tensor, with a size, a name or None for each axis. None if it declares none."""
     tensor_type = info.type.tensor_type
     if not tensor_type.HasField("shape"):
         return None
@@ -120,7 +122,7 @@ def declared_shape(info: ValueInfoProto) -> tuple[int | str | None, ...] | None:
 
 
 def type_name(kind: TypeProto) -> str:
-    """Such as `float32` or `sequence of int64`."""
+    """Format a type without its shape, as in `float32` or `sequence of int64`."""
     field = kind.WhichOneof("value")
     if field in ("sequence_type", "optional_type"):
         return f"{field.removesuffix('_type')} of {type_name(getattr(kind, field).elem_type)}"
@@ -130,15 +132,15 @@ def type_name(kind: TypeProto) -> str:
 
 
 def type_text(info: ValueInfoProto) -> str:
-    """Such as `float32[batch, 8]`."""
+    """Format a declared type with its shape, as in `float32[batch, 8]`."""
     return type_name(info.type) + dtypes.shape_text(declared_shape(info))
 
 
 def may_be_external(tensor: TensorProto, holder: Holder) -> bool:
     """Whether backends accept a tensor as external data.
 
-    They look for it behind initializers and Constant nodes only, and their shape inference cannot read it. So a
-    short list of integers, which may be a shape or axes, has to stay in the model.
+    Backends support external data only for initializers and Constant nodes, and their shape inference cannot read it.
+    So a short list of integers, which may be a shape or axes, has to stay in the model.
     """
     if holder is None or (isinstance(holder, NodeProto) and holder.op_type != "Constant"):
         return False
@@ -147,7 +149,7 @@ def may_be_external(tensor: TensorProto, holder: Holder) -> bool:
 
 
 def without_shapes(kind: TypeProto) -> TypeProto:
-    """The same type with no shape stated, at any depth."""
+    """Return a copy of a type without its tensor shape, even if that is nested in a sequence, optional or map."""
     result = inner = clone(kind)
     while (field := inner.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
         inner = inner.map_type.value_type if field == "map_type" else getattr(inner, str(field)).elem_type
@@ -157,7 +159,7 @@ def without_shapes(kind: TypeProto) -> TypeProto:
 
 
 def set_shape(info: ValueInfoProto, sizes: Iterable[int | str | None]) -> None:
-    """State a tensor's shape. None and -1 are dynamic sizes without a name, and digits are a number."""
+    """Declare a tensor's shape. None and -1 are unnamed dynamic dimensions, and a string of digits is a number."""
     shape, sizes = info.type.tensor_type.shape, list(sizes)
     shape.SetInParent()
     if len(shape.dim) != len(sizes):

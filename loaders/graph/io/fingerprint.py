@@ -9,7 +9,7 @@ from onnxchain.loaders.graph.io import serialization
 
 
 def graph_fingerprint(graph: Graph) -> str:
-    """The SHA-256 of the model as one file would hold it. Every weight counts, and no path or time does."""
+    """Return the SHA-256 of the model serialized as one file. It covers every weight, but no path or timestamp."""
     skeleton = graph.skeleton()
     graph.weights.require_present(skeleton)
     digest = hashlib.sha256()

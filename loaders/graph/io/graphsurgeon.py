@@ -1,4 +1,4 @@
-"""To and from onnx-graphsurgeon, which is imported only for those who use it."""
+"""Conversion to and from onnx-graphsurgeon, which is imported only when it is used."""
 
 from __future__ import annotations
 
@@ -12,28 +12,32 @@ from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.metadata import restore_annotations
 from onnxchain.loaders.graph.ir import Port, edits
 
-_SOURCE = "_onnxchain_source"
+_SOURCE_ATTRIBUTE = "_onnxchain_source"
 
 
 def is_surgeon_graph(value: object) -> bool:
+    """Whether a value is an onnx-graphsurgeon graph. This does not import that package."""
     surgeon = sys.modules.get("onnx_graphsurgeon")
     return surgeon is not None and isinstance(value, surgeon.Graph)
 
 
 def to_surgeon(graph: Graph) -> Any:
+    """Convert a graph to onnx-graphsurgeon, and attach its skeleton and origin for `from_surgeon` to use."""
     import onnx_graphsurgeon
 
     result = onnx_graphsurgeon.import_onnx(graph.to_onnx())
-    setattr(result, _SOURCE, (graph.skeleton(), graph.origin))
+    setattr(result, _SOURCE_ATTRIBUTE, (graph.skeleton(), graph.origin))
     return result
 
 
 def from_surgeon(value: Any) -> Graph:
+    """Convert an onnx-graphsurgeon graph to a `Graph`. If it came from `to_surgeon`, restore what it dropped."""
     import onnx_graphsurgeon
 
     model = onnx_graphsurgeon.export_onnx(value, do_type_check=False)
-    source, origin = vars(value).get(_SOURCE, (None, None))
-    # It stamps the newest IR version, which backends may not know yet. It also never lists weights as inputs.
+    source, origin = vars(value).get(_SOURCE_ATTRIBUTE, (None, None))
+    # onnx-graphsurgeon sets the newest IR version, which backends may not support yet. It never lists initializers as
+    # inputs, so the model needs at least IR 4.
     needed = max(helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True), 4)
     model.ir_version = max(needed, 8 if model.functions else 0, source.ir_version if source else 0)
     if source:
@@ -47,7 +51,7 @@ def from_surgeon(value: Any) -> Graph:
 
 
 def _restore_defaults(source: ModelProto, graph: Graph) -> None:
-    """It turns an input that has a default into a plain constant."""
+    """Restore the inputs that have a default value, which onnx-graphsurgeon turns into plain constants."""
     main = graph.index.main
     stored = {tensor.name: tensor for tensor in main.stored if not tensor.is_input}
     defaults = {tensor.name: tensor for tensor in source.graph.initializer}

@@ -1,4 +1,4 @@
-"""Handing a model to a backend, which then reads the weights from the files itself."""
+"""Passing a model to a backend as external data, so that the backend reads the weights from disk itself."""
 
 from __future__ import annotations
 
@@ -22,12 +22,15 @@ class Handoff:
 
     model: bytes
     folder: Path
-    """What the locations of the data are relative to. None of them climbs out of it or passes a link."""
+    """The folder that the external data locations are relative to. No location leaves it or goes through a symlink."""
 
 
 @contextmanager
 def hand_off(graph: Graph) -> Iterator[Handoff]:
-    """The model for a backend to load within the block. Weights in no named file are put in a temporary one."""
+    """Yield the model in a form that a backend can load within the `with` block.
+
+    Weights that are not in a file with a path are copied to a temporary file.
+    """
     skeleton = graph.skeleton()
     graph.weights.require_present(skeleton)
     spans: dict[DataFile, list[tuple[TensorProto, Span]]] = {}
@@ -39,22 +42,20 @@ def hand_off(graph: Graph) -> Iterator[Handoff]:
             graph.weights.fill(tensor)
 
     with ExitStack() as stack:
-        as_pipeline_check: list[tuple[TensorProto, Path, int, int]] = []
-        for file, held in spans.items():
+        locations: list[tuple[TensorProto, Path, int, int]] = []
+        for file, stubs in spans.items():
             if path := file.current_path():
-                as_pipeline_check += [(tensor, path, span.offset, span.length) for tensor, span in held]
+                locations += [(tensor, path, span.offset, span.length) for tensor, span in stubs]
                 continue
             with writing_to_tmpdir():
                 path = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="onnxchain-")).name).resolve()
                 with open(path, "wb") as copy:
-                    for tensor, span in held:
+                    for tensor, span in stubs:
                         copy.write(bytes(-copy.tell() % LARGE_TENSOR_BYTES))
-                        as_pipeline_check.append((tensor, path, copy.tell(), span.length))
+                        locations.append((tensor, path, copy.tell(), span.length))
                         copy.writelines(span.chunks())
-        folder = Path(
-            os.path.commonpath({path.parent for _, path, _, _ in as_pipeline_check} or [tempfile.gettempdir()])
-        )
-        for tensor, path, offset, length in as_pipeline_check:
+        folder = Path(os.path.commonpath({path.parent for _, path, _, _ in locations} or [tempfile.gettempdir()]))
+        for tensor, path, offset, length in locations:
             set_external_data(tensor, path.relative_to(folder).as_posix(), offset=offset, length=length)
         yield Handoff(skeleton.SerializeToString(), folder)
     for file in spans:

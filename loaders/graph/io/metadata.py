@@ -1,4 +1,4 @@
-"""Putting back the descriptions that a tool which rebuilds a model leaves out."""
+"""Restoring the doc strings and metadata that other tools drop when they rebuild a model."""
 
 from __future__ import annotations
 
@@ -11,33 +11,38 @@ from onnxchain.loaders.graph import protos
 
 
 def restore_annotations(original: ModelProto, rebuilt: ModelProto) -> None:
-    """Give each part that is still there its doc string and metadata, where it now has none."""
-    _fill(original, rebuilt, "doc_string", "metadata_props", "domain", "model_version", "configuration")
+    """Copy doc strings and metadata from `original` to the matching parts of `rebuilt` that have none."""
+    _copy_missing_fields(original, rebuilt, "doc_string", "metadata_props", "domain", "model_version", "configuration")
     _restore_graph(original.graph, rebuilt.graph)
-    _pair(original.functions, rebuilt.functions, lambda function: (function.domain, function.name))
+    _restore_matching(original.functions, rebuilt.functions, lambda function: (function.domain, function.name))
 
 
 def _restore_graph(original: GraphProto, rebuilt: GraphProto) -> None:
-    _fill(original, rebuilt, "doc_string", "metadata_props", "quantization_annotation")
+    _copy_missing_fields(original, rebuilt, "doc_string", "metadata_props", "quantization_annotation")
     for field in ("input", "output", "value_info", "initializer"):
-        _pair(getattr(original, field), getattr(rebuilt, field), lambda part: part.name)
-    for old, new in _pair(original.node, rebuilt.node, lambda node: (node.op_type, node.name or tuple(node.output))):
-        _fill(old, new, "device_configurations")
+        _restore_matching(getattr(original, field), getattr(rebuilt, field), lambda part: part.name)
+    for old, new in _restore_matching(
+        original.node, rebuilt.node, lambda node: (node.op_type, node.name or tuple(node.output))
+    ):
+        _copy_missing_fields(old, new, "device_configurations")
         bodies = dict(protos.subgraphs(old))
         for attribute, body in protos.subgraphs(new):
             if attribute in bodies:
                 _restore_graph(bodies[attribute], body)
 
 
-def _pair(originals: Iterable[Any], rebuilt: Iterable[Any], key: Callable[[Any], Hashable]) -> list[tuple[Any, Any]]:
+def _restore_matching(
+    originals: Iterable[Any], rebuilt: Iterable[Any], key: Callable[[Any], Hashable]
+) -> list[tuple[Any, Any]]:
+    """Restore the doc string and metadata of each part whose key an original has, and return the matched pairs."""
     by_key = {key(part): part for part in originals}
     pairs = [(by_key[key(part)], part) for part in rebuilt if key(part) in by_key]
     for old, new in pairs:
-        _fill(old, new, "doc_string", "metadata_props")
+        _copy_missing_fields(old, new, "doc_string", "metadata_props")
     return pairs
 
 
-def _fill(old: Any, new: Any, *fields: str) -> None:
+def _copy_missing_fields(old: Any, new: Any, *fields: str) -> None:
     for field in fields:
         value = getattr(old, field)
         if value and not getattr(new, field):

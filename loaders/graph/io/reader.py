@@ -1,4 +1,4 @@
-"""Reading a model without its weights."""
+"""Reading a model without loading its weights."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ from onnxchain.loaders.graph.weights import (
 )
 
 _TYPE_OF_PACKED = {FLOAT_DATA: TensorProto.FLOAT, DOUBLE_DATA: TensorProto.DOUBLE}
-_LOOKALIKES = {
+_OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the model with `git lfs pull`",
     b"<ir_version": "the text of one. Convert it with onnx.parser.parse_model",
     b"<": "an HTML or XML page. Download the file itself, not the page about it",
@@ -41,7 +41,7 @@ _LOOKALIKES = {
 
 
 def read_model(path: Path, external_data_dir: Path | None = None, ignore_external_data: bool = False) -> Graph:
-    """The model in a file, with its large tensors left where they are."""
+    """Read a model from a file, leaving its large tensors on disk."""
     require_file(path)
     weights = WeightStore()
     try:
@@ -55,19 +55,19 @@ def read_model(path: Path, external_data_dir: Path | None = None, ignore_externa
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
 
     external = None if ignore_external_data else _ExternalData(external_data_dir or path.parent, file.path)
-    return _link(skeleton, weights, external, path.absolute())
+    return _link_external_data(skeleton, weights, external, path.absolute())
 
 
 def read_bytes(data: bytes) -> Graph:
-    """The model that was serialized to these bytes. External data that it refers to stays closed."""
+    """Read a model from its serialized bytes. External data that it refers to is not opened."""
     weights = WeightStore()
-    # The data is the first that the store spills, so its positions are those of the scratch file.
+    # This is the first write to the store's scratch file, so offsets in `data` are also offsets in that file.
     file = weights.spill(memoryview(data)).file
-    return _link(_parse(data, file, weights, "the data"), weights, None, None)
+    return _link_external_data(_parse(data, file, weights, "the data"), weights, None, None)
 
 
 def open_external_data(graph: Graph, folder: Path) -> None:
-    """Open the external data that a model refers to and that is still closed."""
+    """Open the external data that a model refers to and that is not open yet. Locations are relative to `folder`."""
     skeleton, external = graph.skeleton(), _ExternalData(folder, folder.resolve() / "model")
     for tensor, holder in protos.all_tensors(skeleton):
         if graph.weights.is_absent(tensor):
@@ -76,7 +76,7 @@ def open_external_data(graph: Graph, folder: Path) -> None:
 
 
 def require_file(path: Path) -> None:
-    """Raise unless the path names a file."""
+    """Raise `InputError` unless the path is an existing file."""
     if path.is_dir():
         raise InputError(f"{path} is a folder, not a file.")
     if not path.is_file():
@@ -86,21 +86,23 @@ def require_file(path: Path) -> None:
 
 
 def _parse(buffer: wire_format.Buffer, file: DataFile, weights: WeightStore, label: str) -> ModelProto:
-    def lift(start: int, end: int) -> list[wire_format.Piece]:
-        return [_without_data(buffer, start, end, file, weights)]
+    """Parse a serialized model into a skeleton whose stubs point into `file`."""
+
+    def to_stub(start: int, end: int) -> list[wire_format.Piece]:
+        return [_tensor_to_stub(buffer, start, end, file, weights)]
 
     try:
-        pieces = wire_format.rewrite_tensors(buffer, lambda start, end: end - start >= LARGE_TENSOR_BYTES, lift)
+        pieces = wire_format.rewrite_tensors(buffer, lambda start, end: end - start >= LARGE_TENSOR_BYTES, to_stub)
         model = ModelProto.FromString(b"".join(piece for piece in pieces if isinstance(piece, bytes)))
     except (wire_format.WireError, DecodeError) as error:
-        raise _not_onnx(buffer[:256], label, one_line(error)) from error
+        raise _not_onnx_error(buffer[:256], label, one_line(error)) from error
     if not model.HasField("graph"):
-        raise _not_onnx(buffer[:256], label, "it holds no graph")
+        raise _not_onnx_error(buffer[:256], label, "it holds no graph")
     return model
 
 
-def _without_data(buffer: wire_format.Buffer, start: int, end: int, file: DataFile, weights: WeightStore) -> bytes:
-    """A serialized tensor as a stub, or as it is if its data is not one run of bytes."""
+def _tensor_to_stub(buffer: wire_format.Buffer, start: int, end: int, file: DataFile, weights: WeightStore) -> bytes:
+    """Return a serialized tensor as a stub, or unchanged if its data is not one large, contiguous run of bytes."""
     found = [f for f in wire_format.fields(buffer, start, end) if f.number in (RAW_DATA, FLOAT_DATA, DOUBLE_DATA)]
     if (
         len(found) == 1
@@ -120,22 +122,26 @@ def _without_data(buffer: wire_format.Buffer, start: int, end: int, file: DataFi
     return buffer[start:end]
 
 
-def _not_onnx(head: bytes, label: str, reason: str) -> InputError:
-    for magic, kind in _LOOKALIKES.items():
+def _not_onnx_error(head: bytes, label: str, reason: str) -> InputError:
+    """Build the error for a file that is not a valid model, guessing from its first bytes what it is instead."""
+    for magic, kind in _OTHER_FORMATS.items():
         if re.sub(rb"^\s*(<)?\s*", rb"\1", head).startswith(magic):
             return InputError(f"{label} is not an ONNX model but {kind}.")
-    if head.startswith(b"\x08"):  # how a model starts: with its IR version
+    if head.startswith(b"\x08"):  # a model starts with the tag of its IR version
         return InputError(f"{label} is cut off or damaged: {reason}. Copy or download it again.")
     return InputError(f"{label} is not an ONNX model.")
 
 
-def _link(skeleton: ModelProto, weights: WeightStore, external: _ExternalData | None, path: Path | None) -> Graph:
+def _link_external_data(
+    skeleton: ModelProto, weights: WeightStore, external: _ExternalData | None, path: Path | None
+) -> Graph:
+    """Turn the tensors with external data into stubs, unless `external` is None, and return the graph."""
     has_external = False
     for tensor, holder in protos.all_tensors(skeleton):
         if not tensor.external_data:
             continue
         if any(entry.value.startswith(TOKEN_PREFIX) for entry in tensor.external_data):
-            # Protobuf merges a tensor that is written in two parts, and the stub stands for only one of them.
+            # Protobuf merges a tensor that is written in two parts, but the stub covers only one of them.
             merged = len(tensor.external_data) > 1 or tensor.data_location != TensorProto.EXTERNAL
             if merged or tensor.HasField("raw_data") or tensor.float_data or tensor.double_data:
                 raise InputError(f"{path or 'the model'} is damaged: tensor {tensor.name!r} holds its data twice.")
@@ -147,16 +153,16 @@ def _link(skeleton: ModelProto, weights: WeightStore, external: _ExternalData | 
 
 
 class _ExternalData:
-    """The data files of one model."""
+    """Opens and validates the external data files of one model."""
 
     def __init__(self, folder: Path, model: Path) -> None:
         self._folder = folder
-        # In the Hugging Face cache the model and its data are both links into one folder of blobs.
+        # In the Hugging Face cache the model and its data are both symlinks into one folder of blobs.
         self._allowed = (folder.resolve(), model.parent)
         self._files: dict[str, SourceFile] = {}
 
     def link(self, tensor: TensorProto, holder: protos.Holder, weights: WeightStore) -> None:
-        """Make a tensor a stub for its data or, in a place that has no stubs, give it that data."""
+        """Turn a tensor into a stub for its external data. Where no stub is allowed, load the data into the tensor."""
         weights.attach(tensor, Weight(self._span(tensor), states_location=True))
         if holder is None:
             weights.fill(tensor)
@@ -181,8 +187,8 @@ class _ExternalData:
 
     def _open(self, location: str, tensor: str) -> SourceFile:
         path = self._folder / location
-        climbs = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",)
-        if climbs or not any(path.resolve().is_relative_to(folder) for folder in self._allowed):
+        escapes = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",)
+        if escapes or not any(path.resolve().is_relative_to(folder) for folder in self._allowed):
             raise InputError(
                 f"the external data of {tensor!r} is at {location!r}, which leads out of the model's folder. "
                 "Move the file beside the model, or name its real folder as external_data_dir."
@@ -199,7 +205,7 @@ class _ExternalData:
 
 
 def data_locations(path: Path) -> set[str]:
-    """The external data files that a model names, relative to its folder."""
+    """Return the paths of the external data files that a model refers to, relative to its folder."""
     graph = read_model(path, ignore_external_data=True)
     tensors = (tensor for tensor, _ in protos.all_tensors(graph.header) if graph.weights.is_absent(tensor))
     return {os.path.normpath(external_entries(tensor).get("location", "")) for tensor in tensors}

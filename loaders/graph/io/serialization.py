@@ -1,4 +1,4 @@
-"""A model's bytes, as pieces that can be written without holding the weights."""
+"""Serializing a model as a list of pieces, which can be written without loading the weights into memory."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ from onnxchain.loaders.graph.io.wire_format import Piece
 from onnxchain.loaders.graph.weights import TOKEN_PREFIX, WeightStore, clear_stub
 
 PROTOBUF_LIMIT = 2**31 - 1
-"""No parser takes a longer message."""
+"""The size in bytes of the largest message that protobuf can parse."""
 
 
 def serialize(skeleton: ModelProto, weights: WeightStore) -> list[Piece]:
-    """The model with the bytes of each stub in their place, just as protobuf would write it."""
+    """Serialize a model exactly as protobuf would, with each stub's data as a span that has not been read yet."""
     data, token = skeleton.SerializeToString(), TOKEN_PREFIX.encode()
 
     def splice(start: int, end: int) -> list[Piece]:
@@ -35,7 +35,7 @@ def serialized_size(pieces: Iterable[Piece]) -> int:
 
 
 def iter_bytes(pieces: Iterable[Piece]) -> Iterator[bytes | memoryview]:
-    """The bytes of the pieces. Use each part before asking for the next."""
+    """Yield the bytes of the pieces in chunks. Buffers are reused, so consume each chunk before taking the next."""
     for piece in pieces:
         if isinstance(piece, bytes):
             yield piece

@@ -17,7 +17,7 @@ _FIXED_SIZES = {1: 8, 5: 4}
 _MAX_DEPTH = 100  # protobuf's own limit
 
 # For each kind of message, the fields that can lead to a tensor. The numbers are those of onnx.proto.
-_LEADS_TO = {
+_FIELDS_TOWARD_TENSORS = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node"},
     "graph": {1: "node", 5: "tensor"},
@@ -31,7 +31,7 @@ class WireError(ValueError):
 
 
 class Field(NamedTuple):
-    """One field of a message: its tag at `start`, its value from `body` to `end`."""
+    """One field of a serialized message. Its tag is at offset `start`, and its value runs from `body` to `end`."""
 
     number: int
     wire_type: int
@@ -41,7 +41,7 @@ class Field(NamedTuple):
 
 
 def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
-    """The fields of the message between two positions."""
+    """Yield the fields of the message that lies between two offsets."""
     while position < end:
         tag, body = _read_varint(buffer, position, end)
         wire_type = tag & 7
@@ -61,16 +61,17 @@ def fields(buffer: Buffer, position: int, end: int) -> Iterator[Field]:
 
 
 def header(number: int, length: int) -> bytes:
-    """The tag and length that go in front of a field's bytes."""
+    """Return the tag and length that precede the bytes of a length-delimited field."""
     return _varint(number << 3 | DELIMITED) + _varint(length)
 
 
 def rewrite_tensors(
     model: Buffer, wanted: Callable[[int, int], bool], rewrite: Callable[[int, int], list[Piece]]
 ) -> list[Piece]:
-    """A serialized model with some of its tensors replaced, and the lengths around them put right.
+    """Return a serialized model with some tensors replaced, and the lengths of the enclosing messages updated.
 
-    Both functions take the start and end of a message. Only messages that are `wanted` are looked into.
+    Both callbacks take the start and end offsets of a message. `wanted` says whether to descend into a message, and
+    `rewrite` returns the replacement for a tensor.
     """
 
     def descend(kind: str, start: int, end: int, depth: int) -> list[Piece]:
@@ -79,7 +80,7 @@ def rewrite_tensors(
         if depth > _MAX_DEPTH:
             raise WireError("its subgraphs are nested too deeply")
         pieces: list[Piece] = []
-        children = _LEADS_TO[kind]
+        children = _FIELDS_TOWARD_TENSORS[kind]
         for field in fields(model, start, end):
             if field.wire_type == DELIMITED and field.number in children and wanted(field.body, field.end):
                 inner = descend(children[field.number], field.body, field.end, depth + 1)

@@ -1,4 +1,4 @@
-"""Saving a model, so that at every moment the old one or the new one is there, whole."""
+"""Saving a model atomically: at every moment, the path holds either the complete old model or the complete new one."""
 
 from __future__ import annotations
 
@@ -30,30 +30,32 @@ from onnxchain.loaders.graph.weights import (
 )
 
 _log = logging.getLogger(__name__)
-_PAGE = 4096  # a backend can map a tensor that starts on a page
-_MODEL_START = re.compile(rb"\x08[\x00-\x7f][^\x08\x10]")  # the IR version, and then no field that a lone tensor has
-_SIZED_BY_FLOATS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
+_PAGE_SIZE = 4096  # a backend can memory-map a tensor that is page-aligned
+# The IR version, followed by anything but the fields with which a serialized `TensorProto` would continue.
+_MODEL_START = re.compile(rb"\x08[\x00-\x7f][^\x08\x10]")
+_OPS_WITH_FLOAT_SHAPE_INPUTS = frozenset({"OneHot", "Range", "Resize", "Upsample"})
 """Shape inference reads the small inputs of these ops whatever their type, and fails on one that is external."""
 
 
 @dataclass(frozen=True)
 class WeightLayout:
-    """Where the weights go."""
+    """How a saved model stores its weights: in the model file, or as external data in one or several files."""
 
     data_name: str | None = None
-    """The data file, `""` for the usual name, or None to use one only if the model needs or had one."""
+    """The data file's name. `""` picks the default. None uses external data only if the model needs or had it."""
     size_threshold: int = 1024
     one_file: bool = True
 
 
 def write_model(graph: Graph, path: Path, layout: WeightLayout) -> None:
+    """Save a graph to `path` atomically, with its weights stored as `layout` says."""
     skeleton = graph.skeleton()
     _warn_of_absent_data(graph, skeleton, path)
-    # Waiting for the disk can take longer than the save. It is worth that where the only copy is at stake.
+    # An fsync can take longer than the save itself, so it is done only when overwriting the source, the only copy.
     over_source = graph.origin.path is not None and graph.origin.path.resolve() == path.resolve()
-    with staging(path, lambda: _locations(path), durable=over_source) as stage:
+    with staging(path, lambda: _referenced_data_files(path), durable=over_source) as stage:
         if path.suffix != ".onnx" and path.exists():
-            _require_no_data(path)
+            _refuse_to_overwrite_data(path)
         if layout.data_name is None and not graph.origin.external_data:
             pieces = serialize(skeleton, graph.weights)
             if serialized_size(pieces) <= PROTOBUF_LIMIT:
@@ -62,8 +64,8 @@ def write_model(graph: Graph, path: Path, layout: WeightLayout) -> None:
         _write_with_data(graph, skeleton, path, layout, stage)
 
 
-class _DataFile:
-    """A data file in the making."""
+class _PendingDataFile:
+    """The content of an external data file that is yet to be written."""
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
@@ -71,7 +73,7 @@ class _DataFile:
         self._end = 0
 
     def add(self, tensor: TensorProto, data: Piece) -> None:
-        padding = -self._end % (_PAGE if len(data) >= _PAGE else 64)
+        padding = -self._end % (_PAGE_SIZE if len(data) >= _PAGE_SIZE else 64)
         self.pieces += [bytes(padding), data]
         self._ranges.append((tensor, self._end + padding, len(data)))
         self._end += padding + len(data)
@@ -83,16 +85,21 @@ class _DataFile:
 
 
 def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: WeightLayout, stage: Staging) -> None:
-    files: list[_DataFile] = []
-    sizes = {name for node in protos.all_nodes(skeleton) if node.op_type in _SIZED_BY_FLOATS for name in node.input}
+    files: list[_PendingDataFile] = []
+    shape_inputs = {
+        name
+        for node in protos.all_nodes(skeleton)
+        if node.op_type in _OPS_WITH_FLOAT_SHAPE_INPUTS
+        for name in node.input
+    }
     for tensor, holder in protos.all_tensors(skeleton):
         weight = graph.weights.find(tensor)
         data: Piece = weight.span if weight else tensor.raw_data
         names = holder.output if isinstance(holder, NodeProto) else [tensor.name]
-        is_size = len(tensor.dims) <= 1 and not sizes.isdisjoint(names)
-        if len(data) >= max(layout.size_threshold, 1) and protos.may_be_external(tensor, holder) and not is_size:
+        is_shape_input = len(tensor.dims) <= 1 and not shape_inputs.isdisjoint(names)
+        if len(data) >= max(layout.size_threshold, 1) and protos.may_be_external(tensor, holder) and not is_shape_input:
             if not (files and layout.one_file):
-                files.append(_DataFile())
+                files.append(_PendingDataFile())
             files[-1].add(tensor, data)
 
     def stage_model(locations: list[str]) -> Path:
@@ -106,23 +113,23 @@ def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Wei
     names = _choose_names(graph, skeleton, path, layout, len(files))
     staged = [stage.write(file.pieces) for file in files]
     model = stage_model(names)
-    if _locations(path).intersection(names):
-        # Two files cannot be replaced at once. So the model first moves on to a temporary copy of the new
-        # data, which frees the final names.
-        bridge = stage_model([file.name for file in staged])
+    if _referenced_data_files(path).intersection(names):
+        # The old model uses these data files, and two files cannot be replaced atomically. So first publish an interim
+        # model that refers to a temporary copy of the new data, which frees the final names.
+        interim_model = stage_model([file.name for file in staged])
         staged = [stage.duplicate(file) for file in staged]
-        stage.publish(bridge, path)
+        stage.publish(interim_model, path)
     for file, name in zip(staged, names, strict=True):
         stage.publish(file, path.parent / name)
     stage.publish(model, path)
 
 
 def _choose_names(graph: Graph, skeleton: ModelProto, path: Path, layout: WeightLayout, count: int) -> list[str]:
-    """Names for the data files that take no other model's data away."""
-    asked = layout.data_name and _inside_folder(layout.data_name, path)
+    """Choose names for the data files that do not overwrite a file that another model needs."""
+    requested = layout.data_name and _inside_folder(layout.data_name, path)
     users: dict[Path, str] | None = None
     for attempt in itertools.count():
-        stem = asked or (f"{path.name}.{attempt}.data" if attempt else f"{path.name}.data")
+        stem = requested or (f"{path.name}.{attempt}.data" if attempt else f"{path.name}.data")
         names = [stem] if layout.one_file and count else [f"{stem}.{number}" for number in range(count)]
         existing = [path.parent / name for name in names if (path.parent / name).exists()]
         if existing and users is None:
@@ -130,18 +137,20 @@ def _choose_names(graph: Graph, skeleton: ModelProto, path: Path, layout: Weight
         taken = [file for file in existing if users and file.resolve() in users]
         if not taken:
             break
-        if asked and users:
+        if requested and users:
             raise InputError(f"{taken[0]} is needed by {users[taken[0].resolve()]}. Choose another external_data_path.")
     return names
 
 
-def _require_no_data(path: Path) -> None:
+def _refuse_to_overwrite_data(path: Path) -> None:
+    """Raise if `path` is the external data of another model in its folder."""
     for other in _models_beside(path):
-        if path.name in _locations(other):
+        if path.name in _referenced_data_files(other):
             raise InputError(f"{path} holds the weights of {other}. Save under another name.")
 
 
 def _inside_folder(name: str, path: Path) -> str:
+    """Return `name` relative to the model's folder. Raise if it is outside that folder, or is the model itself."""
     relative = os.path.relpath(path.parent / name, path.parent)
     if Path(relative).parts[:1] in ((), ("..",)) or relative == path.name:
         raise InputError(f"external_data_path must name another file in the folder of {path}, not {name!r}.")
@@ -149,13 +158,15 @@ def _inside_folder(name: str, path: Path) -> str:
 
 
 def _data_in_use(graph: Graph, skeleton: ModelProto, path: Path) -> dict[Path, str]:
-    """The files that other models need, each with one such model."""
+    """Map each file that must not be overwritten to a description of what needs it, for error messages."""
     users: dict[Path, str] = {}
     others = [*_models_beside(path), *filter(None, [graph.origin.path])]
     for other in others:
         if (other.parent.resolve(), other.name) != (path.parent.resolve(), path.name):
-            users |= {(other.parent / name).resolve(): str(other) for name in (other.name, *_locations(other))}
-    own = {(path.parent / name).resolve() for name in _locations(path)}
+            users |= {
+                (other.parent / name).resolve(): str(other) for name in (other.name, *_referenced_data_files(other))
+            }
+    own = {(path.parent / name).resolve() for name in _referenced_data_files(path)}
     for tensor, _ in protos.all_tensors(skeleton):
         if graph.weights.is_absent(tensor):
             users[(path.parent / external_entries(tensor).get("location", "")).resolve()] = "tensors that were not read"
@@ -165,7 +176,7 @@ def _data_in_use(graph: Graph, skeleton: ModelProto, path: Path) -> dict[Path, s
 
 
 def _models_beside(path: Path) -> Iterator[Path]:
-    """The other files of the folder that start as a model does, whatever they are called."""
+    """Yield the other files in the folder whose first bytes look like an ONNX model, whatever their names."""
     for other in path.parent.iterdir():
         is_alias = other.is_symlink() and other.resolve() == path.parent.resolve() / path.name
         if other.name != path.name and not other.name.startswith(TEMPORARY_PREFIX) and not is_alias and other.is_file():
@@ -178,10 +189,10 @@ def _path_of(span: Span) -> Path | None:
     return span.file.path if isinstance(span.file, SourceFile) else None
 
 
-def _locations(path: Path) -> set[str]:
+def _referenced_data_files(path: Path) -> set[str]:
     try:
         return data_locations(path) if path.exists() else set()
-    except InputError:  # what is no model refers to no data
+    except InputError:  # a file that is not a model has no external data
         return set()
 
 

@@ -1,4 +1,4 @@
-"""Attributes and constants, to and from Python's values."""
+"""Converting node attributes and constants to and from Python values."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _LITERAL_TYPES = {"value_float": TensorProto.FLOAT, "value_int": TensorProto.INT
 
 
 class AttributeOwner(Protocol):
-    """What `Attributes` needs from a node."""
+    """The members of a node that `Attributes` uses."""
 
     proto: NodeProto
 
@@ -39,7 +39,7 @@ class AttributeOwner(Protocol):
 
 
 class Attributes(MutableMapping[str, Any]):
-    """A node's attributes as Python values. Changing this changes the node."""
+    """A node's attributes as a mapping of Python values. Changing the mapping changes the node."""
 
     def __init__(self, node: AttributeOwner, weights: WeightStore) -> None:
         self._node = node
@@ -64,7 +64,7 @@ class Attributes(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         node = self._node
         attribute = encode(name, value, self._weights, declared_type(node.schema, name))
-        self._prepare(name, attribute)
+        self._begin_edit(name, attribute)
         if name in self:
             node.proto.attribute[self._position(name)].CopyFrom(attribute)
         else:
@@ -72,7 +72,7 @@ class Attributes(MutableMapping[str, Any]):
 
     def __delitem__(self, name: str) -> None:
         position = self._position(name)
-        self._prepare(name)
+        self._begin_edit(name)
         del self._node.proto.attribute[position]
 
     def _position(self, name: str) -> int:
@@ -80,7 +80,8 @@ class Attributes(MutableMapping[str, Any]):
             raise KeyError(name)
         return list(self).index(name)
 
-    def _prepare(self, name: str, new: AttributeProto | None = None) -> None:
+    def _begin_edit(self, name: str, new: AttributeProto | None = None) -> None:
+        """Mark the node as edited. Raise if the old or the new value of the attribute is a subgraph."""
         holds_subgraph = any(attribute == name for attribute, _ in protos.subgraphs(self._node.proto))
         if holds_subgraph or (new and (new.HasField("g") or new.graphs)):
             raise InputError(
@@ -90,32 +91,32 @@ class Attributes(MutableMapping[str, Any]):
 
 
 def declared_type(schema: OpSchema | None, name: str) -> int | None:
-    """The type that a standard op gives one of its attributes."""
+    """Return the type that an op's schema declares for an attribute, or None if it declares none."""
     formal: Any = schema.attributes.get(name) if schema is not None else None
     return None if formal is None else int(formal.type)
 
 
 def decode(attribute: AttributeProto, weights: WeightStore) -> Any:
-    """A number, a string, an array, a list of those, or else ONNX's own message."""
+    """Return an attribute's value as a number, a string, an array or a list of those, or else as an ONNX message."""
 
-    def plain(item: Any) -> Any:
+    def to_python(item: Any) -> Any:
         if isinstance(item, TensorProto):
             return weights.read(item)
         return decode_if_text(item) if isinstance(item, bytes) else item
 
     value = helper.get_attribute_value(attribute)
-    return [plain(item) for item in value] if isinstance(value, list) else plain(value)
+    return [to_python(item) for item in value] if isinstance(value, list) else to_python(value)
 
 
 def encode(name: str, value: Any, weights: WeightStore, kind: int | None = None) -> AttributeProto:
-    """An attribute with this value. Where its type is known, numbers are converted to that, so 1 serves as 1.0."""
+    """Build an attribute from a Python value. Numbers are converted to the type `kind`, so 1 is accepted for 1.0."""
     if isinstance(value, AttributeProto):
         attribute = protos.clone(value)
         attribute.name = name
         return attribute
     try:
         if kind in _NUMBER_TYPES:
-            value = _numbers(np.asarray(value), kind)
+            value = _convert_numbers(np.asarray(value), kind)
         elif isinstance(value, np.ndarray) or (isinstance(value, np.generic) and kind == AttributeProto.TENSOR):
             value = weights.make_tensor(as_array(value))
         elif kind is None and isinstance(value, list | tuple) and not value:
@@ -125,7 +126,7 @@ def encode(name: str, value: Any, weights: WeightStore, kind: int | None = None)
         raise InputError(f"the attribute {name!r} cannot take {value!r}: {one_line(error)}.") from error
 
 
-def _numbers(array: Array, kind: int) -> Any:
+def _convert_numbers(array: Array, kind: int) -> Any:
     converted: Array = array.astype(_NUMBER_TYPES[kind])
     if converted.dtype.kind == "i" and not np.array_equal(converted, array):
         raise ValueError("it takes whole numbers")
@@ -137,7 +138,10 @@ def _numbers(array: Array, kind: int) -> Any:
 
 
 def as_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
-    """A value as an array that ONNX can hold. Python's own numbers become `dtype`, if they can without loss."""
+    """Convert a value to an array that ONNX can store.
+
+    Python numbers are converted to `dtype`, if given. Floats may be rounded, and any other loss raises `ValueError`.
+    """
     array = np.asarray(value)
     if array.dtype.kind in "SU":
         return np.array(value, dtype=object)  # as objects, so that no trailing NUL is lost
@@ -153,7 +157,7 @@ def as_array(value: Any, dtype: np.dtype[Any] | None = None) -> Array:
 
 
 def constant_value(attribute: AttributeProto) -> TensorProto | None:
-    """The tensor that the one attribute of a Constant node stands for, or None if it is sparse."""
+    """Return the tensor that the single attribute of a Constant node describes, or None if it is sparse."""
     if attribute.name == "value":
         return attribute.t
     dtype, value = _LITERAL_TYPES.get(attribute.name.removesuffix("s")), helper.get_attribute_value(attribute)

@@ -10,14 +10,14 @@ from onnxchain.loaders.graph.weights import WeightStore
 
 
 def build_index(model: ModelProto, weights: WeightStore) -> Index:
-    """Index a model. The index wraps the model's messages and does not copy them."""
+    """Build the index of a model. The index wraps the model's messages and does not copy them."""
     index = Index(model, weights)
     _populate(index.main)
     return index
 
 
 def insert_node(scope: Scope, proto: NodeProto) -> Node:
-    """Index one further node, whose inputs and outputs are given by name."""
+    """Add a `NodeProto` to a scope, and link it to the tensors that its inputs and outputs name."""
     node = Node(proto, scope)
     _define_outputs(node)
     _link_inputs(node)
@@ -25,7 +25,7 @@ def insert_node(scope: Scope, proto: NodeProto) -> Node:
 
 
 def _populate(scope: Scope) -> None:
-    _define_sources(scope)
+    _define_inputs_and_initializers(scope)
     # All definitions come first, because the nodes may be in any order.
     for proto in scope.proto.node:
         _define_outputs(Node(proto, scope))
@@ -69,13 +69,12 @@ def _link_inputs(node: Node) -> None:
 
 
 def _resolve(scope: Scope, name: str) -> Tensor:
-    """The tensor that a name refers to in a scope. An unknown name gets an undefined tensor in the main graph."""
+    """Return the tensor that a name refers to in a scope. An unknown name gets an undefined main-graph tensor."""
     index = scope.index
     return (scope.find(name) or index.local(index.main, name)) if name else index.omitted
 
 
-def _define_sources(scope: Scope) -> None:
-    """Define the scope's inputs and initializers."""
+def _define_inputs_and_initializers(scope: Scope) -> None:
     for info in scope.proto.input:
         tensor = scope.index.local(scope, info.name)
         if tensor.is_input:

@@ -1,8 +1,6 @@
 """Tensors, nodes, scopes and the index that holds them. They all refer to each other, so they share a module.
 
-A tensor knows its producer and its readers, and a scope (a graph or subgraph) knows its parent. Nodes and ports wrap
-the model's own protobuf messages, so whatever a step does not touch is preserved. Change the structure only through
-the `edits` module, which keeps the links consistent.
+Change the structure only through the `edits` module, which keeps the links between these objects consistent.
 """
 
 from __future__ import annotations
@@ -32,7 +30,7 @@ from onnxchain.loaders.graph.weights import WeightStore
 
 
 class Tensor:
-    """A named value: an input, a stored constant or a node's output."""
+    """A named value: a graph input, an initializer or a node's output. It links to its producer and its consumers."""
 
     __slots__ = ("initializer", "is_input", "name", "output_count", "producer", "readers", "scope", "sparse")
 
@@ -41,14 +39,15 @@ class Tensor:
         self.scope = scope
         self.producer: Node | None = None
         self.readers: dict[Node, None] = {}
-        """The nodes that read it, in subgraphs too, as an ordered set."""
+        """The consumers of the tensor, including those in subgraphs, as an ordered set."""
         self.initializer: TensorProto | None = None
         self.sparse: SparseTensorProto | None = None
         self.is_input = False
         self.output_count = 0
+        """How many outputs of graphs and subgraphs return this tensor."""
 
     def __bool__(self) -> bool:
-        """False for an optional input or output that is left out."""
+        """False for an omitted optional input or output."""
         return self.name != ""
 
     def __repr__(self) -> str:
@@ -60,23 +59,26 @@ class Tensor:
 
     @property
     def is_used(self) -> bool:
+        """Whether the tensor has a consumer, or is an output of a graph or subgraph."""
         return bool(self.readers or self.output_count)
 
     @property
     def is_stored(self) -> bool:
+        """Whether the tensor has an initializer, dense or sparse."""
         return self.initializer is not None or self.sparse is not None
 
     @property
     def is_defined(self) -> bool:
+        """Whether a node, a graph input or an initializer defines the tensor."""
         return self.producer is not None or self.is_input or self.is_stored
 
     @property
     def is_fed(self) -> bool:
-        """Whether a caller can give it a value. Before IR 4, weights were listed as inputs but were fixed."""
+        """Whether a caller can feed the tensor. Before IR 4, initializers were listed as inputs but were constant."""
         return self.is_input and not (self.is_stored and self.scope.index.model.ir_version < 4)
 
     def get_tensor_value(self, as_list: bool = True) -> Any:
-        """The value of a constant: a Python scalar or nested lists, or with `as_list=False` an array."""
+        """Return the value of a constant as a Python scalar or nested lists, or as an array if `as_list=False`."""
         stored = stored_value(self)
         if stored is None:
             raise InputError(f"tensor {self.name!r} is not a dense constant, so it has no value to read.")
@@ -85,7 +87,7 @@ class Tensor:
 
 
 class Node:
-    """An operation in a graph."""
+    """An operation in a graph. It wraps a `NodeProto`, and links to its input and output tensors and its subgraphs."""
 
     __slots__ = ("_domain", "_op_type", "inputs", "op", "outputs", "proto", "scope", "subgraphs")
 
@@ -98,7 +100,7 @@ class Node:
         self.subgraphs: list[Scope] = []
 
     def __repr__(self) -> str:
-        """The node as messages name it."""
+        """Describe the node for use in messages."""
         if self.name or not self.outputs:
             return f"{self.op_type} node {self.name!r}"
         return f"the {self.op_type} node that makes {self.outputs[0].name!r}"
@@ -125,7 +127,7 @@ class Node:
 
     @property
     def domain(self) -> str:
-        """Empty for a standard op. One that the model does not import yet gets version 1."""
+        """The op's domain, empty for a standard op. Setting a domain that the model lacks imports it at version 1."""
         return self._domain
 
     @domain.setter
@@ -139,16 +141,16 @@ class Node:
         self._op_type: str = self.proto.op_type
         self._domain: str = "" if self.proto.domain == "ai.onnx" else self.proto.domain
         self.op: str = f"{self._domain}::{self._op_type}" if self._domain else self._op_type
-        """The op type, qualified unless it is standard: another domain's `Add` is not `Add`."""
+        """The op type, prefixed with `domain::` for a custom op, so that a custom `Add` never equals `"Add"`."""
 
     @property
     def attrs(self) -> MutableMapping[str, Any]:
-        """The attributes as Python values, with strings decoded and tensors as arrays. They can be changed."""
+        """The attributes as a mutable mapping of Python values, with strings decoded and tensors as arrays."""
         return Attributes(self, self.scope.index.weights)
 
     @property
     def data_format(self) -> str | None:
-        """The attribute of this name, which nodes from TensorFlow may have."""
+        """The `data_format` attribute, which nodes converted from TensorFlow may have."""
         return self.attribute("data_format")  # type: ignore[no-any-return]
 
     @data_format.setter
@@ -159,7 +161,7 @@ class Node:
         return self.data_format == "NHWC"
 
     def get_onnx_attrs(self) -> dict[str, AttributeProto]:
-        """Copies of the attributes that a standard op's schema knows, or of all that a custom op has."""
+        """Return copies of the attributes: those that the op's schema declares, or all of them for a custom op."""
         schema, holder = self.schema, ModelProto()
         copies = holder.graph.node.add().attribute
         copies.extend(a for a in self.to_proto().attribute if schema is None or a.name in schema.attributes)
@@ -168,7 +170,7 @@ class Node:
         return {attribute.name: attribute for attribute in copies}
 
     def get_tensor_value(self, as_list: bool = True) -> Any:
-        """The value of a Constant node."""
+        """Return the value of a Constant node."""
         return self.outputs[0].get_tensor_value(as_list)
 
     @property
@@ -177,7 +179,7 @@ class Node:
         return find_schema(self._op_type, self.scope.index.opset(self._domain), self._domain)
 
     def to_proto(self) -> NodeProto:
-        """The node's message, with its subgraphs as they are now. For a node without subgraphs it is not a copy."""
+        """Return the node's `NodeProto` with its subgraphs up to date. It is a copy only if the node has subgraphs."""
         if not self.subgraphs:
             return self.proto
         proto = protos.clone(self.proto)
@@ -194,15 +196,15 @@ class Node:
 
     @property
     def is_present(self) -> bool:
-        """Whether neither it nor a node that holds it was removed."""
+        """Whether the node is still in the model: neither it nor a node that encloses it was removed."""
         return self in self.scope.nodes and (self.scope.owner is None or self.scope.owner.is_present)
 
     def holder_in(self, scope: Scope) -> Node:
-        """The node of an outer scope in whose subgraphs this one lies, or in that scope this one itself."""
+        """Return the node of `scope` whose subgraphs contain this node, or this node itself if it is in `scope`."""
         return self if self.scope is scope or self.scope.owner is None else self.scope.owner.holder_in(scope)
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """An attribute's value, with a single string decoded."""
+        """Return an attribute's value, or `default`. A single string is decoded, and the rest is as onnx returns it."""
         for attribute in self.proto.attribute:
             if attribute.name == name:
                 value = helper.get_attribute_value(attribute)
@@ -210,10 +212,11 @@ class Node:
         return default
 
     def subgraph(self, attribute: str) -> Scope:
+        """Return the subgraph in the named attribute, such as `body` or `then_branch`."""
         return next(scope for scope in self.subgraphs if scope.attribute == attribute)
 
     def dependencies(self) -> list[Tensor]:
-        """What it needs in order to run: its inputs, and what its subgraphs read from outside."""
+        """Return the tensors that the node needs to run: its inputs, and those its subgraphs read from outer scopes."""
         needed = [tensor for tensor in self.inputs if tensor.name]
         for scope in self.subgraphs:
             read = [tensor for node in scope.nodes for tensor in node.dependencies()] + scope.outputs
@@ -223,23 +226,33 @@ class Node:
 
 @dataclass(slots=True, eq=False)
 class Port:
-    """An input or output of a graph, with what the model declares about it."""
+    """One entry in the input or output list of a graph or subgraph: a tensor and the `ValueInfoProto` declaring it.
+
+    A *port* is separate from its tensor because a tensor can be listed more than once, for example as both an input and
+    an output.
+    """
 
     tensor: Tensor
     info: ValueInfoProto
 
 
 class Scope:
-    """The main graph or a subgraph."""
+    """The main graph or one subgraph, such as a Loop body or an If branch, with its nodes and tensors.
+
+    A *scope* is also a namespace: its nodes can read its own tensors and those of the scopes that enclose it.
+    """
 
     def __init__(self, index: Index, proto: GraphProto, owner: Node | None = None, attribute: str = "") -> None:
         self.index = index
         self.proto = proto
         self.owner = owner
+        """The node that has this subgraph as an attribute. None for the main graph."""
         self.attribute = attribute
+        """The name of that attribute."""
         self.tensors: dict[str, Tensor] = {}
         self.nodes: dict[Node, None] = {}
         self.stored: dict[Tensor, None] = {}
+        """The tensors that have an initializer, as an ordered set."""
         self.input_ports: list[Port] = []
         self.output_ports: list[Port] = []
         self.value_info: dict[Tensor, ValueInfoProto] = {}
@@ -257,7 +270,7 @@ class Scope:
         return [port.tensor for port in self.output_ports]
 
     def find(self, name: str) -> Tensor | None:
-        """The tensor that a name means here."""
+        """Look up a tensor by name in this scope, and then in the enclosing scopes."""
         scope: Scope | None = self
         while scope is not None:
             if (tensor := scope.tensors.get(name)) is not None:
@@ -266,14 +279,14 @@ class Scope:
         return None
 
     def walk(self) -> Iterator[Scope]:
-        """This scope and all within it, outer ones first."""
+        """Yield this scope and all scopes nested in it, outer ones first."""
         yield self
         for node in [node for node in self.nodes if node.subgraphs]:
             for scope in node.subgraphs:
                 yield from scope.walk()
 
     def sorted_nodes(self, wanted: Iterable[Node] | None = None) -> list[Node]:
-        """The scope's nodes in topological order, or only the `wanted` ones and those that they depend on."""
+        """Return the scope's nodes in topological order, or only the `wanted` nodes and those that they depend on."""
 
         def producers(node: Node) -> Iterator[Node]:
             return (t.producer for t in node.dependencies() if t.producer is not None and t.scope is self)
@@ -281,14 +294,14 @@ class Scope:
         return sort_topologically(self.nodes if wanted is None else wanted, producers)
 
     def running_order(self) -> Iterator[Node]:
-        """All nodes in topological order, with those of each subgraph just before the node that holds it."""
+        """Yield all nodes in topological order, with the nodes of each subgraph just before the node that owns it."""
         for node in self.sorted_nodes():
             for inner in node.subgraphs:
                 yield from inner.running_order()
             yield node
 
     def write_to(self, graph: GraphProto) -> None:
-        """Replace the content of a graph message by that of the scope, with the nodes in topological order."""
+        """Overwrite a `GraphProto` with the content of the scope, with the nodes in topological order."""
 
         def named(info: ValueInfoProto, tensor: Tensor) -> ValueInfoProto:
             info.name = tensor.name
@@ -304,7 +317,7 @@ class Scope:
         graph.value_info.extend(named(info, tensor) for tensor, info in self.value_info.items() if tensor.is_defined)
 
     def declared(self, tensor: Tensor) -> ValueInfoProto | None:
-        """What the model says of a tensor's type. Only for an input is that sure to be true."""
+        """Return the `ValueInfoProto` that the model declares for a tensor. It is reliable only for an input."""
         if tensor.is_input or tensor.is_output:
             for port in (*self.input_ports, *self.output_ports):
                 if port.tensor is tensor and port.info.HasField("type"):
@@ -313,14 +326,19 @@ class Scope:
 
 
 class Observer(Protocol):
-    """Follows the edits of a graph."""
+    """A listener that the index notifies of edits."""
 
     def node_changed(self, node: Node) -> None:
         """Called when a node is added, renamed or edited."""
 
 
 class Index:
-    """All scopes of a model, and the names in use. `build_index` makes one."""
+    """The linked, editable view of a model: its scopes, nodes and tensors, and the names in use.
+
+    ONNX connects nodes only through tensor names. The *index* resolves those names once, so that each tensor links to
+    its producer and its consumers. It wraps the model's own protobuf messages, so whatever a step does not touch is
+    preserved. `build_index` creates an index, and `export_model` turns it back into a `ModelProto`.
+    """
 
     def __init__(self, model: ModelProto, weights: WeightStore) -> None:
         self.model = model
@@ -336,23 +354,23 @@ class Index:
         self._suffixes: dict[str, int] = {}
         self.main = Scope(self, model.graph)
         self.omitted = Tensor("", self.main)
-        """Stands for every optional input or output that is left out."""
+        """The placeholder for every omitted optional input or output."""
 
     def nodes(self) -> list[Node]:
-        """Every node, those of subgraphs included."""
+        """Return all nodes, including those in subgraphs."""
         return [node for scope in self.main.walk() for node in scope.nodes]
 
     def opset(self, domain: str) -> int:
-        """The version of a domain that the model imports, or 0."""
+        """Return the opset version that the model imports for a domain, or 0 if it does not import the domain."""
         return protos.opsets(self.model).get("" if domain == "ai.onnx" else domain, 0)
 
     def import_domain(self, domain: str) -> None:
-        """Import a custom domain at version 1, unless the model has it."""
+        """Import a custom domain at version 1, unless the model already imports it."""
         if domain and not self.opset(domain):
             self.model.opset_import.add(domain=domain, version=1)
 
     def fresh_name(self, stem: str) -> str:
-        """A tensor name that no scope uses: `stem`, with a number added if that is taken."""
+        """Reserve and return a tensor name that no scope uses: `stem`, with a number appended if that is taken."""
         name = stem
         while not name or name in self.names:
             self._suffixes[stem] = self._suffixes.get(stem, 0) + 1
@@ -361,12 +379,13 @@ class Index:
         return name
 
     def fresh_node_name(self, stem: str) -> str:
+        """Reserve and return a name, based on `stem`, that no node or tensor uses."""
         while (name := self.fresh_name(stem)) in self.node_names:
             pass
         return name
 
     def local(self, scope: Scope, name: str) -> Tensor:
-        """The scope's own tensor of this name. If there is none, an undefined one is created."""
+        """Return the scope's own tensor with this name, creating an undefined one if there is none."""
         tensor = scope.tensors.get(name)
         if tensor is None:
             tensor = scope.tensors[name] = Tensor(name, scope)
@@ -375,18 +394,18 @@ class Index:
 
 
 def constant_node_value(node: Node) -> TensorProto | None:
-    """The tensor that a Constant node holds. None for any other node, and for a sparse constant."""
+    """Return the value of a Constant node. None for any other node, and for a sparse constant."""
     is_constant = node.op == "Constant" and len(node.proto.attribute) == 1
     return constant_value(node.proto.attribute[0]) if is_constant else None
 
 
 def stored_value(tensor: Tensor) -> TensorProto | None:
-    """The message that holds a tensor's fixed value, as an initializer or in a Constant node."""
+    """Return the `TensorProto` of a dense constant, from its initializer or its Constant node. None otherwise."""
     if tensor.producer is not None:
         return constant_node_value(tensor.producer)
     return None if tensor.is_fed else tensor.initializer
 
 
 def stored_or_default_value(tensor: Tensor) -> TensorProto | None:
-    """Like `stored_value`, but also the default of an input."""
+    """Return the `TensorProto` of a dense constant, or of a graph input's default value. None otherwise."""
     return stored_value(tensor) if tensor.initializer is None else tensor.initializer

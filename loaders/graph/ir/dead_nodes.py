@@ -1,4 +1,4 @@
-"""Removing the nodes and initializers that nothing needs any more."""
+"""Dead code elimination on the index: removing unused nodes and initializers."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
 
 
 def is_dead(node: Node) -> bool:
-    """Whether nothing reads a node's outputs. A node without outputs is there for its side effects, and stays."""
+    """Whether none of a node's outputs is used. A node without outputs exists for its side effects and is not dead."""
     return bool(node.outputs) and not any(tensor.is_used for tensor in node.outputs)
 
 
 def remove_dead_nodes(candidates: Iterable[Node]) -> list[Tensor]:
-    """Remove the candidates that are dead, and then the nodes that only those needed.
+    """Remove the candidates that are dead, and then every producer that becomes dead as a result.
 
-    Returns the tensors that have lost a reader.
+    Returns the tensors that have lost a consumer.
     """
     pending, released = list(candidates), list[Tensor]()
     while pending:
@@ -30,7 +30,7 @@ def remove_dead_nodes(candidates: Iterable[Node]) -> list[Tensor]:
 
 
 def remove_unused_initializers(candidates: Iterable[Tensor]) -> None:
-    """Remove those of the tensors that are unused initializers. Inputs' defaults and quantization parameters stay."""
+    """Remove the candidates that are unused initializers. Defaults of inputs and quantization parameters are kept."""
     parameters: dict[Scope, set[str]] = {}
     for tensor in candidates:
         if tensor.is_stored and not (tensor.is_used or tensor.is_fed):

@@ -1,4 +1,4 @@
-"""Changes to a graph's structure. Each keeps the index right, in subgraphs too."""
+"""The operations that change a graph's structure. Each keeps the index consistent, including in subgraphs."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxchain.loaders.graph.ir.schemas import find_schema
 
 
 def new_tensor(scope: Scope, stem: str) -> Tensor:
-    """A tensor that nothing defines yet, under a name that no scope uses."""
+    """Create a tensor that nothing defines yet, with a unique name based on `stem`."""
     return scope.index.local(scope, scope.index.fresh_name(stem))
 
 
@@ -55,7 +55,7 @@ def add_node(
 
 
 def remove_node(node: Node) -> None:
-    """Take a node out. Outputs that are still read are left undefined, for the caller to define anew."""
+    """Remove a node. Outputs that still have consumers are left undefined, and the caller must define them again."""
     node.scope.index.edited = True
     del node.scope.nodes[node]
     _disconnect(node)
@@ -65,7 +65,7 @@ def remove_node(node: Node) -> None:
 
 
 def set_input(node: Node, position: int, tensor: Tensor) -> None:
-    """Make a node read another tensor."""
+    """Replace the input of a node at `position`."""
     _unshadow(tensor, node.scope)
     old, node.inputs[position] = node.inputs[position], tensor
     node.proto.input[position] = tensor.name
@@ -77,13 +77,13 @@ def set_input(node: Node, position: int, tensor: Tensor) -> None:
 
 
 def remove_input(node: Node, position: int) -> None:
-    """Remove one input of a node. The later ones move up."""
+    """Remove the input of a node at `position`. Later inputs shift left."""
     set_input(node, position, node.scope.index.omitted)
     del node.inputs[position], node.proto.input[position]
 
 
 def set_output(node: Node, position: int, tensor: Tensor) -> None:
-    """Make a node define another tensor. The former one is left undefined."""
+    """Replace the output of a node at `position`. The previous output tensor is left undefined."""
     node.outputs[position].producer = None
     node.outputs[position] = tensor
     node.proto.output[position] = tensor.name
@@ -93,7 +93,7 @@ def set_output(node: Node, position: int, tensor: Tensor) -> None:
 
 
 def redirect(old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) -> None:
-    """Make the readers of one tensor, or some of them, read another."""
+    """Make all consumers of `old`, or only the given `readers`, read `new` instead."""
     for node in list(old.readers if readers is None else readers):
         for position, tensor in enumerate(node.inputs):
             if tensor is old:
@@ -101,9 +101,11 @@ def redirect(old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) ->
 
 
 def alias(old: Tensor, new: Tensor, keep_name: bool = False) -> None:
-    """Define a tensor that has lost its producer as equal to another. Graph outputs keep their names.
+    """Give `old`, which has lost its producer, the value of `new`.
 
-    With `keep_name` so does any tensor, where the other's node can make it.
+    Normally the consumers of `old` are redirected to `new`. A graph output keeps its name: the producer of `new`
+    outputs it directly if possible, and otherwise an Identity node is added. With `keep_name`, any other tensor also
+    keeps its name if the producer of `new` can output it directly.
     """
     if (old.is_output or keep_name) and new.producer is not None and can_take_over(old, new):
         set_output(new.producer, new.producer.outputs.index(new), old)
@@ -115,12 +117,12 @@ def alias(old: Tensor, new: Tensor, keep_name: bool = False) -> None:
 
 
 def can_take_over(output: Tensor, source: Tensor) -> bool:
-    """Whether the node that makes a tensor can make a graph output in its place."""
+    """Whether the producer of `source` can produce `output` instead, so that no Identity node is needed."""
     return source.producer is not None and source.scope is output.scope and not source.is_output
 
 
 def set_initializer(tensor: Tensor, value: TensorProto) -> None:
-    """Define a tensor as an initializer, or give an initializer another value. The graph keeps `value`."""
+    """Define a tensor as an initializer, or replace an initializer's value. `value` is stored without a copy."""
     index = tensor.scope.index
     index.edited = True
     if not tensor.is_input:
@@ -128,13 +130,13 @@ def set_initializer(tensor: Tensor, value: TensorProto) -> None:
     value.name = tensor.name
     tensor.initializer, tensor.sparse = value, None
     tensor.scope.stored[tensor] = None
-    # ONNX would take a declaration without a shape at its word, and misread the value.
+    # ONNX would trust a `value_info` without a shape over the initializer itself, and misread the value.
     if (info := tensor.scope.value_info.get(tensor)) and not info.type.tensor_type.HasField("shape"):
         set_value_info(tensor, None)
 
 
 def set_constant(tensor: Tensor, value: TensorProto) -> None:
-    """Give another value to a constant, be it an initializer or the output of a Constant node."""
+    """Replace the value of a constant, whether it is an initializer or the output of a Constant node."""
     if tensor.producer is None:
         set_initializer(tensor, value)
     else:
@@ -143,13 +145,14 @@ def set_constant(tensor: Tensor, value: TensorProto) -> None:
 
 
 def add_constant(scope: Scope, stem: str, value: TensorProto) -> Tensor:
+    """Add an initializer with a unique name based on `stem`."""
     tensor = new_tensor(scope, stem)
     set_initializer(tensor, value)
     return tensor
 
 
 def remove_initializer(tensor: Tensor) -> None:
-    """Drop an initializer, and its listing as an input if that was a formality."""
+    """Remove an initializer. Also remove it from the inputs if it is listed there only because IR 3 requires that."""
     scope = tensor.scope
     scope.index.edited = True
     if tensor.is_input and not tensor.is_fed:
@@ -160,6 +163,7 @@ def remove_initializer(tensor: Tensor) -> None:
 
 
 def set_inputs(scope: Scope, ports: Iterable[Port]) -> None:
+    """Replace the input list of a graph or subgraph."""
     scope.index.edited = True
     ports = list(ports)
     for port in scope.input_ports:
@@ -170,6 +174,7 @@ def set_inputs(scope: Scope, ports: Iterable[Port]) -> None:
 
 
 def set_outputs(scope: Scope, ports: Iterable[Port]) -> None:
+    """Replace the output list of a graph or subgraph."""
     scope.index.edited = True
     ports = list(ports)
     for port in scope.output_ports:
@@ -180,7 +185,7 @@ def set_outputs(scope: Scope, ports: Iterable[Port]) -> None:
 
 
 def set_port(port: Port, tensor: Tensor) -> None:
-    """Make an output give another tensor, and take its name."""
+    """Make a graph output return another tensor. The output takes that tensor's name."""
     tensor.scope.index.edited = True
     port.tensor.output_count -= 1
     port.tensor = tensor
@@ -190,7 +195,7 @@ def set_port(port: Port, tensor: Tensor) -> None:
 
 
 def set_attribute(node: Node, name: str, value: Any) -> None:
-    """Remove an attribute and, unless the value is None, add it again as the node's last one."""
+    """Set an attribute, which becomes the node's last one. A value of None removes the attribute."""
     while name in node.attrs:
         del node.attrs[name]
     if value is not None:
@@ -208,7 +213,7 @@ def set_value_info(tensor: Tensor, info: ValueInfoProto | None) -> None:
 
 
 def rename(tensor: Tensor, name: str) -> None:
-    """Give a tensor a name that its scope does not use, wherever it is defined or read."""
+    """Rename a tensor wherever it is defined or read. The new name must be free in the tensor's scope."""
     scope, old = tensor.scope, tensor.name
     scope.index.edited = True
     scope.index.names.add(name)
@@ -231,7 +236,7 @@ def rename(tensor: Tensor, name: str) -> None:
 
 
 def move_contents(inner: Scope, outer: Scope) -> None:
-    """Move all nodes and tensors of a subgraph to a scope around it. The caller resolves name clashes first."""
+    """Move all nodes and tensors of a subgraph to an enclosing scope. The caller must resolve name clashes first."""
     outer.index.edited = True
     for tensor in inner.tensors.values():
         tensor.scope = outer
@@ -251,7 +256,11 @@ def sort_nodes(index: Index) -> None:
 
 
 def make_results_unique(index: Index) -> None:
-    """A subgraph may make a name that the outer graph defines only later, which an edit or a new order can undo."""
+    """Rename the node outputs in subgraphs whose names an enclosing graph also defines.
+
+    Such a name is valid while the enclosing graph defines it only after the subgraph, but an edit or a new node order
+    can break that.
+    """
     for scope in index.main.walk():
         outer = scope.parent
         for tensor in list(scope.tensors.values()) if outer else ():
@@ -260,11 +269,11 @@ def make_results_unique(index: Index) -> None:
 
 
 def _unshadow(tensor: Tensor, reader: Scope) -> None:
-    """Rename whatever would hide a tensor from a scope that is about to read it."""
+    """Rename any tensors that would shadow `tensor` in a scope that is about to read it."""
     scope: Scope | None = reader
     while scope is not None and scope is not tensor.scope:
-        if hiding := scope.tensors.get(tensor.name):
-            rename(hiding, scope.index.fresh_name(hiding.name))
+        if shadowing := scope.tensors.get(tensor.name):
+            rename(shadowing, scope.index.fresh_name(shadowing.name))
         scope = scope.parent
 
 
@@ -278,7 +287,10 @@ def _disconnect(node: Node) -> None:
 
 
 def allow_unlisted_initializers(index: Index) -> None:
-    """Move a model to IR 4, where an initializer that is listed as an input would become a mere default."""
+    """Upgrade an older model to IR 4, where initializers need not be listed as inputs.
+
+    The initializers are removed from the input lists, because IR 4 would treat them as defaults that can be overridden.
+    """
     if index.model.ir_version < 4:
         for scope in index.main.walk():
             set_inputs(scope, [port for port in scope.input_ports if port.tensor.is_fed])
@@ -286,7 +298,7 @@ def allow_unlisted_initializers(index: Index) -> None:
 
 
 def rename_all(index: Index, names: Mapping[str, str]) -> None:
-    """Change old names to new ones in every scope, all at once. If one is refused, none changes."""
+    """Rename tensors in every scope at once, so that names can be swapped. If one name is refused, none changes."""
     scopes = list(index.main.walk())
 
     def defined(name: str) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""From the index back to ONNX's messages."""
+"""Converting an index back to a `ModelProto`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from onnxchain.loaders.graph.ir.core import Index
 
 
 def export_model(index: Index) -> ModelProto:
-    """A new message for the model as it is now. An edited graph comes out sorted."""
+    """Return a new `ModelProto` with the current state of the index. An edited graph is sorted topologically."""
     model = protos.clone(index.model)
     if index.edited:
         edits.make_results_unique(index)

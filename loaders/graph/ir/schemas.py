@@ -1,4 +1,4 @@
-"""What the standard says of an op."""
+"""Looking up op schemas, and the sets of random and quantization ops."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from onnx import defs
 RANDOM_OPS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 )
-"""Ops that always draw noise. Dropout does so in training mode."""
+"""Ops whose output is always random. Dropout is not listed, since it is random only in training mode."""
 
 QUANTIZING_OPS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
 
 
 @functools.cache
 def find_schema(op_type: str, version: int, domain: str = "") -> defs.OpSchema | None:
+    """Return the schema of an op at an opset version, or None if onnx has none."""
     try:
         return defs.get_schema(op_type, version, domain)
     except defs.SchemaError:

@@ -11,9 +11,9 @@ _Node = TypeVar("_Node")
 
 
 def sort_topologically(nodes: Iterable[_Node], producers: Callable[[_Node], Iterator[_Node]]) -> list[_Node]:
-    """The given nodes and all that they depend on, each after its producers.
+    """Return the given nodes and all nodes that they depend on, each after its producers.
 
-    Nodes that are already in order keep their places. A cycle raises `InputError`.
+    Nodes that are already in order keep that order. A cycle raises `InputError`.
     """
     done: dict[_Node, None] = {}
     for start in nodes:

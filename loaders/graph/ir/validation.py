@@ -1,4 +1,4 @@
-"""Structural faults that make a graph unusable. Finding them reads no weight."""
+"""Finding structural faults that make a graph unusable, without reading any weight."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from onnxchain.loaders.graph.ir.core import Index, Scope
 
 
 def find_faults(index: Index) -> Iterator[str]:
-    """Tensors that are defined twice or never, cycles, and data that does not fit its shape."""
+    """Yield a message for each tensor defined twice or never, each cycle, and data that does not match its shape."""
     for name in dict.fromkeys(index.defined_twice):
         yield f"tensor {name!r} is defined twice."
     for scope in index.main.walk():
-        yield from _undefined(scope)
+        yield from _undefined_tensors(scope)
         try:
             scope.sorted_nodes()
         except InputError as cycle:
@@ -25,18 +25,19 @@ def find_faults(index: Index) -> Iterator[str]:
         stored = [(tensor.name, tensor.initializer) for tensor in scope.stored]
         stored += [(n.outputs[0].name, n.attribute("value")) for n in scope.nodes if n.op == "Constant" and n.outputs]
         for name, tensor in stored:
-            if isinstance(tensor, TensorProto) and (misfit := _misfit(index, tensor)):
-                yield f"tensor {name!r} {misfit}."
+            if isinstance(tensor, TensorProto) and (mismatch := _data_mismatch(index, tensor)):
+                yield f"tensor {name!r} {mismatch}."
 
 
-def _undefined(scope: Scope) -> Iterator[str]:
+def _undefined_tensors(scope: Scope) -> Iterator[str]:
     for tensor in scope.tensors.values():
         if tensor.is_used and not tensor.is_defined:
             use = f"is read by {next(iter(tensor.readers))}" if tensor.readers else "is an output"
             yield f"tensor {tensor.name!r} {use}, but no input, initializer or node defines it."
 
 
-def _misfit(index: Index, tensor: TensorProto) -> str | None:
+def _data_mismatch(index: Index, tensor: TensorProto) -> str | None:
+    """Describe what is wrong with a stored tensor's type, shape or amount of data. None if nothing is."""
     dtype, shape = tensor.data_type, list(tensor.dims)
     if not dtypes.is_known(dtype):
         return f"has the element type {dtype}, which the installed onnx does not know"
@@ -46,11 +47,11 @@ def _misfit(index: Index, tensor: TensorProto) -> str | None:
         return None
     weight = index.weights.find(tensor)
     if weight or tensor.HasField("raw_data"):
-        unit, held, needed = "bytes", len(weight.span if weight else tensor.raw_data), dtypes.byte_size(dtype, shape)
+        unit, actual, needed = "bytes", len(weight.span if weight else tensor.raw_data), dtypes.byte_size(dtype, shape)
     elif dtypes.bits(dtype) >= 8:
         parts = 2 if dtypes.to_numpy(dtype).kind == "c" else 1
-        unit, held, needed = "values", len(getattr(tensor, helper.tensor_dtype_to_field(dtype))), math.prod(shape)
+        unit, actual, needed = "values", len(getattr(tensor, helper.tensor_dtype_to_field(dtype))), math.prod(shape)
         needed *= parts
     else:
         return None
-    return None if held == needed else f"holds {held:,} {unit}, but {dtypes.name_of(dtype)}{shape} takes {needed:,}"
+    return None if actual == needed else f"holds {actual:,} {unit}, but {dtypes.name_of(dtype)}{shape} takes {needed:,}"

@@ -12,7 +12,7 @@ from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
 from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Template, require_constant
 
 View = Callable[[Node | Tensor], Any]
-"""What the user gets for a node or a tensor of the index."""
+"""Converts a node or tensor of the index to the object that the user sees, such as an onnx-graphsurgeon node."""
 
 
 def identity_view(item: Node | Tensor) -> Node | Tensor:
@@ -20,12 +20,12 @@ def identity_view(item: Node | Tensor) -> Node | Tensor:
 
 
 class PatternMapping(dict[str, "PatternMapping"]):
-    """What a pattern matched: a mapping for each of its nodes and sub-patterns, by name."""
+    """The result of a match: maps the name of each pattern node and sub-pattern to its own `PatternMapping`."""
 
     def __init__(self, onnx_node: Any = None) -> None:
         super().__init__()
         self.onnx_node = onnx_node
-        """The node, if this is the mapping of a single one."""
+        """The matched node, if this is the mapping of a single pattern node."""
         self.inputs: list[Any] = [] if onnx_node is None else list(onnx_node.inputs)
         """The tensors that the variables matched, in order."""
         self.outputs: list[Any] = [] if onnx_node is None else list(onnx_node.outputs)
@@ -33,7 +33,7 @@ class PatternMapping(dict[str, "PatternMapping"]):
         """The tensors that the constants matched, by name."""
 
     def get(self, name: str) -> Any:  # type: ignore[override]
-        """The node of this name, or the mapping of the sub-pattern."""
+        """Return the node that matched the pattern node `name`, or the mapping of the sub-pattern `name`."""
         if name not in self:
             raise InputError(f"the pattern has no node {name!r}.{did_you_mean(name, self)}")
         return self[name] if self[name].onnx_node is None else self[name].onnx_node
@@ -47,7 +47,7 @@ class PatternMapping(dict[str, "PatternMapping"]):
 
 @dataclass(frozen=True)
 class PatternPart:
-    """A node or a sub-pattern, with its tensors by number."""
+    """A node or a sub-pattern in a `PatternDefinition`. Its inputs and outputs are tensor numbers."""
 
     op: str | PatternDefinition
     inputs: list[int]
@@ -57,7 +57,7 @@ class PatternPart:
 
 @dataclass
 class PatternDefinition:
-    """A pattern as the user built it."""
+    """A pattern as the user built it, before compilation. Its tensors are numbered from 0."""
 
     parts: dict[str, PatternPart] = field(default_factory=dict)
     inputs: list[int] = field(default_factory=list)
@@ -68,7 +68,7 @@ class PatternDefinition:
 
 @dataclass
 class Layout:
-    """Where the parts of a pattern lie in its template."""
+    """Maps a pattern's named parts and its tensors to the specs and slots of its compiled `Template`."""
 
     inputs: list[int]
     outputs: list[int]
@@ -76,6 +76,7 @@ class Layout:
     parts: dict[str, int | Layout] = field(default_factory=dict)
 
     def mapping(self, match: Match, view: View = identity_view) -> PatternMapping:
+        """Convert a match to the `PatternMapping` that the user sees."""
         result = PatternMapping()
         # A variable that no node reads matches nothing.
         result.inputs = [view(match.tensors[slot]) if slot in match.tensors else None for slot in self.inputs]
@@ -89,17 +90,17 @@ class Layout:
 
 
 class InvalidPatternError(InputError):
-    """A sub-pattern has other numbers of tensors than it is given, so nothing can match."""
+    """A sub-pattern was added with the wrong number of inputs or outputs, so the pattern can never match."""
 
 
 class DagPattern:
-    """A `PatternDefinition`, compiled, with its sub-patterns spelt out."""
+    """A `PatternDefinition` compiled for the matcher, with its sub-patterns expanded."""
 
-    def __init__(self, sketch: PatternDefinition, view: View = identity_view) -> None:
+    def __init__(self, definition: PatternDefinition, view: View = identity_view) -> None:
         self.template = template = Template(sealed=True)
         self._view = view
         self._checks: list[tuple[str, Layout, Callable[[Any], object]]] = []
-        self.layout = self._lay_out(sketch, {}, "")
+        self.layout = self._compile(definition, {}, "")
         template.inputs, template.outputs = self.layout.inputs, self.layout.outputs
         template.root = template.last_sink()
         self.matcher = Matcher(template, lambda match: next(self._objections(match), None))
@@ -110,40 +111,45 @@ class DagPattern:
     def _objections(self, match: Match) -> Iterator[str]:
         for label, layout, check in self._checks:
             if not check(layout.mapping(match, self._view)):
-                yield f"check_func turned down the sub-pattern {label!r}"
+                yield f"check_func rejected the sub-pattern {label!r}"
 
-    def _lay_out(self, sketch: PatternDefinition, given: dict[int, int], prefix: str) -> Layout:
-        slots = [given[n] if n in given else self.template.add_slot() for n in range(sketch.tensor_count)]
-        constants = {name: slots[number] for name, number in sketch.constants.items()}
+    def _compile(self, definition: PatternDefinition, bound_slots: dict[int, int], prefix: str) -> Layout:
+        """Add a pattern to the template. `bound_slots` maps the tensors shared with an outer pattern to its slots."""
+        slots = [
+            bound_slots[n] if n in bound_slots else self.template.add_slot() for n in range(definition.tensor_count)
+        ]
+        constants = {name: slots[number] for name, number in definition.constants.items()}
         for name, slot in constants.items():
             self.template.slots[slot].label, self.template.slots[slot].check = prefix + name, require_constant
-        layout = Layout([slots[n] for n in sketch.inputs], [slots[n] for n in sketch.outputs], constants)
-        for name, part in sketch.parts.items():
+        layout = Layout([slots[n] for n in definition.inputs], [slots[n] for n in definition.outputs], constants)
+        for name, part in definition.parts.items():
             inputs, outputs = [slots[n] for n in part.inputs], [slots[n] for n in part.outputs]
-            layout.parts[name] = self._add(prefix + name, part, inputs, outputs)
+            layout.parts[name] = self._add_part(prefix + name, part, inputs, outputs)
         return layout
 
-    def _add(self, label: str, part: PatternPart, inputs: list[int], outputs: list[int]) -> int | Layout:
+    def _add_part(self, label: str, part: PatternPart, inputs: list[int], outputs: list[int]) -> int | Layout:
         if isinstance(part.op, str):
-            self.template.specs.append(NodeSpec(label, OpSet(part.op), inputs, outputs, check=self._check(part.check)))
+            self.template.specs.append(
+                NodeSpec(label, OpSet(part.op), inputs, outputs, check=self._node_check(part.check))
+            )
             return len(self.template.specs) - 1
-        given: dict[int, int] = {}
+        bound_slots: dict[int, int] = {}
         for kind, own, outer in (("inputs", part.op.inputs, inputs), ("outputs", part.op.outputs, outputs)):
-            given |= zip(own, outer, strict=False)
+            bound_slots |= zip(own, outer, strict=False)
             if len(own) != len(outer):
                 raise InvalidPatternError(
                     f"the sub-pattern {label!r} has {len(own)} {kind}, and is added with {len(outer)}"
                 )
-        layout = self._lay_out(part.op, given, f"{label}.")
+        layout = self._compile(part.op, bound_slots, f"{label}.")
         if part.check is not None:
             self._checks.append((label, layout, part.check))
         return layout
 
-    def _check(self, check: Callable[[Any], object] | None) -> Callable[[Node], str | None] | None:
-        return check and (lambda node: None if check(self._view(node)) else "check_func turned it down")
+    def _node_check(self, check: Callable[[Any], object] | None) -> Callable[[Node], str | None] | None:
+        return check and (lambda node: None if check(self._view(node)) else "check_func rejected it")
 
 
 def in_graph_order(matches: Sequence[Match], nodes: Sequence[Node]) -> list[Match]:
-    """Matches by the place of their first node in the graph."""
-    places = {node: place for place, node in enumerate(nodes)}
-    return sorted(matches, key=lambda match: places[match.nodes[0]])
+    """Sort matches by the position in `nodes` of the node that matched the pattern's first node."""
+    positions = {node: position for position, node in enumerate(nodes)}
+    return sorted(matches, key=lambda match: positions[match.nodes[0]])

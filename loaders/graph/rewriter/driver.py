@@ -12,32 +12,32 @@ from onnxchain.loaders.graph.ir import Node, Tensor, remove_dead_nodes
 
 
 class RewriteRule(Protocol):
-    """What the driver needs from a rule."""
+    """The interface that the driver requires of a rule."""
 
     @property
     def name(self) -> str: ...
 
     def apply(self, root: Node) -> bool:
-        """Rewrite the graph at a node, and return whether that was done. The rule reports its edits to the driver."""
+        """Try to rewrite the graph at `root`, and return whether it changed. Report the edits to the driver."""
 
 
 class RewriteDriver:
     """Visits nodes in topological order, and tries rules on each.
 
-    With `to_fixed_point`, it also visits new nodes, and visits a node again when a neighbour has changed. Without,
-    it makes one pass, and so ends whatever the rules are.
+    With `to_fixed_point`, the driver also visits new nodes, and revisits a node when a neighbour has changed. Otherwise
+    it makes a single pass, which terminates whatever the rules do.
     """
 
     def __init__(self, order: Iterable[Node], to_fixed_point: bool) -> None:
         self.ranks = {node: rank for rank, node in enumerate(order)}
-        """The nodes' places in topological order. No node has a lower rank than one that it depends on."""
+        """Each node's position in topological order. No node has a lower rank than one that it depends on."""
         self._to_fixed_point = to_fixed_point
         self._serial = itertools.count()
         self._heap = [(rank, next(self._serial), node) for node, rank in self.ranks.items()]
         self._waiting = set(self.ranks)
 
     def run(self, rules_for: Callable[[Node], Iterable[RewriteRule]]) -> Counter[str]:
-        """At each node, try its rules until one applies. Returns how often each rule did."""
+        """At each node, try its rules until one applies. Return how many times each rule applied."""
         applied: Counter[str] = Counter()
         while self._heap:
             node = heapq.heappop(self._heap)[2]
@@ -49,24 +49,24 @@ class RewriteDriver:
         return applied
 
     def place(self, nodes: Sequence[Node], rank: int) -> None:
-        """Give new or moved nodes their rank."""
+        """Assign a rank to new or moved nodes, and queue them as `revisit` does."""
         self.ranks |= dict.fromkeys(nodes, rank)
         self.revisit(nodes)
 
     def revisit(self, nodes: Iterable[Node]) -> None:
-        """Report nodes on which a rule may now apply that did not before."""
+        """Queue nodes on which a rule may have become applicable. This does nothing without `to_fixed_point`."""
         for node in nodes if self._to_fixed_point else ():
             if node not in self._waiting:
                 self._waiting.add(node)
                 heapq.heappush(self._heap, (self.ranks[node], next(self._serial), node))
 
     def release(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Report tensors that have lost a reader, and remove the nodes that are now dead.
+        """Report tensors that have lost a consumer, and remove the nodes that are dead as a result.
 
-        Returns these tensors, and all others that have lost a reader as a result.
+        Returns the given tensors, and all others that lost a consumer through those removals.
         """
         released = [*reversed(tensors), *remove_dead_nodes(t.producer for t in tensors if t.producer is not None)]
-        # Many rules apply only to a tensor that has a single reader.
+        # Many rules apply only to a tensor that has a single consumer.
         self.revisit(reader for tensor in released if len(tensor.readers) == 1 for reader in tensor.readers)
         return released
 

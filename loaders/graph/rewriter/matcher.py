@@ -1,4 +1,4 @@
-"""The matcher: a search that starts at one node and backs up where it made a wrong choice."""
+"""The pattern matcher: a backtracking search that starts at one node."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxchain.loaders.graph.rewriter.pattern import COMMUTATIVE, NodeSpec, Sear
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Match:
-    """The node for each spec of a template, and the tensor for each slot."""
+    """One occurrence of a template in a graph: the node that matched each spec, and the tensor bound to each slot."""
 
     template: Template
     nodes: dict[int, Node]
@@ -21,84 +21,89 @@ class Match:
 
 
 Objection: TypeAlias = Callable[[Match], str | None]
-"""Says why a whole match will not do, if it will not. The search then goes on."""
+"""Checks a complete match, and returns a reason to reject it or None. The search continues after a rejection."""
 
-_Readers: TypeAlias = dict[tuple[Tensor, int], list[Node]]
-"""Which readers of a tensor have the op of a spec. It holds for as long as the graph does not change."""
+_ConsumerCache: TypeAlias = dict[tuple[Tensor, int], list[Node]]
+"""For a tensor and a spec, the tensor's consumers that have the spec's op. Valid until the graph changes."""
 
 
 @dataclass
 class MatchFailure:
-    """The failure of the attempt that came furthest."""
+    """Why a pattern did not match: the reason from the attempt that matched the most nodes."""
 
     depth: float = -1
     reason: str = ""
 
 
 class Matcher:
-    """Finds one template. Apart from the choice among a tensor's readers, its cost is that of the pattern."""
+    """Finds the matches of one template.
+
+    The cost of an attempt depends only on the pattern, except where it must choose among a tensor's consumers.
+    """
 
     def __init__(self, template: Template, objection: Objection | None = None) -> None:
         self.template = template
         self._objection = objection
-        self._root = template.specs[template.root].ops
-        template.route(template.root)  # refuses a pattern that falls apart
+        self._root_ops = template.specs[template.root].ops
+        template.route(template.root)  # raises if the pattern is not connected
 
     def match(self, node: Node, objection: Objection | None = None) -> Match | None:
-        """The first match whose root is this node."""
-        if not self._root.admits(node):
+        """Return the first match whose root is this node, or None."""
+        if not self._root_ops.admits(node):
             return None
         return self._search(objection).run(self.template.root, node)
 
     def match_all(self, nodes: Iterable[Node], objection: Objection | None = None) -> list[Match]:
-        """A match for each of the nodes that is the root of one. No two have the very same nodes."""
+        """Return a match for each node that is the root of one. Matches with the same set of nodes count once."""
         found: dict[frozenset[Node], Match] = {}
-        readers: _Readers = {}
-        for node in filter(self._root.admits, nodes):
+        readers: _ConsumerCache = {}
+        for node in filter(self._root_ops.admits, nodes):
             if match := self._search(objection, readers=readers).run(self.template.root, node):
                 found.setdefault(frozenset(match.nodes.values()), match)
         return list(found.values())
 
     def miss(self, node: Node, anywhere: bool = False, objection: Objection | None = None) -> MatchFailure | None:
-        """Why no match has this node as its root, or `anywhere` in it. None if one has."""
-        miss, specs = MatchFailure(), self.template.specs
+        """Explain why no match has this node as its root or, with `anywhere`, contains it. None if a match does."""
+        failure, specs = MatchFailure(), self.template.specs
         starts = [number for number, spec in enumerate(specs) if anywhere and spec.ops.admits(node)]
         if anywhere and not starts:
             return MatchFailure(0, f"the pattern has no {node.op} node")
         for start in starts or [self.template.root]:
-            if self._search(objection, miss).run(start, node):
+            if self._search(objection, failure).run(start, node):
                 return None
-        return miss
+        return failure
 
     def _search(
-        self, objection: Objection | None, miss: MatchFailure | None = None, readers: _Readers | None = None
+        self, objection: Objection | None, failure: MatchFailure | None = None, readers: _ConsumerCache | None = None
     ) -> _Search:
         objections = [given for given in (self._objection, objection) if given is not None]
-        return _Search(self.template, objections, miss, {} if readers is None else readers)
+        return _Search(self.template, objections, failure, {} if readers is None else readers)
 
 
 class _Search:
-    __slots__ = ("_miss", "_nodes", "_objections", "_readers", "_template", "_tensors")
+    """The state of one backtracking search: the nodes and tensors that are bound so far."""
+
+    __slots__ = ("_failure", "_nodes", "_objections", "_readers", "_template", "_tensors")
 
     def __init__(
-        self, template: Template, objections: list[Objection], miss: MatchFailure | None, readers: _Readers
+        self, template: Template, objections: list[Objection], failure: MatchFailure | None, readers: _ConsumerCache
     ) -> None:
         self._template = template
-        self._objections = [_leak, *objections] if template.sealed else objections
-        self._miss = miss
+        self._objections = [_inner_tensor_escape, *objections] if template.sealed else objections
+        self._failure = failure
         self._readers = readers
         self._nodes: dict[int, Node] = {}
         self._tensors: dict[int, Tensor] = {}
 
     def run(self, start: int, node: Node) -> Match | None:
         route = self._template.route(start)
-        choices = [self._place(start, [node])]
+        choices = [self._bind_spec(start, [node])]
         while choices:
             if not next(choices[-1], False):
                 choices.pop()
             elif len(choices) < len(route):
-                move = route[len(choices)]
-                choices.append(self._place(move.spec, self._candidates(move, node)))
+                step = route[len(choices)]
+                choices.append(self._bind_spec(step.spec, self._candidates(step, node)))
             else:
                 match = Match(self._template, dict(self._nodes), dict(self._tensors))
                 reason = next(filter(None, (objection(match) for objection in self._objections)), None)
@@ -107,10 +112,10 @@ class _Search:
                 self._fail(reason)
         return None
 
-    def _candidates(self, move: SearchStep, first: Node) -> Iterable[Node]:
-        tensor, spec = self._tensors[move.slot], self._template.specs[move.spec]
-        if not move.is_producer:
-            key = (tensor, move.spec)
+    def _candidates(self, step: SearchStep, first: Node) -> Iterable[Node]:
+        tensor, spec = self._tensors[step.slot], self._template.specs[step.spec]
+        if not step.is_producer:
+            key = (tensor, step.spec)
             if key not in self._readers:
                 self._readers[key] = [node for node in tensor.readers if spec.ops.admits(node)]
             if not self._readers[key]:
@@ -118,29 +123,29 @@ class _Search:
             return (node for node in self._readers[key] if node.scope is first.scope)
         if tensor.producer is not None and tensor.producer.scope is first.scope:
             return (tensor.producer,)
-        if self._miss:
-            source = "comes from outside the subgraph" if tensor.producer else "is made by no node"
+        if self._failure:
+            source = "comes from outside the subgraph" if tensor.producer else "has no producer"
             self._fail(f"{tensor.name!r} {source}, and should come from {spec.ops.text}", spec)
         return ()
 
-    def _place(self, number: int, candidates: Iterable[Node]) -> Iterator[bool]:
-        """Yields with each way in which the spec can be placed, and takes that back when it is resumed."""
+    def _bind_spec(self, number: int, candidates: Iterable[Node]) -> Iterator[bool]:
+        """Bind a spec to the candidates in each possible way. Yield after each binding, and undo it when resumed."""
         spec = self._template.specs[number]
         for node in candidates:
             if not spec.ops.admits(node):
-                if self._miss:
-                    self._fail(f"{node} stands where the pattern has {spec.ops.text}", spec)
+                if self._failure:
+                    self._fail(f"found {node} where the pattern has {spec.ops.text}", spec)
                 continue
-            if reason := self._misfit(spec, node):
+            if reason := self._node_mismatch(spec, node):
                 self._fail(reason, spec, 0.25)
                 continue
-            for inputs in _orders(spec, node):
+            for inputs in _input_orders(spec, node):
                 filled: list[int] = []
                 pairs = list(zip(spec.inputs or (), inputs, strict=False))
                 if not spec.any_output or spec.outputs[0] not in self._tensors:
                     pairs += zip(spec.outputs, node.outputs, strict=False)
-                if reason := self._fill(pairs, filled) or (spec.check and spec.check(node)):
-                    self._fail(f"at {node}, {reason}" if self._miss else reason, spec, 0.5)
+                if reason := self._bind_slots(pairs, filled) or (spec.check and spec.check(node)):
+                    self._fail(f"at {node}, {reason}" if self._failure else reason, spec, 0.5)
                 else:
                     self._nodes[number] = node
                     yield True
@@ -148,7 +153,7 @@ class _Search:
                 for slot in filled:
                     del self._tensors[slot]
 
-    def _misfit(self, spec: NodeSpec, node: Node) -> str | None:
+    def _node_mismatch(self, spec: NodeSpec, node: Node) -> str | None:
         if spec.inputs is not None and not _has_count(node.inputs, len(spec.inputs)):
             return f"{node} has {len(node.inputs)} inputs, not {len(spec.inputs)}"
         if not spec.any_output and not _has_count(node.outputs, len(spec.outputs)):
@@ -161,7 +166,8 @@ class _Search:
                 return f"{node} is not the node that has this name elsewhere in the pattern"
         return None
 
-    def _fill(self, pairs: Iterable[tuple[int, Tensor]], filled: list[int]) -> str | None:
+    def _bind_slots(self, pairs: Iterable[tuple[int, Tensor]], filled: list[int]) -> str | None:
+        """Bind slots to tensors, and append the newly bound slots to `filled`. Return the reason if one fails."""
         for slot, tensor in pairs:
             known = self._tensors.get(slot)
             if known is None:
@@ -171,28 +177,29 @@ class _Search:
                 self._tensors[slot] = tensor
                 filled.append(slot)
             elif known is not tensor:
-                return f"{tensor.name!r} stands where the pattern needs {known.name!r}"
+                return f"found {tensor.name!r} where the pattern needs {known.name!r}"
         return None
 
     def _fail(self, reason: str, spec: NodeSpec | None = None, progress: float = 0) -> None:
-        if self._miss is not None and (depth := len(self._nodes) + progress) > self._miss.depth:
+        """Record the reason for a failure, if this attempt got further than all earlier ones."""
+        if self._failure is not None and (depth := len(self._nodes) + progress) > self._failure.depth:
             where = f" (pattern node {spec.label!r})" if spec and spec.label else ""
-            self._miss.depth, self._miss.reason = depth, reason + where
+            self._failure.depth, self._failure.reason = depth, reason + where
 
 
-def _leak(match: Match) -> str | None:
-    """Why the matched nodes could not be taken out, if more than their outputs is needed elsewhere."""
+def _inner_tensor_escape(match: Match) -> str | None:
+    """Return why the matched nodes cannot be removed, if a tensor other than their outputs is needed elsewhere."""
     template, nodes = match.template, dict.fromkeys(match.nodes.values())
     declared = {match.tensors[slot] for slot in template.outputs}
-    made = {slot for spec in template.specs for slot in spec.outputs}
-    taken_in = {tensor for slot, tensor in match.tensors.items() if slot not in made}
+    produced = {slot for spec in template.specs for slot in spec.outputs}
+    pattern_inputs = {tensor for slot, tensor in match.tensors.items() if slot not in produced}
     for node in nodes:
         for tensor in node.outputs:
             if not tensor or tensor in declared:
                 continue
             if tensor.is_output:
                 return f"the inner tensor {tensor.name!r} is also a graph output"
-            if tensor in taken_in:
+            if tensor in pattern_inputs:
                 return f"the inner tensor {tensor.name!r} is also an input of the pattern"
             for reader in tensor.readers:
                 if reader not in nodes:
@@ -201,11 +208,11 @@ def _leak(match: Match) -> str | None:
 
 
 def _has_count(tensors: Sequence[Tensor], count: int) -> bool:
-    """Optional tensors that are left out at the end need not be counted."""
+    """Whether there are `count` tensors. Omitted optional tensors at the end need not be counted."""
     return len(tensors) == count or (len(tensors) > count and not any(tensors[count:]))
 
 
-def _orders(spec: NodeSpec, node: Node) -> Iterable[Sequence[Tensor]]:
+def _input_orders(spec: NodeSpec, node: Node) -> Iterable[Sequence[Tensor]]:
     if spec.inputs is None or not spec.reorder or (spec.reorder == "commutative" and node.op not in COMMUTATIVE):
         return (node.inputs,)
     return itertools.permutations(node.inputs[: len(spec.inputs)])

@@ -1,4 +1,4 @@
-"""A pattern as the matcher takes it: nodes that are joined by numbered slots, each of which stands for a tensor."""
+"""The compiled form of a pattern, which all three notations produce and the matcher consumes."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ COMMUTATIVE = frozenset(
 )
 
 Reorder: TypeAlias = bool | Literal["commutative"]
-"""Whether inputs may come in another order: never, always, or where that does not change the result."""
+"""Whether a node's inputs may match in any order: never, always, or only for commutative ops."""
 
 
 class OpSet:
-    """The ops that `A|B`, `domain::A` or `*` stands for.
+    """The set of op types that a pattern node accepts, written as `A|B`, `domain::A` or `*`. Not an ONNX opset.
 
-    A bare name is the standard's op if there is one, since another domain's `Add` is not `Add`. Otherwise it is
-    the op of that name in any domain.
+    A name without a domain means the standard op if there is one, so `Add` does not match a custom domain's `Add`.
+    Otherwise it means the op of that name in any domain.
     """
 
     __slots__ = ("_custom", "names", "text")
@@ -42,16 +42,16 @@ class OpSet:
 
 @dataclass(slots=True)
 class TensorSlot:
-    """A tensor of a pattern."""
+    """A tensor of a pattern. A match binds each slot to a tensor of the graph."""
 
     label: str = ""
     check: Callable[[Tensor], str | None] | None = None
-    """Says why a tensor does not fit, if it does not."""
+    """Returns the reason why a tensor does not match, or None if it does."""
 
 
 @dataclass(slots=True)
 class NodeSpec:
-    """A node of a pattern."""
+    """A node of a pattern. Its inputs and outputs are slot numbers."""
 
     label: str
     ops: OpSet
@@ -59,17 +59,17 @@ class NodeSpec:
     """None accepts any inputs."""
     outputs: list[int]
     any_output: bool = False
-    """Its one output slot stands for whichever of the node's outputs is read."""
+    """Whether the single output slot matches whichever of the node's outputs is read."""
     reorder: Reorder = False
     check: Callable[[Node], str | None] | None = None
-    """Says why a node does not fit, if it does not."""
+    """Returns the reason why a node does not match, or None if it does."""
     same_as: int | None = None
-    """Another spec, which must be matched by the same node."""
+    """The number of another spec that must match the same node."""
 
 
 @dataclass(frozen=True, slots=True)
 class SearchStep:
-    """How the search gets to a node: as the producer or a reader of a slot that it has filled."""
+    """One step of a search: find the node for `spec` as the producer or a consumer of an already bound `slot`."""
 
     spec: int
     slot: int
@@ -78,7 +78,10 @@ class SearchStep:
 
 @dataclass
 class Template:
-    """A whole pattern. Build it, and then leave it alone."""
+    """A compiled pattern: node specs that are connected through numbered tensor slots.
+
+    Do not change a template once it is in use, because it caches its search routes.
+    """
 
     specs: list[NodeSpec] = field(default_factory=list)
     slots: list[TensorSlot] = field(default_factory=list)
@@ -87,7 +90,7 @@ class Template:
     root: int = 0
     """The spec at which a search starts."""
     sealed: bool = False
-    """Whether each spec needs a node of its own, and nothing else may see a tensor that is not among `outputs`."""
+    """Whether each spec must match a different node, and only `outputs` may be used outside the match."""
     _routes: dict[int, list[SearchStep]] = field(default_factory=dict)
 
     def add_slot(self, label: str = "", check: Callable[[Tensor], str | None] | None = None) -> int:
@@ -95,7 +98,10 @@ class Template:
         return len(self.slots) - 1
 
     def last_sink(self) -> int:
-        """The last spec that no other one reads. From there a search goes to producers, where it has no choice."""
+        """Return the last spec whose outputs no other spec reads.
+
+        It makes a good root: from there a search moves to producers, and a tensor has only one producer to try.
+        """
         read = {slot for spec in self.specs for slot in spec.inputs or ()}
         sinks = [number for number, spec in enumerate(self.specs) if read.isdisjoint(spec.outputs)]
         if not sinks:
@@ -103,34 +109,36 @@ class Template:
         return sinks[-1]
 
     def route(self, start: int) -> list[SearchStep]:
-        """The order in which to find the specs, starting at one of them."""
+        """Return the order in which a search that begins at the spec `start` finds the other specs."""
         if start not in self._routes:
             self._routes[start] = self._plan(start)
         return self._routes[start]
 
     def _plan(self, start: int) -> list[SearchStep]:
-        makers = {slot: number for number, spec in enumerate(self.specs) for slot in spec.outputs}
-        moves, filled = [SearchStep(start, -1, True)], set[int]()
-        left = dict(enumerate(self.specs))
+        producers = {slot: number for number, spec in enumerate(self.specs) for slot in spec.outputs}
+        steps, filled = [SearchStep(start, -1, True)], set[int]()
+        remaining = dict(enumerate(self.specs))
         while True:
-            reached = left.pop(moves[-1].spec)
+            reached = remaining.pop(steps[-1].spec)
             filled.update(reached.inputs or (), reached.outputs)
-            if not left:
-                return moves
-            options = [SearchStep(makers[slot], slot, True) for slot in sorted(filled) if makers.get(slot) in left]
+            if not remaining:
+                return steps
+            options = [
+                SearchStep(producers[slot], slot, True) for slot in sorted(filled) if producers.get(slot) in remaining
+            ]
             options = options or [
                 SearchStep(number, slot, False)
-                for number, spec in left.items()
+                for number, spec in remaining.items()
                 for slot in spec.inputs or ()
                 if slot in filled
             ]
             if not options:
                 raise InputError(
-                    f"the pattern falls apart: no tensor joins {next(iter(left.values())).label!r} "
+                    f"the pattern is not connected: no tensor joins {next(iter(remaining.values())).label!r} "
                     f"to {self.specs[start].label!r}."
                 )
-            # A tensor from outside the pattern, such as a shared constant, may have any number of readers.
-            moves.append(min(options, key=lambda move: move.slot not in makers))
+            # A tensor from outside the pattern, such as a shared constant, may have any number of consumers.
+            steps.append(min(options, key=lambda step: step.slot not in producers))
 
 
 def is_constant(tensor: Tensor) -> bool:
@@ -141,4 +149,5 @@ def is_constant(tensor: Tensor) -> bool:
 
 
 def require_constant(tensor: Tensor) -> str | None:
+    """A slot check that accepts only constants."""
     return None if is_constant(tensor) else f"{tensor.name!r} is not a constant"

@@ -13,12 +13,12 @@ from onnxchain.loaders.graph.rewriter.driver import RewriteDriver
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher, Objection
 
 Builder = Callable[[Match], Sequence[Tensor] | None]
-"""Adds nodes, and gives a tensor for each output of the match. None leaves the match alone."""
+"""Adds the replacement nodes, and returns a tensor for each output of the match, or None to decline the match."""
 
 
 @dataclass(frozen=True)
 class MatchCounts:
-    """What became of the matches of a pattern."""
+    """How many matches were replaced, and how many were skipped for an overlap, for a cycle or by the builder."""
 
     replaced: int
     overlapping: int
@@ -49,54 +49,58 @@ class _PatternRule:
         self._matcher = matcher
         self._objection = objection
         self._build = build
-        self._taken: set[Node] = set()
+        self._claimed: set[Node] = set()
         self.cyclic = self.declined = 0
 
     def apply(self, root: Node) -> bool:
-        # It is matched again here, since earlier replacements may have changed the nodes around the root.
-        if (match := self._matcher.match(root, self._object)) is None:
+        # Match again, since earlier replacements may have changed the nodes around the root.
+        if (match := self._matcher.match(root, self._reject)) is None:
             return False
-        if (between := self._between(match)) is None:
+        if (dependents := self._dependents_to_move(match)) is None:
             self.cyclic += 1
             return False
-        is_replaced = self._replace(match, between)
+        is_replaced = self._replace(match, dependents)
         self.declined += not is_replaced
         return is_replaced
 
-    def _object(self, match: Match) -> str | None:
-        return self._objection(match) if self._taken.isdisjoint(match.nodes.values()) else "it overlaps"
+    def _reject(self, match: Match) -> str | None:
+        return self._objection(match) if self._claimed.isdisjoint(match.nodes.values()) else "it overlaps"
 
-    def _between(self, match: Match) -> set[Node] | None:
-        """The nodes that need the match's outputs and come before its end, or None if the match needs one of them."""
+    def _dependents_to_move(self, match: Match) -> set[Node] | None:
+        """Return the nodes that depend on the match's outputs but do not rank after its last node.
+
+        These must move after the replacement. Returns None if the match itself depends on one of its outputs through
+        another node or a pattern input, because replacing it would then create a cycle.
+        """
         nodes, outputs = set(match.nodes.values()), outputs_of(match)
         if any(match.tensors.get(slot) in outputs for slot in match.template.inputs if match.tensors.get(slot)):
             return None
         scope, last = match.nodes[0].scope, self._last_rank(nodes)
-        pending = [reader for reader in _readers(outputs, scope) if reader not in nodes]
-        between: set[Node] = set()
+        pending = [reader for reader in _consumers_in(outputs, scope) if reader not in nodes]
+        dependents: set[Node] = set()
         while pending:
             node = pending.pop()
             if node in nodes:
                 return None
-            if node not in between and self._driver.ranks.get(node, last) <= last:
-                between.add(node)
-                pending += _readers(node.outputs, scope)
-        return between
+            if node not in dependents and self._driver.ranks.get(node, last) <= last:
+                dependents.add(node)
+                pending += _consumers_in(node.outputs, scope)
+        return dependents
 
-    def _replace(self, match: Match, between: set[Node]) -> bool:
+    def _replace(self, match: Match, dependents: set[Node]) -> bool:
         nodes, scope, outputs = list(match.nodes.values()), match.nodes[0].scope, outputs_of(match)
         self._session.scope = scope
         try:
             results = self._build(match)
         finally:
             self._session.scope = scope.index.main
-        added = self._added(scope)
+        added = self._new_nodes(scope)
         if results is not None:
             _connect(outputs, results, set(nodes), set(added))
-            added = self._added(scope)
-            self._taken.update(nodes)
-        self._taken.update(added)
-        self._driver.place([*added, *between], self._last_rank(nodes))
+            added = self._new_nodes(scope)
+            self._claimed.update(nodes)
+        self._claimed.update(added)
+        self._driver.place([*added, *dependents], self._last_rank(nodes))
         maybe_dead = added if results is None else added + nodes
         remove_unused_initializers(self._driver.release([tensor for node in maybe_dead for tensor in node.outputs]))
         return results is not None
@@ -104,35 +108,35 @@ class _PatternRule:
     def _last_rank(self, nodes: Iterable[Node]) -> int:
         return max(self._driver.ranks.get(node, 0) for node in nodes)
 
-    def _added(self, scope: Scope) -> list[Node]:
+    def _new_nodes(self, scope: Scope) -> list[Node]:
         return list(itertools.takewhile(lambda node: node not in self._driver.ranks, reversed(scope.nodes)))
 
 
 def outputs_of(match: Match) -> list[Tensor]:
-    """The tensors that a replacement has to make."""
+    """Return the output tensors of a match, which a replacement has to produce."""
     return [match.tensors[slot] for slot in match.template.outputs]
 
 
-def _readers(tensors: Iterable[Tensor], scope: Scope) -> list[Node]:
-    """The nodes of a scope that read the tensors, themselves or in a subgraph."""
+def _consumers_in(tensors: Iterable[Tensor], scope: Scope) -> list[Node]:
+    """Return the nodes of a scope that read the tensors, directly or in a subgraph."""
     return [reader.holder_in(scope) for tensor in tensors for reader in tensor.readers]
 
 
 def _connect(outputs: Sequence[Tensor], results: Sequence[Tensor], matched: set[Node], added: set[Node]) -> None:
-    """Give each output the value of its result. It stays the same tensor, with its name and what is declared of it."""
+    """Give each output the value of its result. The output keeps its `Tensor` object, name and declared type."""
     if len(results) != len(outputs):
         raise InputError(f"the replacement gives {len(results)} tensors for the pattern's {len(outputs)} outputs.")
     pairs = {old: new for old, new in zip(outputs, results, strict=True) if old and old is not new}
-    spares, insiders = {}, matched | added
+    detached, inner_nodes = {}, matched | added
     for old, new in pairs.items():
         if old.producer is None or not new.is_defined or innermost([old.scope, new.scope]) is not old.scope:
             raise InputError("the replacement must only add nodes, and give tensors that the matched nodes can see.")
-        spares[old] = edits.new_tensor(old.scope, old.name)
-        edits.set_output(old.producer, old.producer.outputs.index(old), spares[old])
-        edits.redirect(old, spares[old], [node for node in old.readers if is_within(node, insiders)])
+        detached[old] = edits.new_tensor(old.scope, old.name)
+        edits.set_output(old.producer, old.producer.outputs.index(old), detached[old])
+        edits.redirect(old, detached[old], [node for node in old.readers if is_within(node, inner_nodes)])
     moved: dict[Tensor, Tensor] = {}
     for old, result in pairs.items():
-        source = spares.get(result, result)
+        source = detached.get(result, result)
         new = moved.get(source, source)
         if new.producer is not None and new.producer in added and source not in moved:
             edits.set_output(new.producer, new.producer.outputs.index(new), old)

@@ -21,11 +21,15 @@ from onnxchain.loaders.graph.rewriter.text_syntax import OTHER_ATTRIBUTES, Snipp
 from onnxchain.loaders.graph.weights import WeightStore
 
 Captured: TypeAlias = dict[str, list[AttributeProto]]
-"""What each `@name` stands for: one attribute, none if it is absent, or for `_` any number."""
+"""The attributes that each `@name` captured: one, none if the attribute is absent, or any number for `_`."""
 
 
 class TextPattern:
-    """A snippet, compiled. Without a header its outputs are those given, or else what none of its nodes reads."""
+    """A snippet of ONNX text, compiled as a pattern.
+
+    A header declares the pattern's outputs. Without one, they are the tensors named in `outputs`, or else the tensors
+    that no node of the pattern reads.
+    """
 
     def __init__(self, snippet: Snippet, graph: Graph, outputs: Iterable[str] = ()) -> None:
         self.template = template = Template(sealed=True)
@@ -35,7 +39,7 @@ class TextPattern:
         if unread := [name for name in inputs if name not in snippet.free]:
             raise InputError(f"no node of the pattern reads its input {unread[0]!r}.")
         self._slots = {name: template.add_slot(name) for name in (*inputs, *snippet.made)}
-        self._typed = [info for info in snippet.inputs or () if info.type.HasField("tensor_type")]
+        self._typed_inputs = [info for info in snippet.inputs or () if info.type.HasField("tensor_type")]
         self.layout = Layout([self._slots[name] for name in inputs], [], {})
         for proto in snippet.nodes:
             self._add(proto)
@@ -50,10 +54,11 @@ class TextPattern:
         template.inputs, template.outputs, template.root = self.layout.inputs, self.layout.outputs, template.last_sink()
         self.references = {a.ref_attr_name for proto in self._protos for a in proto.attribute if a.ref_attr_name}
         self.matcher = Matcher(template, lambda match: next(self._objections(match), None))
-        # Made now, because later the graph is being rewritten.
-        self._analysis = Analysis(graph.index, Assumptions(names_are_sizes=True)) if self._typed else None
+        # Run shape inference up front, because the graph is being rewritten by the time a type is checked.
+        self._analysis = Analysis(graph.index, Assumptions(names_are_sizes=True)) if self._typed_inputs else None
 
     def captured(self, match: Match) -> Captured:
+        """Return the attributes that the pattern's `@name` references captured in a match."""
         return dict(self._captures(match))
 
     def _add(self, proto: NodeProto) -> None:
@@ -64,13 +69,15 @@ class TextPattern:
                     f"write `{label} = Constant()` in the pattern, and `@{proto.output[0]}` for its value."
                 )
             slot = self.layout.constants[proto.output[0]] = self._slots[proto.output[0]]
-            wanted = [np.asarray(_plain(attribute)) for attribute in proto.attribute]
-            template.slots[slot].check = functools.partial(_other_value, wanted[0]) if wanted else require_constant
+            wanted = [np.asarray(_literal_value(attribute)) for attribute in proto.attribute]
+            template.slots[slot].check = (
+                functools.partial(_constant_mismatch, wanted[0]) if wanted else require_constant
+            )
             return
         inputs = [self._slots[name] if name else template.add_slot("", _require_omitted) for name in proto.input]
         outputs = [self._slots[name] if name else template.add_slot() for name in proto.output]
         ops = OpSet(f"{proto.domain}::{proto.op_type}" if proto.domain else proto.op_type)
-        check = functools.partial(_other_attributes, proto)
+        check = functools.partial(_attribute_mismatch, proto)
         self.layout.parts[label] = len(template.specs)
         template.specs.append(NodeSpec(label, ops, inputs, outputs, reorder="commutative", check=check))
         self._protos.append(proto)
@@ -82,57 +89,61 @@ class TextPattern:
                 if attribute.ref_attr_name and attribute.name == OTHER_ATTRIBUTES:
                     yield attribute.ref_attr_name, [a for a in node.to_proto().attribute if a.name not in listed]
                 elif attribute.ref_attr_name:
-                    found = _effective(node, attribute.name)
+                    found = _attribute_or_default(node, attribute.name)
                     yield attribute.ref_attr_name, [] if found is None else [found]
 
     def _objections(self, match: Match) -> Iterator[str]:
         seen: Captured = {}
         for name, found in self._captures(match):
             first = seen.setdefault(name, found)
-            if first is not found and (len(first) != len(found) or not all(map(self._agree, first, found))):
+            if first is not found and (len(first) != len(found) or not all(map(self._same_value, first, found))):
                 yield f"@{name} has two different values"
         sizes: dict[str, object] = {}
-        for info in self._typed:
+        for info in self._typed_inputs:
             tensor = match.tensors[self._slots[info.name]]
             if not self._has_type(tensor, info, sizes):
                 yield f"{tensor.name!r} is not known to have the type that the pattern gives {info.name!r}"
 
-    def _agree(self, one: AttributeProto, other: AttributeProto) -> bool:
-        return _equal(*(attributes.decode(attribute, self._graph.weights) for attribute in (one, other)))
+    def _same_value(self, first: AttributeProto, second: AttributeProto) -> bool:
+        return _equal(*(attributes.decode(attribute, self._graph.weights) for attribute in (first, second)))
 
     def _has_type(self, tensor: Tensor, info: ValueInfoProto, sizes: dict[str, object]) -> bool:
         assert self._analysis is not None
-        fact, shape = self._analysis[tensor], protos.declared_shape(info)
-        if fact.dtype != info.type.tensor_type.elem_type:
+        inferred, shape = self._analysis[tensor], protos.declared_shape(info)
+        if inferred.dtype != info.type.tensor_type.elem_type:
             return False
-        if shape is None or fact.shape is None or len(shape) != len(fact.shape):
+        if shape is None or inferred.shape is None or len(shape) != len(inferred.shape):
             return shape is None
         return all(
             wanted is None or found == (sizes.setdefault(wanted, found) if isinstance(wanted, str) else wanted)
-            for wanted, found in zip(shape, fact.shape, strict=True)
+            for wanted, found in zip(shape, inferred.shape, strict=True)
         )
 
 
-def _other_attributes(wanted: NodeProto, node: Node) -> str | None:
-    """An attribute that the pattern does not mention must have its default, or a rewrite would lose it."""
+def _attribute_mismatch(wanted: NodeProto, node: Node) -> str | None:
+    """Return why a node's attributes do not match those of a pattern node, or None if they do.
+
+    An attribute that the pattern does not mention must have its default value, or a rewrite would lose it.
+    """
     weights, listed = node.scope.index.weights, {attribute.name for attribute in wanted.attribute}
     for attribute in wanted.attribute:
         if not attribute.ref_attr_name:
-            found = _effective(node, attribute.name)
+            found = _attribute_or_default(node, attribute.name)
             value = None if found is None else attributes.decode(found, weights)
-            if value is None or not _equal(_plain(attribute), value):
-                return f"{attribute.name} is {'absent' if value is None else repr(value)}, not {_plain(attribute)!r}"
+            if value is None or not _equal(_literal_value(attribute), value):
+                actual = "absent" if value is None else repr(value)
+                return f"{attribute.name} is {actual}, not {_literal_value(attribute)!r}"
     for attribute in () if OTHER_ATTRIBUTES in listed else node.proto.attribute:
         if (name := attribute.name) not in listed:
             default = _default(node, name)
-            if default is None or not _equal(_plain(default), attributes.decode(attribute, weights)):
+            if default is None or not _equal(_literal_value(default), attributes.decode(attribute, weights)):
                 return (
                     f"the pattern does not mention {name}. Write {name}=@{name}, or {OTHER_ATTRIBUTES}=@others for all"
                 )
     return None
 
 
-def _effective(node: Node, name: str) -> AttributeProto | None:
+def _attribute_or_default(node: Node, name: str) -> AttributeProto | None:
     return next((a for a in node.to_proto().attribute if a.name == name), None) or _default(node, name)
 
 
@@ -142,7 +153,8 @@ def _default(node: Node, name: str) -> AttributeProto | None:
     return default if default is not None and default.type else None
 
 
-def _other_value(wanted: dtypes.Array, tensor: Tensor) -> str | None:
+def _constant_mismatch(wanted: dtypes.Array, tensor: Tensor) -> str | None:
+    """Return why a tensor is not a constant with the wanted value, or None if it is."""
     stored = stored_value(tensor)
     if stored is None:
         return f"{tensor.name!r} is not a dense constant"
@@ -153,18 +165,21 @@ def _other_value(wanted: dtypes.Array, tensor: Tensor) -> str | None:
 
 
 def _equal(wanted: Any, found: Any) -> bool:
-    """Floats are compared at the precision of the coarser side, since the text holds them as float32."""
-    one, other = np.asarray(wanted), np.asarray(found)
-    if one.shape != other.shape:
+    """Whether a pattern's value equals the model's.
+
+    Floats are compared at the lower of the two precisions, since the text holds them as float32.
+    """
+    expected, actual = np.asarray(wanted), np.asarray(found)
+    if expected.shape != actual.shape:
         return False
-    if dtypes.is_float(other.dtype) and (dtypes.is_float(one.dtype) or dtypes.is_integer(one.dtype)):
-        coarse = other.dtype if other.dtype.itemsize < 4 else np.float32
+    if dtypes.is_float(actual.dtype) and (dtypes.is_float(expected.dtype) or dtypes.is_integer(expected.dtype)):
+        coarse = actual.dtype if actual.dtype.itemsize < 4 else np.float32
         with np.errstate(over="ignore"):
-            return np.array_equal(one.astype(coarse), other.astype(coarse), equal_nan=True)
-    return bool(one.tolist() == other.tolist())
+            return np.array_equal(expected.astype(coarse), actual.astype(coarse), equal_nan=True)
+    return bool(expected.tolist() == actual.tolist())
 
 
-def _plain(attribute: AttributeProto) -> Any:
+def _literal_value(attribute: AttributeProto) -> Any:
     return attributes.decode(attribute, WeightStore())
 
 

@@ -16,7 +16,10 @@ from onnxchain.loaders.graph.rewriter.text_syntax import OTHER_ATTRIBUTES, Snipp
 
 
 class TextReplacement:
-    """A snippet whose tensors are the pattern's of the same names or, if it has a header, of the same positions."""
+    """A snippet of ONNX text, compiled as the replacement for a pattern.
+
+    Its tensors correspond to those of the pattern by name or, if the snippet has a header, by position.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class TextReplacement:
             if name not in snippet.made:
                 raise InputError(f"the replacement does not define {name!r}, an output of the pattern.")
         self._schemas = [self._schema(proto) for proto in snippet.nodes]
-        self._needed = {
+        self._required = {
             name: proto.op_type
             for proto, schema in zip(snippet.nodes, self._schemas, strict=True)
             for name in _required_inputs(proto, schema)
@@ -53,8 +56,11 @@ class TextReplacement:
         }
 
     def objection(self, match: Match) -> str | None:
-        """Why the match lacks an input that the replacement needs, or a constant that it makes an attribute of."""
-        for name, op in self._needed.items():
+        """Return why the replacement cannot be built for a match, or None if it can.
+
+        The match may omit an input that the replacement needs, or lack a constant that becomes an attribute.
+        """
+        for name, op in self._required.items():
             if not match.tensors.get(self._slots[name], True):
                 return f"the input {name!r} is left out, and the replacement's {op} needs it"
         try:
@@ -64,12 +70,12 @@ class TextReplacement:
         return None
 
     def build(self, match: Match, stem: str) -> list[Tensor]:
-        """Add the nodes beside the matched ones. The result is a tensor for each output of the pattern."""
+        """Add the replacement's nodes to the scope of the match, and return a tensor for each output of the pattern."""
         index, scope = self._index, match.nodes[match.template.root].scope
         tensors = {name: match.tensors[slot] for name, slot in self._slots.items() if slot in match.tensors}
         tensors[""] = index.omitted
         for proto, schema, values in zip(self._nodes, self._schemas, self._attributes(match), strict=True):
-            _check_use(proto, schema, values)
+            _check_against_schema(proto, schema, values)
             inputs = [tensors[name] for name in proto.input]
             if schema is not None and proto.op_type == "Identity":
                 tensors[proto.output[0]] = inputs[0]
@@ -81,15 +87,16 @@ class TextReplacement:
         return [tensors[name] for name in self._outputs]
 
     def _bind_header(self, inputs: list[str], template: Template) -> None:
-        ours, theirs = (len(inputs), len(self._outputs)), (len(template.inputs), len(template.outputs))
-        if ours != theirs:
+        counts, pattern_counts = (len(inputs), len(self._outputs)), (len(template.inputs), len(template.outputs))
+        if counts != pattern_counts:
             raise InputError(
-                f"the replacement has {ours[0]} inputs and {ours[1]} outputs, "
-                f"and the pattern has {theirs[0]} and {theirs[1]}."
+                f"the replacement has {counts[0]} inputs and {counts[1]} outputs, "
+                f"and the pattern has {pattern_counts[0]} and {pattern_counts[1]}."
             )
         self._slots |= zip(inputs, template.inputs, strict=True)
 
     def _schema(self, proto: NodeProto) -> defs.OpSchema | None:
+        """Return the schema of a replacement node. Raise for an unknown `@name` or an unavailable standard op."""
         known = [*self._references, *self._slots]
         for attribute in proto.attribute:
             name = attribute.ref_attr_name
@@ -113,6 +120,7 @@ class TextReplacement:
     def _resolve(
         self, proto: NodeProto, schema: defs.OpSchema | None, match: Match, captured: Captured
     ) -> Iterator[tuple[str, AttributeProto]]:
+        """Yield the attributes of a replacement node, with each `@name` resolved to its value in the match."""
         weights = self._index.weights
         for attribute in sorted(proto.attribute, key=lambda attribute: attribute.name != OTHER_ATTRIBUTES):
             name, reference = attribute.name, attribute.ref_attr_name
@@ -141,7 +149,7 @@ def _required_inputs(proto: NodeProto, schema: defs.OpSchema | None) -> Iterator
             yield name
 
 
-def _check_use(proto: NodeProto, schema: defs.OpSchema | None, values: Collection[str]) -> None:
+def _check_against_schema(proto: NodeProto, schema: defs.OpSchema | None, values: Collection[str]) -> None:
     if schema is None:
         return
     op = f"the replacement's {proto.op_type}"

@@ -1,4 +1,4 @@
-"""Reading a few nodes in ONNX's text syntax, with or without a graph's header around them."""
+"""Parsing a few nodes in ONNX's text syntax, with or without a graph header such as `(x) => (y)`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph import protos
 
 OTHER_ATTRIBUTES = "_"
-"""The attribute that stands for all those that a node does not list."""
+"""The wildcard attribute name, as in `_=@others`. It matches all attributes that a node does not list."""
 
 _HEADER = re.compile(r"[^=]*=>")
 _COMMENT_OR_STRING = re.compile(r'"(?:[^"\\]|\\.)*"|#.*')
@@ -20,32 +20,37 @@ _POSITION = re.compile(r"line: (\d+) column: \d+\)\]\s*Error context:.*?\n(.*)",
 
 @dataclass(frozen=True)
 class Snippet:
+    """The parsed text of a pattern or a replacement."""
+
     nodes: list[NodeProto]
-    """In order. The initializers of a header come first, as Constant nodes."""
+    """The nodes in order. The initializers of a header come first, as Constant nodes."""
     inputs: list[ValueInfoProto] | None
+    """The inputs that the header declares. None without a header."""
     outputs: list[str] | None
-    """These two are None without a header."""
+    """The outputs that the header declares. None without a header."""
 
     @property
     def made(self) -> list[str]:
+        """The names of the tensors that the nodes produce."""
         return [name for node in self.nodes for name in node.output if name]
 
     @property
     def read(self) -> set[str]:
+        """The names of the tensors that the nodes read."""
         return {name for node in self.nodes for name in node.input}
 
     @property
     def free(self) -> list[str]:
-        """The tensors that are read and not made."""
+        """The names of the tensors that the nodes read but do not produce."""
         made = {"", *self.made}
         return list(dict.fromkeys(name for node in self.nodes for name in node.input if name not in made))
 
 
 def parse_snippet(text: str, what: str) -> Snippet:
-    """`what` names the text in messages."""
+    """Parse and validate a snippet. `what` names the text in error messages, such as "pattern"."""
     bare = _COMMENT_OR_STRING.sub(lambda found: "" if found[0].startswith("#") else '"s"', text)
     has_header = bool(_HEADER.match(bare))
-    # ONNX's parser stops at the closing brace, and would drop what follows in silence.
+    # ONNX's parser stops at the closing brace, and would silently drop what follows.
     if bare.count("{") != bare.count("}") or (has_header and not bare.rstrip().endswith("}")):
         raise InputError(f"cannot read the {what}: its braces do not enclose its nodes.")
     graph = _parse(text, has_header, what)
@@ -78,7 +83,7 @@ def _check(snippet: Snippet, what: str) -> None:
     known = {"", *(snippet.free if snippet.inputs is None else (info.name for info in snippet.inputs))}
     for node in snippet.nodes:
         if any(protos.subgraphs(node)):
-            raise InputError(f"the {what} spells out a subgraph of {node.op_type}. Refer to one as `body=@body`.")
+            raise InputError(f"the {what} defines a subgraph of {node.op_type} inline. Refer to one as `body=@body`.")
         for name in node.input:
             if name not in known:
                 raise InputError(f"the {what} reads {name!r} before it is defined.")

@@ -14,11 +14,11 @@ _CONSTANT = frozenset({"Const", "ConstV2"})
 
 
 class OpTypePattern:
-    """A node, and the nodes that its inputs come from.
+    """A pattern for a node and, recursively, for the producers of its inputs.
 
-    `op_type` is an op, `A|B`, `*` for anything, or `Const` for an initializer or a Constant node. Without `inputs`
-    any inputs will do, and a string among them is a pattern of that op. What has the same `name` in two places
-    must be the same in the graph. `allow_reorder` overrides the matcher's setting for this node.
+    `op_type` is an op type, `A|B`, `*` for anything, or `Const` for an initializer or a Constant node. Without
+    `inputs`, any inputs match. A string in `inputs` is short for a pattern of that op type. Parts with the same `name`
+    must match the same node or tensor. `allow_reorder` overrides the matcher's setting for this node.
     """
 
     def __init__(
@@ -35,21 +35,21 @@ class OpTypePattern:
 
 
 class Tree:
-    """An `OpTypePattern`, compiled. By default only the inputs of commutative ops may change places."""
+    """An `OpTypePattern` compiled for the matcher. By default, only the inputs of commutative ops may be reordered."""
 
     def __init__(self, pattern: OpTypePattern, reorder: Reorder = "commutative") -> None:
         self.template = Template()
         self.places: dict[OpTypePattern | str, int] = {}
         """The slot for each part of the pattern, and for each name."""
         self.makers: dict[int, int] = {}
-        """The spec that makes each slot, unless that is a leaf."""
+        """The spec that produces each slot. The slots of leaves (`*` and `Const`) have none."""
         self._reorder = reorder
         self._first_named: dict[str, int] = {}
         self.template.outputs.append(self._add_node(pattern))
         self.matcher = Matcher(self.template)
 
     def match(self, node: Node, accept: Callable[[MatchResult], object] | None = None) -> MatchResult | None:
-        """The match with this root. If `accept` turns one down, other orders of the inputs are tried."""
+        """Return the match whose root is this node. If `accept` rejects a match, other input orders are tried."""
         if accept is None:
             found = self.matcher.match(node)
         else:
@@ -77,7 +77,7 @@ class Tree:
             slot = self.template.add_slot(pattern.name or "")
             self.template.inputs.append(slot)
         if ops.names is not None:
-            self.template.slots[slot].check = lambda tensor: _constant_or(ops, tensor)
+            self.template.slots[slot].check = lambda tensor: _require_constant_or_op(ops, tensor)
         self._remember(pattern, slot)
         return slot
 
@@ -87,13 +87,13 @@ class Tree:
             self.places.setdefault(pattern.name, slot)
 
 
-def _constant_or(ops: OpSet, tensor: Tensor) -> str | None:
+def _require_constant_or_op(ops: OpSet, tensor: Tensor) -> str | None:
     fits = is_constant(tensor) or (tensor.producer is not None and ops.admits(tensor.producer))
     return None if fits else f"{tensor.name!r} is not {ops.text}"
 
 
 class MatchResult:
-    """What an `OpTypePattern` matched. Its parts are looked up by name, or by the pattern itself."""
+    """One match of an `OpTypePattern`. Look up a part by its name, or by its `OpTypePattern` object."""
 
     __slots__ = ("_match", "_tree")
 
@@ -102,18 +102,18 @@ class MatchResult:
         self._match = match
 
     def __getitem__(self, part: OpTypePattern | str) -> Tensor:
-        """The tensor that a part stands for."""
+        """Return the tensor that a part of the pattern matched."""
         if part not in self._tree.places:
             names = (name for name in self._tree.places if isinstance(name, str))
             raise InputError(f"the pattern has no part {part!r}.{did_you_mean(str(part), names)}")
         return self._match.tensors[self._tree.places[part]]
 
     def get_tensor(self, pattern_or_name: OpTypePattern | str, default: Any = None) -> Any:
-        """The `Tensor` that a part stands for: the one that its parent reads, or the root's first output."""
+        """Return the `Tensor` that a part matched: the one that its parent reads, or the root's first output."""
         return self._match.tensors.get(self._tree.places.get(pattern_or_name, -1), default)
 
     def get_op(self, pattern_or_name: OpTypePattern | str, default: Any = None) -> Any:
-        """The `Node` that a part matched. For a graph input or an initializer, which no node makes, the `Tensor`."""
+        """Return the `Node` that a part matched, or the `Tensor` if it matched a graph input or an initializer."""
         slot = self._tree.places.get(pattern_or_name)
         if slot is None:
             return default
@@ -122,23 +122,23 @@ class MatchResult:
         return self._match.tensors[slot].producer or self._match.tensors[slot]
 
     def get_nodes(self) -> list[Node]:
-        """The matched nodes, each once, with the root first. Those that `*` and `Const` matched are among them."""
+        """Return the matched nodes, each once and the root first, including those that `*` and `Const` matched."""
         leaves = (self._match.tensors[slot].producer for slot in self._tree.template.inputs)
         return list(dict.fromkeys([*self._match.nodes.values(), *filter(None, leaves)]))
 
 
 class GraphMatcher:
-    """Finds an `OpTypePattern`. With `allow_reorder`, the inputs of any op may come in any order."""
+    """Finds the matches of an `OpTypePattern`. With `allow_reorder`, the inputs of any op match in any order."""
 
     def __init__(self, pattern: OpTypePattern, allow_reorder: bool = False) -> None:
         self._tree = Tree(pattern, bool(allow_reorder))
 
     def match_op(self, op: Node) -> MatchResult | None:
-        """The match whose root is this node, if there is one."""
+        """Return the match whose root is this node, or None."""
         return self._tree.match(op)
 
     def match_ops(self, ops: Iterable[Node]) -> Iterator[MatchResult]:
-        """A match for each root among the nodes and in their subgraphs. It is safe to edit the graph on the way."""
+        """Yield a match for each root among the nodes and their subgraphs. It is safe to edit while iterating."""
         nodes = dict.fromkeys(ops)
         for holder in [node for node in nodes if node.subgraphs]:
             nodes |= {node: None for body in holder.subgraphs for scope in body.walk() for node in scope.nodes}
@@ -147,6 +147,6 @@ class GraphMatcher:
                 yield match
 
     def explain(self, op: Node) -> str | None:
-        """Why this node is not the root of a match, or None if it is."""
+        """Return the reason why this node is not the root of a match, or None if it is."""
         miss = self._tree.matcher.miss(op)
         return miss.reason if miss else None

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic file writes: a file appears either complete or not at all."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from onnxchain.loaders.graph.weights.file_ranges import Span
 from onnxchain.loaders.graph.weights.locks import locked
 
 TEMPORARY_PREFIX = ".onnxchain-"
-"""What the name of every temporary file starts with."""
+"""The prefix of the name of every temporary file."""
 
 
 class Staging:
-    """Temporary files beside a target, which take their final names by renaming."""
+    """Writes temporary files in a target's folder, and publishes them by renaming."""
 
     def __init__(self, target: Path, durable: bool) -> None:
         self._folder = target.parent
-        # A hash, since the target's own name may already be as long as a name can be.
+        # A hash, since the target's own name may already be as long as the file system allows.
         self._prefix = f"{TEMPORARY_PREFIX}{zlib.crc32(os.fsencode(target.name)):08x}-"
         self._durable = durable
 
     @contextmanager
     def new_file(self) -> Iterator[BinaryIO]:
-        """A new temporary file to write within the block."""
+        """Open a new temporary file, to be written within the `with` block."""
         with open(self._folder / f"{self._prefix}{os.urandom(6).hex()}", "xb") as file:
             yield file
             if self._durable:
@@ -38,7 +38,7 @@ class Staging:
                 os.fsync(file.fileno())
 
     def write(self, parts: Iterable[bytes | memoryview | Span]) -> Path:
-        """A new temporary file with this content."""
+        """Write the parts to a new temporary file, and return its path."""
         with self.new_file() as file:
             for part in parts:
                 if isinstance(part, Span):
@@ -50,19 +50,19 @@ class Staging:
         return Path(file.name)
 
     def duplicate(self, staged: Path) -> Path:
-        """A temporary copy of a file. A hard link will not do: onnx refuses data that has one."""
+        """Copy a file to a new temporary file. A hard link would not work: onnx rejects hard-linked external data."""
         with staged.open("rb") as file:
             return self.write(iter(lambda: file.read(1 << 20), b""))
 
     def publish(self, staged: Path, final: Path) -> None:
-        """Give a file its final name, and the rights of the file that it replaces."""
+        """Rename a temporary file to its final path, with the permissions of the file that it replaces."""
         with suppress(FileNotFoundError):
             shutil.copymode(final, staged)
         final.parent.mkdir(parents=True, exist_ok=True)
         os.replace(staged, final)
 
     def sweep(self, needed: Callable[[], Iterable[str]]) -> None:
-        """Remove the target's temporary files, those of a killed process too, unless they are needed."""
+        """Remove the target's temporary files, including those left by a killed process, except the `needed` names."""
         if found := list(self._folder.glob(glob.escape(self._prefix) + "*")):
             keep = set(needed())
             for path in found:
@@ -72,9 +72,10 @@ class Staging:
 
 @contextmanager
 def staging(target: Path, needed: Callable[[], Iterable[str]] = tuple, durable: bool = False) -> Iterator[Staging]:
-    """Write to a folder, one writer at a time, and leave no temporary file but those whose names are `needed`.
+    """Lock the target's folder against other writers, and yield a `Staging` for the target.
 
-    `durable` waits for the disk, so that even a power cut leaves the old content or the new.
+    Temporary files are removed before and after the block, except those whose names `needed` returns. `durable` calls
+    fsync on each file, so that even a power cut leaves either the old content or the new.
     """
     if target.is_dir():
         raise InputError(f"cannot write {target}: it is a folder. Give the path of a file.")
@@ -92,13 +93,13 @@ def staging(target: Path, needed: Callable[[], Iterable[str]] = tuple, durable: 
 
 
 def write_file(target: Path, parts: Iterable[bytes | memoryview]) -> None:
-    """Replace one file, whole or not at all."""
+    """Create or replace one file atomically."""
     with staging(target) as stage:
         stage.publish(stage.write(parts), target)
 
 
 def sweep_folder(folder: Path) -> None:
-    """Remove the temporary files of all targets, from a folder in which no model can need one."""
+    """Remove the temporary files of all targets. Use this only on a folder in which no model can refer to one."""
     if folder.is_dir():
         with locked(folder, required=False):
             for path in folder.glob(f"{TEMPORARY_PREFIX}*"):

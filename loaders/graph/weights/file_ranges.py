@@ -1,4 +1,4 @@
-"""The files that weights stay in while a model is edited."""
+"""Byte ranges of files, and the kinds of file that hold weights while a model is edited."""
 
 from __future__ import annotations
 
@@ -17,60 +17,61 @@ from onnxchain.errors import InputError, StepError
 
 MAX_OPEN_FILES = 32
 """How many of one model's data files are kept open."""
-_CHUNK = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class DataFile:
-    """A file to read ranges from."""
+    """The base class for sources of weight data that can be read by byte range."""
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         """Fill the buffer with the bytes that start at `offset`."""
         raise NotImplementedError
 
     def copy_to(self, descriptor: int, offset: int, length: int) -> int:
-        """Append a range to another file within the kernel, as far as that works. Returns the bytes copied."""
+        """Append a range to another file with an in-kernel copy, as far as possible. Return the bytes copied."""
         return 0
 
     def current_path(self) -> Path | None:
-        """A path under which another program finds these same bytes, if there is one."""
+        """Return a path from which another program can read these same bytes, or None if there is none."""
         return None
 
 
 class SourceFile(DataFile):
-    """A user's file, as it was when the model was read.
+    """A user's model or data file. Reading from it raises if it has changed since the model was loaded.
 
-    It is held open, so that it stays readable when a save replaces it. A model may have more data files than
-    a process can hold, and `hold=False` opens the file anew for each read.
+    The file is held open, so that it stays readable when a save replaces it. A model may have more data files than a
+    process can keep open, so `hold=False` reopens the file for each read instead.
     """
 
     def __init__(self, path: Path, hold: bool = True) -> None:
         self.path = path.resolve()
-        self._held = None
+        self._descriptor = None
         if hold:
-            self._held = os.open(self.path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._held)
+            self._descriptor = os.open(self.path, os.O_RDONLY)
+            weakref.finalize(self, os.close, self._descriptor)
         with self.opened() as descriptor:
-            self._seen = os.fstat(descriptor)
-        self.size = self._seen.st_size
+            self._original_stat = os.fstat(descriptor)
+        self.size = self._original_stat.st_size
 
     @contextmanager
     def opened(self) -> Iterator[int]:
-        """A descriptor for the file."""
-        if self._held is not None:
-            yield self._held
+        """Yield a file descriptor that is valid within the `with` block."""
+        if self._descriptor is not None:
+            yield self._descriptor
         else:
             with open(self.path, "rb", buffering=0) as file:
                 yield file.fileno()
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
         with self.opened() as descriptor:
-            complete = _fill(descriptor, buffer, offset)
-            if not complete or self._differs(os.fstat(descriptor)):
-                raise self._changed()
+            complete = _read_exactly(descriptor, buffer, offset)
+            if not complete or self._has_changed(os.fstat(descriptor)):
+                raise self._changed_error()
 
     def copy_to(self, descriptor: int, offset: int, length: int) -> int:
         done = 0
-        # Not every system can, nor between any two file systems. A true fault shows again when the rest is written.
+        # `copy_file_range` is not available on every system, nor between all file systems. A real I/O error is raised
+        # again when the caller writes the rest.
         with self.opened() as source, suppress(AttributeError, OSError):
             while done < length and (count := os.copy_file_range(source, descriptor, length - done, offset + done)):
                 done += count
@@ -78,7 +79,7 @@ class SourceFile(DataFile):
         return done
 
     def check_unchanged(self) -> None:
-        """Raise if the bytes are no longer those that the model was read with."""
+        """Raise `InputError` if the file has changed since the model was read."""
         self.read_into(memoryview(bytearray()), 0)
 
     def current_path(self) -> Path | None:
@@ -86,24 +87,27 @@ class SourceFile(DataFile):
         return self.path if self._still_at_path() else None
 
     def _still_at_path(self) -> bool:
-        return self.path.exists() and os.path.samestat(self.path.stat(), self._seen)
+        return self.path.exists() and os.path.samestat(self.path.stat(), self._original_stat)
 
-    def _differs(self, now: os.stat_result) -> bool:
-        seen = self._seen
-        if not os.path.samestat(now, seen) or (now.st_size, now.st_mtime_ns) != (seen.st_size, seen.st_mtime_ns):
+    def _has_changed(self, now: os.stat_result) -> bool:
+        original = self._original_stat
+        if not os.path.samestat(now, original) or (now.st_size, now.st_mtime_ns) != (
+            original.st_size,
+            original.st_mtime_ns,
+        ):
             return True
-        # A writer can put the modification time back, but not the change time. That one also moves when the
-        # file is linked, renamed or given other rights, none of which touches the bytes.
-        if now.st_ctime_ns == seen.st_ctime_ns:
+        # A writer can restore the mtime, but not the ctime. However, the ctime also changes when the file is linked,
+        # renamed or given other permissions, none of which alters its content.
+        if now.st_ctime_ns == original.st_ctime_ns:
             return False
-        return (now.st_nlink, now.st_mode) == (seen.st_nlink, seen.st_mode) and self._still_at_path()
+        return (now.st_nlink, now.st_mode) == (original.st_nlink, original.st_mode) and self._still_at_path()
 
-    def _changed(self) -> InputError:
+    def _changed_error(self) -> InputError:
         return InputError(f"{self.path} changed while its weights were in use. Run again once it is complete.")
 
 
 class ScratchFile(DataFile):
-    """Room for new weights. It has no name, so not even a kill leaves it behind."""
+    """A temporary file for new weights. It has no name, so even a killed process does not leave it behind."""
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="onnxchain-", buffering=0)  # noqa: SIM115
@@ -112,6 +116,7 @@ class ScratchFile(DataFile):
         self._end = 0
 
     def append(self, parts: Iterable[memoryview], length: int) -> Span:
+        """Append parts that total `length` bytes, and return their span. This is thread-safe."""
         with self._lock:
             span = Span(self, self._end, length)
             self._end += length
@@ -124,13 +129,16 @@ class ScratchFile(DataFile):
         return span
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        if not _fill(self._file.fileno(), buffer, offset):
+        if not _read_exactly(self._file.fileno(), buffer, offset):
             raise StepError("the scratch file for new weights was cut short")
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A range of bytes in a file."""
+    """A range of bytes in a file, given by its offset and length.
+
+    A *span* refers to data without holding it in memory. Nothing is read until `read` or `chunks` is called.
+    """
 
     file: DataFile
     offset: int
@@ -145,16 +153,16 @@ class Span:
         return data
 
     def chunks(self) -> Iterator[memoryview]:
-        """The bytes, a part at a time. Each part is overwritten by the next."""
-        buffer = memoryview(bytearray(min(self.length, _CHUNK)))
-        for start in range(0, self.length, _CHUNK):
+        """Yield the bytes in chunks. The chunks share one buffer, so each is overwritten by the next."""
+        buffer = memoryview(bytearray(min(self.length, _CHUNK_BYTES)))
+        for start in range(0, self.length, _CHUNK_BYTES):
             part = buffer[: self.length - start]
             self.file.read_into(part, self.offset + start)
             yield part
 
 
 class JoinedRows(DataFile):
-    """Matrices of one height side by side, put together as they are read."""
+    """A virtual file that concatenates matrices of equal height horizontally, as it is read."""
 
     def __init__(self, matrices: Sequence[Span], height: int) -> None:
         self._matrices = matrices
@@ -163,11 +171,14 @@ class JoinedRows(DataFile):
     def read_into(self, buffer: memoryview, offset: int) -> None:
         width, done = sum(self._widths), 0
         while done < buffer.nbytes:
-            top, skip = divmod(offset + done, width)
-            count = min(buffer.nbytes - done, _CHUNK)
+            first_row, skip = divmod(offset + done, width)
+            count = min(buffer.nbytes - done, _CHUNK_BYTES)
             rows = -(-(skip + count) // width)
             parts = zip(self._matrices, self._widths, strict=True)
-            blocks = [Span(matrix.file, matrix.offset + top * own, rows * own).read() for matrix, own in parts]
+            blocks = [
+                Span(matrix.file, matrix.offset + first_row * row_bytes, rows * row_bytes).read()
+                for matrix, row_bytes in parts
+            ]
             joined = np.hstack([np.frombuffer(block, np.uint8).reshape(rows, -1) for block in blocks])
             buffer[done : done + count] = joined.reshape(-1)[skip : skip + count].data
             done += count
@@ -175,6 +186,7 @@ class JoinedRows(DataFile):
 
 @contextmanager
 def writing_to_tmpdir() -> Iterator[None]:
+    """Turn an `OSError` within the block into a `StepError` that tells the user to set TMPDIR."""
     try:
         yield
     except OSError as error:
@@ -184,7 +196,8 @@ def writing_to_tmpdir() -> Iterator[None]:
         ) from error
 
 
-def _fill(descriptor: int, buffer: memoryview, offset: int) -> bool:
+def _read_exactly(descriptor: int, buffer: memoryview, offset: int) -> bool:
+    """Fill the buffer from `offset`. Return False if the file ends first."""
     done = 0
     while done < buffer.nbytes:
         count = os.preadv(descriptor, [buffer[done:]], offset + done)

@@ -16,11 +16,11 @@ _POLL_SECONDS = 0.01
 def locked(path: Path, required: bool = True) -> Iterator[None]:
     """Wait for the exclusive lock on a folder or a file, and hold it for the block. A missing file is created.
 
-    Unless the lock is `required`, the block also runs where it cannot be taken, as on some network file systems.
+    With `required=False`, the block also runs if locking fails, as it does on some network file systems.
     """
     with ExitStack() as stack:
         try:
-            # Locking a folder itself leaves no lock file among the user's models, and needs no right to write there.
+            # Locking a folder itself leaves no lock file among the user's models, and needs no write permission.
             descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
             stack.callback(os.close, descriptor)
             filelock.lock_descriptor(descriptor, poll_interval=_POLL_SECONDS)

@@ -1,8 +1,4 @@
-"""Weights that stay on disk.
-
-A large tensor is a *stub* in the model: it keeps its name, type and shape, and is marked as external data
-with a token for a location. The token survives any copy of the message, and the store knows its bytes.
-"""
+"""The weight store, which keeps the data of a model's large tensors on disk."""
 
 from __future__ import annotations
 
@@ -21,10 +17,10 @@ from onnxchain.loaders.graph.protos import all_tensors, clone
 from onnxchain.loaders.graph.weights.file_ranges import JoinedRows, ScratchFile, Span
 
 LARGE_TENSOR_BYTES = 4096
-"""From this many bytes on, a tensor stays out of the model."""
+"""A tensor with at least this many bytes is kept on disk, and the model holds a stub for it."""
 
-_BLOCK = 1 << 19
-RAW_DATA, FLOAT_DATA, DOUBLE_DATA = 9, 4, 10
+_BLOCK_BYTES = 1 << 19
+RAW_DATA, FLOAT_DATA, DOUBLE_DATA = 9, 4, 10  # field numbers in `TensorProto`
 
 # Random, so that no file can hold a token by accident or by design. For ONNX's checker, # means "held in memory".
 TOKEN_PREFIX = f"#{os.urandom(8).hex()}:"
@@ -33,30 +29,35 @@ _serial = itertools.count()
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """Where a stub's bytes are, and how the tensor held them."""
+    """The location of a stub's data, and the details needed to restore the original `TensorProto` exactly."""
 
     span: Span
     field: int = RAW_DATA
-    """The field of `TensorProto`. Packed floats and doubles are laid out as raw data is."""
+    """The `TensorProto` field that held the data. Packed floats and doubles have the same layout as raw data."""
     states_location: bool = False
-    """Whether the tensor spelt out the default `data_location`."""
+    """Whether the original tensor set `data_location` explicitly, so that restoring it sets the field too."""
 
 
 class WeightStore:
-    """The bytes behind the stubs of a model and of its copies."""
+    """Maps the stubs of a model, and of its copies, to their data on disk.
+
+    A *stub* is a `TensorProto` whose data has been left out. It keeps its name, type and shape, and is marked as
+    external data whose location is a unique token instead of a path. The token survives any copy of the message, and
+    the store maps it to the span of a file that holds the data.
+    """
 
     def __init__(self) -> None:
         self._weights: dict[str, Weight] = {}
         self._scratch: ScratchFile | None = None
 
     def attach(self, tensor: TensorProto, weight: Weight) -> None:
-        """Make a tensor without data a stub."""
+        """Turn a tensor that holds no data into a stub for `weight`."""
         token = f"{TOKEN_PREFIX}{next(_serial):08x}"
         self._weights[token] = weight
         set_external_data(tensor, token)
 
     def find(self, tensor: TensorProto) -> Weight | None:
-        """The weight behind a tensor, if it is a stub."""
+        """Return the weight that a stub refers to, or None if the tensor is not a stub of this store."""
         return self._weights.get(tensor.external_data[0].value) if tensor.external_data else None
 
     def is_absent(self, tensor: TensorProto) -> bool:
@@ -70,7 +71,7 @@ class WeightStore:
                 raise _absent_error(tensor)
 
     def spill(self, data: memoryview) -> Span:
-        """Put bytes on disk."""
+        """Write bytes to the store's scratch file, and return their span."""
         return self._spill([data], data.nbytes)
 
     def _spill(self, parts: Iterable[memoryview], length: int) -> Span:
@@ -78,14 +79,14 @@ class WeightStore:
         return scratch.append(parts, length)
 
     def lift(self, tensor: TensorProto) -> None:
-        """Move a tensor's raw data to disk if it is large."""
+        """If a tensor's raw data is large, move it to disk and turn the tensor into a stub."""
         if tensor.data_location != TensorProto.EXTERNAL and len(data := tensor.raw_data) >= LARGE_TENSOR_BYTES:
             weight = Weight(self.spill(memoryview(data)), states_location=tensor.HasField("data_location"))
             tensor.ClearField("raw_data")
             self.attach(tensor, weight)
 
     def make_tensor(self, value: Array, name: str = "") -> TensorProto:
-        """A tensor with these values: a stub if they are large."""
+        """Convert an array to a `TensorProto`, which is a stub if the array is large."""
         dtype = dtypes.from_numpy(value.dtype)
         if value.nbytes < LARGE_TENSOR_BYTES or not dtypes.is_plain(dtype):
             tensor = numpy_helper.from_array(value, name)
@@ -93,12 +94,15 @@ class WeightStore:
             return tensor
         tensor = TensorProto(name=name, data_type=dtype, dims=value.shape)
         # In blocks, so that a transposed or broadcast view is never copied whole.
-        blocks = np.array_split(value, min(len(value), value.nbytes // _BLOCK + 1))
+        blocks = np.array_split(value, min(len(value), value.nbytes // _BLOCK_BYTES + 1))
         self.attach(tensor, Weight(self._spill(map(dtypes.raw_bytes, blocks), value.nbytes)))
         return tensor
 
     def join_columns(self, matrices: Sequence[TensorProto]) -> TensorProto:
-        """Matrices of one plain type and height, side by side. Large ones are not read for it."""
+        """Concatenate matrices horizontally. If all of them are stubs, no data is read.
+
+        The matrices must have the same height and the same type, for which `dtypes.is_plain` must hold.
+        """
         spans = [weight.span for matrix in matrices if (weight := self.find(matrix))]
         if len(spans) < len(matrices):
             return self.make_tensor(np.hstack([self.read(matrix) for matrix in matrices]))
@@ -108,7 +112,7 @@ class WeightStore:
         return tensor
 
     def read(self, tensor: TensorProto) -> Array:
-        """A tensor's values. Strings come as `str`, or as `bytes` if they are not UTF-8."""
+        """Return a tensor's values as an array. Strings are `str`, or `bytes` if they are not UTF-8."""
         if self.is_absent(tensor):
             raise _absent_error(tensor)
         weight = self.find(tensor)
@@ -123,7 +127,7 @@ class WeightStore:
         return numpy_helper.to_array(whole)
 
     def fill(self, tensor: TensorProto) -> None:
-        """Give a stub its bytes back."""
+        """Load a stub's data into it, making it an ordinary tensor. Any other tensor is left unchanged."""
         if weight := self.find(tensor):
             clear_stub(tensor, weight)
             data = weight.span.read()
@@ -136,6 +140,7 @@ class WeightStore:
 
 
 def decode_if_text(data: bytes) -> str | bytes:
+    """Decode bytes as UTF-8, or return them unchanged if they are not valid UTF-8."""
     try:
         return data.decode()
     except UnicodeDecodeError:
@@ -143,7 +148,7 @@ def decode_if_text(data: bytes) -> str | bytes:
 
 
 def clear_stub(tensor: TensorProto, weight: Weight) -> None:
-    """Take the marks of a stub off a tensor."""
+    """Remove the external data fields that mark a tensor as a stub. This does not load its data."""
     tensor.ClearField("external_data")
     if weight.states_location:
         tensor.data_location = TensorProto.DEFAULT
@@ -161,6 +166,7 @@ def set_external_data(tensor: TensorProto, location: str, **entries: int) -> Non
 
 
 def external_entries(tensor: TensorProto) -> dict[str, str]:
+    """Return a tensor's `external_data` entries, such as `location` and `offset`, as a dict."""
     return {entry.key: entry.value for entry in tensor.external_data}
 
 

@@ -113,7 +113,7 @@ def test_a_miss_is_explained_from_any_node_of_the_pattern():
     pattern = plugin_pattern(GraphPattern)
     assert [pattern.explain(toy(), f"n{number}") for number in range(2, 7)] == [None] * 5
     assert pattern.explain(toy(), "n1") == "the pattern has no O node"
-    assert pattern.explain(toy(x=3), "n2") == "at C node 'n4', check_func turned it down (pattern node 'C')"
+    assert pattern.explain(toy(x=3), "n2") == "at C node 'n4', check_func rejected it (pattern node 'C')"
     surgeon = gs.import_onnx(toy(x=3))
     assert "check_func" in pattern.explain(surgeon, surgeon.nodes[4])
 
@@ -125,7 +125,7 @@ def test_a_miss_is_explained_from_any_node_of_the_pattern():
         ("a, more = A(x) [b] y = B(a, k)", "has 2 outputs, not 1"),
         ("a = A(x) [b] y = B(a, x)", "'x' is not a constant"),
         ("a = A(x) [b] y = B(a, default)", "'default' is not a constant"),
-        ("[b] y = B(x, k)", "'x' is made by no node"),
+        ("[b] y = B(x, k)", "'x' has no producer"),
     ],
 )
 def test_counts_and_constants_must_fit(nodes, reason):
