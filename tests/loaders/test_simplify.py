@@ -1,4 +1,4 @@
-"""Each rule where it fires, and where it must not."""
+"""Each Simplify rule, on a graph where it applies and on one where it must not."""
 
 import logging
 import re
@@ -71,7 +71,7 @@ QKV = """a = MatMul(s, m) b = MatMul(s, m2) c = MatMul(s, m3) d = Add(a, row) e 
          g = Sub(d, e) y = Mul(g, f)"""
 BACK = "t = Concat<axis = 0>(n, i4, i_1) "
 
-# The rule, a graph that it changes with what is left of that, and a graph like it which it must leave alone.
+# Each case has the rule, a graph that it changes, the ops left afterwards, and a similar graph that it must not change.
 CASES = [
     ("drop_identity", "a = Neg(x) y = Identity(a)", "Neg", "y = Identity(x)"),
     ("drop_dropout", "a = Dropout(x, half, no) y = Neg(a)", "Neg", "a, mask = Dropout(x) y = Where(mask, a, z)"),

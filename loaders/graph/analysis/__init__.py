@@ -1,4 +1,4 @@
-"""What can be known of a graph without running it: symbolic shape inference, constant values and `value_info`."""
+"""Static analysis of a graph: symbolic shape inference, constant evaluation and upkeep of `value_info`."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Computing one node whose inputs are all known."""
+"""Evaluation of a single node whose inputs are all constant, with numpy or ONNX Runtime."""
 
 from __future__ import annotations
 
@@ -21,48 +21,56 @@ class NotComputedError(Exception):
 
 
 def evaluate_node(ctx: NodeContext, schema: OpSchema) -> list[Array]:
-    """The node's outputs, less those left out, as its opset defines them."""
+    """Compute a node's outputs as its opset defines them, skipping omitted optional outputs.
+
+    Uses a numpy kernel if one covers the case, and ONNX Runtime otherwise. Raises `NotComputedError` on failure.
+    """
     if kernel := KERNELS.get(ctx.node.op):
         try:
             with np.errstate(all="ignore"):
-                return [np.asarray(kernel(ctx), object if ctx.node.op == "Gather" and _holds_text(ctx) else None)]
+                return [np.asarray(kernel(ctx), object if ctx.node.op == "Gather" and _has_string_input(ctx) else None)]
         except NotKnownError:
             pass
         except (ArithmeticError, IndexError, MemoryError, TypeError, ValueError) as error:
             raise NotComputedError(one_line(error)) from error
     try:
-        return _by_backend(ctx, schema)
+        return _evaluate_with_onnxruntime(ctx, schema)
     except Exception as error:
         raise NotComputedError(ort.error_text(error)) from error
 
 
 class Fp16Evaluator:
-    """Computes a chain of float16 nodes in float32 and rounds each result by itself, as backends do on a CPU."""
+    """Evaluates float16 nodes in float32, as backends do on a CPU.
+
+    Each result is returned rounded to float16, but the next node of a chain reads the unrounded value.
+    """
 
     def __init__(self) -> None:
-        self._values: dict[Tensor, Array] = {}
+        self._unrounded_values: dict[Tensor, Array] = {}
 
     def forget(self, tensor: Tensor) -> None:
-        self._values.pop(tensor, None)
+        self._unrounded_values.pop(tensor, None)
 
     def compute(self, ctx: NodeContext, schema: OpSchema) -> list[Array]:
         inputs = list(ctx.inputs)
         for position, tensor in enumerate(ctx.node.inputs):
             if inputs[position].dtype == TensorProto.FLOAT16:
-                inputs[position] = TensorInfo.of(self._values.get(tensor, ctx.value(position)).astype(np.float32))
+                inputs[position] = TensorInfo.of(
+                    self._unrounded_values.get(tensor, ctx.value(position)).astype(np.float32)
+                )
         ctx = replace(ctx, inputs=inputs)
         results = [ctx.value(0)] if ctx.node.op == "Cast" else evaluate_node(ctx, schema)
-        self._values.update(zip(filter(None, ctx.node.outputs), results, strict=True))
+        self._unrounded_values.update(zip(filter(None, ctx.node.outputs), results, strict=True))
         with np.errstate(over="ignore"):
             return [result.astype(np.float16) for result in results]
 
 
-def _holds_text(ctx: NodeContext) -> bool:
+def _has_string_input(ctx: NodeContext) -> bool:
     return ctx.value(0).dtype == object
 
 
 def with_positional_names(ctx: NodeContext) -> NodeProto:
-    """The node with its tensors named by position: `i0`, `i1`, `o0`."""
+    """Return a copy of the node without name or metadata, and with tensors named by position: `i0`, `i1`, `o0`."""
     proto = protos.clone(ctx.node.proto)
     proto.ClearField("name")
     proto.ClearField("doc_string")
@@ -74,13 +82,13 @@ def with_positional_names(ctx: NodeContext) -> NodeProto:
 
 
 def single_node_model(node: NodeProto, opsets: dict[str, int]) -> ModelProto:
-    """A model of one node, which has yet to be given its inputs."""
+    """Wrap a node in a model. The caller must add the graph inputs."""
     graph = helper.make_graph([node], "node", [], [ValueInfoProto(name=name) for name in node.output if name])
     return ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid(*item) for item in opsets.items()])
 
 
-def _by_backend(ctx: NodeContext, schema: OpSchema) -> list[Array]:
-    # The oldest opset with this same definition, since a model may be newer than the backend.
+def _evaluate_with_onnxruntime(ctx: NodeContext, schema: OpSchema) -> list[Array]:
+    # Use the oldest opset that defines the op the same way, since the model may be newer than ONNX Runtime.
     version = max(schema.since_version, min(ctx.opset, 7)) if not schema.domain else schema.since_version
     model = single_node_model(with_positional_names(ctx), {"": 17, schema.domain: version})
     feed = {}

@@ -12,7 +12,7 @@ from onnxchain.loaders.graph.ir import Index, Node, Tensor, sort_topologically
 
 
 class IncrementalAnalysis:
-    """An analysis that stays right under edits. A question costs only the changed nodes that its answer depends on."""
+    """Shape inference that stays correct under edits. A lookup re-analyses only the changed nodes it depends on."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
@@ -27,11 +27,12 @@ class IncrementalAnalysis:
         return self._analysis[tensor]
 
     def shape(self, tensor: Tensor) -> list[int | str | None] | None:
-        """The shape as a model declares one: a number, a name or None for each axis, or None for an unknown rank."""
+        """Return a shape as a model declares it: a number, name or None for each axis, or None for an unknown rank."""
         shape = self[tensor].shape
         return None if shape is None else [self._analysis.symbols.declarable(size) for size in shape]
 
     def node_changed(self, node: Node) -> None:
+        """Mark a node and everything downstream of it as stale."""
         main = self._index.main
         pending = [node.holder_in(main)]
         while pending:
@@ -40,6 +41,7 @@ class IncrementalAnalysis:
                 pending += (reader.holder_in(main) for tensor in stale.outputs for reader in tensor.readers)
 
     def constant_changed(self, tensor: Tensor) -> None:
+        """Drop the cached value of a constant, and mark the nodes that produce, hold or consume it as stale."""
         self._analysis.forget(tensor)
         for node in filter(None, [tensor.producer, tensor.scope.owner, *tensor.readers]):
             self.node_changed(node)
@@ -48,7 +50,7 @@ class IncrementalAnalysis:
         self._opsets = protos.opsets(self._index.model)
         self._analysis = Analysis(self._index, TRUST_DECLARATIONS)
         self._stale: set[Node] = set()
-        """Nodes of the main graph to analyse again. All that depend on a stale node are stale too."""
+        """Nodes of the main graph to analyse again. Every node downstream of a stale node is stale too."""
 
     def _stale_inputs(self, node: Node) -> Iterator[Node]:
         return self._stale_producers(node.dependencies())

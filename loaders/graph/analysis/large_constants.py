@@ -1,4 +1,4 @@
-"""The values of constant tensors, read or computed when they are first needed."""
+"""Lazy evaluation of large constant tensors."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.weights import WeightStore
 
 
 class LargeConstants:
-    """Large results wait to be computed until someone asks, and then go to disk."""
+    """Computes each large constant only when its value is requested, and then stores the result on disk."""
 
     def __init__(self, weights: WeightStore, compute: Callable[[Node], list[Array]]) -> None:
         self._weights = weights
@@ -23,10 +23,12 @@ class LargeConstants:
         self._done: dict[Tensor, TensorProto] = {}
 
     def postpone(self, tensor: Tensor) -> None:
+        """Mark a tensor as a constant that is to be computed on request."""
         self._done.pop(tensor, None)
         self._pending.add(tensor)
 
     def keep(self, tensor: Tensor, value: Array) -> None:
+        """Store the computed value of a tensor."""
         self._pending.discard(tensor)
         self._done[tensor] = self._weights.make_tensor(value)
 
@@ -35,7 +37,7 @@ class LargeConstants:
         self._done.pop(tensor, None)
 
     def message(self, tensor: Tensor) -> TensorProto:
-        """A new message with a tensor's value."""
+        """Return a constant's value as a new `TensorProto`, first computing the postponed tensors that it needs."""
         needed = [tensor]
         while needed:
             node = needed[-1].producer

@@ -1,6 +1,6 @@
-"""Ops that numpy computes to the bit as any backend does, and much sooner than one can be started.
+"""Numpy kernels for constant folding. They match the backends bit for bit, and avoid the cost of starting one.
 
-A kernel raises `NotKnownError` for a case that it leaves to the backend, and another error for a node that is wrong.
+A kernel raises `NotKnownError` to leave a case to the backend, and any other error if the node is invalid.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ Kernel = Callable[[NodeContext], Any]
 
 
 def _data(ctx: NodeContext, position: int = 0) -> Array:
-    """An input that is only moved about, so that its elements may be symbols."""
+    """Return the value of an input whose elements are only rearranged, and so may be symbolic."""
     value = ctx.inputs[position].value
     if value is None:
         raise NotKnownError
@@ -40,7 +40,7 @@ def _reshape(ctx: NodeContext) -> Array:
 def _squeeze(ctx: NodeContext) -> Array:
     axes = ctx.ints(1, "axes")
     if ctx.has(1) and not axes:
-        raise NotKnownError  # backends read an empty list in two ways
+        raise NotKnownError  # backends disagree on what an empty list of axes means
     return np.squeeze(_data(ctx), tuple(axes) or None)
 
 
@@ -60,7 +60,7 @@ def _slice(ctx: NodeContext) -> Array:
     index = [slice(None)] * data.ndim
     for axis, start, end, step in zip(axes, starts, ends, ctx.ints(4) or [1] * len(starts), strict=True):
         if step < 0 and (start < -data.shape[axis] or end >= 2**31 - 1):
-            raise NotKnownError  # ONNX clamps these in another way than Python
+            raise NotKnownError  # ONNX clamps these differently from Python
         index[normal_axis(axis, data.ndim)] = slice(start, end, step)
     return data[tuple(index)]
 
@@ -98,9 +98,9 @@ def _cast(ctx: NodeContext) -> Array:
     if not (_is_native(source) and _is_native(target)) or (target == np.float16 and source != np.float32):
         raise NotKnownError
     if source.kind == "f" and target.kind in "iu":
-        whole, limits = np.trunc(value.astype(np.float64)), np.iinfo(target)
-        if not np.all((whole >= limits.min) & (whole < float(limits.max + 1))):
-            raise ValueError(f"a value does not fit {target}, and what comes of that depends on the backend")
+        truncated, limits = np.trunc(value.astype(np.float64)), np.iinfo(target)
+        if not np.all((truncated >= limits.min) & (truncated < float(limits.max + 1))):
+            raise ValueError(f"a value does not fit {target}, so the result depends on the backend")
     return value.astype(target)
 
 
@@ -138,13 +138,13 @@ def _mod(ctx: NodeContext) -> Any:
 
 
 def _require_divisible(a: Array, b: Array) -> None:
-    """These two cases kill the process that a backend runs in."""
+    """Reject integer division by zero and `INT_MIN / -1`, both of which would crash a backend's process."""
     if not b.all() or (a.dtype.kind == "i" and np.any((a == np.iinfo(a.dtype).min) & (b == -1))):
         raise ZeroDivisionError("an integer division by zero, or one that overflows")
 
 
 def _require_one_type(ctx: NodeContext, first: int) -> None:
-    if len({fact.dtype for fact in ctx.inputs[first:]}) > 1:
+    if len({info.dtype for info in ctx.inputs[first:]}) > 1:
         raise ValueError("its inputs differ in type")
 
 
@@ -166,7 +166,7 @@ DATA_MOVEMENT_KERNELS: dict[str, Kernel] = {
     "Unsqueeze": lambda ctx: np.expand_dims(_data(ctx), tuple(ctx.ints(1, "axes"))),
     "Where": _where,
 }
-"""Kernels that only pick and arrange elements, and so work on symbols too."""
+"""Kernels that only select and rearrange elements, and so work on symbolic values too."""
 
 KERNELS: dict[str, Kernel] = DATA_MOVEMENT_KERNELS | {
     "Abs": _elementwise(np.abs, "iuf"),
@@ -196,4 +196,4 @@ KERNELS: dict[str, Kernel] = DATA_MOVEMENT_KERNELS | {
 }
 
 EXPANDING_OPS = frozenset({"ConstantOfShape", "Expand", "Range", "Tile"})
-"""Kernels whose result can be huge though their inputs are tiny."""
+"""Ops whose result can be huge even though their inputs are tiny."""

@@ -1,6 +1,6 @@
-"""Comparing shapes that are partly unknown.
+"""Comparison and merging of partly unknown shapes.
 
-None is an unknown rank. None, a negative number or a name is an unknown dimension.
+A shape of None has an unknown rank. A dimension is unknown if it is None, a negative number or a name.
 """
 
 from __future__ import annotations
@@ -14,13 +14,16 @@ _Dim: TypeAlias = int | str | None
 
 
 def merge_shapes(shape1: Sequence[_Dim] | None, shape2: Sequence[_Dim] | None) -> list[_Dim] | None:
-    """What two shapes of one tensor say together: a size beats a name, which beats nothing. They must agree."""
+    """Merge two shapes of the same tensor. For each axis, prefer a number to a name, and a name to None.
+
+    Raises `InputError` if the shapes contradict each other.
+    """
     if shape1 is None or shape2 is None:
         known = shape2 if shape1 is None else shape1
         return None if known is None else list(known)
     if not are_shapes_compatible(shape1, shape2):
         raise InputError(f"the shapes {list(shape1)} and {list(shape2)} contradict each other.")
-    return [max(pair, key=_knowledge) for pair in zip(shape1, shape2, strict=True)]
+    return [max(pair, key=_specificity) for pair in zip(shape1, shape2, strict=True)]
 
 
 def are_shapes_compatible(src: Sequence[_Dim] | None, dest: Sequence[_Dim] | None) -> bool:
@@ -28,20 +31,21 @@ def are_shapes_compatible(src: Sequence[_Dim] | None, dest: Sequence[_Dim] | Non
     if src is None or dest is None:
         return True
     return len(src) == len(dest) and all(
-        one == other or not (_is_size(one) and _is_size(other)) for one, other in zip(src, dest, strict=True)
+        src_dim == dest_dim or not (_is_size(src_dim) and _is_size(dest_dim))
+        for src_dim, dest_dim in zip(src, dest, strict=True)
     )
 
 
 def are_shapes_equal(src: Sequence[_Dim] | None, dest: Sequence[_Dim] | None) -> bool:
-    """Whether two shapes say the same. None and -1 do, and a name equals only itself."""
+    """Whether two shapes are identical. None and -1 count as equal, and a name equals only itself."""
     if src is None or dest is None:
         return src is dest
-    return [dim if _knowledge(dim) else None for dim in src] == [dim if _knowledge(dim) else None for dim in dest]
+    return [dim if _specificity(dim) else None for dim in src] == [dim if _specificity(dim) else None for dim in dest]
 
 
 def _is_size(dim: _Dim) -> bool:
     return dim is not None and not isinstance(dim, str) and dim >= 0
 
 
-def _knowledge(dim: _Dim) -> int:
+def _specificity(dim: _Dim) -> int:
     return 2 if _is_size(dim) else int(isinstance(dim, str) and dim != "")

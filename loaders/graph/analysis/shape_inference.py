@@ -1,4 +1,4 @@
-"""One pass over a graph that finds types, symbolic shapes and constants together, since each feeds the others."""
+"""Type inference, symbolic shape inference and constant propagation in one pass, since each needs the others."""
 
 from __future__ import annotations
 
@@ -37,33 +37,33 @@ from onnxchain.loaders.graph.ir import (
 )
 
 SMALL_CONSTANT_BYTES = 1024
-"""Up to this many bytes, a constant is kept in memory and costs a file nothing to speak of."""
+"""A constant of up to this many bytes is kept in memory, and its effect on the file size is negligible."""
 
-_MAX_UNROUNDED = 1 << 16
-_RULE_GAVE_UP = (NotKnownError, ArithmeticError, IndexError, ValueError)
+_MAX_UNROUNDED_BYTES = 1 << 16
+_RULE_ERRORS = (NotKnownError, ArithmeticError, IndexError, ValueError)
 _PLACEHOLDER_NAME = re.compile(r"\W*|none|unk|unknown|-?\d+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Assumptions:
-    """How far an analysis goes. Under the defaults, what it finds is safe to build into the model."""
+    """The options of an analysis. With the defaults, its results are safe to fold into the model."""
 
     names_are_sizes: bool = False
-    """Input axes of one name have one size. The standard says so, but backends do not hold models to it."""
+    """Assume that input axes of the same name have the same size. ONNX says so, but backends do not enforce it."""
     declared_shapes: bool = False
-    """Believe `value_info` where nothing can be inferred, though it may be stale."""
+    """Trust `value_info` where no shape can be inferred, even though it may be stale."""
     shapes: bool = True
     """Infer the shapes of computed tensors."""
     shape_values: bool = True
-    """Let a known shape make a `Shape` node known."""
+    """Derive the values of `Shape` and `Size` nodes from inferred shapes."""
     ask_runtime: bool = True
     """Ask ONNX Runtime about ops that ONNX does not know."""
     largest: float = 1 << 16
-    """Do not compute anything from or into a tensor of more bytes than this."""
+    """Do not evaluate a node that has an input or output of more than this many bytes."""
 
 
 class Analysis:
-    """What is known of each tensor of a graph."""
+    """Runs shape inference and constant propagation on a graph. `analysis[tensor]` gives a tensor's `TensorInfo`."""
 
     def __init__(self, index: Index, assumptions: Assumptions | None = None) -> None:
         self.index = index
@@ -73,67 +73,68 @@ class Analysis:
         """The nodes with constant inputs that could not be computed, and why."""
         self._saw_stale_size = False
         self._opsets = protos.opsets(index.model)
-        self._facts: dict[Tensor, TensorInfo] = {}
+        self._infos: dict[Tensor, TensorInfo] = {}
         self._onnx_inference = OnnxInference(index, self.assumptions.ask_runtime, self._analyse_call)
-        self._unrounded = Fp16Evaluator()
+        self._fp16_evaluator = Fp16Evaluator()
         self._large = LargeConstants(index.weights, self._compute)
         main = index.main
         inputs = [TensorInfo.from_type(port.info.type, self._input_size) for port in main.input_ports]
         fed = (info for info, tensor in zip(inputs, main.inputs, strict=True) if tensor.is_fed)
         self.free_sizes: set[Dim] = {size for info in fed for size in info.shape or () if not isinstance(size, int)}
-        """The dynamic sizes of the inputs, which the caller chooses."""
+        """The dynamic dimensions of the graph inputs, which whoever runs the model is free to choose."""
         self._walk(main, inputs)
 
     def __getitem__(self, tensor: Tensor) -> TensorInfo:
-        fact = self._facts.get(tensor)
-        if fact is None:
-            fact = self._facts[tensor] = self._stored_fact(stored_value(tensor))
-        return fact
+        info = self._infos.get(tensor)
+        if info is None:
+            info = self._infos[tensor] = self._stored_info(stored_value(tensor))
+        return info
 
     def value(self, tensor: Tensor) -> Array:
-        """The value of a constant. Raises `NotComputedError` if it had been put off and now fails."""
+        """Return the value of a constant. Raises `NotComputedError` if its postponed computation fails."""
         value = self[tensor].value
         return self.index.weights.read(self._large.message(tensor)) if value is None else value
 
     def message(self, tensor: Tensor) -> TensorProto:
-        """The value of a constant, as a new message that the graph can store."""
+        """Return the value of a constant as a new `TensorProto` that the graph can store."""
         if (stored := stored_value(tensor)) is not None:
             return protos.clone(stored)
         value = self[tensor].value
         return self._large.message(tensor) if value is None else self.index.weights.make_tensor(value)
 
-    def call(self, node: Node) -> NodeContext:
+    def node_context(self, node: Node) -> NodeContext:
+        """Return the node together with the tensor info of its inputs."""
         return NodeContext(
             node, [self[tensor] for tensor in node.inputs], self._opsets.get(node.domain, 0), self.symbols
         )
 
     def types_if_fed(self, node: Node, inputs: list[TensorInfo]) -> list[TensorInfo]:
-        """The types that a node's outputs would have with other inputs."""
-        return self._types(replace(self.call(node), inputs=inputs), node.schema)
+        """Return the types and shapes that a node's outputs would have if it had these inputs instead."""
+        return self._types(replace(self.node_context(node), inputs=inputs), node.schema)
 
     def visit(self, node: Node) -> None:
-        """Work out a node's outputs from what is known of its inputs."""
+        """Infer and record the info of a node's outputs from the info of its inputs."""
         for tensor in node.outputs:
             self._large.forget(tensor)
-            self._unrounded.forget(tensor)
+            self._fp16_evaluator.forget(tensor)
         self.failures.pop(node, None)
-        facts = self._outputs(node)
+        infos = self._outputs(node)
         for position, tensor in enumerate(node.outputs):
             if tensor:
-                fact = facts[position] if position < len(facts) else UNKNOWN
-                self._saw_stale_size |= self.assumptions.declared_shapes and self._pins_an_input(tensor, fact)
-                self._facts[tensor] = (
-                    fact if fact.shape is not None and fact.dtype else self._with_declared(tensor, fact)
+                info = infos[position] if position < len(infos) else UNKNOWN
+                self._saw_stale_size |= self.assumptions.declared_shapes and self._has_stale_size(tensor, info)
+                self._infos[tensor] = (
+                    info if info.shape is not None and info.dtype else self._with_declared(tensor, info)
                 )
 
     def forget(self, tensor: Tensor) -> None:
-        """Drop what is known of a stored tensor whose value has changed."""
-        self._facts.pop(tensor, None)
+        """Drop the cached info of a stored tensor whose value has changed."""
+        self._infos.pop(tensor, None)
 
     def _walk(self, scope: Scope, inputs: Sequence[TensorInfo]) -> list[TensorInfo]:
         for position, tensor in enumerate(scope.inputs):
             if tensor.is_fed:
-                self._facts[tensor] = self._with_declared(
+                self._infos[tensor] = self._with_declared(
                     tensor, inputs[position] if position < len(inputs) else UNKNOWN
                 )
         for node in scope.sorted_nodes():
@@ -141,7 +142,10 @@ class Analysis:
         return [self[tensor] for tensor in scope.outputs]
 
     def _analyse_call(self, model: ModelProto) -> Types:
-        """ONNX would infer a function's shapes too, but without our rules and by stale declarations."""
+        """Infer the output types of a call to a local function by inlining it.
+
+        ONNX could infer them too, but it lacks our shape rules and trusts stale declarations.
+        """
         try:
             body = build_index(inline_calls(model), self.index.weights)
         except StepError:
@@ -155,146 +159,165 @@ class Analysis:
         is_shared = name and self.assumptions.names_are_sizes
         return self.symbols.note_input(self.symbols.derived(name, name) if is_shared else self.symbols.fresh(name))
 
-    def _stored_fact(self, stored: TensorProto | None) -> TensorInfo:
+    def _stored_info(self, stored: TensorProto | None) -> TensorInfo:
         if stored is None or not dtypes.is_known(stored.data_type):
             return UNKNOWN
-        fact = TensorInfo(stored.data_type, tuple(stored.dims))
+        info = TensorInfo(stored.data_type, tuple(stored.dims))
         if self.index.weights.is_absent(stored):
-            return fact
-        value = self.index.weights.read(stored) if (fact.nbytes or 0) <= SMALL_CONSTANT_BYTES else None
-        return TensorInfo(fact.dtype, fact.shape, value, constant=True)
+            return info
+        value = self.index.weights.read(stored) if (info.nbytes or 0) <= SMALL_CONSTANT_BYTES else None
+        return TensorInfo(info.dtype, info.shape, value, constant=True)
 
-    def _with_declared(self, tensor: Tensor, fact: TensorInfo) -> TensorInfo:
-        """An element type does not go stale as a shape does, so the model's word for it is taken."""
-        info = tensor.scope.declared(tensor)
-        if info is None:
-            return fact
-        declared = TensorInfo.from_type(info.type, self._input_size)
+    def _with_declared(self, tensor: Tensor, inferred: TensorInfo) -> TensorInfo:
+        """Fill gaps in inferred info from the tensor's declaration.
+
+        A declared element type is always trusted, because it does not go stale as a shape does.
+        """
+        value_info = tensor.scope.declared(tensor)
+        if value_info is None:
+            return inferred
+        declared = TensorInfo.from_type(value_info.type, self._input_size)
         if declared.container is not None:
-            return fact if fact.is_typed else TensorInfo(container=protos.without_shapes(declared.container))
-        shape = declared.shape if fact.shape is None and self.assumptions.declared_shapes else fact.shape
-        if shape and fact.shape is None and self._saw_stale_size:
+            return inferred if inferred.is_typed else TensorInfo(container=protos.without_shapes(declared.container))
+        shape = declared.shape if inferred.shape is None and self.assumptions.declared_shapes else inferred.shape
+        if shape and inferred.shape is None and self._saw_stale_size:
             shape = tuple(self.symbols.fresh() for _ in shape)
-        return replace(fact, dtype=fact.dtype or declared.dtype, shape=shape)
+        return replace(inferred, dtype=inferred.dtype or declared.dtype, shape=shape)
 
-    def _pins_an_input(self, tensor: Tensor, fact: TensorInfo) -> bool:
-        """Whether `value_info` states a number for a size that the caller chooses. Then its others are no better."""
-        info = tensor.scope.value_info.get(tensor)
-        sizes = zip((info and protos.declared_shape(info)) or (), fact.shape or (), strict=False)
-        return any(contradicts(stated, found, self.free_sizes) for stated, found in sizes if not isinstance(found, int))
+    def _has_stale_size(self, tensor: Tensor, info: TensorInfo) -> bool:
+        """Whether `value_info` declares a fixed size for a dimension that depends on a dynamic input dimension.
+
+        If so, the other sizes that the model declares cannot be trusted either.
+        """
+        value_info = tensor.scope.value_info.get(tensor)
+        sizes = zip((value_info and protos.declared_shape(value_info)) or (), info.shape or (), strict=False)
+        return any(
+            contradicts(declared, inferred, self.free_sizes)
+            for declared, inferred in sizes
+            if not isinstance(inferred, int)
+        )
 
     def _outputs(self, node: Node) -> list[TensorInfo]:
         if node.op == "Constant" and (stored := constant_node_value(node)) is not None:
-            return [self._stored_fact(stored)]
-        call = self.call(node)
+            return [self._stored_info(stored)]
+        ctx = self.node_context(node)
         if node.subgraphs:
             try:
-                return infer_control_flow(call, self._walk)
-            except (*_RULE_GAVE_UP, KeyError, TypeError):  # a node that breaks its op's rules
+                return infer_control_flow(ctx, self._walk)
+            except (*_RULE_ERRORS, KeyError, TypeError):  # the node is invalid for its op
                 return []
         schema = None if self._onnx_inference.defines(node.proto) else node.schema
-        if schema is not None and self._is_constant(call):
-            return self._constant_outputs(call, schema)
-        facts = self._types(call, schema)
+        if schema is not None and self._is_constant(ctx):
+            return self._constant_outputs(ctx, schema)
+        infos = self._types(ctx, schema)
         if (
             schema is not None
-            and len(facts) == 1
+            and len(infos) == 1
             and (self.assumptions.shape_values or node.op not in ("Shape", "Size"))
         ):
-            facts = [with_value(call, facts[0])]
-        return facts if self.assumptions.shapes else [f if f.value is not None else TensorInfo(f.dtype) for f in facts]
+            infos = [with_value(ctx, infos[0])]
+        return (
+            infos
+            if self.assumptions.shapes
+            else [info if info.value is not None else TensorInfo(info.dtype) for info in infos]
+        )
 
-    def _is_constant(self, call: NodeContext) -> bool:
-        op = call.node.op
-        if op in RANDOM_OPS or op in QUANTIZING_OPS or op == "Constant" or not call.inputs:
+    def _is_constant(self, ctx: NodeContext) -> bool:
+        op = ctx.node.op
+        if op in RANDOM_OPS or op in QUANTIZING_OPS or op == "Constant" or not ctx.inputs:
             return False
         if op == "CastLike":
-            return call.inputs[0].constant and call.inputs[1].dtype != 0
-        if not all(fact.constant for position, fact in enumerate(call.inputs) if call.has(position)):
+            return ctx.inputs[0].constant and ctx.inputs[1].dtype != 0
+        if not all(info.constant for position, info in enumerate(ctx.inputs) if ctx.has(position)):
             return False
         if op == "Dropout":
-            training = call.has(2) and (call.inputs[2].value is None or call.inputs[2].value.any())
-            return call.opset >= 7 and not training
+            training = ctx.has(2) and (ctx.inputs[2].value is None or ctx.inputs[2].value.any())
+            return ctx.opset >= 7 and not training
         return op not in ("Shape", "Size")
 
-    def _types(self, call: NodeContext, schema: OpSchema | None) -> list[TensorInfo]:
-        op = call.node.op
-        if schema is not None and op in RULES and len(call.node.outputs) == 1:
-            with suppress(*_RULE_GAVE_UP):
-                return [RULES[op](call)]
-        facts = self._onnx_inference.infer(call, schema)
-        if (
-            schema is None
-            and not self.assumptions.declared_shapes
-            and not self._onnx_inference.defines(call.node.proto)
-        ):
-            # For the further outputs of its own ops, such as caches, ONNX Runtime states sizes that are only usual.
-            return facts[:1] + [TensorInfo(fact.dtype) for fact in facts[1:]]
-        if schema is not None and op in CORRECTIONS and facts and (inferred := facts[0].shape) is not None:
+    def _types(self, ctx: NodeContext, schema: OpSchema | None) -> list[TensorInfo]:
+        op = ctx.node.op
+        if schema is not None and op in RULES and len(ctx.node.outputs) == 1:
+            with suppress(*_RULE_ERRORS):
+                return [RULES[op](ctx)]
+        infos = self._onnx_inference.infer(ctx, schema)
+        if schema is None and not self.assumptions.declared_shapes and not self._onnx_inference.defines(ctx.node.proto):
+            # For a contrib op's extra outputs, such as caches, ONNX Runtime reports shapes that do not always hold.
+            return infos[:1] + [TensorInfo(info.dtype) for info in infos[1:]]
+        if schema is not None and op in CORRECTIONS and infos and (inferred := infos[0].shape) is not None:
             try:
-                shape = CORRECTIONS[op](call, inferred)
-            except _RULE_GAVE_UP:
+                shape = CORRECTIONS[op](ctx, inferred)
+            except _RULE_ERRORS:
                 shape = tuple(self.symbols.fresh() for _ in inferred)
-            return [TensorInfo(fact.dtype, shape) for fact in facts]
-        return facts
+            return [TensorInfo(info.dtype, shape) for info in infos]
+        return infos
 
-    def _constant_outputs(self, call: NodeContext, schema: OpSchema) -> list[TensorInfo]:
-        node, facts = call.node, []
-        is_cheap = node.op in KERNELS and node.op not in EXPANDING_OPS and all(f.value is not None for f in call.inputs)
+    def _constant_outputs(self, ctx: NodeContext, schema: OpSchema) -> list[TensorInfo]:
+        node, infos = ctx.node, []
+        is_cheap = (
+            node.op in KERNELS and node.op not in EXPANDING_OPS and all(info.value is not None for info in ctx.inputs)
+        )
         if not is_cheap:
-            facts = self._types(call, schema)
-            made = [fact for fact, tensor in zip(facts, node.outputs, strict=True) if tensor]
-            if any(fact.container is not None for fact in made):
-                return facts
-            if max(self._most_bytes(call, fact) for fact in made + call.inputs) > self.assumptions.largest:
-                return facts
-            if all(fact.nbytes is not None for fact in made) and any(
-                (fact.nbytes or 0) > SMALL_CONSTANT_BYTES for fact in made
+            infos = self._types(ctx, schema)
+            produced = [info for info, tensor in zip(infos, node.outputs, strict=True) if tensor]
+            if any(info.container is not None for info in produced):
+                return infos
+            if max(self._estimated_bytes(ctx, info) for info in produced + ctx.inputs) > self.assumptions.largest:
+                return infos
+            if all(info.nbytes is not None for info in produced) and any(
+                (info.nbytes or 0) > SMALL_CONSTANT_BYTES for info in produced
             ):
                 for tensor in filter(None, node.outputs):
                     self._large.postpone(tensor)
-                return [replace(fact, constant=True) for fact in facts]
+                return [replace(info, constant=True) for info in infos]
         try:
             values = iter(self._compute(node))
         except NotComputedError:
-            return facts or self._types(call, schema)
-        return [self._computed_fact(tensor, next(values)) if tensor else UNKNOWN for tensor in node.outputs]
+            return infos or self._types(ctx, schema)
+        return [self._computed_info(tensor, next(values)) if tensor else UNKNOWN for tensor in node.outputs]
 
     @staticmethod
-    def _most_bytes(call: NodeContext, fact: TensorInfo) -> float:
-        if fact.nbytes is None and fact.dtype and call.node.op == "Range":
-            with suppress(*_RULE_GAVE_UP):
-                start, limit, step = (call.value(position).item() for position in range(3))
+    def _estimated_bytes(ctx: NodeContext, info: TensorInfo) -> float:
+        """Return a tensor's size in bytes, or 0 if it is unknown. For a Range, estimate it from the inputs."""
+        if info.nbytes is None and info.dtype and ctx.node.op == "Range":
+            with suppress(*_RULE_ERRORS):
+                start, limit, step = (ctx.value(position).item() for position in range(3))
                 return float(8 * abs((limit - start) / step))
-        return fact.nbytes or 0
+        return info.nbytes or 0
 
-    def _computed_fact(self, tensor: Tensor, value: Array) -> TensorInfo:
+    def _computed_info(self, tensor: Tensor, value: Array) -> TensorInfo:
         if value.nbytes <= SMALL_CONSTANT_BYTES:
             return TensorInfo.of(value.copy())  # a view would keep a whole weight alive
         self._large.keep(tensor, value)
         return replace(TensorInfo.of(value), value=None)
 
     def _compute(self, node: Node) -> list[Array]:
-        call, schema = self.call(node), node.schema
+        ctx, schema = self.node_context(node), node.schema
         assert schema is not None
         inputs = [
-            TensorInfo.of(self.value(t)) if f.constant else f for t, f in zip(node.inputs, call.inputs, strict=True)
+            TensorInfo.of(self.value(t)) if info.constant else info
+            for t, info in zip(node.inputs, ctx.inputs, strict=True)
         ]
         try:
-            if any(fact.dtype == TensorProto.FLOAT16 for fact in inputs) and node.op not in ("BitCast", "CastLike"):
-                types = zip(node.outputs, self._types(call, schema), strict=True)
+            if any(info.dtype == TensorProto.FLOAT16 for info in inputs) and node.op not in ("BitCast", "CastLike"):
+                types = zip(node.outputs, self._types(ctx, schema), strict=True)
                 if all(
-                    fact.dtype == TensorProto.FLOAT16 and (fact.nbytes or 0) <= _MAX_UNROUNDED for t, fact in types if t
+                    info.dtype == TensorProto.FLOAT16 and (info.nbytes or 0) <= _MAX_UNROUNDED_BYTES
+                    for t, info in types
+                    if t
                 ):
-                    return self._unrounded.compute(replace(call, inputs=inputs), schema)
-            return evaluate_node(replace(call, inputs=inputs), schema)
+                    return self._fp16_evaluator.compute(replace(ctx, inputs=inputs), schema)
+            return evaluate_node(replace(ctx, inputs=inputs), schema)
         except NotComputedError as error:
             self.failures[node] = str(error)
             raise
 
 
 def _dimension_names(index: Index, inner_too: bool) -> set[str]:
-    """A backend takes two sizes of one name for equal, so a new declaration must use none of these by chance."""
+    """Return the dimension names that the main graph's inputs and outputs use, or with `inner_too` the whole model.
+
+    Backends assume that dimensions of the same name are equal, so a new symbol must not reuse one by accident.
+    """
     scopes = list(index.main.walk()) if inner_too else [index.main]
     infos = [port.info for scope in scopes for port in scope.input_ports + scope.output_ports]
     infos += (info for scope in scopes if inner_too for info in scope.value_info.values())

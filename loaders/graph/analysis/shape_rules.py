@@ -1,7 +1,7 @@
-"""Output shapes as expressions of the input sizes.
+"""Per-op shape inference rules, which give output shapes as symbolic expressions of the input dimensions.
 
-ONNX's own inference gives up where a size is computed, so the ops that read computed sizes have a rule here. So do
-the most common ones, for speed. A rule raises `NotKnownError` to leave a node to ONNX.
+ONNX's own inference gives up where a size is computed at run time, so the ops that read such sizes have a rule here. So
+do the most common ops, for speed. A rule raises `NotKnownError` to leave a node to ONNX.
 """
 
 from __future__ import annotations
@@ -18,10 +18,11 @@ from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownEr
 
 Rule = Callable[[NodeContext], TensorInfo]
 OPEN_END = 2**31 - 1
-"""From here on, the end of a Slice means the end of the axis."""
+"""A Slice end of this value or more means "to the end of the axis"."""
 
 
 def broadcast(symbols: Symbols, shapes: Sequence[Shape]) -> Shape:
+    """Return the shape that these shapes broadcast to."""
     if all(shape == shapes[0] for shape in shapes):
         return shapes[0]
     columns = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
@@ -32,7 +33,7 @@ def _like_input(ctx: NodeContext, shape: Sequence[Dim]) -> TensorInfo:
     return TensorInfo(ctx.inputs[0].dtype, tuple(shape))
 
 
-def _same(ctx: NodeContext) -> TensorInfo:
+def _same_as_input(ctx: NodeContext) -> TensorInfo:
     return ctx.inputs[0].without_value()
 
 
@@ -40,7 +41,7 @@ def _broadcasting(typed_like: int = 0, dtype: int = 0) -> Rule:
     def rule(ctx: NodeContext) -> TensorInfo:
         if ctx.opset < 7:
             raise NotKnownError
-        shapes = [fact.shape for fact in ctx.inputs if fact.shape is not None]
+        shapes = [info.shape for info in ctx.inputs if info.shape is not None]
         shape = broadcast(ctx.symbols, shapes) if len(shapes) == len(ctx.inputs) else None
         return TensorInfo(dtype or ctx.inputs[typed_like].dtype, shape)
 
@@ -62,19 +63,19 @@ def _shape(ctx: NodeContext) -> TensorInfo:
     )
 
 
-def _target(ctx: NodeContext, position: int) -> list[Dim]:
-    """A list of sizes given as an input, with symbols for those that are not known."""
-    fact = ctx.inputs[position]
-    if (elements := fact.elements) is not None:
+def _input_elements(ctx: NodeContext, position: int) -> list[Dim]:
+    """Return the list of integers that an input holds, with a new symbol for each unknown element."""
+    info = ctx.inputs[position]
+    if (elements := info.elements) is not None:
         return elements
-    if (shape := fact.static_shape) is None or len(shape) != 1 or shape[0] > 64:
+    if (shape := info.static_shape) is None or len(shape) != 1 or shape[0] > 64:
         raise NotKnownError
-    return [ctx.symbols.derived((fact, i), signed=True) for i in range(shape[0])]
+    return [ctx.symbols.derived((info, i), signed=True) for i in range(shape[0])]
 
 
-def _sizes(ctx: NodeContext, position: int) -> Shape:
-    """The like, for an op that fails on a negative size."""
-    sizes = _target(ctx, position)
+def _input_sizes(ctx: NodeContext, position: int) -> Shape:
+    """Like `_input_elements`, for an op that fails on a negative size, so that no element can be negative."""
+    sizes = _input_elements(ctx, position)
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ValueError(f"{sizes} is not a shape")
     return tuple(size if ctx.symbols.is_size(size) else ctx.symbols.derived(("size", size)) for size in sizes)
@@ -85,14 +86,14 @@ def _reshape(ctx: NodeContext) -> TensorInfo:
         raise NotKnownError
     source, copies_zero = ctx.inputs[0].shape, not ctx.node.attribute("allowzero")
     sizes: list[Dim | None] = []
-    for axis, size in enumerate(_target(ctx, 1)):
+    for axis, size in enumerate(_input_elements(ctx, 1)):
         if size == 0 and copies_zero:
             sizes.append(None if source is None else source[axis])
         else:
-            # A computed size that comes to zero would mean the input's size instead.
+            # If a computed size turns out to be 0, Reshape copies the input's size instead.
             is_literal = not copies_zero or (source is not None and axis >= len(source))
-            is_sure = ctx.symbols.is_size(size) and (is_literal or ctx.symbols.is_positive(size, source or ()))
-            sizes.append(size if is_sure else None)
+            is_certain = ctx.symbols.is_size(size) and (is_literal or ctx.symbols.is_positive(size, source or ()))
+            sizes.append(size if is_certain else None)
     if source is not None and sizes.count(None) == 1:
         total, rest = product(source), product(size for size in sizes if size is not None)
         missing = divide_exactly(total, rest)
@@ -102,7 +103,7 @@ def _reshape(ctx: NodeContext) -> TensorInfo:
 
 def _constant_of_shape(ctx: NodeContext) -> TensorInfo:
     fill = ctx.node.attribute("value")
-    return TensorInfo(TensorProto.FLOAT if fill is None else fill.data_type, _sizes(ctx, 0))
+    return TensorInfo(TensorProto.FLOAT if fill is None else fill.data_type, _input_sizes(ctx, 0))
 
 
 def _range(ctx: NodeContext) -> TensorInfo:
@@ -112,6 +113,7 @@ def _range(ctx: NodeContext) -> TensorInfo:
 
 
 def _steps_in(symbols: Symbols, span: Dim, step: int) -> Dim:
+    """Return `ceil(span / step)`."""
     exact = divide_exactly(span, step)
     return symbols.divide(span + step - 1, step) if exact is None else exact
 
@@ -152,7 +154,7 @@ def _transpose(ctx: NodeContext) -> TensorInfo:
     shape = ctx.shape(0)
     order = ctx.node.attribute("perm") or range(len(shape))[::-1]
     if sorted(order) != list(range(len(shape))):
-        raise ValueError(f"{order} is not an order of {len(shape)} axes")
+        raise ValueError(f"{order} is not a permutation of {len(shape)} axes")
     return _like_input(ctx, [shape[axis] for axis in order])
 
 
@@ -168,7 +170,7 @@ def _matmul(ctx: NodeContext) -> TensorInfo:
 
 
 def _einsum(ctx: NodeContext) -> TensorInfo:
-    """Backends broadcast a size of 1 along any letter, where ONNX takes the first size that it meets."""
+    """Infer an Einsum. Backends broadcast a size of 1 along any label, whereas ONNX takes the first size it sees."""
     terms, arrow, result = ctx.node.attribute("equation").replace(" ", "").replace("...", ".").partition("->")
     sizes: dict[str, list[Shape]] = {".": [()]}
     for position, term in enumerate(terms.split(",")):
@@ -184,11 +186,11 @@ def _einsum(ctx: NodeContext) -> TensorInfo:
 def _tile(ctx: NodeContext) -> TensorInfo:
     if ctx.opset < 6:
         raise NotKnownError
-    return _like_input(ctx, [size * count for size, count in zip(ctx.shape(0), _sizes(ctx, 1), strict=True)])
+    return _like_input(ctx, [size * count for size, count in zip(ctx.shape(0), _input_sizes(ctx, 1), strict=True)])
 
 
 def _pad(ctx: NodeContext) -> TensorInfo:
-    sizes, pads = list(ctx.shape(0)), _target(ctx, 1) if ctx.has(1) else ctx.dims(1, "pads")
+    sizes, pads = list(ctx.shape(0)), _input_elements(ctx, 1) if ctx.has(1) else ctx.dims(1, "pads")
     axes = ctx.ints(3) or range(len(sizes))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         sizes[axis] = sizes[axis] + before + after
@@ -198,7 +200,9 @@ def _pad(ctx: NodeContext) -> TensorInfo:
 def _slice(ctx: NodeContext) -> TensorInfo:
     sizes = list(ctx.shape(0))
     ctx.note_sizes(sizes)
-    starts, ends = (_target(ctx, i) if ctx.has(i) else ctx.dims(i, name) for i, name in ((1, "starts"), (2, "ends")))
+    starts, ends = (
+        _input_elements(ctx, i) if ctx.has(i) else ctx.dims(i, name) for i, name in ((1, "starts"), (2, "ends"))
+    )
     axes, steps = ctx.ints(3, "axes") or range(len(starts)), ctx.ints(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         sizes[axis] = _slice_length(ctx.symbols, sizes[axis], start, end, step)
@@ -229,16 +233,18 @@ def _for_each(ops: str, rule: Rule) -> dict[str, Rule]:
 
 
 RULES: dict[str, Rule] = {
-    **_for_each("Abs Ceil Clip Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Log", _same),
-    **_for_each("LogSoftmax Neg Not Reciprocal Relu Round Sigmoid Sign Sin Softmax Softplus Sqrt Tanh", _same),
-    **_for_each("BatchNormalization CumSum InstanceNormalization LayerNormalization ScatterND Trilu", _same),
+    **_for_each(
+        "Abs Ceil Clip Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Log", _same_as_input
+    ),
+    **_for_each("LogSoftmax Neg Not Reciprocal Relu Round Sigmoid Sign Sin Softmax Softplus Sqrt Tanh", _same_as_input),
+    **_for_each("BatchNormalization CumSum InstanceNormalization LayerNormalization ScatterND Trilu", _same_as_input),
     **_for_each("Add Div Max Mean Min Mod Mul Pow Sub Sum", _broadcasting()),
     **_for_each("And Equal Greater GreaterOrEqual Less LessOrEqual Or Xor", _broadcasting(dtype=TensorProto.BOOL)),
     "Cast": _cast,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
     "Einsum": _einsum,
-    "Expand": lambda ctx: _like_input(ctx, broadcast(ctx.symbols, [ctx.shape(0), _sizes(ctx, 1)])),
+    "Expand": lambda ctx: _like_input(ctx, broadcast(ctx.symbols, [ctx.shape(0), _input_sizes(ctx, 1)])),
     "Flatten": _flatten,
     "Gather": _gather,
     "MatMul": _matmul,
@@ -253,4 +259,4 @@ RULES: dict[str, Rule] = {
     "Unsqueeze": _unsqueeze,
     "Where": _broadcasting(typed_like=1),
 }
-"""For nodes with one output."""
+"""The shape rule of each op. A rule applies only to a node with one output."""

@@ -1,6 +1,6 @@
-"""Corrections to the sizes, mostly of images, that ONNX infers.
+"""Corrections to the shapes that ONNX infers for convolutions, pooling, Resize and a few other ops.
 
-It knows nothing of a dynamic size, and for a static one it rounds in some cases otherwise than backends do.
+ONNX infers nothing from a dynamic size, and in some cases rounds a static size differently from the backends.
 """
 
 from __future__ import annotations
@@ -15,8 +15,8 @@ from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownEr
 Correction = Callable[[NodeContext, Shape], Shape]
 
 
-def _windows(ctx: NodeContext, inferred: Shape) -> Shape:
-    """For convolutions and pools."""
+def _conv_or_pool(ctx: NodeContext, inferred: Shape) -> Shape:
+    """Compute the output shape of a convolution or a pooling op."""
     node, sizes = ctx.node, ctx.shape(0)[2:]
     rank = len(sizes)
     kernel = node.attribute("kernel_shape") or ctx.shape(3 if node.op_type == "QLinearConv" else 1)[2:]
@@ -25,24 +25,24 @@ def _windows(ctx: NodeContext, inferred: Shape) -> Shape:
     result = list(inferred[:2])
     for axis, size in enumerate(sizes):
         stride, span = strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
-        room = size + pads[axis] + pads[rank + axis] - span
+        slack = size + pads[axis] + pads[rank + axis] - span
         count: Dim | None
         if padding.startswith("SAME"):
             is_plain = "Conv" in node.op_type or (dilations[axis] == 1 and not node.attribute("ceil_mode"))
             count = ctx.symbols.divide(size + stride - 1, stride) if is_plain else None
-        elif isinstance(room, int) and room < 0:
+        elif isinstance(slack, int) and slack < 0:
             count = None
         elif not node.attribute("ceil_mode") or stride == 1:
-            count = ctx.symbols.divide(room, stride) + 1
-        elif isinstance(room, int) and isinstance(size, int) and -(-room // stride) * stride < size + pads[axis]:
-            count = -(-room // stride) + 1
+            count = ctx.symbols.divide(slack, stride) + 1
+        elif isinstance(slack, int) and isinstance(size, int) and -(-slack // stride) * stride < size + pads[axis]:
+            count = -(-slack // stride) + 1
         else:
             count = None  # opsets and backends differ on a last window that starts in the padding
         result.append(ctx.symbols.fresh() if count is None else count)
     return tuple(result)
 
 
-def _transposed(ctx: NodeContext, inferred: Shape) -> Shape:
+def _conv_transpose(ctx: NodeContext, inferred: Shape) -> Shape:
     node, sizes = ctx.node, ctx.shape(0)[2:]
     if node.attribute("output_shape") or node.attribute("auto_pad", "NOTSET").startswith("SAME"):
         return inferred[:2] + tuple(ctx.symbols.fresh() for _ in sizes)
@@ -55,7 +55,7 @@ def _transposed(ctx: NodeContext, inferred: Shape) -> Shape:
     )
 
 
-def _resized(ctx: NodeContext, inferred: Shape) -> Shape:
+def _resize(ctx: NodeContext, inferred: Shape) -> Shape:
     node, sizes = ctx.node, list(ctx.shape(0))
     axes = node.attribute("axes") or range(len(sizes))
     if ctx.has(3) and ctx.inputs[3].shape != (0,):
@@ -79,21 +79,21 @@ def _resized(ctx: NodeContext, inferred: Shape) -> Shape:
     return tuple(sizes)
 
 
-def _counted_in_floats(ctx: NodeContext, inferred: Shape) -> Shape:
-    """A Range of floats, whose length depends on how the backend rounds."""
+def _float_range(ctx: NodeContext, inferred: Shape) -> Shape:
+    """Treat the length of a float Range as unknown, since it depends on how the backend rounds."""
     return (ctx.symbols.fresh(),)
 
 
 def _non_zero(ctx: NodeContext, inferred: Shape) -> Shape:
-    """For a scalar, backends differ on the number of rows."""
+    """Treat the number of rows of a scalar's NonZero as unknown, since backends disagree on it."""
     return inferred if inferred[0] != 0 else (ctx.symbols.fresh(), *inferred[1:])
 
 
 CORRECTIONS: dict[str, Correction] = {
-    **dict.fromkeys(["AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool", "QLinearConv"], _windows),
-    "ConvTranspose": _transposed,
+    **dict.fromkeys(["AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool", "QLinearConv"], _conv_or_pool),
+    "ConvTranspose": _conv_transpose,
     "NonZero": _non_zero,
-    "Range": _counted_in_floats,
-    "Resize": _resized,
-    "Upsample": _resized,
+    "Range": _float_range,
+    "Resize": _resize,
+    "Upsample": _resize,
 }

@@ -1,4 +1,4 @@
-"""Arithmetic on sizes that are not known until the model runs."""
+"""Symbolic dimensions: arithmetic on sizes that are not known until the model runs."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ _MAX_TERMS = 32
 
 
 class TooComplexError(ArithmeticError):
-    """An expression has outgrown its use."""
+    """An expression has too many terms, or too high a degree, to be useful."""
 
 
 class Expression:
-    """A polynomial in symbols, with whole coefficients. Two are equal only if they are for every input."""
+    """A polynomial in symbols with integer coefficients. Two compare equal only if they are equal for every input."""
 
     __slots__ = ("_hash", "terms")
 
@@ -60,6 +60,7 @@ Shape: TypeAlias = tuple[Dim, ...]
 
 
 def terms_of(dim: Dim) -> dict[Monomial, int]:
+    """Return a dimension's polynomial terms: each tuple of multiplied symbol names, with its coefficient."""
     return dim.terms if isinstance(dim, Expression) else {(): dim}
 
 
@@ -72,7 +73,7 @@ def symbols_in(dim: Dim) -> set[Dim]:
 
 
 def contradicts(declared: int | str | None, inferred: Dim, free: set[Dim]) -> bool:
-    """Whether a declared size is another number than was inferred, or fixes a size that depends on a `free` one."""
+    """Whether a declared number differs from the inferred one, or fixes a size that depends on a `free` symbol."""
     if not isinstance(declared, int):
         return False
     return declared != inferred if isinstance(inferred, int) else not free.isdisjoint(symbols_in(inferred))
@@ -86,7 +87,7 @@ def product(dims: Iterable[Dim]) -> Dim:
 
 
 def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
-    """The quotient, if there is no remainder whatever the symbols are."""
+    """Return the quotient if the division leaves no remainder for any values of the symbols, and otherwise None."""
     if divisor == 0:
         return None
     # Long division, by the term of the highest degree.
@@ -109,6 +110,7 @@ def _degree(term: tuple[Monomial, int]) -> tuple[int, Monomial]:
 
 
 def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
+    """Sum like terms. The result is a plain int if no symbol remains."""
     total: dict[Monomial, int] = {}
     for symbols, factor in terms:
         total[symbols] = total.get(symbols, 0) + factor
@@ -119,10 +121,10 @@ def _collect(terms: Iterable[tuple[Monomial, int]]) -> Dim:
 
 
 class Symbols:
-    """The symbols of one analysis, and the operations whose results are new symbols."""
+    """The symbol table of one analysis, with the operations that may need a new symbol, such as `min` and division."""
 
     def __init__(self, reserved: Collection[str] = ()) -> None:
-        """No symbol gets a `reserved` name unless it asks for it."""
+        """Generated names avoid the `reserved` names. A symbol gets one only if it is requested as its `stem`."""
         self._reserved = reserved
         self._serial = itertools.count()
         self._caps: dict[Dim, Dim] = {}
@@ -135,7 +137,7 @@ class Symbols:
         self._broadcast_of: dict[Dim, frozenset[Dim]] = {}
 
     def fresh(self, stem: str = "", signed: bool = False) -> Expression:
-        """A number that equals no other. It is a size, so not negative, unless `signed`."""
+        """Return a new symbol, distinct from all others. It is assumed not to be negative unless `signed`."""
         name = stem
         while not name or name in self._names or (name != stem and name in self._reserved):
             name = f"{stem or 'unk'}__{next(self._serial)}"
@@ -147,33 +149,34 @@ class Symbols:
         return symbol_named(name)
 
     def derived(self, key: Hashable, stem: str = "", signed: bool = False) -> Expression:
-        """The same symbol whenever the key is the same."""
+        """Return the symbol for a key, creating it on first use."""
         if key not in self._derived:
             self._derived[key] = self.fresh(stem, signed)
         return self._derived[key]
 
     def declarable(self, dim: Dim) -> int | str | None:
-        """A size as a number, as an expression of named sizes such as `2*batch`, or None if it is neither."""
+        """Return a dimension as a number or an expression such as `2*batch`, or None if it has an unnamed symbol."""
         if isinstance(dim, int):
             return dim
         return str(dim) if all(map(self._anonymous.isdisjoint, dim.terms)) else None
 
     def note_sizes(self, dims: Iterable[Dim]) -> None:
-        """Learn that these are the sizes of real axes."""
+        """Record that these expressions are sizes of actual axes, and therefore not negative."""
         self._sizes.update(dims)
 
     def is_size(self, dim: Dim) -> bool:
-        """Whether it is sure not to be negative."""
+        """Whether a dimension is certain not to be negative."""
         if isinstance(dim, int):
             return dim >= 0
         return dim in self._sizes or all(n > 0 and self._signed.isdisjoint(names) for names, n in dim.terms.items())
 
     def note_input(self, size: Dim) -> Dim:
+        """Record that a symbol is a dimension of a graph input, and return it."""
         self._inputs.add(size)
         return size
 
     def is_positive(self, dim: Dim, shape: Iterable[Dim]) -> bool:
-        """Whether a size is sure to be above zero as long as no input is empty, nor a tensor of the given shape."""
+        """Whether a dimension is certain to be positive, assuming that no graph input or tensor of `shape` is empty."""
         given = list(shape)
 
         def is_given(name: str) -> bool:
@@ -185,7 +188,7 @@ class Symbols:
         return has_positive_term or divide_exactly(product(given), dim) is not None
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
-        """The size that two sizes broadcast to, given that they do."""
+        """Return the size that two sizes broadcast to, assuming that they are compatible."""
         if a == b or b == 1:
             return a
         if a == 1:
@@ -194,7 +197,7 @@ class Symbols:
             raise ValueError(f"sizes {a} and {b} do not broadcast")
         if isinstance(a, int) or isinstance(b, int):
             return a if isinstance(a, int) else b
-        # A size and that size capped, as for a table of positions, broadcast only while the cap is not reached.
+        # `n` and `min(n, cap)`, as in a slice of a position table, broadcast only if `n <= cap`, so the result is `n`.
         if self._caps.get(a) == b or self._caps.get(b) == a:
             return b if self._caps.get(a) == b else a
         parts = self.broadcast_parts(a) | self.broadcast_parts(b)
@@ -203,11 +206,11 @@ class Symbols:
         return result
 
     def broadcast_parts(self, dim: Dim) -> frozenset[Dim]:
-        """The sizes that were broadcast together to give this one."""
+        """Return the sizes that were broadcast together to give `dim`."""
         return self._broadcast_of.get(dim, frozenset([dim]))
 
     def divide(self, a: Dim, b: Dim) -> Dim:
-        """Division that rounds toward zero, as ONNX's does."""
+        """Divide, rounding toward zero as ONNX's integer Div does."""
         if isinstance(a, int) and isinstance(b, int):
             return abs(a) // abs(b) * (1 if (a < 0) == (b < 0) else -1)
         exact = divide_exactly(a, b)

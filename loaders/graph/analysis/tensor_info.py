@@ -1,4 +1,4 @@
-"""What is known of one tensor, and of one node's inputs."""
+"""`TensorInfo`, the inferred type, shape and value of a tensor, and `NodeContext`, a node with its inputs' info."""
 
 from __future__ import annotations
 
@@ -17,25 +17,26 @@ from onnxchain.loaders.graph.protos import without_shapes
 
 @dataclass(frozen=True, slots=True, eq=False)
 class TensorInfo:
-    """What holds for a tensor on every input that the model runs on."""
+    """The inferred type, shape and value of a tensor. They hold for every input that the model can run on."""
 
     dtype: int = 0
-    """The element type, or 0 if it is unknown or this is no tensor."""
+    """The element type, or 0 if it is unknown or the value is a sequence, map or optional."""
     shape: Shape | None = None
     """None if not even the rank is known."""
     value: Array | None = None
-    """The elements, if they are few. Unless it is constant, an array of `Dim` objects."""
+    """The elements of a small tensor. If the tensor is not constant, this is an array of `Dim` objects."""
     constant: bool = False
     container: TypeProto | None = None
     """The type of a sequence, map or optional."""
 
     @classmethod
     def of(cls, value: Array) -> TensorInfo:
+        """Return the info of a constant with this value."""
         return cls(dtypes.from_numpy(value.dtype), value.shape, value, constant=True)
 
     @classmethod
     def from_type(cls, proto: TypeProto, symbol: Callable[[str], Dim]) -> TensorInfo:
-        """`symbol` gives the size that a name stands for. The name is empty where there is none."""
+        """Convert a `TypeProto`. `symbol` maps the name of a dynamic dimension ("" if it has none) to a `Dim`."""
         kind = proto.WhichOneof("value")
         if kind != "tensor_type":
             return cls(container=proto if kind else None)
@@ -50,6 +51,7 @@ class TensorInfo:
         )
 
     def to_type(self, name: Callable[[Dim], str] = str) -> TypeProto:
+        """Convert to a `TypeProto`. `name` gives the `dim_param` of each symbolic dimension."""
         if self.container is not None:
             return self.container
         proto = TypeProto()
@@ -68,6 +70,7 @@ class TensorInfo:
         return TensorInfo(self.dtype, self.shape, container=self.container)
 
     def type_alone(self) -> TensorInfo:
+        """Return a copy with only the type: no shape and no value."""
         return (
             TensorInfo(self.dtype) if self.container is None else TensorInfo(container=without_shapes(self.container))
         )
@@ -78,6 +81,7 @@ class TensorInfo:
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
+        """The shape if every dimension is a number, and otherwise None."""
         if self.shape is None or not all(isinstance(dim, int) for dim in self.shape):
             return None
         return cast("tuple[int, ...]", self.shape)
@@ -99,12 +103,12 @@ UNKNOWN = TensorInfo()
 
 
 class NotKnownError(Exception):
-    """A rule needs more than is known."""
+    """A rule or kernel needs a type, shape or value that has not been inferred."""
 
 
 @dataclass(frozen=True, slots=True)
 class NodeContext:
-    """A node with what is known of its inputs. Asking for what is not known raises `NotKnownError`."""
+    """A node with the tensor info of its inputs. Asking for an unknown shape or value raises `NotKnownError`."""
 
     node: Node
     inputs: list[TensorInfo]
@@ -112,10 +116,11 @@ class NodeContext:
     symbols: Symbols
 
     def has(self, position: int) -> bool:
+        """Whether the node has an input at this position. An optional input may be omitted."""
         return position < len(self.inputs) and bool(self.node.inputs[position])
 
     def note_sizes(self, sizes: Iterable[Dim]) -> None:
-        """Learn that these are not negative, unless the node is in a subgraph, which may never run."""
+        """Record that these dimensions are not negative, unless the node is in a subgraph, which may never run."""
         if self.node.scope.owner is None:
             self.symbols.note_sizes(sizes)
 
@@ -126,14 +131,17 @@ class NodeContext:
         return shape
 
     def value(self, position: int) -> Array:
-        """The value of a small constant."""
-        fact = self.inputs[position]
-        if fact.value is None or not fact.constant:
+        """Return the value of an input that is a small constant."""
+        info = self.inputs[position]
+        if info.value is None or not info.constant:
             raise NotKnownError
-        return fact.value
+        return info.value
 
     def dims(self, position: int, attribute: str = "") -> list[Dim]:
-        """A list that older opsets give as an attribute. It is empty if it is given in neither way."""
+        """Return an integer list from an input, or from the `attribute` that older opsets use instead.
+
+        The elements may be symbolic. The list is empty if the node has neither the input nor the attribute.
+        """
         if not self.has(position):
             return list(self.node.attribute(attribute, []))
         elements = self.inputs[position].elements
@@ -142,6 +150,7 @@ class NodeContext:
         return elements
 
     def ints(self, position: int, attribute: str = "") -> list[int]:
+        """Like `dims`, but raise `NotKnownError` if any element is symbolic."""
         dims = self.dims(position, attribute)
         if not all(isinstance(dim, int) for dim in dims):
             raise NotKnownError
@@ -149,6 +158,7 @@ class NodeContext:
 
 
 def normal_axis(axis: int, rank: int) -> int:
+    """Convert a possibly negative axis to one in `range(rank)`. Raises `ValueError` if it is out of range."""
     if not -rank <= axis < rank:
         raise ValueError(f"axis {axis} is out of range for rank {rank}")
     return axis % rank

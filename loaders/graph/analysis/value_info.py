@@ -1,4 +1,4 @@
-"""Writing what an analysis found into a model's declarations."""
+"""Updating a model's declared types and shapes (`value_info`, inputs and outputs) from an analysis."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from onnxchain.loaders.graph.analysis.tensor_info import TensorInfo
 from onnxchain.loaders.graph.ir import Index, Port, Tensor, edits
 
 TRUST_DECLARATIONS = Assumptions(names_are_sizes=True, declared_shapes=True)
-"""For describing a model, where nothing is built into it."""
+"""Assumptions for describing a model. They are not safe for transformations that fold the results into it."""
 
 
-def make_value_info(tensor: Tensor, fact: TensorInfo) -> ValueInfoProto:
-    """A declaration of the tensor with the type that was found. The rest of an old declaration is kept."""
+def make_value_info(tensor: Tensor, inferred: TensorInfo) -> ValueInfoProto:
+    """Return a `ValueInfoProto` with the inferred type. Other fields of an existing declaration are kept."""
     old = tensor.scope.declared(tensor)
     info = ValueInfoProto(name=tensor.name) if old is None else protos.clone(old)
-    if fact.is_typed:
-        info.type.CopyFrom(fact.to_type())
+    if inferred.is_typed:
+        info.type.CopyFrom(inferred.to_type())
         if old is not None and old.type.denotation:
             info.type.denotation = old.type.denotation
     return info
 
 
 def output_ports(index: Index, tensors: Sequence[Tensor]) -> list[Port]:
-    """Ports for tensors of the main graph. Those that are outputs already keep their declarations."""
+    """Return output ports for tensors of the main graph. A tensor that is already an output keeps its declaration."""
     ports = {port.tensor: port for port in index.main.output_ports}
     if new := [tensor for tensor in tensors if tensor not in ports]:
         analysis = Analysis(index, TRUST_DECLARATIONS)
@@ -38,15 +38,18 @@ def output_ports(index: Index, tensors: Sequence[Tensor]) -> list[Port]:
 
 
 def declare_all(analysis: Analysis) -> list[Tensor]:
-    """State what was found of every computed tensor. Returns those of the main graph whose shape is unknown."""
+    """Declare the inferred type and shape of every computed tensor.
+
+    Returns the tensors of the main graph whose shape is unknown.
+    """
     main, unknown = analysis.index.main, []
     free = analysis.free_sizes
     for scope in main.walk():
         for tensor in (tensor for node in scope.sorted_nodes() for tensor in node.outputs if tensor):
-            fact = analysis[tensor]
-            if fact.is_typed and not tensor.is_output:
-                edits.set_value_info(tensor, make_value_info(tensor, fact))
-            if scope is main and fact.shape is None and fact.container is None:
+            inferred = analysis[tensor]
+            if inferred.is_typed and not tensor.is_output:
+                edits.set_value_info(tensor, make_value_info(tensor, inferred))
+            if scope is main and inferred.shape is None and inferred.container is None:
                 unknown.append(tensor)
         for port in scope.output_ports:
             _complete(port.info, analysis[port.tensor], free)
@@ -55,18 +58,21 @@ def declare_all(analysis: Analysis) -> list[Tensor]:
 
 
 def refresh_outputs(index: Index) -> None:
-    """Bring the outputs' declarations in line with inputs that have changed."""
+    """Update the declarations of the graph outputs after the inputs have changed."""
     analysis = Analysis(index, Assumptions(names_are_sizes=True))
     for port in index.main.output_ports:
-        fact, declared = analysis[port.tensor], protos.declared_shape(port.info)
-        if fact.shape is None and declared is not None:
+        inferred, declared = analysis[port.tensor], protos.declared_shape(port.info)
+        if inferred.shape is None and declared is not None:
             protos.set_shape(port.info, [None] * len(declared))
-        elif fact.dtype:
-            port.info.type.CopyFrom(make_value_info(port.tensor, fact).type)
+        elif inferred.dtype:
+            port.info.type.CopyFrom(make_value_info(port.tensor, inferred).type)
 
 
 def forget_shapes(index: Index, types_too: bool = False) -> None:
-    """Drop the sizes that are stated inside a model. The types of what custom ops make have no other source."""
+    """Drop the shapes that are declared inside a model, and with `types_too` the element types as well.
+
+    The types of custom ops' outputs are always kept, since they cannot be inferred again.
+    """
     for scope in index.main.walk():
         for tensor, info in list(scope.value_info.items()):
             if tensor.is_stored or (types_too and tensor.producer is not None and not tensor.producer.domain):
@@ -75,33 +81,33 @@ def forget_shapes(index: Index, types_too: bool = False) -> None:
                 info.type.CopyFrom(protos.without_shapes(info.type))
         if scope.owner is not None:
             # Backends need the ranks here, and the sizes of a Loop's counter and condition.
-            fixed = scope.owner.op == "Loop"
-            for port in scope.input_ports[2 * fixed :] + scope.output_ports[fixed:]:
+            is_loop = scope.owner.op == "Loop"
+            for port in scope.input_ports[2 * is_loop :] + scope.output_ports[is_loop:]:
                 if shape := protos.declared_shape(port.info):
                     protos.set_shape(port.info, [None] * len(shape))
 
 
-def _complete(info: ValueInfoProto, fact: TensorInfo, free: set[Dim]) -> None:
-    """Fill in an output's declaration. What it says already stands, unless it is stale."""
+def _complete(info: ValueInfoProto, inferred: TensorInfo, free: set[Dim]) -> None:
+    """Fill the gaps in an output's declaration. What is already declared is kept, unless it is stale."""
     declared = protos.declared_shape(info)
-    if not fact.is_typed or (fact.shape is None and info.HasField("type")):
+    if not inferred.is_typed or (inferred.shape is None and info.HasField("type")):
         return
-    if declared is None or fact.shape is None or len(declared) != len(fact.shape):
-        info.type.CopyFrom(fact.to_type())
+    if declared is None or inferred.shape is None or len(declared) != len(inferred.shape):
+        info.type.CopyFrom(inferred.to_type())
         return
     sizes = (
         (dim if isinstance(dim, int) else str(dim))
         if stated is None or isinstance(dim, int) or contradicts(stated, dim, free)
         else stated
-        for stated, dim in zip(declared, fact.shape, strict=True)
+        for stated, dim in zip(declared, inferred.shape, strict=True)
     )
     protos.set_shape(info, list(sizes))
 
 
 def reconcile_declarations(analysis: Analysis, outputs: bool = False) -> int:
-    """Drop each `value_info` that the analysis proves wrong, and return their number.
+    """Drop each `value_info` that the analysis proves wrong, and return how many were dropped.
 
-    A backend refuses a model that declares a wrong type, and may plan its memory by a wrong shape. With `outputs`,
+    A backend refuses a model that declares a wrong type, and may plan its memory from a wrong shape. With `outputs`,
     wrong declarations of graph outputs are corrected too.
     """
     checker, dropped = DeclarationChecker(analysis), 0
@@ -120,17 +126,17 @@ def reconcile_declarations(analysis: Analysis, outputs: bool = False) -> int:
 class DeclarationChecker:
     """Decides which declared types and shapes an analysis proves wrong.
 
-    If the analysis takes equal names for equal sizes, so does the checker. A backend reuses memory between sizes of
-    one name, so a name then keeps the meaning that it has in the first declaration that is checked.
+    If the analysis assumes that dimensions of the same name are equal, so does the checker, because backends reuse
+    buffers on that assumption. The first declaration checked then binds a name to a size, and later ones must agree.
     """
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
         self._free = analysis.free_sizes
-        self._meanings: dict[str, Dim] = {str(size): size for size in self._free}
+        self._size_by_name: dict[str, Dim] = {str(size): size for size in self._free}
 
     def is_stale(self, info: ValueInfoProto, tensor: Tensor) -> bool:
-        """Whether a declaration gives a tensor another type, rank or size than was inferred."""
+        """Whether a declaration gives a tensor a different type, rank or size from the inferred one."""
         inferred = self._analysis[tensor]
         stated, found = _unwrapped(info.type), _unwrapped(inferred.to_type())
         if stated.HasField("sequence_type") and found.HasField("sequence_type"):
@@ -148,16 +154,16 @@ class DeclarationChecker:
         if any(contradicts(stated, size, self._free) for stated, size in sizes):
             return True
         names = [(name, size) for name, size in sizes if isinstance(name, str)]
-        return self._analysis.assumptions.names_are_sizes and any(self._means_other_size(*pair) for pair in names)
+        return self._analysis.assumptions.names_are_sizes and any(self._is_bound_to_other_size(*pair) for pair in names)
 
-    def _means_other_size(self, name: str, size: Dim) -> bool:
-        meaning = self._meanings.setdefault(name, size)
-        # Two sizes that the analysis could not work out may well be equal.
-        return meaning != size and symbols_in(meaning) - self._free == symbols_in(size) - self._free
+    def _is_bound_to_other_size(self, name: str, size: Dim) -> bool:
+        bound_size = self._size_by_name.setdefault(name, size)
+        # Two sizes that the analysis could not infer may still be equal.
+        return bound_size != size and symbols_in(bound_size) - self._free == symbols_in(size) - self._free
 
 
 def _unwrapped(kind: TypeProto) -> TypeProto:
-    """A plain value may stand where an optional one is declared."""
+    """Strip the optional wrapper from a type, since a plain value is allowed where an optional one is declared."""
     return kind.optional_type.elem_type if kind.HasField("optional_type") else kind
 
 
@@ -167,11 +173,11 @@ def _types_differ(stated: TypeProto, found: TypeProto) -> bool:
     return len(kinds - {None, "sparse_tensor_type"}) > 1 or len(elements - {0}) > 1
 
 
-def _corrected(tensor: Tensor, old: ValueInfoProto, fact: TensorInfo) -> ValueInfoProto:
-    if fact.container is not None:
-        return make_value_info(tensor, fact.type_alone())
-    if fact.shape is not None or not old.type.HasField("tensor_type"):
-        return make_value_info(tensor, fact)
+def _corrected(tensor: Tensor, old: ValueInfoProto, inferred: TensorInfo) -> ValueInfoProto:
+    if inferred.container is not None:
+        return make_value_info(tensor, inferred.type_alone())
+    if inferred.shape is not None or not old.type.HasField("tensor_type"):
+        return make_value_info(tensor, inferred)
     info = protos.clone(old)
-    info.type.tensor_type.elem_type = fact.dtype
+    info.type.tensor_type.elem_type = inferred.dtype
     return info

@@ -1,4 +1,4 @@
-"""The elements of small integer tensors that depend on sizes: what `Shape` gives, and arithmetic on it."""
+"""Symbolic values of small integer tensors: the outputs of `Shape`, and arithmetic on them."""
 
 from __future__ import annotations
 
@@ -17,12 +17,12 @@ from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownEr
 from onnxchain.loaders.graph.dtypes import Array
 
 MAX_ELEMENTS = 64
-# A size is taken to fit 32 bits, as every exporter that casts one takes it to.
+# Sizes are assumed to fit in 32 bits. Every exporter that casts a size to int32 assumes so too.
 _SIZE_TYPES = (TensorProto.INT64, TensorProto.INT32)
 
 
 def with_value(ctx: NodeContext, output: TensorInfo) -> TensorInfo:
-    """What is known of a node's only output, with its elements if they follow from sizes."""
+    """Return the info of a node's only output, with its elements added if they can be derived from shapes."""
     rule, shape = _RULES.get(ctx.node.op), output.static_shape
     if rule is None or shape is None or math.prod(shape) > MAX_ELEMENTS or not output.dtype:
         return output
@@ -38,10 +38,10 @@ def with_value(ctx: NodeContext, output: TensorInfo) -> TensorInfo:
 
 
 def _operand(ctx: NodeContext, position: int) -> Array:
-    fact = ctx.inputs[position]
-    if fact.value is None or fact.dtype not in _SIZE_TYPES:
+    info = ctx.inputs[position]
+    if info.value is None or info.dtype not in _SIZE_TYPES:
         raise NotKnownError
-    return fact.value.astype(object)
+    return info.value.astype(object)
 
 
 def _shape(ctx: NodeContext) -> Any:
@@ -51,15 +51,15 @@ def _shape(ctx: NodeContext) -> Any:
 
 
 def _concat(ctx: NodeContext) -> Any:
-    """A list in which only some parts are known still tells those parts."""
-    if all(fact.value is None for fact in ctx.inputs) or ctx.inputs[0].dtype not in _SIZE_TYPES:
+    """Concatenate partly known inputs, with a new symbol for each unknown element."""
+    if all(info.value is None for info in ctx.inputs) or ctx.inputs[0].dtype not in _SIZE_TYPES:
         raise NotKnownError
     parts = []
-    for fact in ctx.inputs:
-        if fact.value is not None:
-            parts.append(fact.value.astype(object))
-        elif (shape := fact.static_shape) is not None:
-            unknowns = [ctx.symbols.derived((fact, i), signed=True) for i in range(math.prod(shape))]
+    for info in ctx.inputs:
+        if info.value is not None:
+            parts.append(info.value.astype(object))
+        elif (shape := info.static_shape) is not None:
+            unknowns = [ctx.symbols.derived((info, i), signed=True) for i in range(math.prod(shape))]
             parts.append(np.array(unknowns, object).reshape(shape))
         else:
             raise NotKnownError
@@ -70,7 +70,7 @@ def _cast(ctx: NodeContext) -> Any:
     to = ctx.node.attribute("to") if ctx.node.op_type == "Cast" else ctx.inputs[1].dtype
     if to not in _SIZE_TYPES:
         raise NotKnownError
-    # Only a size is sure to fit: a number from a feed may wrap.
+    # Only a size is certain to fit in int32. A value that comes from the input data may wrap around.
     value = _operand(ctx, 0)
     if to != ctx.inputs[0].dtype == TensorProto.INT64 and not all(map(_fits_32_bits(ctx.symbols), value.flat)):
         raise NotKnownError

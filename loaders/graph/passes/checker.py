@@ -1,4 +1,4 @@
-"""What ONNX's own checker says of a model. It takes a stub for a tensor that is held in memory."""
+"""Validation with ONNX's checker and strict shape inference, without loading large weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES, TOKEN_PREFIX, se
 
 
 def checker_error(graph: Graph) -> str | None:
-    """The first breach of the standard in the model's structure."""
+    """Return the first structural error that `onnx.checker` finds, or None."""
     try:
         checker.check_model(_checkable(graph))
     except (checker.ValidationError, shape_inference.InferenceError) as error:
@@ -22,7 +22,7 @@ def checker_error(graph: Graph) -> str | None:
 
 
 def type_conflict(graph: Graph) -> str | None:
-    """The first place where types or shapes do not fit together."""
+    """Return the first type or shape mismatch that ONNX's strict shape inference finds, or None."""
     model = _checkable(graph)
     _cut_unknown_ops(model, graph)
     try:
@@ -34,12 +34,13 @@ def type_conflict(graph: Graph) -> str | None:
 
 
 def new_type_conflict(before: Graph, after: Graph) -> str | None:
-    """That of a changed model, if the model had none before."""
+    """Return the type or shape mismatch in `after`, or None if it has none or `before` already had one."""
     conflict = type_conflict(after)
     return conflict if conflict and not type_conflict(before) else None
 
 
 def _checkable(graph: Graph) -> ModelProto:
+    """Return the model with stubs for its large weights. ONNX's checker takes a stub for a tensor held in memory."""
     model = graph.skeleton()
     for tensor, holder in protos.all_tensors(model):
         if graph.weights.is_absent(tensor):
@@ -52,7 +53,10 @@ def _checkable(graph: Graph) -> ModelProto:
 
 
 def _cut_unknown_ops(model: ModelProto, graph: Graph) -> None:
-    """ONNX reports nothing after the first op that it does not know. So what such ops make becomes inputs."""
+    """Remove the nodes whose op ONNX does not know, and turn their outputs into graph inputs.
+
+    ONNX would otherwise report no error after the first unknown op.
+    """
     opsets, local = graph.opsets, {(function.domain, function.name) for function in model.functions}
 
     def is_unknown(node: NodeProto) -> bool:
@@ -69,8 +73,8 @@ def _cut_unknown_ops(model: ModelProto, graph: Graph) -> None:
         if any(is_unknown(inner) or not untyped.isdisjoint(inner.input) for inner in within):
             dropped.append(position)
             for name in filter(None, node.output):
-                if (fact := analysis[tensors[name]]).is_typed:
-                    model.graph.input.add(name=name, type=fact.to_type())
+                if (info := analysis[tensors[name]]).is_typed:
+                    model.graph.input.add(name=name, type=info.to_type())
                 else:
                     untyped.add(name)
     for position in reversed(dropped):

@@ -1,4 +1,4 @@
-"""Replacing what an analysis found to be constant by its value."""
+"""Constant folding: replace the nodes whose outputs are constant with initializers."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxchain.loaders.graph.passes.invalid_branches import warn_of_invalid_bran
 from onnxchain.loaders.graph.passes.size_budget import SizeBudget
 
 SizeLimit = int | Literal["auto"] | None
-_MIN_WORKING_ROOM = 64 << 20
+_MIN_WORKING_BYTES = 64 << 20
 
 
 class ConstantFolder:
@@ -28,40 +28,41 @@ class ConstantFolder:
         self._limit = limit
         model_bytes = graph_size(graph).bytes
         self.budget = SizeBudget(model_bytes, small_file_allowance)
-        largest = math.inf if limit is None else max(_MIN_WORKING_ROOM, model_bytes, 0 if limit == "auto" else limit)
+        largest = math.inf if limit is None else max(_MIN_WORKING_BYTES, model_bytes, 0 if limit == "auto" else limit)
         self._assumptions = replace(assumptions, largest=largest)
         self.failures: dict[Node, str] = {}
-        """Nodes that stay because they could not be computed, and why."""
+        """Nodes left unfolded because they could not be computed, each with the reason."""
         self.too_large: list[Node] = []
-        """Nodes that stay because of the room that their results would take."""
+        """Nodes left unfolded because their results would make the file too large."""
         self.stale_shapes = 0
 
-    def fold(self, most_passes: float = math.inf) -> Analysis:
-        """Fold all that can be, and return the last analysis. Only inlining an If calls for another pass."""
+    def fold(self, max_passes: float = math.inf) -> Analysis:
+        """Fold all that can be folded, and return the last analysis. Only inlining an If needs another pass."""
         main = self._graph.index.main
         eliminate_dead_code(main)
         while True:
             analysis = Analysis(self._graph.index, self._assumptions)
-            most_passes -= 1
+            max_passes -= 1
             inlined = inline_constant_ifs(analysis)
             if inlined:
                 eliminate_dead_code(main)
-            if not inlined or most_passes <= 0:
+            if not inlined or max_passes <= 0:
                 break
         self.stale_shapes += reconcile_declarations(analysis)
         self.replace_constants(analysis)
         return analysis
 
     def replace_constants(self, analysis: Analysis) -> None:
+        """Replace the nodes that the analysis found to be constant with initializers, within the size limit."""
         main = self._graph.index.main
         nodes = [node for node in main.running_order() if _is_constant(analysis, node)]
-        nodes = [node for node in nodes if not _bypassed(node)]
+        nodes = [node for node in nodes if not _bypass_identity(node)]
         declined = self._declined(analysis, nodes)
         for node in reversed(nodes):
             if is_dead(node):
                 edits.remove_node(node)
             elif node not in declined and not self._replace(analysis, node):
-                # Its inputs were affordable only on the way to its result.
+                # The node stays, so its inputs are not mere intermediates and must fit the budget themselves.
                 declined |= self.budget.declined(analysis, [n for n in nodes if n in n.scope.nodes and n is not node])
         eliminate_dead_code(main)
         live = set(self._graph.nodes())
@@ -87,8 +88,11 @@ class ConstantFolder:
         return True
 
 
-def _bypassed(node: Node) -> bool:
-    """Exporters give a shared weight its other names by Identity nodes, which go without a copy."""
+def _bypass_identity(node: Node) -> bool:
+    """Remove an Identity without copying its input, and return whether the node was removed.
+
+    Exporters use Identity nodes to give a shared weight several names.
+    """
     if node.op != "Identity" or node.outputs[0].is_output:
         return False
     edits.remove_node(node)
@@ -102,7 +106,7 @@ def _is_constant(analysis: Analysis, node: Node) -> bool:
 
 
 def is_foldable(graph: Graph) -> bool:
-    """Whether a model's weights are fixed. A broken graph raises."""
+    """Whether a model's weights are fixed, which is not so if it has training graphs. Raises for an invalid graph."""
     graph.validate()
     if graph.header.training_info:
         graph.notes.append("left the model alone, because its training graphs may change any weight")
@@ -110,11 +114,12 @@ def is_foldable(graph: Graph) -> bool:
 
 
 def note_unfolded_nodes(graph: Graph, folder: ConstantFolder) -> None:
+    """Add notes on the nodes left unfolded, the stale shapes that were dropped and any branch that cannot run."""
     for node, reason in folder.failures.items():
         graph.notes.append(f"left {node}, which cannot be computed: {reason}")
     if large := [node for node in folder.too_large if node in node.scope.nodes]:
         others = f" and {len(large) - 1} more" if len(large) > 1 else ""
         graph.notes.append(f"left {large[0]}{others} unfolded, to keep the file small")
     if folder.stale_shapes:
-        graph.notes.append(f"dropped the stated shapes of {folder.stale_shapes} tensors, which the inputs contradict")
+        graph.notes.append(f"dropped the declared shapes of {folder.stale_shapes} tensors, which the inputs contradict")
     warn_of_invalid_branch(graph)

@@ -1,4 +1,4 @@
-"""Cutting a part out of a graph."""
+"""Subgraph extraction: cut a graph down to the part between given inputs and outputs."""
 
 from __future__ import annotations
 
@@ -9,28 +9,28 @@ from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 
 
 def extract(graph: Graph, inputs: list[Port] | None, outputs: list[Port] | None) -> None:
-    """Keep what lies between some tensors of the main graph. None stands for the present inputs or outputs."""
+    """Keep only the part of the main graph between `inputs` and `outputs`. None keeps the current ones."""
     main = graph.index.main
     if outputs is not None:
         graph.choose_outputs(outputs)
     former = list(main.input_ports)
     if inputs is not None:
         for port in inputs:
-            _cut_off(port.tensor)
+            _detach(port.tensor)
         edits.set_inputs(main, inputs)
     eliminate_dead_code(main)
 
     left_out = [port for port in former if not port.tensor.is_input and port.tensor.is_used]
     if missing := [port.tensor for port in left_out if not port.tensor.is_stored]:
         raise InputError(
-            f"output {_output_behind(missing[0])!r} depends on {listed(tensor.name for tensor in missing)}, "
+            f"output {_dependent_output(missing[0])!r} depends on {listed(tensor.name for tensor in missing)}, "
             "which is not among the inputs. Add it, or cut after its last use."
         )
     edits.set_inputs(main, main.input_ports + left_out)
 
 
-def _cut_off(tensor: Tensor) -> None:
-    """Take a tensor's definition away, so that it can be an input."""
+def _detach(tensor: Tensor) -> None:
+    """Detach a tensor from its producer or initializer, so that it can become a graph input."""
     if (node := tensor.producer) is not None:
         # The node's other outputs may still be needed.
         edits.set_output(node, node.outputs.index(tensor), edits.new_tensor(tensor.scope, f"{tensor.name}_unused"))
@@ -39,12 +39,12 @@ def _cut_off(tensor: Tensor) -> None:
     edits.set_value_info(tensor, None)
 
 
-def _output_behind(tensor: Tensor) -> str:
-    """An output that depends on a tensor, in a graph in which nothing is dead."""
+def _dependent_output(tensor: Tensor) -> str:
+    """Return the name of a graph output that depends on a tensor. The graph must have no dead nodes."""
     while not (tensor.is_output and tensor.scope.owner is None):
         node = next(iter(tensor.readers), None) or tensor.scope.owner
-        onward = [output for output in node.outputs if output.is_used] if node else []
-        if not onward:
+        used_outputs = [output for output in node.outputs if output.is_used] if node else []
+        if not used_outputs:
             break
-        tensor = onward[0]
+        tensor = used_outputs[0]
     return tensor.name

@@ -1,4 +1,4 @@
-"""A model's local functions."""
+"""Inlining of a model's local functions."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from onnxchain.loaders.graph.ir import inline_calls
 
 
 def inline_functions(graph: Graph) -> None:
-    """Replace each call by the function's body, for a step that has to treat each call by itself."""
+    """Replace each call to a local function with its body, for steps that must treat each call separately."""
     if count := len(graph.header.functions):
         graph.adopt(inline_calls(graph.skeleton()))
         graph.notes.append(f"inlined {count} local function{'s' * (count > 1)}")

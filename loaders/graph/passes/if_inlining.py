@@ -1,4 +1,4 @@
-"""Replacing an If by one of its branches."""
+"""Inlining of If nodes whose condition is constant."""
 
 from __future__ import annotations
 
@@ -9,25 +9,26 @@ from onnxchain.loaders.graph.ir import Index, Node, Scope, Tensor, edits
 
 
 def find_constant_ifs(analysis: Analysis) -> dict[Node, str]:
-    """The Ifs that can be inlined, each with the branch that it takes."""
+    """Return the If nodes that can be inlined, each with the attribute name of the branch that it takes."""
     ifs = [node for node in analysis.index.nodes() if node.op == "If" and node.inputs and len(node.subgraphs) == 2]
-    # An output may need an Identity to keep its name, which took no sequence or optional before opset 16.
+    # An output may need an Identity to keep its name, and Identity accepts all sequences and optionals only
+    # from opset 16.
     if analysis.index.opset("") < 16:
         ifs = [node for node in ifs if not any(t.is_output and analysis[t].container for t in node.outputs)]
     return {node: branch for node in ifs if (branch := taken_branch(analysis[node.inputs[0]]))}
 
 
 def inline_constant_ifs(analysis: Analysis) -> int:
-    """Inline each If whose condition is known. Returns their number."""
-    if decided := find_constant_ifs(analysis):
+    """Replace each If whose condition is known with the branch that it takes, and return how many were replaced."""
+    if branches := find_constant_ifs(analysis):
         inliner = _BranchInliner(analysis.index)
-        for node, branch in reversed(decided.items()):  # inner ones first, to be moved along with those around them
+        for node, branch in reversed(branches.items()):  # innermost first, so that they move with the outer branch
             inliner.inline(node, node.subgraph(branch))
-    return len(decided)
+    return len(branches)
 
 
 class _BranchInliner:
-    """Moves branches out into the scopes around them, renaming only what would collide there."""
+    """Moves the contents of branches into the enclosing scope, renaming only what would collide there."""
 
     def __init__(self, index: Index) -> None:
         scopes = list(index.main.walk())
@@ -36,16 +37,16 @@ class _BranchInliner:
 
     def inline(self, node: Node, branch: Scope) -> None:
         scope, results = node.scope, list(branch.output_ports)
-        made_inside = {port.tensor for port in results if port.tensor.scope is branch}
+        defined_inside = {port.tensor for port in results if port.tensor.scope is branch}
         edits.set_outputs(branch, [])
         self._move(branch, scope)
         edits.remove_node(node)
-        # Aliasing may hand a result's producer over to an output, and the branch may list that result again.
+        # Aliasing may make a result's producer write the If's output instead, and a branch may list a result twice.
         moved: dict[Tensor, Tensor] = {}
         for output, port in zip(node.outputs, results, strict=True):
             if output:
                 result = moved.get(port.tensor, port.tensor)
-                edits.alias(output, result, keep_name=result in made_inside)
+                edits.alias(output, result, keep_name=result in defined_inside)
                 moved[port.tensor] = result if result.is_defined else output
 
     def _move(self, branch: Scope, scope: Scope) -> None:

@@ -1,7 +1,7 @@
-"""Branches that cannot run with the sizes that are known.
+"""Handling of If branches that cannot run with the known shapes.
 
 PyTorch exports `squeeze(dim)` on an unknown size as an If that squeezes only if the size is 1. A backend checks both
-branches as it loads a model, and refuses that Squeeze as soon as a step lets it see another size.
+branches when it loads a model, so it refuses that Squeeze once a step has revealed that the size is not 1.
 """
 
 from __future__ import annotations
@@ -16,7 +16,10 @@ from onnxchain.loaders.graph.passes.if_inlining import find_constant_ifs, inline
 
 
 def inline_invalid_branches(graph: Graph) -> bool:
-    """If there is such a branch, replace each If whose condition is known by the branch that it takes."""
+    """If a branch cannot run with the known shapes, inline each If whose condition is known.
+
+    Returns whether any If was inlined.
+    """
     if not any(node.op == "If" for node in graph.nodes()):
         return False
     analysis = Analysis(graph.index)
@@ -32,6 +35,7 @@ def inline_invalid_branches(graph: Graph) -> bool:
 
 
 def warn_of_invalid_branch(graph: Graph) -> None:
+    """Add a warning to the graph's notes if a Squeeze in an If branch cannot run with the known shapes."""
     if _squeezes_in_branches(graph.index):
         _warn(graph, _invalid_squeeze(Analysis(graph.index)))
 
@@ -47,9 +51,10 @@ def _squeezes_in_branches(index: Index) -> list[Node]:
 
 
 def _invalid_squeeze(analysis: Analysis) -> str | None:
-    for call in map(analysis.call, _squeezes_in_branches(analysis.index)):
+    """Describe the first Squeeze in a branch that removes an axis whose size is not 1, or return None."""
+    for ctx in map(analysis.node_context, _squeezes_in_branches(analysis.index)):
         with suppress(NotKnownError, IndexError):
-            sizes = (call.shape(0)[axis] for axis in call.ints(1, "axes"))
+            sizes = (ctx.shape(0)[axis] for axis in ctx.ints(1, "axes"))
             if wrong := [size for size in sizes if isinstance(size, int) and size != 1]:
-                return f"{call.node} would drop an axis of size {wrong[0]}"
+                return f"{ctx.node} would drop an axis of size {wrong[0]}"
     return None

@@ -1,4 +1,4 @@
-"""The nodes that a user names by op type or by pattern."""
+"""Selection of nodes by op type or by name pattern."""
 
 from __future__ import annotations
 
@@ -14,12 +14,15 @@ from onnxchain.loaders.graph.ir import Node
 
 
 def select_nodes(graph: Graph, op_types: Iterable[str] | None, patterns: Iterable[str] | None) -> set[Node]:
-    """The nodes with these op types or names, and all in their subgraphs."""
+    """Return the nodes that have one of the op types or match a pattern, and all nodes in their subgraphs.
+
+    A pattern is a name or a glob, and is matched against the names of each node and of its outputs.
+    """
     nodes = list(graph.nodes())
     present = {node.op_type for node in nodes}
     chosen: set[Node] = set()
     for op_type in as_list(op_types):
-        # One list may serve many models, so only a name that is no op at all is a mistake.
+        # One list may serve many models, so a standard op that this model lacks is not an error.
         if op_type not in present and not defs.has(op_type):
             raise InputError(f"unknown op type {op_type!r}.{did_you_mean(op_type, present)}")
         chosen.update(node for node in nodes if node.op_type == op_type)

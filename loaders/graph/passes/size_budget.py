@@ -1,4 +1,4 @@
-"""Which folds are worth the room that their results take in the file."""
+"""The size budget of constant folding, which decides whether a fold is worth the bytes that it adds to the file."""
 
 from __future__ import annotations
 
@@ -14,39 +14,40 @@ _SMALL_TOTAL = 8 << 10
 
 
 class SizeBudget:
-    """A file may grow by 1%, and a small one by a few kilobytes.
+    """Lets a file grow by 1%, or a small file by a few kilobytes.
 
-    Nodes that share large constants are judged together: three Slices of one weight each add bytes, but between
-    them they free the weight.
+    Nodes that share large constants are judged as a group. For example, three Slices of one weight each add bytes, but
+    folding all three frees the weight.
     """
 
     def __init__(self, model_bytes: int, small_file_allowance: int) -> None:
-        self._least = small_file_allowance
-        self._share = model_bytes // 100
+        self._small_file_allowance = small_file_allowance
+        self._allowance = model_bytes // 100
         self._spent = 0
         self._small_total = 0
 
     def declined(self, analysis: Analysis, nodes: list[Node]) -> set[Node]:
-        """Those of the constant nodes, given in running order, that are to stay."""
-        stay: set[Node] = set()
+        """Return the constant nodes that must stay unfolded. `nodes` must be in topological order."""
+        unfolded: set[Node] = set()
         for group in _groups(analysis, nodes):
-            if not self._afford(analysis, group):
-                stay |= _growing(analysis, group)
-        return stay | set(self._one_too_many(analysis, nodes))
+            if not self._try_spend_on(analysis, group):
+                unfolded |= _growing_nodes(analysis, group)
+        return unfolded | set(self._excess_small_results(analysis, nodes))
 
-    def _one_too_many(self, analysis: Analysis, nodes: list[Node]) -> Iterator[Node]:
-        """A small result is free, but not a thousand of them."""
+    def _excess_small_results(self, analysis: Analysis, nodes: list[Node]) -> Iterator[Node]:
+        """Yield the nodes whose small results exceed the budget in total, although each is negligible by itself."""
         members = set(nodes)
         for node in reversed(nodes):
             added = sum(_size(analysis, t) for t in node.outputs if t.is_output or not members.issuperset(t.readers))
             stored = sum(_size(analysis, t) for t in node.inputs if stored_value(t) is not None)
             if node.inputs and max(_NODE_BYTES, stored) < added <= SMALL_CONSTANT_BYTES:
                 self._small_total += added - _NODE_BYTES
-                if self._small_total > max(self._share, _SMALL_TOTAL):
-                    members.remove(node)  # what it reads is then needed
+                if self._small_total > max(self._allowance, _SMALL_TOTAL):
+                    members.remove(node)  # the node stays, so its inputs must be stored
                     yield node
 
-    def _afford(self, analysis: Analysis, group: list[Node]) -> bool:
+    def _try_spend_on(self, analysis: Analysis, group: list[Node]) -> bool:
+        """Charge the budget with the net growth from folding a group, and return whether it fits."""
         members = set(group)
 
         def survives(tensor: Tensor) -> bool:
@@ -55,36 +56,36 @@ class SizeBudget:
         sources = {t for node in group for t in _large(analysis, node.inputs) if t.producer not in members}
         added = sum(_size(analysis, t) for node in group for t in _large(analysis, node.outputs) if survives(t))
         growth = added - sum(_size(analysis, tensor) for tensor in sources if not survives(tensor))
-        # The few kilobytes are not for storing a weight a second time.
-        return growth <= 0 or self.spend(growth, 0 if sources else self._least)
+        # The allowance for small files must not be spent on a second copy of a weight.
+        return growth <= 0 or self.spend(growth, 0 if sources else self._small_file_allowance)
 
-    def spend(self, size: int, least_allowance: int = 0) -> bool:
-        """Take some bytes from the budget, if it has them."""
-        if self._spent + size > max(self._share, least_allowance):
+    def spend(self, size: int, min_allowance: int = 0) -> bool:
+        """Take `size` bytes from the budget if it has them left, and return whether it did."""
+        if self._spent + size > max(self._allowance, min_allowance):
             return False
         self._spent += size
         return True
 
 
-def _growing(analysis: Analysis, group: list[Node]) -> set[Node]:
-    """What has to stay of a group that is too costly: all but the nodes that pay for themselves."""
-    stay: set[Node] = set()
+def _growing_nodes(analysis: Analysis, group: list[Node]) -> set[Node]:
+    """Return the nodes that stay unfolded in a group that is over budget: those that add more bytes than they free."""
+    unfolded: set[Node] = set()
     for node in group:
         added = sum(_size(analysis, tensor) for tensor in _large(analysis, node.outputs))
         inputs = set(_large(analysis, node.inputs))
         freed = sum(
-            _size(analysis, t) for t in inputs if t.producer not in stay and len(t.readers) + t.output_count == 1
+            _size(analysis, t) for t in inputs if t.producer not in unfolded and len(t.readers) + t.output_count == 1
         )
         if added > freed:
-            stay.add(node)
-    return stay
+            unfolded.add(node)
+    return unfolded
 
 
 def _groups(analysis: Analysis, nodes: list[Node]) -> Iterator[list[Node]]:
-    """The nodes that touch large tensors, split into those connected by them, each in running order."""
-    place = {node: position for position, node in enumerate(nodes) if stored_value(node.outputs[0]) is None}
+    """Yield the groups of nodes that are connected by large constants, each in topological order."""
+    positions = {node: position for position, node in enumerate(nodes) if stored_value(node.outputs[0]) is None}
     seen: set[Node | Tensor] = set()
-    for start in place:
+    for start in positions:
         if start in seen or not _large(analysis, start.outputs):
             continue
         group = [start]
@@ -93,10 +94,12 @@ def _groups(analysis: Analysis, nodes: list[Node]) -> Iterator[list[Node]]:
             for tensor in _large(analysis, node.inputs + node.outputs):
                 if tensor not in seen:
                     seen.add(tensor)
-                    near = [n for n in (tensor.producer, *tensor.readers) if n and n in place and n not in seen]
-                    seen.update(near)
-                    group += near
-        yield sorted(group, key=place.__getitem__)
+                    neighbours = [
+                        n for n in (tensor.producer, *tensor.readers) if n and n in positions and n not in seen
+                    ]
+                    seen.update(neighbours)
+                    group += neighbours
+        yield sorted(group, key=positions.__getitem__)
 
 
 def _large(analysis: Analysis, tensors: list[Tensor]) -> list[Tensor]:
@@ -106,7 +109,7 @@ def _large(analysis: Analysis, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _size(analysis: Analysis, tensor: Tensor) -> int:
-    fact = analysis[tensor]
-    if fact.value is not None and fact.dtype == TensorProto.STRING:
-        return sum(map(len, fact.value.flat))
-    return fact.nbytes or 0
+    info = analysis[tensor]
+    if info.value is not None and info.dtype == TensorProto.STRING:
+        return sum(map(len, info.value.flat))
+    return info.nbytes or 0

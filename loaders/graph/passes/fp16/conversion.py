@@ -1,4 +1,4 @@
-"""Carrying out a plan: new types, new weights, and a Cast wherever the two precisions meet."""
+"""Applying a mixed precision plan: change types, convert weights, and insert a Cast where the precisions meet."""
 
 from __future__ import annotations
 
@@ -10,59 +10,63 @@ from onnxchain.loaders.graph.ir import Node, Port, Scope, Tensor, edits, stored_
 from onnxchain.loaders.graph.passes.fp16.plan import Plan
 from onnxchain.loaders.graph.passes.fp16.weight_conversion import to_fp16
 
-_HALF, _FULL = int(TensorProto.FLOAT16), int(TensorProto.FLOAT)
+_FP16, _FP32 = int(TensorProto.FLOAT16), int(TensorProto.FLOAT)
 _Use = tuple[Node, int] | Port
 
 
 def apply_plan(plan: Plan, keep_io_types: bool) -> None:
-    """A tensor keeps its name in the type that it is made in, except that a graph's ports keep theirs."""
+    """Convert the graph to float16 as the plan says.
+
+    A tensor keeps its name in the type that its producer gives it, and a cast copy gets a suffix. The exception is that
+    graph inputs and outputs always keep their names.
+    """
     main = plan.analysis.index.main
-    reconcile_declarations(plan.analysis)  # among the new Casts a backend would reuse buffers by them
-    half_uses: dict[Tensor, list[_Use]] = {}
-    full_uses: dict[Tensor, list[_Use]] = {}
+    reconcile_declarations(plan.analysis)  # with the new Casts, stale shapes would misguide buffer reuse
+    fp16_uses: dict[Tensor, list[_Use]] = {}
+    fp32_uses: dict[Tensor, list[_Use]] = {}
     for scope in main.walk():
         for node in scope.nodes:
             for position, tensor in enumerate(node.inputs):
-                if plan.is_float(tensor) and not plan.takes_either(node, position):
-                    uses = half_uses if position in plan.half_inputs.get(node, ()) else full_uses
+                if plan.is_float(tensor) and not plan.accepts_either_type(node, position):
+                    uses = fp16_uses if position in plan.half_inputs.get(node, ()) else fp32_uses
                     uses.setdefault(tensor, []).append((node, position))
-                elif plan.is_float(tensor) and stored_value(tensor) is not None and _needs_digits(plan, node):
-                    full_uses.setdefault(tensor, []).append((node, position))
+                elif plan.is_float(tensor) and stored_value(tensor) is not None and _needs_full_precision(plan, node):
+                    fp32_uses.setdefault(tensor, []).append((node, position))
         for port in scope.output_ports:
             if plan.is_float(port.tensor):
                 is_half = scope.owner in plan.half_inputs if scope.owner else not keep_io_types
-                is_half = is_half and (scope.owner is not None or not plan.ranges.outlier(port.tensor))
-                (half_uses if is_half else full_uses).setdefault(port.tensor, []).append(port)
+                is_half = is_half and (scope.owner is not None or not plan.ranges.out_of_range(port.tensor))
+                (fp16_uses if is_half else fp32_uses).setdefault(port.tensor, []).append(port)
     half = plan.half | {t for t in main.inputs if not keep_io_types and plan.is_float(t) and not t.is_stored}
     tensors = [t for scope in main.walk() for t in scope.tensors.values() if t.is_defined and plan.is_float(t)]
 
     for node in plan.half_inputs:
         _set_result_type(plan, node)
     for tensor in tensors:
-        wants_half, wants_full = half_uses.get(tensor, []), full_uses.get(tensor, [])
+        as_fp16, as_fp32 = fp16_uses.get(tensor, []), fp32_uses.get(tensor, [])
         if stored_value(tensor) is not None:
-            _convert_constant(plan, tensor, wants_half, wants_full)
+            _convert_constant(plan, tensor, as_fp16, as_fp32)
         elif tensor in half:
-            _declare(tensor, _HALF)
-            _serve(tensor, _FULL, wants_full)
+            _declare(tensor, _FP16)
+            _insert_cast(tensor, _FP32, as_fp32)
         else:
-            _serve(tensor, _HALF, _bypass_widening(plan, tensor, wants_half))
+            _insert_cast(tensor, _FP16, _bypass_widening(plan, tensor, as_fp16))
 
 
 def _bypass_widening(plan: Plan, tensor: Tensor, uses: list[_Use]) -> list[_Use]:
-    """Give nodes the float16 tensor that a Cast has widened. Returns the other uses.
+    """If `tensor` is a Cast from float16, connect the consumers to that Cast's input. Returns the remaining uses.
 
-    ONNX Runtime would drop a Cast there and back, and then miss the tensor in a subgraph.
+    ONNX Runtime would remove a pair of Casts to float32 and back, and then fail to find the tensor in a subgraph.
     """
-    maker = tensor.producer
-    if maker is None or maker.op != "Cast" or plan.analysis[maker.inputs[0]].dtype != _HALF:
+    producer = tensor.producer
+    if producer is None or producer.op != "Cast" or plan.analysis[producer.inputs[0]].dtype != _FP16:
         return uses
-    _connect(maker.inputs[0], _HALF, [use for use in uses if not isinstance(use, Port)])
+    _connect(producer.inputs[0], _FP16, [use for use in uses if not isinstance(use, Port)])
     return [use for use in uses if isinstance(use, Port)]
 
 
-def _needs_digits(plan: Plan, node: Node) -> bool:
-    """Whether a node that takes either type would give another result for a rounded constant."""
+def _needs_full_precision(plan: Plan, node: Node) -> bool:
+    """Whether a node that accepts either type would give a different result if its constant input were rounded."""
     return node.op not in ("Shape", "Size") and node.outputs[0] not in plan.half
 
 
@@ -70,52 +74,53 @@ def _set_result_type(plan: Plan, node: Node) -> None:
     if node.outputs[0] not in plan.half:
         return
     if node.op == "Cast":
-        edits.set_attribute(node, "to", _HALF)
+        edits.set_attribute(node, "to", _FP16)
     elif node.op == "ConstantOfShape":
         fill = node.attribute("value", numpy_helper.from_array(np.zeros(1, np.float32)))
         edits.set_attribute(node, "value", to_fp16(plan.analysis.index.weights, fill))
 
 
-def _convert_constant(plan: Plan, tensor: Tensor, wants_half: list[_Use], wants_full: list[_Use]) -> None:
-    stored, extent = stored_value(tensor), plan.ranges.constants.extent(tensor)
+def _convert_constant(plan: Plan, tensor: Tensor, fp16_uses: list[_Use], fp32_uses: list[_Use]) -> None:
+    """Give each use of a constant the type that it needs, by converting it, copying it or adding a Cast."""
+    stored, magnitudes = stored_value(tensor), plan.ranges.constants.range_of(tensor)
     assert stored is not None
-    assert extent is not None
+    assert magnitudes is not None
     is_weight = (plan.analysis[tensor].nbytes or 0) >= SMALL_CONSTANT_BYTES
-    fits = not (extent.is_huge or extent.is_tiny) or extent.fill is not None
-    may_round = all(not isinstance(use, Port) and not plan.needs_exact_weights(use[0]) for use in wants_full)
-    if not (is_weight and fits and may_round and (wants_full or extent.fill is None)):
-        if wants_full and wants_half and not _names_an_output(tensor, wants_half):
+    fits = not (magnitudes.is_huge or magnitudes.is_tiny) or magnitudes.fill is not None
+    may_round = all(not isinstance(use, Port) and not plan.needs_exact_weights(use[0]) for use in fp32_uses)
+    if not (is_weight and fits and may_round and (fp32_uses or magnitudes.fill is None)):
+        if fp32_uses and fp16_uses and not _is_used_as_graph_output(tensor, fp16_uses):
             copy = to_fp16(plan.analysis.index.weights, stored)
-            _connect(edits.add_constant(tensor.scope, f"{tensor.name}_fp16", copy), _HALF, wants_half)
+            _connect(edits.add_constant(tensor.scope, f"{tensor.name}_fp16", copy), _FP16, fp16_uses)
             return
-        if wants_full or not wants_half:
-            _serve(tensor, _HALF, wants_half)
+        if fp32_uses or not fp16_uses:
+            _insert_cast(tensor, _FP16, fp16_uses)
             return
     edits.set_constant(tensor, to_fp16(plan.analysis.index.weights, stored))
-    _declare(tensor, _HALF)
-    widened = _serve(tensor, _FULL, wants_full)
-    if widened is not None and extent.fill is not None:
-        # A mask is stored with an infinity in place of its huge value, and gets the value back.
-        scope, fill = tensor.scope, numpy_helper.from_array(np.array(extent.fill, np.float32))
+    _declare(tensor, _FP16)
+    widened = _insert_cast(tensor, _FP32, fp32_uses)
+    if widened is not None and magnitudes.fill is not None:
+        # In float16 a mask's huge fill value becomes an infinity. A Max or Min restores it after the Cast.
+        scope, fill = tensor.scope, numpy_helper.from_array(np.array(magnitudes.fill, np.float32))
         restored = edits.new_tensor(scope, f"{tensor.name}_restored")
-        op = "Max" if extent.fill < 0 else "Min"
+        op = "Max" if magnitudes.fill < 0 else "Min"
         edits.add_node(scope, op, [widened, edits.add_constant(scope, f"{tensor.name}_fill", fill)], [restored])
-        _connect(restored, _FULL, wants_full)
+        _connect(restored, _FP32, fp32_uses)
 
 
-def _names_an_output(tensor: Tensor, uses: list[_Use]) -> bool:
+def _is_used_as_graph_output(tensor: Tensor, uses: list[_Use]) -> bool:
     return tensor.scope.owner is None and any(use in uses for use in tensor.scope.output_ports)
 
 
-def _serve(tensor: Tensor, dtype: int, uses: list[_Use]) -> Tensor | None:
-    """Give some uses of a tensor a copy in the other type."""
+def _insert_cast(tensor: Tensor, dtype: int, uses: list[_Use]) -> Tensor | None:
+    """Connect `uses` to a new Cast of the tensor to `dtype`. Returns the Cast's output, or None without any uses."""
     if not uses:
         return None
-    scope, suffix = tensor.scope, {_HALF: "fp16", _FULL: "fp32"}
+    scope, suffix = tensor.scope, {_FP16: "fp16", _FP32: "fp32"}
     copy = edits.new_tensor(scope, f"{tensor.name}_{suffix[dtype]}")
-    if _names_an_output(tensor, uses):
+    if _is_used_as_graph_output(tensor, uses):
         name = tensor.name
-        edits.rename(tensor, scope.index.fresh_name(f"{name}_{suffix[_HALF + _FULL - dtype]}"))
+        edits.rename(tensor, scope.index.fresh_name(f"{name}_{suffix[_FP16 + _FP32 - dtype]}"))
         edits.rename(copy, name)
     edits.add_node(scope, "Cast", [tensor], [copy], {"to": dtype})
     _connect(copy, dtype, uses)

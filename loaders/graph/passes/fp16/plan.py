@@ -1,4 +1,4 @@
-"""Which nodes change to float16, and why the others stay."""
+"""Planning of mixed precision: which nodes are converted to float16, and why the others stay in float32."""
 
 from __future__ import annotations
 
@@ -15,66 +15,75 @@ from onnxchain.loaders.graph.passes.fp16.exact_nodes import SIZE_INPUTS, exact_n
 from onnxchain.loaders.graph.passes.fp16.value_ranges import Ranges
 
 KEPT_BY_USER = "as asked"
-_EXACT = "sizes, positions or integers follow from it"
+_EXACT = "sizes, positions or integers are computed from it"
 _OUT_OF_RANGE = "it works on values beyond the range of float16"
 _SMALL_DIVISOR = "some of its divisors are too small for float16"
-_NO_HALF = "the op has no float16 form"
+_NO_FP16 = "the op has no float16 form"
 _FLOAT32_ONLY = RANDOM_OPS | {"BitCast", "Constant", "MeanVarianceNormalization"}
-"""Though their schemas allow float16. The last is defined by a function with float32 constants in it."""
+"""Ops that stay in float32 although their schemas allow float16.
+
+MeanVarianceNormalization is among them because it is defined by a function that contains float32 constants.
+"""
 _SETS_TYPE = {"Cast", "ConstantOfShape"}
-"""Ops with an attribute for their result's type that the conversion rewrites."""
+"""Ops whose output type is set by an attribute, which the conversion rewrites."""
 
 
 @dataclass
 class Plan:
+    """The nodes and tensors of a graph to convert to float16, and the reasons for keeping other nodes in float32."""
+
     analysis: Analysis
     ranges: Ranges
     half_inputs: dict[Node, set[int]] = field(default_factory=dict)
-    """For each node that changes, the positions of the inputs that do."""
+    """For each converted node, the positions of the inputs that become float16."""
     half: set[Tensor] = field(default_factory=set)
-    """The tensors that are made in float16: outputs of such nodes, and inputs of their subgraphs."""
+    """The tensors that are produced in float16: outputs of converted nodes, and inputs of their subgraphs."""
     kept: dict[Node, str] = field(default_factory=dict)
     """The nodes that stay in float32, and why."""
     rounds_weights: set[Node] = field(default_factory=set)
-    """Those of them that were asked for, and may all the same have their weights stored in float16."""
+    """Nodes that the caller keeps in float32, but whose weights may still be stored in float16."""
 
     def is_float(self, tensor: Tensor) -> bool:
         return self.analysis[tensor].dtype == TensorProto.FLOAT
 
-    def takes_either(self, node: Node, position: int) -> bool:
+    def accepts_either_type(self, node: Node, position: int) -> bool:
+        """Whether a node's input may be either float16 or float32, so that it needs no Cast."""
         return node.op in ("Cast", "Shape", "Size") or (node.op, position) == ("CastLike", 0)
 
     def needs_exact_weights(self, node: Node) -> bool:
-        """False for a node that stays for want of range or of a float16 form, which rounded weights do not harm."""
-        return node not in self.rounds_weights and self.kept.get(node) not in (_OUT_OF_RANGE, _NO_HALF)
+        """Whether a float32 node needs its weights stored in float32.
+
+        Rounded weights do not harm a node that is kept only for its value range or because its op lacks float16.
+        """
+        return node not in self.rounds_weights and self.kept.get(node) not in (_OUT_OF_RANGE, _NO_FP16)
 
 
 def plan_fp16(graph: Graph, keep: Collection[Node] = ()) -> Plan:
-    """The plan for a graph without local functions, in which the given nodes stay in float32."""
+    """Plan the conversion of a graph without local functions. The nodes in `keep` stay in float32."""
     analysis = Analysis(graph.index)
     plan = Plan(analysis, Ranges(analysis))
     order = [node for node in graph.index.main.running_order() if constant_node_value(node) is None]
     exact = exact_nodes(analysis, order)
-    _follow_ranges(plan, order)
+    _propagate_ranges(plan, order)
     for node in order:
-        if not any(map(plan.is_float, _crossing(node))):
+        if not any(map(plan.is_float, _inputs_and_outputs(node))):
             continue
         schema = node.schema
-        reason = KEPT_BY_USER if node in keep else _EXACT if node in exact else _obstacle(plan, node, schema)
+        reason = KEPT_BY_USER if node in keep else _EXACT if node in exact else _reason_to_keep(plan, node, schema)
         if reason is None:
             reason = _convert_contrib(plan, node) if schema is None else _convert(plan, node, schema)
         if reason is not None and node.op not in ("Shape", "Size"):
             plan.kept[node] = reason
-    _spare_round_trips(plan, order)
+    _avoid_round_trips(plan, order)
     return plan
 
 
-def _crossing(node: Node) -> list[Tensor]:
+def _inputs_and_outputs(node: Node) -> list[Tensor]:
     return node.inputs + node.outputs
 
 
-def _follow_ranges(plan: Plan, order: list[Node]) -> None:
-    # Each further round takes what goes into a Loop, or around it, through one more body.
+def _propagate_ranges(plan: Plan, order: list[Node]) -> None:
+    # Repeat to a fixed point: each round carries a Loop's inputs and loop-carried values through one more body.
     has_bodies = any(node.subgraphs for node in order)
     while True:
         known = len(plan.ranges)
@@ -88,25 +97,26 @@ def _follow_ranges(plan: Plan, order: list[Node]) -> None:
             return
 
 
-def _obstacle(plan: Plan, node: Node, schema: OpSchema | None) -> str | None:
+def _reason_to_keep(plan: Plan, node: Node, schema: OpSchema | None) -> str | None:
+    """Return the reason why a node must stay in float32, or None."""
     if (schema is None or node.domain) and node.domain != "com.microsoft":
         return "it is not a standard op"
     if node.op_type in QUANTIZING_OPS or node.op_type.startswith("QLinear"):
         return "it quantizes"
-    facts = [plan.analysis[tensor] for tensor in _crossing(node) if tensor]
-    if not all(fact.is_typed for fact in facts):
-        return "the types around it are not known"
-    if node.op in _FLOAT32_ONLY or any(fact.container is not None for fact in facts):
-        return _NO_HALF
-    if plan.ranges.constants.least_divisor(node):
+    infos = [plan.analysis[tensor] for tensor in _inputs_and_outputs(node) if tensor]
+    if not all(info.is_typed for info in infos):
+        return "the types of its inputs or outputs are not known"
+    if node.op in _FLOAT32_ONLY or any(info.container is not None for info in infos):
+        return _NO_FP16
+    if plan.ranges.constants.tiny_divisor(node):
         return _SMALL_DIVISOR
-    if plan.ranges.offender(node) or any(plan.ranges.outlier(tensor) for tensor in node.outputs):
+    if plan.ranges.out_of_range_input(node) or any(plan.ranges.out_of_range(tensor) for tensor in node.outputs):
         return _OUT_OF_RANGE
     return None
 
 
 def _convert(plan: Plan, node: Node, schema: OpSchema) -> str | None:
-    """Enter a node as changed, if its schema allows that."""
+    """Add a node to the plan if its schema allows float16. Otherwise, return the reason why it stays in float32."""
     allowed = {c.type_param_str for c in schema.type_constraints if "tensor(float16)" in c.allowed_type_strs}
 
     def slots(tensors: list[Tensor], formals: list[OpSchema.FormalParameter]) -> dict[int, str]:
@@ -118,7 +128,7 @@ def _convert(plan: Plan, node: Node, schema: OpSchema) -> str | None:
     if node.op in _SETS_TYPE or node.subgraphs:
         changing |= allowed.intersection(outputs.values())
     elif not changing or not changing.issuperset(allowed.intersection(outputs.values())):
-        return _NO_HALF  # in the second case the result's type is set by an attribute, or defaults to an input's
+        return _NO_FP16  # in the second case the result's type is set by an attribute, or defaults to an input's
     plan.half_inputs[node] = {position for position, kind in inputs.items() if kind in changing}
     plan.half.update(node.outputs[position] for position, kind in outputs.items() if kind in changing)
     plan.half.update(tensor for scope in node.subgraphs for tensor in scope.inputs if plan.is_float(tensor))
@@ -126,20 +136,20 @@ def _convert(plan: Plan, node: Node, schema: OpSchema) -> str | None:
 
 
 def _convert_contrib(plan: Plan, node: Node) -> str | None:
-    """The like for one of ONNX Runtime's own ops, whose schema shows only in what it accepts."""
+    """Like `_convert`, for a contrib op. It has no ONNX schema, so test whether ONNX Runtime accepts float16."""
     floats = {position for position, tensor in enumerate(node.inputs) if plan.is_float(tensor)}
-    facts = [plan.analysis[tensor] for tensor in node.inputs]
-    halves = [TensorInfo(TensorProto.FLOAT16, fact.shape) if i in floats else fact for i, fact in enumerate(facts)]
-    results = dict(zip(node.outputs, plan.analysis.types_if_fed(node, halves), strict=True))
-    if not floats or not all(fact.is_typed for tensor, fact in results.items() if tensor):
-        return _NO_HALF
+    infos = [plan.analysis[tensor] for tensor in node.inputs]
+    fp16_infos = [TensorInfo(TensorProto.FLOAT16, info.shape) if i in floats else info for i, info in enumerate(infos)]
+    results = dict(zip(node.outputs, plan.analysis.types_if_fed(node, fp16_infos), strict=True))
+    if not floats or not all(info.is_typed for tensor, info in results.items() if tensor):
+        return _NO_FP16
     plan.half_inputs[node] = floats
-    plan.half.update(t for t, fact in results.items() if plan.is_float(t) and fact.dtype == TensorProto.FLOAT16)
+    plan.half.update(t for t, info in results.items() if plan.is_float(t) and info.dtype == TensorProto.FLOAT16)
     return None
 
 
-def _spare_round_trips(plan: Plan, order: list[Node]) -> None:
-    """Leave in float32 what would be rounded only to be widened again."""
+def _avoid_round_trips(plan: Plan, order: list[Node]) -> None:
+    """Keep in float32 the nodes whose results would be cast to float16 only to be cast back."""
 
     def revert(node: Node) -> None:
         del plan.half_inputs[node]

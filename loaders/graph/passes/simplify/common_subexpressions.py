@@ -1,4 +1,4 @@
-"""What is computed or stored twice."""
+"""Common subexpression elimination, and deduplication of initializers."""
 
 from __future__ import annotations
 
@@ -16,41 +16,53 @@ SHARE_WEIGHTS = "share_weights"
 
 
 @rule(op("*"))
-def share_results(g: RuleContext, match: MatchResult) -> bool:
-    """A node that does what an earlier one does. Random and custom ops may differ from call to call."""
-    node = g.node
-    if node.domain or node.subgraphs or node.op in RANDOM_OPS or node.op == "Dropout" or not g.result:
+def share_results(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a node with an identical earlier node (common subexpression elimination).
+
+    Random and custom ops are skipped, since their results may differ from call to call.
+    """
+    node = ctx.node
+    if node.domain or node.subgraphs or node.op in RANDOM_OPS or node.op == "Dropout" or not ctx.result:
         return False
     if node.schema is None:
         return False
-    # With more than two inputs the order changes the rounding, and Max and Min may care where a NaN is.
-    swaps = node.op in COMMUTATIVE and len(node.inputs) == 2 and node.op not in ("Max", "Min") and g.opset >= 7
+    # With more than two inputs the order changes the rounding, and in Max and Min it may matter for a NaN.
+    is_commutative = (
+        node.op in COMMUTATIVE and len(node.inputs) == 2 and node.op not in ("Max", "Min") and ctx.opset >= 7
+    )
     attributes = frozenset(attribute.SerializeToString() for attribute in node.proto.attribute)
-    key = (node.op, frozenset(node.inputs) if swaps else tuple(node.inputs), attributes, tuple(map(bool, node.outputs)))
-    twin = g.earlier(key)
-    if twin is not None and twin.producer is not None and twin.producer.outputs[0] is twin:
-        return g.forward(*twin.producer.outputs)
-    g.remember(key, g.result)
+    key = (
+        node.op,
+        frozenset(node.inputs) if is_commutative else tuple(node.inputs),
+        attributes,
+        tuple(map(bool, node.outputs)),
+    )
+    earlier = ctx.earlier(key)
+    if earlier is not None and earlier.producer is not None and earlier.producer.outputs[0] is earlier:
+        return ctx.forward(*earlier.producer.outputs)
+    ctx.remember(key, ctx.result)
     return False
 
 
-def share_small_weights(g: RuleContext, scope: Scope) -> int:
-    """Make readers of equal small constants read one, so that equal nodes look equal. Returns how many go."""
-    small = [t for t in scope.stored if g.info(t).value is not None and g.info(t).constant]
-    return sum(_merge(tensor, g.share(tensor)) for tensor in small)
+def share_small_weights(ctx: RuleContext, scope: Scope) -> int:
+    """Deduplicate a scope's small initializers, so that equal nodes have equal inputs. Returns how many were merged."""
+    small = [t for t in scope.stored if ctx.info(t).value is not None and ctx.info(t).constant]
+    return sum(_merge(tensor, ctx.share(tensor)) for tensor in small)
 
 
 def share_large_weights(analysis: Analysis, scope: Scope) -> int:
-    """The same for large ones. Only those that start alike are read whole."""
-    alike: dict[Hashable, list[Tensor]] = {}
+    """Deduplicate a scope's large initializers, and return how many were merged.
+
+    An initializer is read in full only if another one has the same type, shape and first bytes.
+    """
+    by_prefix: dict[Hashable, list[Tensor]] = {}
     for tensor in scope.stored:
-        fact = analysis[tensor]
-        if fact.constant and (fact.nbytes or 0) > SMALL_CONSTANT_BYTES and tensor.is_used:
-            alike.setdefault((fact.dtype, fact.shape, _digest(analysis, tensor, SMALL_CONSTANT_BYTES)), []).append(
-                tensor
-            )
+        info = analysis[tensor]
+        if info.constant and (info.nbytes or 0) > SMALL_CONSTANT_BYTES and tensor.is_used:
+            key = (info.dtype, info.shape, _digest(analysis, tensor, SMALL_CONSTANT_BYTES))
+            by_prefix.setdefault(key, []).append(tensor)
     count = 0
-    for group in (group for group in alike.values() if len(group) > 1):
+    for group in (group for group in by_prefix.values() if len(group) > 1):
         first: dict[Hashable, Tensor] = {}
         count += sum(_merge(tensor, first.setdefault(_digest(analysis, tensor), tensor)) for tensor in group)
     return count
@@ -63,12 +75,12 @@ def _merge(tensor: Tensor, first: Tensor) -> bool:
     return True
 
 
-def _digest(analysis: Analysis, tensor: Tensor, most: int | None = None) -> Hashable:
+def _digest(analysis: Analysis, tensor: Tensor, max_bytes: int | None = None) -> Hashable:
     assert tensor.initializer is not None
     weight = analysis.index.weights.find(tensor.initializer)
     if weight is None:
         return constant_key(analysis.value(tensor))
     span, digest = weight.span, hashlib.sha256()
-    for chunk in Span(span.file, span.offset, min(span.length, most or span.length)).chunks():
+    for chunk in Span(span.file, span.offset, min(span.length, max_bytes or span.length)).chunks():
         digest.update(chunk)
     return digest.digest()

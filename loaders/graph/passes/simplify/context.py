@@ -1,4 +1,4 @@
-"""What rules ask and do. No edit changes the value of a tensor, so all that is known of it stays true."""
+"""The queries and edits available to a Simplify rule. No edit changes a tensor's value, so its info stays valid."""
 
 from __future__ import annotations
 
@@ -23,7 +23,11 @@ from onnxchain.loaders.graph.rewriter import RewriteDriver
 
 
 class RuleContext:
-    """The graph around `node`, the root of the present match. A question without an answer raises `NotKnownError`."""
+    """A rule's access to the graph around `node`, the root of the current match.
+
+    A query raises `NotKnownError` if the answer is not known. The methods that replace the root return whether they
+    did, so that a rule can return their result.
+    """
 
     node: Node
 
@@ -36,13 +40,15 @@ class RuleContext:
 
     @property
     def result(self) -> Tensor:
+        """The root's first output."""
         return self.node.outputs[0]
 
     def info(self, tensor: Tensor) -> TensorInfo:
         return self.analysis[tensor]
 
-    def call(self, node: Node | None = None) -> NodeContext:
-        return self.analysis.call(node or self.node)
+    def node_context(self, node: Node | None = None) -> NodeContext:
+        """Return a node, by default the root, together with the tensor info of its inputs."""
+        return self.analysis.node_context(node or self.node)
 
     def shape(self, tensor: Tensor) -> Shape:
         shape = self.analysis[tensor].shape
@@ -52,32 +58,32 @@ class RuleContext:
 
     def value(self, tensor: Tensor) -> Array:
         """The value of a constant that is stored or small."""
-        fact = self.analysis[tensor]
-        if not fact.constant or (fact.value is None and not tensor.is_stored):
+        info = self.analysis[tensor]
+        if not info.constant or (info.value is None and not tensor.is_stored):
             raise NotKnownError
         return self.analysis.value(tensor)
 
     def scalar(self, tensor: Tensor) -> Any:
         """The value of a constant with one element."""
-        fact = self.analysis[tensor]
-        if not fact.constant or fact.value is None or fact.value.size != 1:
+        info = self.analysis[tensor]
+        if not info.constant or info.value is None or info.value.size != 1:
             raise NotKnownError
-        return fact.value.item()
+        return info.value.item()
 
-    def is_private(self, *tensors: Tensor) -> bool:
-        """Whether one node alone reads each, so that it goes when that node does."""
+    def is_single_use(self, *tensors: Tensor) -> bool:
+        """Whether each tensor has exactly one consumer and is not a graph output."""
         return all(len(tensor.readers) == 1 and not tensor.is_output for tensor in tensors)
 
     def may_replace(self, weight: Tensor) -> bool:
-        """Whether the file has room for a changed copy of a weight."""
-        return self.is_private(weight) or self.may_add(self.analysis[weight].nbytes or 0)
+        """Whether the size budget allows a modified copy of a weight. If so, any growth is charged to the budget."""
+        return self.is_single_use(weight) or self.may_add(self.analysis[weight].nbytes or 0)
 
     def may_add(self, size: int) -> bool:
-        """Whether it has room for a new tensor of so many bytes."""
+        """Whether the size budget allows a new tensor of `size` bytes. If so, a large one is charged to the budget."""
         return size <= SMALL_CONSTANT_BYTES or self._budget.spend(size)
 
     def earlier(self, key: Hashable) -> Tensor | None:
-        """A tensor that was remembered under a key, and that the root can read."""
+        """Return the tensor that `remember` recorded under a key, if the root can use it as an input."""
         scope: Scope | None = self.node.scope
         while scope is not None:
             tensor = self._seen.get((scope, key))
@@ -87,14 +93,16 @@ class RuleContext:
         return None
 
     def comes_before_root(self, tensor: Tensor) -> bool:
+        """Whether a tensor is certain not to depend on the root."""
         return self._driver.precedes(tensor, self.node)
 
     def remember(self, key: Hashable, tensor: Tensor) -> None:
+        """Record a tensor under a key, unless `earlier` already finds one."""
         if self.earlier(key) is None:
             self._seen[tensor.scope, key] = tensor
 
     def constant(self, value: Any, dtype: Any = np.int64, like: Tensor | None = None) -> Tensor:
-        """A stored tensor with this value. Small ones are shared."""
+        """Return an initializer with this value, named after `like` if given. Equal small ones are shared."""
         array = np.asarray(value, dtype)
         key = constant_key(array) if array.nbytes <= SMALL_CONSTANT_BYTES else None
         if key and (known := self._seen.get((self.node.scope, key))):
@@ -106,18 +114,18 @@ class RuleContext:
         return tensor
 
     def share(self, tensor: Tensor) -> Tensor:
-        """The first small stored tensor of this one's scope that has its value."""
+        """Return the first small initializer seen in this tensor's scope that has the same value."""
         return self._seen.setdefault((tensor.scope, constant_key(self.value(tensor))), tensor)
 
     def emit(self, op_type: str, *inputs: Tensor, **attributes: Any) -> Tensor:
-        """The result of a new node, for the root's replacement to read."""
+        """Add a node before the root, and return its output for use as an input of the root's replacement."""
         result = edits.new_tensor(self.node.scope, f"{self.result.name}_{op_type}")
         node = edits.add_node(self.node.scope, op_type, inputs, [result], attributes)
         self.analysis.visit(node)
         self._driver.place([node], self._driver.ranks[self.node])
         return result
 
-    def become(
+    def replace_with(
         self,
         op_type: str,
         *inputs: Tensor,
@@ -125,35 +133,42 @@ class RuleContext:
         outputs: Sequence[Tensor] = (),
         **attributes: Any,
     ) -> bool:
-        """Put another node in the root's place, with the attributes of `like` and then the given ones."""
+        """Replace the root with a new node, which has the attributes of `like`, overridden by `attributes`.
+
+        If `outputs` is given, the new node produces those tensors, and their old producers are removed too.
+        """
         old, outputs = self.node, outputs or self.node.outputs[:1]
-        formers = list(dict.fromkeys([old, *(tensor.producer for tensor in outputs if tensor.producer)]))
-        needs = [tensor for former in formers for tensor in former.inputs]
-        for former in formers:
-            edits.remove_node(former)
+        replaced = list(dict.fromkeys([old, *(tensor.producer for tensor in outputs if tensor.producer)]))
+        old_inputs = [tensor for old_node in replaced for tensor in old_node.inputs]
+        for old_node in replaced:
+            edits.remove_node(old_node)
         node = edits.add_node(old.scope, op_type, inputs, outputs)
         node.proto.attribute.extend(_attributes(like))
         for name, value in attributes.items():
             edits.set_attribute(node, name, value)
-        self._driver.place([node], min(self._driver.ranks[former] for former in formers))
-        self._driver.release(needs)
-        # A Conv that swallows what follows it is still that Conv.
-        namesake = like if like is not None and like not in like.scope.nodes else old
-        node.name = namesake.name
-        if namesake.proto.doc_string:
-            node.proto.doc_string = namesake.proto.doc_string
-        node.proto.metadata_props.extend(namesake.proto.metadata_props)
+        self._driver.place([node], min(self._driver.ranks[old_node] for old_node in replaced))
+        self._driver.release(old_inputs)
+        # A node that absorbs its consumer, such as a Conv with a BatchNormalization, keeps its name and metadata.
+        original = like if like is not None and like not in like.scope.nodes else old
+        node.name = original.name
+        if original.proto.doc_string:
+            node.proto.doc_string = original.proto.doc_string
+        node.proto.metadata_props.extend(original.proto.metadata_props)
         self._driver.revisit(reader for tensor in outputs for reader in tensor.readers)
         return True
 
-    def with_axes(self, op_type: str, data: Tensor, axes: Iterable[int]) -> bool:
-        """Become a Squeeze or an Unsqueeze."""
+    def replace_with_axes_op(self, op_type: str, data: Tensor, axes: Iterable[int]) -> bool:
+        """Replace the root with a Squeeze or an Unsqueeze, with `axes` as an input or attribute to suit the opset."""
         if self.opset >= 13:
-            return self.become(op_type, data, self.constant(list(axes)))
-        return self.become(op_type, data, axes=list(axes))
+            return self.replace_with(op_type, data, self.constant(list(axes)))
+        return self.replace_with(op_type, data, axes=list(axes))
 
     def forward(self, *sources: Tensor) -> bool:
-        """Drop the root, whose outputs equal these tensors, unless only an Identity could keep an output's name."""
+        """Remove the root, and connect the consumers of its outputs to `sources`, which have the same values.
+
+        Does nothing and returns False if a used output has no source, or a graph output would need an Identity to keep
+        its name.
+        """
         node = self.node
         pairs = [(old, new) for old, new in zip(node.outputs, sources, strict=False) if old.is_used]
         if any(tensor.is_used for tensor in node.outputs[len(sources) :]):
@@ -161,16 +176,16 @@ class RuleContext:
         if any(old.is_output and not edits.can_take_over(old, new) for old, new in pairs):
             return False
         self._driver.revisit(reader for old, _ in pairs for reader in old.readers)
-        needs = list(node.inputs)
+        old_inputs = list(node.inputs)
         edits.remove_node(node)
         for old, new in pairs:
             edits.alias(old, new)
-        self._driver.release(needs)
+        self._driver.release(old_inputs)
         return True
 
     def store(self) -> bool:
-        """Replace a root whose outputs are small constants by their values."""
-        node, needs = self.node, list(self.node.inputs)
+        """Replace a root whose outputs are small constants with initializers."""
+        node, old_inputs = self.node, list(self.node.inputs)
         values = {tensor: self.analysis.message(tensor) for tensor in node.outputs if tensor.is_used}
         edits.remove_node(node)
         for tensor, value in values.items():
@@ -178,11 +193,12 @@ class RuleContext:
             self._driver.revisit(tensor.readers)
             if (known := self.share(tensor)) is not tensor:
                 edits.redirect(tensor, known)
-        self._driver.release(needs)
+        self._driver.release(old_inputs)
         return True
 
 
 def constant_key(value: Array) -> Hashable:
+    """Return a key that is equal for arrays of the same type, shape and elements."""
     return value.dtype, value.shape, tuple(value.flat) if value.dtype == object else value.tobytes()
 
 

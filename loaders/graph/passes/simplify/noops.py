@@ -1,4 +1,4 @@
-"""Nodes that change nothing."""
+"""Rules that remove no-op nodes."""
 
 from __future__ import annotations
 
@@ -15,125 +15,134 @@ _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1,
 BROADCASTING = "Add|Sub|Mul|Div|Pow|And|Or|Xor|Equal|Less|LessOrEqual|Greater|GreaterOrEqual|Where|Max|Min"
 
 
-def keeps_shape(g: RuleContext, source: Tensor) -> bool:
-    return g.shape(source) == g.shape(g.result)
+def keeps_shape(ctx: RuleContext, source: Tensor) -> bool:
+    """Whether the root's output has the same shape as `source`."""
+    return ctx.shape(source) == ctx.shape(ctx.result)
 
 
 def uniform_value(analysis: Analysis, tensor: Tensor) -> object:
-    """The value that all elements of a tensor have, or None."""
-    node, fact = tensor.producer, analysis[tensor]
+    """Return the value that all elements of a tensor share, or None if they differ or are not known."""
+    node, info = tensor.producer, analysis[tensor]
     if node is not None and node.op == "ConstantOfShape":
         fill = node.attribute("value")
         return 0 if fill is None else analysis.index.weights.read(fill).item()
-    if not fact.constant or (fact.value is None and not (tensor.is_stored and (fact.nbytes or 0) <= 1 << 16)):
+    if not info.constant or (info.value is None and not (tensor.is_stored and (info.nbytes or 0) <= 1 << 16)):
         return None
     value = analysis.value(tensor)
     return value.flat[0] if value.size and (value == value.flat[0]).all() else None
 
 
 @rule(op("Identity|Concat|Sum|Mean|Max|Min", "x"), op("Split"))
-def drop_identity(g: RuleContext, match: MatchResult) -> bool:
-    """An Identity, a Concat or the like of one input, a Split into one part."""
-    return len(g.node.outputs) == 1 and g.forward(g.node.inputs[0])
+def drop_identity(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove an Identity, a Split with one output, or a Concat, Sum, Mean, Max or Min with one input."""
+    return len(ctx.node.outputs) == 1 and ctx.forward(ctx.node.inputs[0])
 
 
 @rule(op("Dropout"))
-def drop_dropout(g: RuleContext, match: MatchResult) -> bool:
-    """A Dropout that is not in training mode, and whose mask nothing reads."""
-    training = g.call().has(2) and g.scalar(g.node.inputs[2])
-    return g.opset >= 7 and not training and g.forward(g.node.inputs[0])
+def drop_dropout(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove a Dropout that is not in training mode and whose mask is unused."""
+    training = ctx.node_context().has(2) and ctx.scalar(ctx.node.inputs[2])
+    return ctx.opset >= 7 and not training and ctx.forward(ctx.node.inputs[0])
 
 
 @rule(op("Cast|CastLike"))
-def drop_cast(g: RuleContext, match: MatchResult) -> bool:
-    """A Cast to the type that its input has."""
-    source = g.node.inputs[0]
-    return g.info(source).dtype == g.info(g.result).dtype != 0 and g.forward(source)
+def drop_cast(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove a Cast or CastLike to the type that its input already has."""
+    source = ctx.node.inputs[0]
+    return ctx.info(source).dtype == ctx.info(ctx.result).dtype != 0 and ctx.forward(source)
 
 
 @rule(op("Reshape|Flatten|Expand|Tile|Squeeze"))
-def drop_reshape(g: RuleContext, match: MatchResult) -> bool:
-    """A Reshape, Flatten, Expand, Tile or Squeeze to the shape that its input has."""
-    return keeps_shape(g, g.node.inputs[0]) and g.forward(g.node.inputs[0])
+def drop_reshape(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove a Reshape, Flatten, Expand, Tile or Squeeze that does not change the shape."""
+    return keeps_shape(ctx, ctx.node.inputs[0]) and ctx.forward(ctx.node.inputs[0])
 
 
 @rule(op("Slice"))
-def drop_slice(g: RuleContext, match: MatchResult) -> bool:
-    """A Slice that keeps everything, in order."""
-    return keeps_shape(g, g.node.inputs[0]) and min(g.call().ints(4), default=1) > 0 and g.forward(g.node.inputs[0])
+def drop_slice(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove a Slice that keeps every element, in order."""
+    return (
+        keeps_shape(ctx, ctx.node.inputs[0])
+        and min(ctx.node_context().ints(4), default=1) > 0
+        and ctx.forward(ctx.node.inputs[0])
+    )
 
 
 @rule(op("Pad"))
-def drop_pad(g: RuleContext, match: MatchResult) -> bool:
-    """A Pad by nothing."""
-    return set(g.call().ints(1, "pads")) == {0} and g.forward(g.node.inputs[0])
+def drop_pad(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove a Pad whose pads are all zero."""
+    return set(ctx.node_context().ints(1, "pads")) == {0} and ctx.forward(ctx.node.inputs[0])
 
 
 @rule(op("Gather", "x", "=indices"))
-def drop_gather(g: RuleContext, match: MatchResult) -> bool:
-    """A Gather of every row, in order."""
-    if not keeps_shape(g, match["x"]):
+def drop_gather(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove a Gather that selects every index of its axis, in order."""
+    if not keeps_shape(ctx, match["x"]):
         return False
-    indices = g.value(match["indices"])
-    return np.array_equal(indices, np.arange(indices.size)) and g.forward(match["x"])
+    indices = ctx.value(match["indices"])
+    return np.array_equal(indices, np.arange(indices.size)) and ctx.forward(match["x"])
 
 
 @rule(op("Transpose", "x"))
-def drop_transpose(g: RuleContext, match: MatchResult) -> bool:
-    """A Transpose that moves no axis."""
-    order = g.node.attribute("perm") or range(len(g.shape(match["x"])))[::-1]
-    return list(order) == sorted(order) and g.forward(match["x"])
+def drop_transpose(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove a Transpose that moves no axis."""
+    order = ctx.node.attribute("perm") or range(len(ctx.shape(match["x"])))[::-1]
+    return list(order) == sorted(order) and ctx.forward(match["x"])
 
 
 @rule(op("|".join(_NEUTRAL), "x", "other"))
-def drop_neutral(g: RuleContext, match: MatchResult) -> bool:
-    """Adding 0, multiplying by 1 and the like, where that does not broadcast."""
+def drop_neutral(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace `x + 0`, `x * 1` and other ops with a neutral operand with `x`, unless they broadcast `x`."""
     x, other = match["x"], match["other"]
-    if uniform_value(g.analysis, other) != _NEUTRAL[g.node.op] or g.opset < 7:
+    if uniform_value(ctx.analysis, other) != _NEUTRAL[ctx.node.op] or ctx.opset < 7:
         return False
-    return (g.info(other).shape == () or keeps_shape(g, x)) and g.forward(x)
+    return (ctx.info(other).shape == () or keeps_shape(ctx, x)) and ctx.forward(x)
 
 
 @rule(op("Where", "condition", "yes", "no"))
-def drop_where(g: RuleContext, match: MatchResult) -> bool:
-    """A Where that always picks the same input."""
-    condition = True if match["yes"] is match["no"] else uniform_value(g.analysis, match["condition"])
+def drop_where(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a Where that always selects the same input with that input."""
+    condition = True if match["yes"] is match["no"] else uniform_value(ctx.analysis, match["condition"])
     picked = match["yes" if condition else "no"]
-    return condition is not None and keeps_shape(g, picked) and g.forward(picked)
+    return condition is not None and keeps_shape(ctx, picked) and ctx.forward(picked)
 
 
 @rule(op("Neg", op("Neg", "x")), op("Not", op("Not", "x")))
-def drop_double_negation(g: RuleContext, match: MatchResult) -> bool:
-    """Neg of Neg, and Not of Not."""
-    return g.forward(match["x"])
+def drop_double_negation(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace `Neg(Neg(x))` and `Not(Not(x))` with `x`."""
+    return ctx.forward(match["x"])
 
 
 @rule(op(name, op(name, name="first")) for name in ("Abs", "Ceil", "Floor", "Relu", "Round", "Sign"))
-def drop_repetition(g: RuleContext, match: MatchResult) -> bool:
-    """Relu of Relu and the like."""
-    return g.forward(match["first"])
+def drop_repetition(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace `Relu(Relu(x))` with `Relu(x)`, and likewise for Abs, Ceil, Floor, Round and Sign."""
+    return ctx.forward(match["first"])
 
 
 @rule(op("Concat"))
-def drop_empty_parts(g: RuleContext, match: MatchResult) -> bool:
-    """Inputs of a Concat that have no length along its axis."""
-    axis = g.node.attribute("axis", 1)
-    parts = [t for t in g.node.inputs if (s := g.info(t).shape) is None or s[normal_axis(axis, len(s))] != 0]
-    return 0 < len(parts) < len(g.node.inputs) and g.become("Concat", *parts, like=g.node)
+def drop_empty_parts(ctx: RuleContext, match: MatchResult) -> bool:
+    """Remove the inputs of a Concat that have size 0 along its axis."""
+    axis = ctx.node.attribute("axis", 1)
+    parts = [t for t in ctx.node.inputs if (s := ctx.info(t).shape) is None or s[normal_axis(axis, len(s))] != 0]
+    return 0 < len(parts) < len(ctx.node.inputs) and ctx.replace_with("Concat", *parts, like=ctx.node)
 
 
 @rule(op(BROADCASTING))
-def drop_expand(g: RuleContext, match: MatchResult) -> bool:
-    """An Expand or a ConstantOfShape before an op that broadcasts to that shape anyway."""
-    inputs = g.node.inputs
+def drop_expand(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace an Expand with its input, or a ConstantOfShape with a scalar, if the consumer broadcasts it anyway."""
+    inputs = ctx.node.inputs
     for position, tensor in enumerate(inputs):
-        maker = tensor.producer
-        if maker is None or maker.op not in ("Expand", "ConstantOfShape") or g.opset < 8:
+        producer = tensor.producer
+        if producer is None or producer.op not in ("Expand", "ConstantOfShape") or ctx.opset < 8:
             continue
-        own = g.shape(maker.inputs[0]) if maker.op == "Expand" else ()
-        others = [g.shape(other) for other in inputs[:position] + inputs[position + 1 :]]
-        if broadcast(g.analysis.symbols, [own, *others]) == g.shape(g.result):
-            dtype = to_numpy(g.info(tensor).dtype)
-            small = maker.inputs[0] if maker.op == "Expand" else g.constant(uniform_value(g.analysis, tensor), dtype)
-            return g.become(g.node.op, *inputs[:position], small, *inputs[position + 1 :], like=g.node)
+        unexpanded_shape = ctx.shape(producer.inputs[0]) if producer.op == "Expand" else ()
+        others = [ctx.shape(other) for other in inputs[:position] + inputs[position + 1 :]]
+        if broadcast(ctx.analysis.symbols, [unexpanded_shape, *others]) == ctx.shape(ctx.result):
+            dtype = to_numpy(ctx.info(tensor).dtype)
+            unexpanded = (
+                producer.inputs[0]
+                if producer.op == "Expand"
+                else ctx.constant(uniform_value(ctx.analysis, tensor), dtype)
+            )
+            return ctx.replace_with(ctx.node.op, *inputs[:position], unexpanded, *inputs[position + 1 :], like=ctx.node)
     return False

@@ -1,4 +1,4 @@
-"""What a rule is: a name, a pattern and a function that may decline."""
+"""The definition of a Simplify rule, and helpers for writing its patterns."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.rewriter import MatchResult, OpTypePattern
 
 Apply = Callable[[RuleContext, MatchResult], object]
-"""Changes the graph and returns something true, or changes nothing. It may also decline by `NotKnownError`."""
+"""Rewrites a match and returns a true value, or declines: returns a false value or raises `NotKnownError`."""
 
 
 @dataclass(frozen=True)
 class SimplifyRule:
+    """A named rewrite: the patterns to match, and the function to apply to a match."""
+
     name: str
     summary: str
     patterns: tuple[OpTypePattern, ...]
@@ -21,20 +23,27 @@ class SimplifyRule:
 
 
 def rule(*patterns: OpTypePattern | Iterable[OpTypePattern]) -> Callable[[Apply], SimplifyRule]:
-    """Make a function a rule, named as the function is."""
-    flat = tuple(one for given in patterns for one in ([given] if isinstance(given, OpTypePattern) else given))
+    """Turn a function into a rule of the same name. Its docstring becomes the summary that users see in the docs."""
+    flat = tuple(pattern for given in patterns for pattern in ([given] if isinstance(given, OpTypePattern) else given))
     return lambda apply: SimplifyRule(apply.__name__, " ".join((apply.__doc__ or "").split()), flat, apply)
 
 
 def op(ops: str, *inputs: OpTypePattern | str, name: str | None = None) -> OpTypePattern:
-    """A node of one of the ops. A string among the inputs names any tensor, or with `=` in front a constant."""
+    """Return a pattern for a node of one of `ops`, such as "Add|Sub".
+
+    A string among the inputs matches any tensor and binds it to that name. With a leading `=`, it matches only a
+    constant.
+    """
     return OpTypePattern(ops, name, [_leaf(item) if isinstance(item, str) else item for item in inputs])
 
 
-def chain(first: str, second: str, most_inputs: int = 2) -> list[OpTypePattern]:
-    """A node whose first input is made by the node `first`, whatever its other inputs are."""
-    others = [OpTypePattern("*") for _ in range(most_inputs)]
-    return [op(second, op(first, name="first"), *others[:count]) for count in range(most_inputs)]
+def chain(first: str, second: str, max_inputs: int = 2) -> list[OpTypePattern]:
+    """Return patterns for a `second` node whose first input comes from a `first` node, bound to the name "first".
+
+    There is one pattern for each number of inputs up to `max_inputs`. The other inputs may be anything.
+    """
+    others = [OpTypePattern("*") for _ in range(max_inputs)]
+    return [op(second, op(first, name="first"), *others[:count]) for count in range(max_inputs)]
 
 
 def _leaf(text: str) -> OpTypePattern:

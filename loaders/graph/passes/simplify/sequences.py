@@ -1,4 +1,4 @@
-"""Sequences that are made only to be taken apart."""
+"""Rules that remove sequences which are built only to be taken apart again."""
 
 from __future__ import annotations
 
@@ -9,37 +9,37 @@ from onnxchain.loaders.graph.rewriter import MatchResult
 
 
 @rule(op("SequenceAt", op("SequenceConstruct", name="items"), "=position"))
-def pick_item(g: RuleContext, match: MatchResult) -> bool:
-    """An item of a sequence that was just built."""
-    return g.forward(match.get_op("items").inputs[g.scalar(match["position"])])
+def pick_item(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a SequenceAt of a SequenceConstruct, at a constant position, with the tensor at that position."""
+    return ctx.forward(match.get_op("items").inputs[ctx.scalar(match["position"])])
 
 
 @rule(op("ConcatFromSequence", op("SequenceConstruct", name="items")))
-def concat_items(g: RuleContext, match: MatchResult) -> bool:
-    """The items of a sequence that was just built are joined by a plain Concat."""
+def concat_items(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a ConcatFromSequence of a SequenceConstruct with a Concat."""
     items = match.get_op("items").inputs
-    return not g.node.attribute("new_axis") and g.become("Concat", *items, axis=g.node.attribute("axis"))
+    return not ctx.node.attribute("new_axis") and ctx.replace_with("Concat", *items, axis=ctx.node.attribute("axis"))
 
 
 @rule(op("SequenceAt", op("SplitToSequence", "x", "=lengths", name="items"), "=position"))
-def split_items(g: RuleContext, match: MatchResult) -> bool:
-    """A SplitToSequence whose parts are only read by position becomes a Split."""
-    items, x, given = match["items"], match["x"], g.value(match["lengths"])
+def split_items(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a SplitToSequence that is read only by SequenceAt nodes at constant positions with a Split."""
+    items, x, given = match["items"], match["x"], ctx.value(match["lengths"])
     axis = match.get_op("items").attribute("axis", 0)
-    lengths, size = given.tolist(), g.shape(x)[axis]
+    lengths, size = given.tolist(), ctx.shape(x)[axis]
     if given.ndim == 0:
         if not isinstance(size, int) or lengths <= 0:
             return False
         lengths = [min(lengths, size - start) for start in range(0, size, lengths)]
     if (
-        g.opset < 13
-        or not match.get_op("items").attribute("keepdims", 1)  # which backends heed, though the standard does not
+        ctx.opset < 13
+        or not match.get_op("items").attribute("keepdims", 1)  # backends apply it here, although the standard does not
         or items.is_output
         or any(n.op != "SequenceAt" or n.scope is not items.scope for n in items.readers)
     ):
         return False
-    taken = {range(len(lengths))[g.scalar(node.inputs[1])]: node.outputs[0] for node in items.readers}
+    taken = {range(len(lengths))[ctx.scalar(node.inputs[1])]: node.outputs[0] for node in items.readers}
     if len(taken) < len(items.readers):
         return False
     outputs = [taken.get(i) or edits.new_tensor(items.scope, f"{items.name}_{i}") for i in range(len(lengths))]
-    return g.become("Split", x, g.constant(lengths), outputs=outputs, axis=axis)
+    return ctx.replace_with("Split", x, ctx.constant(lengths), outputs=outputs, axis=axis)

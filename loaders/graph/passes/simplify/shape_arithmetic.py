@@ -1,4 +1,4 @@
-"""Arithmetic on dynamic sizes."""
+"""Rules that simplify run-time computations on dynamic shapes."""
 
 from __future__ import annotations
 
@@ -13,123 +13,130 @@ from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter import MatchResult
 
-_ON_SIZES = (
+_SHAPE_OPS = (
     "Add|Cast|Concat|Div|Expand|Gather|Max|Min|Mul|Neg|ReduceProd|Reshape|Shape|Size|Slice|Squeeze|Sub|Unsqueeze|Where"
 )
 
 
-def constant_target(source: Shape | None, result: Shape, asked: Sequence[Dim] = ()) -> list[int] | None:
-    """A constant shape with which Reshape gets from one shape to another, given the one that it was `asked` for."""
+def constant_target(source: Shape | None, result: Shape, requested: Sequence[Dim] = ()) -> list[int] | None:
+    """Return a constant `shape` input that makes a Reshape turn `source` into `result`, or None if there is none.
+
+    `requested` is the Reshape's current `shape` input, if its elements are known.
+    """
     if 0 in result:
         return None
     target = [
         size if isinstance(size, int) else 0 if source and source[axis : axis + 1] == (size,) else -1
         for axis, size in enumerate(result)
     ]
-    # Beside a size that turns out to be zero, -1 has no meaning. That may only be so where it was before.
-    was_open = -1 in asked and -1 in target and asked.index(-1) == target.index(-1)
-    return target if target.count(-1) + (0 in target) <= 1 or (was_open and target.count(-1) == 1) else None
+    # -1 is undefined if a copied size turns out to be 0, so combine the two only if -1 was already on that axis.
+    had_minus_one = -1 in requested and -1 in target and requested.index(-1) == target.index(-1)
+    return target if target.count(-1) + (0 in target) <= 1 or (had_minus_one and target.count(-1) == 1) else None
 
 
 @rule(op("Reshape", "x", "shape"))
-def constant_reshape(g: RuleContext, match: MatchResult) -> bool:
-    """A computed shape becomes a constant, with 0 for a size that stays and -1 for the one that follows."""
-    asked = g.info(match["shape"])
-    if asked.constant:
+def constant_reshape(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a Reshape's computed shape with a constant, using 0 for unchanged sizes and -1 for an inferred one."""
+    requested = ctx.info(match["shape"])
+    if requested.constant:
         return False
-    target = constant_target(g.info(match["x"]).shape, g.shape(g.result), asked.elements or ())
-    return target is not None and g.become("Reshape", match["x"], g.constant(target))
+    target = constant_target(ctx.info(match["x"]).shape, ctx.shape(ctx.result), requested.elements or ())
+    return target is not None and ctx.replace_with("Reshape", match["x"], ctx.constant(target))
 
 
 @rule(op("Expand", "x", "shape"))
-def constant_expand(g: RuleContext, match: MatchResult) -> bool:
-    """A computed shape becomes a constant, with 1 for a size that stays."""
-    source, result = g.shape(match["x"]), g.shape(g.result)
+def constant_expand(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace an Expand's computed shape with a constant, using 1 for unchanged sizes."""
+    source, result = ctx.shape(match["x"]), ctx.shape(ctx.result)
     before = (1,) * (len(result) - len(source)) + source
     target = [1 if old == new else new for old, new in zip(before, result, strict=True)]
     is_constant = all(isinstance(size, int) for size in target)
-    return is_constant and not g.info(match["shape"]).constant and g.become("Expand", match["x"], g.constant(target))
+    return (
+        is_constant
+        and not ctx.info(match["shape"]).constant
+        and ctx.replace_with("Expand", match["x"], ctx.constant(target))
+    )
 
 
 @rule(op("Slice"))
-def constant_slice(g: RuleContext, match: MatchResult) -> bool:
-    """A computed end of a Slice becomes a constant where it is counted from the end of the axis."""
-    call = g.call()
-    if not call.has(2) or call.inputs[2].constant or set(call.ints(4)) - {1}:
+def constant_slice(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a Slice's computed `ends` with a constant if they are at a fixed offset from the end of the axis."""
+    node_ctx = ctx.node_context()
+    if not node_ctx.has(2) or node_ctx.inputs[2].constant or set(node_ctx.ints(4)) - {1}:
         return False
-    ends, sizes = call.dims(2), call.shape(0)
+    ends, sizes = node_ctx.dims(2), node_ctx.shape(0)
     fixed: list[Dim] = []
-    for end, axis in zip(ends, call.ints(3) or range(len(ends)), strict=True):
+    for end, axis in zip(ends, node_ctx.ints(3) or range(len(ends)), strict=True):
         gap = end - sizes[axis]
-        is_near_end = isinstance(gap, int) and (gap >= 0 or g.analysis.symbols.is_size(end))
+        is_near_end = isinstance(gap, int) and (gap >= 0 or ctx.analysis.symbols.is_size(end))
         fixed.append(
             end if isinstance(end, int) or not is_near_end else gap if isinstance(gap, int) and gap < 0 else OPEN_END
         )
     if not all(isinstance(end, int) for end in fixed):
         return False
-    is_long = call.inputs[2].dtype == TensorProto.INT64
-    constant = g.constant(
-        [2**63 - 1 if is_long and e == OPEN_END else e for e in fixed], np.int64 if is_long else np.int32
+    is_int64 = node_ctx.inputs[2].dtype == TensorProto.INT64
+    constant = ctx.constant(
+        [2**63 - 1 if is_int64 and e == OPEN_END else e for e in fixed], np.int64 if is_int64 else np.int32
     )
-    return g.become("Slice", *g.node.inputs[:2], constant, *g.node.inputs[3:])
+    return ctx.replace_with("Slice", *ctx.node.inputs[:2], constant, *ctx.node.inputs[3:])
 
 
-@rule(op(_ON_SIZES))
-def share_sizes(g: RuleContext, match: MatchResult) -> bool:
-    """Sizes that an earlier node has found already, in whatever way."""
-    fact = g.info(g.result)
-    if fact.constant or fact.elements is None:
+@rule(op(_SHAPE_OPS))
+def share_sizes(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a shape computation with an earlier tensor that holds the same sizes, however it was computed."""
+    info = ctx.info(ctx.result)
+    if info.constant or info.elements is None:
         return False
-    key = (fact.dtype, fact.shape, tuple(fact.elements))
-    if (known := g.earlier(key)) is not None:
-        return g.forward(known)
-    g.remember(key, g.result)
-    if g.node.op == "Shape":
-        for size in fact.elements:
-            g.remember(("among", size), g.result)
+    key = (info.dtype, info.shape, tuple(info.elements))
+    if (known := ctx.earlier(key)) is not None:
+        return ctx.forward(known)
+    ctx.remember(key, ctx.result)
+    if ctx.node.op == "Shape":
+        for size in info.elements:
+            ctx.remember(("among", size), ctx.result)
     return False
 
 
-@rule(op(_ON_SIZES.replace("|Shape", "")))
-def pick_sizes(g: RuleContext, match: MatchResult) -> bool:
-    """A chain that only picks and arranges the sizes of one Shape becomes a Gather."""
-    fact, source = g.info(g.result), g.node.inputs[0].producer
-    sizes = fact.elements
-    is_short = g.node.op in ("Gather", "Slice") and source is not None and source.op == "Shape"
-    if fact.constant or not sizes or fact.dtype != TensorProto.INT64 or is_short:
+@rule(op(_SHAPE_OPS.replace("|Shape", "")))
+def pick_sizes(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a chain of ops that only selects and reorders the sizes from one Shape with a Gather."""
+    info, source = ctx.info(ctx.result), ctx.node.inputs[0].producer
+    sizes = info.elements
+    is_minimal = ctx.node.op in ("Gather", "Slice") and source is not None and source.op == "Shape"
+    if info.constant or not sizes or info.dtype != TensorProto.INT64 or is_minimal:
         return False
     for size in sizes:
-        whole = None if isinstance(size, int) else g.earlier(("among", size))
-        held = g.info(whole).elements if whole else None
-        if whole and held and set(held).issuperset(sizes):
-            indices = np.reshape([held.index(one) for one in sizes], fact.static_shape or ())
-            return g.become("Gather", whole, g.constant(indices))
+        shape_tensor = None if isinstance(size, int) else ctx.earlier(("among", size))
+        all_sizes = ctx.info(shape_tensor).elements if shape_tensor else None
+        if shape_tensor and all_sizes and set(all_sizes).issuperset(sizes):
+            indices = np.reshape([all_sizes.index(dim) for dim in sizes], info.static_shape or ())
+            return ctx.replace_with("Gather", shape_tensor, ctx.constant(indices))
     return False
 
 
 @rule(chain("Shape", "Gather|Slice", 5))
-def narrow_shape(g: RuleContext, match: MatchResult) -> bool:
-    """A run of sizes from a Shape that nothing else reads becomes a Shape with `start` and `end`."""
-    sizes, x = tuple(g.info(g.result).elements or ()), match.get_op("first").inputs[0]
-    if g.opset < 15 or not sizes or len(g.shape(g.result)) != 1 or not g.is_private(match["first"]):
+def narrow_shape(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a Gather or Slice of adjacent sizes from a single-use Shape with a Shape that has `start` and `end`."""
+    sizes, x = tuple(ctx.info(ctx.result).elements or ()), match.get_op("first").inputs[0]
+    if ctx.opset < 15 or not sizes or len(ctx.shape(ctx.result)) != 1 or not ctx.is_single_use(match["first"]):
         return False
-    shape = g.shape(x)
+    shape = ctx.shape(x)
     start = next((axis for axis in range(len(shape)) if shape[axis : axis + len(sizes)] == sizes), None)
-    return start is not None and g.become("Shape", x, start=start, end=start + len(sizes))
+    return start is not None and ctx.replace_with("Shape", x, start=start, end=start + len(sizes))
 
 
 @rule(op("Shape|Size", "x"))
-def measure_earlier(g: RuleContext, match: MatchResult) -> bool:
-    """A tensor that is computed only to be measured gives way to an input of the same shape."""
+def measure_earlier(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace `Shape(f(x))` with `Shape(x)` if `f` keeps the shape and has no other consumer. Likewise for Size."""
     x: Tensor = match["x"]
-    if x.producer is None or not g.is_private(x):
+    if x.producer is None or not ctx.is_single_use(x):
         return False
-    same = [tensor for tensor in x.producer.inputs if tensor and g.info(tensor).shape == g.shape(x)]
-    return bool(same) and g.become(g.node.op, same[0], like=g.node)
+    same = [tensor for tensor in x.producer.inputs if tensor and ctx.info(tensor).shape == ctx.shape(x)]
+    return bool(same) and ctx.replace_with(ctx.node.op, same[0], like=ctx.node)
 
 
 @rule(op("CastLike", "x", "other"))
-def plain_cast(g: RuleContext, match: MatchResult) -> bool:
-    """A CastLike to a known type becomes a Cast, which frees the other input."""
-    to = g.info(match["other"]).dtype
-    return to != 0 and g.become("Cast", match["x"], like=g.node, to=to)
+def plain_cast(ctx: RuleContext, match: MatchResult) -> bool:
+    """Replace a CastLike to a known type with a Cast, which does not need the second input."""
+    to = ctx.info(match["other"]).dtype
+    return to != 0 and ctx.replace_with("Cast", match["x"], like=ctx.node, to=to)

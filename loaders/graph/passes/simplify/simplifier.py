@@ -1,4 +1,4 @@
-"""Folding and rules, to a fixed point."""
+"""The main loop of `Simplify`: alternate constant folding and rewrite rules until a fixed point is reached."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ RULES = {
     for found in vars(module).values()
     if isinstance(found, SimplifyRule)
 }
-"""In the order in which they are tried on a node."""
+"""All rules by name, in the order in which they are tried on a node."""
 
 
 def simplify_graph(folder: ConstantFolder, skip: Collection[str]) -> Counter[str]:
@@ -59,7 +59,7 @@ def simplify_graph(folder: ConstantFolder, skip: Collection[str]) -> Counter[str
 
 
 class _RulePass:
-    """One run of the driver. It also folds the small constants that the rules uncover."""
+    """One pass of the rules over the graph. It also folds the small constants that the rules expose."""
 
     def __init__(self, analysis: Analysis, folder: ConstantFolder, skip: Collection[str]) -> None:
         self._analysis = analysis
@@ -74,21 +74,21 @@ class _RulePass:
         return self._driver.run(self._rules_for)
 
     def has_more_to_fold(self) -> bool:
-        """Whether the pass has made an If's condition or a large tensor constant, or has made room for a fold."""
+        """Whether the pass made an If's condition or a large tensor constant, or may have freed some size budget."""
         left = sum(node in node.scope.nodes for node in self._too_large)
         return self._found_constant or 0 < left < len(self._too_large)
 
     def _rules_for(self, node: Node) -> Iterator[_BoundRule]:
         self.context.node = node
-        if node in self._unvisited and self._folds(node):
+        if node in self._unvisited and self._try_fold(node):
             return
         if node.outputs and not node.domain:
             for rule, tree in _candidates(node.op_type, len(node.inputs), _producer_ops(node)):
                 if rule.name not in self._skip:
                     yield _BoundRule(rule, tree, self.context)
 
-    def _folds(self, node: Node) -> bool:
-        """Analyse a node again, since what was merged before it may tell more about its sizes, and try to fold it."""
+    def _try_fold(self, node: Node) -> bool:
+        """Fold a node if possible, after analysing it again: earlier rewrites may reveal more about its shapes."""
         self._unvisited.remove(node)
         self._analysis.visit(node)
         outputs = [self._analysis[tensor] for tensor in node.outputs if tensor]
@@ -102,7 +102,7 @@ class _RulePass:
 
 @dataclass(slots=True)
 class _BoundRule:
-    """One pattern of a rule, ready for the driver."""
+    """One pattern of a rule, bound to a context so that `RewriteDriver` can apply it."""
 
     rule: SimplifyRule
     tree: Tree
@@ -130,7 +130,7 @@ def _producer_ops(node: Node) -> frozenset[str]:
 
 @functools.cache
 def _candidates(op_type: str, inputs: int, producer_ops: frozenset[str]) -> list[tuple[SimplifyRule, Tree]]:
-    """The patterns that could match a node, judging by its op and those that make its inputs."""
+    """Return the patterns that could match a node, judging by its op, its input count and its producers' ops."""
     found = []
     for rule in RULES.values():
         for pattern in rule.patterns:
