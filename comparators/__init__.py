@@ -1,4 +1,4 @@
-"""Whether two models, or two backends, compute the same thing."""
+"""Check whether two models, or two backends, compute the same thing, and find the cause when they do not."""
 
 from typing import TYPE_CHECKING
 

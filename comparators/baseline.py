@@ -1,4 +1,4 @@
-"""What the reference gives, and whether that is anything to judge a candidate by."""
+"""Record the reference's outputs, and test whether they are repeatable and depend on the inputs."""
 
 from __future__ import annotations
 
@@ -26,38 +26,41 @@ from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
 _EXACT = Tolerance(rel_l2=0)
-_REPEATS = Tolerance(rel_l2=2e-5)  # leaves room for a backend that adds in no fixed order
+_REPEAT_TOLERANCE = Tolerance(rel_l2=2e-5)  # allows for a backend whose order of summation varies
 Outputs = dict[str, Any]
 _OUTPUT_SETS = ("noisy", "unrepeatable", "unresponsive")
-"""The fields of a `Baseline` that are sets, which JSON holds as lists."""
+"""The fields of `Baseline` that are sets. JSON stores them as lists."""
 
 
 @dataclass
 class Baseline:
-    """Feeds, with the reference's outputs for each."""
+    """The feeds of a check, the reference's outputs for each feed, and which of those outputs are unreliable."""
 
     feeds: list[Feed]
     outputs: list[Outputs]
     noisy: set[str] = field(default_factory=set)
     """The outputs that differ from run to run."""
     unrepeatable: set[str] = field(default_factory=set)
-    """Those of them that differ even under one seed."""
+    """The noisy outputs that differ between runs even with the same seed."""
     unresponsive: set[str] = field(default_factory=set)
-    """The outputs that stay the same whatever values are generated."""
+    """The outputs that stay the same whatever input values are generated."""
     warnings: list[str] = field(default_factory=list)
     version: str | None = None
-    """The library that computed the outputs."""
+    """The name and version of the library that computed the outputs."""
 
 
 def record(reference: Side, inputs: Inputs, candidate: Graph | None = None) -> Baseline:
-    """Run the reference. Generated feeds keep to sizes that the candidate takes too."""
+    """Run the reference on the given or generated feeds, and return its baseline.
+
+    If there is a `candidate`, generated feeds use only sizes that the candidate accepts too.
+    """
     with ExitStack() as stack:
         recorder = _Recorder(reference, inputs, stack)
         return replace(recorder.record(candidate), version=recorder.version)
 
 
 def is_blank(value: Any) -> bool:
-    """Whether a value has nothing in it but NaN."""
+    """Return whether a value is empty or contains only NaN."""
     if value is None or isinstance(value, Mapping | list | tuple):
         return all(map(is_blank, value.values() if isinstance(value, Mapping) else value or ()))
     array = np.asarray(value)
@@ -65,11 +68,13 @@ def is_blank(value: Any) -> bool:
 
 
 class _Recorder:
+    """Runs the reference to build a `Baseline`, reusing one runner where it can."""
+
     def __init__(self, reference: Side, inputs: Inputs, stack: ExitStack) -> None:
         self._side = reference
         self._inputs = inputs
         self._stack = stack
-        self._has_noise = bool(noise_sources(reference.graph))
+        self._has_random_ops = bool(noise_sources(reference.graph))
         self._runner: BaseRunner | None = None
         self.version: str | None = None
 
@@ -93,8 +98,8 @@ class _Recorder:
         return baseline
 
     def _start(self, feeds: list[Feed]) -> BaseRunner:
-        """A runner whose random ops have drawn nothing yet."""
-        if self._runner is None or self._has_noise:
+        """Return an active runner. A model with random ops gets a new one, so that its generators start afresh."""
+        if self._runner is None or self._has_random_ops:
             self._stack.close()
             _log.info("Loading %s", self._side.name)
             self._runner = self._side.start(feeds, self._inputs.seed)
@@ -114,6 +119,7 @@ class _Recorder:
             raise _RunError(f"{self._side.name}: {error}") from error
 
     def _first_that_runs(self, generator: FeedGenerator) -> tuple[Attempt, Baseline]:
+        """Try each way of generating feeds, and return the first on which the reference runs, with its baseline."""
         first_error = None
         for attempt in generator.attempts():
             feeds = generator.feeds(attempt)
@@ -130,46 +136,49 @@ class _Recorder:
         raise BackendError(f"{first_error} No generated inputs work: give dims, shapes, ranges or real feeds.")
 
     def _test_repeats(self, baseline: Baseline) -> None:
+        """Run the reference again, and fill in `baseline.noisy` and `baseline.unrepeatable`."""
         assert self._runner is not None
-        feeds = baseline.feeds if self._has_noise else baseline.feeds[:1]
+        feeds = baseline.feeds if self._has_random_ops else baseline.feeds[:1]
         again = [self._runner.infer(feed, check_inputs=False) for feed in feeds]
-        baseline.noisy = baseline.unrepeatable = set(_differing(baseline.outputs, again, _REPEATS))
-        if baseline.noisy and self._has_noise and self._side.backend.seeds_random_ops:
-            baseline.unrepeatable = set(_differing(baseline.outputs, self._run_all(feeds), _REPEATS))
+        baseline.noisy = baseline.unrepeatable = set(_differing(baseline.outputs, again, _REPEAT_TOLERANCE))
+        if baseline.noisy and self._has_random_ops and self._side.backend.seeds_random_ops:
+            baseline.unrepeatable = set(_differing(baseline.outputs, self._run_all(feeds), _REPEAT_TOLERANCE))
 
-    def _test_response(self, baseline: Baseline, redraw: Callable[[int, int], Feed]) -> None:
-        still = set(baseline.outputs[0])
+    def _test_response(self, baseline: Baseline, regenerate: Callable[[int, int], Feed]) -> None:
+        """Run the reference on other input values, and fill in `baseline.unresponsive`."""
+        unchanged = set(baseline.outputs[0])
         for earlier, later in zip(baseline.outputs, baseline.outputs[1:], strict=False):
             comparable = {
                 n: v for n, v in later.items() if isinstance(v, np.ndarray) and v.shape == np.shape(earlier[n])
             }
-            still.difference_update(set(_differing([earlier], [comparable], _EXACT)) - baseline.noisy)
-        # An output with few values, such as a class, may take several draws to change.
+            unchanged.difference_update(set(_differing([earlier], [comparable], _EXACT)) - baseline.noisy)
+        # An output with few values, such as a class, may need several sets of inputs before it changes.
         for variant in range(1, 9):
-            if not still or (variant > 2 and len(still) < len(baseline.outputs[0])):
+            if not unchanged or (variant > 2 and len(unchanged) < len(baseline.outputs[0])):
                 break
             number = 0 if baseline.noisy else (variant - 1) % len(baseline.feeds)
             try:
-                redrawn = self._run_all([redraw(number, variant)])
+                new_outputs = self._run_all([regenerate(number, variant)])
             except _RunError:
                 continue
-            still.difference_update(_differing([baseline.outputs[number]], redrawn, _EXACT))
-        baseline.unresponsive = still
+            unchanged.difference_update(_differing([baseline.outputs[number]], new_outputs, _EXACT))
+        baseline.unresponsive = unchanged
 
 
 class _RunError(BackendError):
-    """The model loaded, and failed on a feed."""
+    """The model loaded, but failed to run on a feed."""
 
 
 def _differing(first: list[Outputs], second: list[Outputs], tolerance: Tolerance) -> Iterator[str]:
-    for one, other in zip(first, second, strict=False):
-        for name, value in other.items():
-            if compare_values(one[name], value, tolerance).verdict is not Verdict.PASS:
+    """Yield the names of the outputs that differ between two series of runs."""
+    for first_run, second_run in zip(first, second, strict=False):
+        for name, value in second_run.items():
+            if compare_values(first_run[name], value, tolerance).verdict is not Verdict.PASS:
                 yield name
 
 
 def pack_baseline(baseline: Baseline, arrays: dict[str, Any]) -> dict[str, Any]:
-    """A baseline as JSON can hold it, without its version. Its arrays go into `arrays`."""
+    """Convert a baseline to JSON data, without its version. Its arrays are added to `arrays`."""
 
     def packed(values: Mapping[str, Any]) -> dict[str, Any]:
         return {name: pack(value, arrays, name) for name, value in values.items()}
@@ -183,7 +192,7 @@ def pack_baseline(baseline: Baseline, arrays: dict[str, Any]) -> dict[str, Any]:
 
 
 def unpack_baseline(packed: Mapping[str, Any], arrays: Mapping[str, Any], version: str | None) -> Baseline:
-    """The reverse of `pack_baseline`."""
+    """Rebuild a baseline from the JSON data and the arrays that `pack_baseline` produced."""
     feeds, outputs = (
         [{name: unpack(value, arrays) for name, value in case[key].items()} for case in packed["cases"]]
         for key in ("feed", "outputs")

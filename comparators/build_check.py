@@ -1,4 +1,4 @@
-"""The check that a backend accepts a model, which needs no hardware to run it on."""
+"""Check that a backend can build a model. This needs no hardware to run the model on."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 
 def check_builds(side: Side, inputs: Inputs) -> CheckResult:
-    """Build the model for the shapes of its feeds, and raise if that fails. Nothing is run."""
+    """Build the model for the shapes of its feeds, without running it. Raise `BackendError` if that fails."""
     side.graph.validate()
     _log.info("Building %s", side.name)
     errors = []
@@ -44,6 +44,7 @@ def check_builds(side: Side, inputs: Inputs) -> CheckResult:
 
 
 def _feed_choices(side: Side, inputs: Inputs) -> Iterator[list[Feed]]:
+    """Yield the sets of feeds to try building for, in order of preference."""
     if not side.backend.builds_for_feeds:
         yield []
     elif feeds := given_feeds(inputs, side.graph):

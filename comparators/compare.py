@@ -1,4 +1,4 @@
-"""One check: a candidate against a reference."""
+"""Compare a candidate model with a reference, and decide the verdict."""
 
 from __future__ import annotations
 
@@ -36,17 +36,18 @@ from onnxchain.runners.registry import as_backend
 from onnxchain.runners.side import Side, label
 
 _log = logging.getLogger(__name__)
-_ALIKE = 5e-3
-_SUPPLY = "Supply real feeds (`--inputs`, or `files` under `inputs`)"
+_QUANTIZED_WARNING_ERROR = 5e-3
+"""Two quantized models that pass with a larger error get a warning, since the int8 preset is loose."""
+_SUPPLY_FEEDS = "Supply real feeds (`--inputs`, or `files` under `inputs`)"
 _Masks = Mapping[str, list[Array | None]]
-"""For each output to judge, the positions that count in each feed."""
+"""For each output to compare and each feed, the positions to compare, or None for all of them."""
 Recorder = Callable[[Side, Inputs, Graph], Baseline]
-"""`record`, or a cache in front of it."""
+"""A function that returns the reference's baseline: `record`, or a cached version of it."""
 
 
 @dataclass(frozen=True)
 class Criteria:
-    """What a check feeds, and how it judges."""
+    """The settings of a check: its inputs, and the limits that the candidate must meet."""
 
     inputs: Inputs = field(default_factory=Inputs)
     tolerances: Mapping[str, Tolerance] = field(default_factory=dict)
@@ -58,7 +59,7 @@ class Criteria:
             raise InputError(f"max_slowdown must be a ratio above 0, such as 1.1, not {self.max_slowdown}.")
 
     def with_default(self, *presets: str) -> Criteria:
-        """With the lowest of some presets for the outputs that have no tolerance."""
+        """Return a copy in which outputs without a tolerance get the lowest-precision one of `presets`."""
         return replace(self, tolerances={"": PRESETS[precision.lowest(presets)], **self.tolerances})
 
 
@@ -73,11 +74,13 @@ def compare(
     candidate_runner: str | Backend | None = None,
     max_slowdown: float | None = None,
 ) -> CheckResult:
-    """Whether two models, each on a runner (by default ONNX Runtime), compute the same thing.
+    """Run two models on the same inputs, and check whether their outputs agree.
 
-    The default tolerance follows the lowest precision on either side. `mask` names an input whose zeros mark
-    positions to ignore. With `max_slowdown`, the candidate may take at most so many times as long.
-    Bad input, or a model that does not run, raises.
+    Each model runs on its own runner, by default ONNX Runtime. The default tolerance follows the lowest precision on
+    either side. `mask` names an input whose zeros mark positions to ignore. With `max_slowdown`, the candidate may take
+    at most that many times as long as the reference.
+
+    A mismatch is reported in the result. Invalid arguments, or a model that does not run, raise an error.
     """
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask, max_slowdown)
     return compare_sides(*open_sides(reference, candidate, reference_runner, candidate_runner), criteria)
@@ -89,6 +92,7 @@ def open_sides(
     reference_runner: str | Backend | None,
     candidate_runner: str | Backend | None,
 ) -> tuple[Side, Side]:
+    """Load both models, and pair each with its backend. Return the reference side and the candidate side."""
     backends = as_backend(reference_runner), as_backend(candidate_runner)
     evaluation = Evaluation([reference, candidate])
     return (
@@ -98,6 +102,7 @@ def open_sides(
 
 
 def compare_sides(reference: Side, candidate: Side, criteria: Criteria, recorder: Recorder = record) -> CheckResult:
+    """Compare two loaded sides, as `compare` does. `recorder` supplies the reference's outputs."""
     reference.graph.validate()
     candidate.graph.validate()
     pairing = pair(reference, candidate)
@@ -117,18 +122,24 @@ def compare_sides(reference: Side, candidate: Side, criteria: Criteria, recorder
 def judge_by_presets(
     reference: str, baseline: Baseline, candidate: Side, pairing: Pairing, criteria: Criteria, preset: str
 ) -> CheckResult:
-    """As `judge`, where the lower of the reference's `preset` and the candidate's is the default tolerance."""
+    """Run the candidate and compare it with a baseline, choosing the default tolerance by precision.
+
+    The default is the reference's `preset` or the candidate's, whichever has the lower precision.
+    """
     presets = preset, preset_of(candidate)
     result = judge(reference, baseline, candidate, pairing, criteria.with_default(*presets))
     error = largest_error(result)
-    if result and set(presets) == {"int8"} and not criteria.tolerances and error > _ALIKE:
-        slack = f"both sides are quantized, yet {error:.2g} apart. If they should be the same model, give a tolerance"
-        return replace(result, warnings=(*result.warnings, slack))
+    if result and set(presets) == {"int8"} and not criteria.tolerances and error > _QUANTIZED_WARNING_ERROR:
+        warning = (
+            f"both sides are quantized, yet they differ by a relative L2 error of {error:.2g}. "
+            "If they should be the same model, give a tolerance"
+        )
+        return replace(result, warnings=(*result.warnings, warning))
     return result
 
 
 def judge(reference: str, baseline: Baseline, candidate: Side, pairing: Pairing, criteria: Criteria) -> CheckResult:
-    """Run the candidate against a baseline. The tolerances include a default."""
+    """Run the candidate and compare it with a baseline. `criteria` must include a default tolerance."""
     warnings = pairing.warnings + baseline.warnings
     for tolerance in set(criteria.tolerances.values()):
         if (tolerance.rel_l2 or 0) >= 1 and tolerance == Tolerance(tolerance.rel_l2):
@@ -170,38 +181,42 @@ def _compare_outputs(
 ) -> dict[str, OutputResult]:
     results: dict[str, list[OutputResult]] = {name: [] for name in masks}
     _log.info("Running %s", candidate)
-    for number, (feed, wanted) in enumerate(zip(feeds, baseline.outputs, strict=True)):
+    for number, (feed, expected) in enumerate(zip(feeds, baseline.outputs, strict=True)):
         try:
-            got = runner.infer(feed, check_inputs=False)
+            actual = runner.infer(feed, check_inputs=False)
         except BackendError as error:
             shapes = ", ".join(f"{n} {list(shape)}" for n, shape in feed_shapes(feed).items())
             raise BackendError(f"{candidate} fails on feed {number} ({shapes}): {error}") from error
         for name in masks:
-            if name not in got:
-                reason = f"the candidate has no such output, only {listed(got, 4)}"
+            if name not in actual:
+                reason = f"the candidate has no such output, only {listed(actual, 4)}"
                 results[name].append(OutputResult(verdict=Verdict.MISMATCH, reason=reason))
                 continue
             tolerance = criteria.tolerances.get(name, criteria.tolerances[""])
-            one = compare_values(wanted[name], got[name], tolerance, masks[name][number])
-            one = with_histogram(one, wanted[name], got[name], masks[name][number])
+            result = compare_values(expected[name], actual[name], tolerance, masks[name][number])
+            result = with_histogram(result, expected[name], actual[name], masks[name][number])
             if name in baseline.unrepeatable:
-                one = replace(one, verdict=Verdict.INCONCLUSIVE, reason="the reference does not repeat itself")
-            results[name].append(one if one.verdict is Verdict.PASS else replace(one, feed=number))
-    return {name: merge(each) for name, each in results.items()}
+                result = replace(result, verdict=Verdict.INCONCLUSIVE, reason="the reference differs from run to run")
+            results[name].append(result if result.verdict is Verdict.PASS else replace(result, feed=number))
+    return {name: merge(per_feed) for name, per_feed in results.items()}
 
 
 def _conclude(
     baseline: Baseline, outputs: dict[str, OutputResult], masks: _Masks
 ) -> tuple[Verdict, str | None, dict[str, OutputResult]]:
+    """Return the check's verdict, its reason, and the output results with any doubts added.
+
+    A check in which all outputs agree is still inconclusive if none of them could have shown a difference.
+    """
     verdict = worst(result.verdict for result in outputs.values())
     for name, result in outputs.items():
         if result.verdict is verdict is Verdict.MISMATCH:
-            # The table has the worst figures of all feeds, and the reason has those of the first that failed.
+            # Name the feed: the reason quotes the first feed that failed, but the table shows the worst of all feeds.
             where = f", on feed {result.feed}" if len(baseline.feeds) > 1 and result.feed is not None else ""
             return verdict, f"output {name!r}: {result.reason}{where}", outputs
         if result.verdict is verdict is Verdict.INCONCLUSIVE:
-            advice = "that turn its noise off, or compare a part of the model that draws none."
-            return verdict, f"output {name!r}: {result.reason}. {_SUPPLY} {advice}", outputs
+            advice = "that turn its randomness off, or compare a part of the model without random ops."
+            return verdict, f"output {name!r}: {result.reason}. {_SUPPLY_FEEDS} {advice}", outputs
     if not outputs:
         return Verdict.INCONCLUSIVE, "the candidate has no output that the reference computes.", outputs
 
@@ -210,13 +225,13 @@ def _conclude(
         noted = {n: replace(outputs[n], warnings=(*outputs[n].warnings, doubt)) for n, doubt in doubts.items()}
         return Verdict.PASS, None, outputs | noted
     name, doubt = next(iter(doubts.items()))
-    reason = f"output {name!r}: {doubt}, so the check shows nothing. {_SUPPLY}, or ranges for generated ones."
+    reason = f"output {name!r}: {doubt}, so the check shows nothing. {_SUPPLY_FEEDS}, or ranges for generated ones."
     marked = {n: replace(outputs[n], verdict=Verdict.INCONCLUSIVE, reason=doubt) for n, doubt in doubts.items()}
     return Verdict.INCONCLUSIVE, reason, marked
 
 
 def _doubt(baseline: Baseline, name: str, keeps: list[Array | None]) -> str | None:
-    """Why it means little that an output agrees."""
+    """Return why agreement on an output proves little, or None if there is no reason to doubt it."""
     values = (out[name] if keep is None else out[name][keep] for out, keep in zip(baseline.outputs, keeps, strict=True))
     if all(map(is_blank, values)):
         return "the reference is empty or NaN on every feed"

@@ -1,4 +1,4 @@
-"""Where two sides part."""
+"""The results of `locate`: the node where two sides diverge, and the error of each tensor."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class LayerError:
-    """How far one of the candidate's tensors is from its counterpart.
+    """The error of one tensor of the candidate against its counterpart, the matching tensor of the reference.
 
-    An error is relative L2, on the whole tensor or on its worst row. It is infinite, and null in JSON, where shapes,
-    integers or the places of NaN differ.
+    An error is the relative L2 error of the whole tensor or of its worst row, whichever is larger. It is infinite (null
+    in JSON) if the shapes, integer values or positions of NaN differ.
     """
 
     node: str
@@ -20,54 +20,58 @@ class LayerError:
     tensor: str
     error: float
     own_error: float
-    """The error when the node is given the reference's inputs."""
+    """The error that remains when the node runs on the reference's values for its inputs."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class CulpritInput:
-    """One input of the culprit."""
+    """One input of the culprit node."""
 
     tensor: str
     type: str
-    """Such as `float32[2, 384]`."""
+    """The element type and shape, such as `float32[2, 384]`."""
     is_constant: bool
     error: float | None
-    """None for a constant, or if the reference has no counterpart."""
+    """The error against the reference. None for a constant, or if the reference has no matching tensor."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Culprit:
-    """The node where two sides part, in the candidate's names. Errors are as in `LayerError`."""
+    """The node where the candidate diverges from the reference.
+
+    Node and tensor names are the candidate's. Errors are measured as in `LayerError`.
+    """
 
     node: str
-    """Empty if the node has no name."""
+    """The node's name, which is empty if it has none."""
     op_type: str
     tensor: str
     kind: Literal["node", "drift", "fusion"] = "node"
-    """`node`: its own error is enough to fail the check. `drift`: no one node's is, and this one adds the most.
-    `fusion`: the nodes of `among` go wrong only when the backend runs them together."""
+    """`node`: this node's own error is enough to fail the check. `drift`: no single node's error is enough, and this
+    node contributes the most. `fusion`: the nodes in `among` go wrong only when the backend runs them together."""
     reason: str = ""
     step: str | None = None
     """The step of the candidate's chain after which the check first fails."""
     feed: int = 0
-    """The number of the feed that the figures are for."""
+    """The index of the feed on which the errors were measured."""
     reference_tensor: str | None = None
     own_error: float | None = None
+    """The error that remains when the node runs on the reference's values for its inputs."""
     inherited_error: float | None = None
-    """The largest error among its inputs."""
+    """The largest error among the node's inputs."""
     output_error: float | None = None
-    """What its own error alone does to the reference's outputs."""
+    """The error in the reference's outputs when only this node's own error is injected into the reference."""
     inputs: tuple[CulpritInput, ...] = ()
     attributes: Mapping[str, str] = field(default_factory=dict)
     differences: tuple[str, ...] = ()
-    """How it differs from the reference's node: in op, attributes, weights or wiring."""
+    """How the node differs from the reference's node in op type, attributes, weights or connections."""
     among: tuple[str, ...] = ()
-    """The tensors made by a group of nodes that can only be judged together, if it is one of such a group."""
+    """If the node is in a group that can only be compared as a whole, the tensors that the group produces."""
     first_non_finite: str | None = None
     """The first tensor with NaN or infinity where the reference has none."""
     first_integer: str | None = None
     """The first integer or boolean tensor that differs."""
     harmless: tuple[str, ...] = ()
-    """Tensors that differ by their node's own error, which does not reach an output."""
+    """Tensors that differ because of their producer's own error, but whose error does not reach an output."""
     layers: tuple[LayerError, ...] = field(default=(), repr=False)
-    """Every tensor that has a counterpart, in running order."""
+    """The errors of every tensor that has a counterpart in the reference, in topological order."""

@@ -1,7 +1,7 @@
-"""A golden on disk: a folder with `golden.json` and the one `.npz` file that it names.
+"""Read and write goldens. On disk, a golden is a folder with `golden.json` and the `.npz` file that it names.
 
-The arrays' file is named by its content and is written first. So replacing `golden.json` is the one step that changes
-the golden, and a writer that is killed leaves the old one or the new.
+The `.npz` file is named after its hash and is written first. Replacing `golden.json` then switches to the new golden
+atomically, so a writer that is killed leaves either the old golden or the new one.
 """
 
 from __future__ import annotations
@@ -24,27 +24,30 @@ from onnxchain.runners.inputs.feeds import read_feed, write_arrays
 FORMAT = 1
 MANIFEST = "golden.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{16}\.npz")
-_UPDATE = "Record it with `onnxchain run --update-goldens`, which takes it from its first candidate."
+_HOW_TO_RECORD = "Record it with `onnxchain run --update-goldens`, which takes it from its first candidate."
 
 
 @dataclass(frozen=True)
 class Golden:
+    """A stored baseline, with the details of how it was recorded."""
+
     baseline: Baseline
     seed: int
     preset: str
     """The lowest precision that the outputs were computed in."""
     noise: list[str]
-    """What drew the random numbers. Only the same again draws the same."""
+    """The backend and the random ops that were used. Only a side with the same ones can reproduce random outputs."""
     origin: Mapping[str, Any]
-    """The model's hash, the versions and the inputs that it was recorded with."""
+    """The model's hash, the library versions and the input settings at the time of recording."""
 
 
 def golden_folder(path: Path) -> Path:
-    """A golden may also be named by its manifest."""
+    """Return a golden's folder, given the path of either the folder or its `golden.json`."""
     return path.parent if path.name == MANIFEST else path
 
 
 def write_golden(folder: Path, golden: Golden) -> None:
+    """Write a golden to a folder, atomically replacing any golden that is there."""
     arrays: dict[str, Any] = {}
     packed = pack_baseline(golden.baseline, arrays)
     cases = packed.pop("cases")  # the longest entry goes last
@@ -66,24 +69,25 @@ def write_golden(folder: Path, golden: Golden) -> None:
         text = stage.write([json.dumps(manifest, indent=1).encode(), b"\n"])
         stage.publish(data, folder / _arrays_name(digest))
         stage.publish(text, folder / MANIFEST)
-        _sweep(folder, digest)
+        _remove_stale_arrays(folder, digest)
 
 
 def read_golden(folder: Path) -> Golden:
+    """Read the golden in a folder. Raise `InputError` if it is missing or damaged."""
     path = folder / MANIFEST
     if not path.is_file():
-        if any(folder.glob(f"{TEMPORARY_PREFIX}*")):  # the first update was killed, or is still at work
+        if any(folder.glob(f"{TEMPORARY_PREFIX}*")):  # the first update was killed, or is still running
             with staging(path):
                 if not path.exists():
-                    _sweep(folder, "")
-        raise InputError(f"there is no golden at {folder}. {_UPDATE}")
-    # Staging keeps an update away meanwhile, and clears up after one that was killed.
+                    _remove_stale_arrays(folder, "")
+        raise InputError(f"there is no golden at {folder}. {_HOW_TO_RECORD}")
+    # Staging locks out updates during the read, and cleans up after an update that was killed.
     with staging(path):
         try:
             return _parse(folder, json.loads(path.read_bytes()))
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else one_line(error)
-            raise InputError(f"the golden at {folder} is damaged: {cause}. {_UPDATE}") from error
+            raise InputError(f"the golden at {folder} is damaged: {cause}. {_HOW_TO_RECORD}") from error
 
 
 def _parse(folder: Path, manifest: dict[str, Any]) -> Golden:
@@ -95,10 +99,10 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> Golden:
     baseline = unpack_baseline(manifest, read_feed(folder / name), manifest["origin"]["versions"]["backend"])
     outputs = baseline.outputs
     if not outputs or any(set(each) != set(outputs[0]) for each in outputs):
-        raise ValueError("it does not have the same outputs for one feed or more")
+        raise ValueError("it has no feeds, or its feeds do not all have the same outputs")
     if manifest["preset"] not in PRESETS:
-        raise ValueError(f"{manifest['preset']!r} is no preset")
-    _sweep(folder, manifest["sha256"])
+        raise ValueError(f"{manifest['preset']!r} is not a tolerance preset")
+    _remove_stale_arrays(folder, manifest["sha256"])
     return Golden(baseline, int(manifest["seed"]), manifest["preset"], manifest["noise"], manifest["origin"])
 
 
@@ -111,8 +115,9 @@ def _digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _sweep(folder: Path, digest: str) -> None:
+def _remove_stale_arrays(folder: Path, digest: str) -> None:
+    """Delete every array file in the folder except the one for `digest`."""
     for path in folder.iterdir():
         if _ARRAYS.fullmatch(path.name) and path.name != _arrays_name(digest):
-            with suppress(OSError):  # a golden may be read where nothing can be written
+            with suppress(OSError):  # the folder may be read-only
                 path.unlink()

@@ -1,4 +1,4 @@
-"""Checks against outputs that were stored earlier."""
+"""Check a model against a golden: feeds and outputs that were recorded earlier."""
 
 from __future__ import annotations
 
@@ -45,10 +45,11 @@ def compare_golden(
     mask: str | None = None,
     runner: str | Backend | None = None,
 ) -> CheckResult:
-    """Whether a model still gives the stored outputs for the stored feeds. A missing golden raises.
+    """Check whether a model still produces a golden's stored outputs for its stored feeds.
 
-    `update` records the golden anew, from this model and `inputs`. `golden` is a folder, or a `.json` file of
-    outputs that Polygraphy saved, whose feeds are then the `inputs`.
+    `golden` is a folder, or a `.json` file of outputs that Polygraphy saved. For such a file, pass its feeds as
+    `inputs`. With `update`, the golden is recorded again from this model and `inputs`. Otherwise a missing golden
+    raises `InputError`.
     """
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
     side = Side(label(candidate, "candidate"), Evaluation([candidate]).graph(candidate), as_backend(runner))
@@ -56,15 +57,16 @@ def compare_golden(
 
 
 def check_golden(name: str, path: Path, candidate: Side, criteria: Criteria, update: bool) -> CheckResult:
+    """Check a loaded side against the golden at `path`, as `compare_golden` does. Reports call the golden `name`."""
     candidate.graph.validate()
     path = golden_folder(path)
     if path.suffix == ".json":
         result = _judge(name, _from_polygraphy(path, candidate, criteria.inputs), candidate, criteria)
-        return _warn(result, ["a file of Polygraphy's is only read, so it was not updated"] * update)
+        return _warn(result, ["Polygraphy output files are read-only, so the golden was not updated"] * update)
     if not update:
         golden = read_golden(path)
-        is_stale = criteria.inputs != Inputs() and not _was_fed(golden, criteria.inputs, candidate)
-        stale = "the golden was recorded with other inputs than are asked for now, and its own feeds were used"
+        is_stale = criteria.inputs != Inputs() and not _was_recorded_with(golden, criteria.inputs, candidate)
+        stale = "the golden was recorded with other inputs than the requested ones, so its stored feeds were used"
         return _warn(_judge(name, golden, candidate, criteria), [stale] * is_stale)
     golden = _record(candidate, criteria.inputs)
     result = _judge(name, golden, candidate, criteria)
@@ -83,7 +85,7 @@ def _judge(name: str, golden: Golden, candidate: Side, criteria: Criteria) -> Ch
     new = [output for output in candidate.outputs if output not in outputs]
     warnings = [f"not compared, since the golden lacks them: {listed(new, 4)}"] if new else []
     criteria = replace(criteria, inputs=replace(criteria.inputs, seed=golden.seed))
-    # Every stored output counts, also one that a step has dropped since: that is what a golden is there to notice.
+    # Compare every stored output, even one that a step has since dropped: a golden exists to catch such changes.
     return judge_by_presets(name, baseline, candidate, Pairing(outputs, [], warnings), criteria, golden.preset)
 
 
@@ -106,8 +108,8 @@ def _record(side: Side, inputs: Inputs) -> Golden:
     return Golden(baseline, inputs.seed, preset_of(side), side.noise, origin)
 
 
-def _was_fed(golden: Golden, inputs: Inputs, candidate: Side) -> bool:
-    """Whether the golden's feeds are those that are asked for. Real ones count by their values."""
+def _was_recorded_with(golden: Golden, inputs: Inputs, candidate: Side) -> bool:
+    """Return whether the golden was recorded with the requested inputs. Real feeds are compared by value."""
     try:
         real = given_feeds(inputs, candidate.graph)
     except InputError:  # the golden's own feeds may still suit the candidate
@@ -118,7 +120,7 @@ def _was_fed(golden: Golden, inputs: Inputs, candidate: Side) -> bool:
 
 
 def _describe(inputs: Inputs) -> dict[str, Any]:
-    """The request for feeds, as it comes back from JSON."""
+    """Return the input settings in the form that they have after a round trip through JSON."""
     return {
         "seed": int(inputs.seed),
         "count": inputs.count,
@@ -136,7 +138,7 @@ def _from_polygraphy(path: Path, candidate: Side, inputs: Inputs) -> Golden:
     runs = polygraphy_json.read_outputs(path)
     outputs = [dict(iteration.outputs) for _, iterations in runs[:1] for iteration in iterations]
     if not outputs or any(set(each) != set(outputs[0]) for each in outputs):
-        raise InputError(f"{path} does not hold the same outputs for one iteration or more.")
+        raise InputError(f"{path} has no iterations, or its iterations do not all have the same outputs.")
     feeds = given_feeds(inputs, candidate.graph) or [{} for _ in outputs if not model_inputs(candidate.graph)]
     if len(feeds) != len(outputs):
         raise InputError(

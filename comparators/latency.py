@@ -1,4 +1,4 @@
-"""How much slower a candidate is than its reference, and whether that is more than noise."""
+"""Measure how much slower a candidate is than its reference, and whether the difference exceeds timing noise."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
-_RISK = 1e-3  # that the true median lies beyond one end of the interval
+_RISK = 1e-3  # the probability that the true median lies beyond a given end of the confidence interval
 _BATCH, _MAX_ROUNDS, _MAX_SECONDS = 12, 120, 5.0
 _TURN_SECONDS, _MAX_PASSES = 0.02, 20
 _TRIALS = 3
@@ -25,27 +25,33 @@ _Timed = tuple[Side, list[Feed]]
 
 
 def with_latency(result: CheckResult, reference: _Timed, candidate: _Timed, limit: float, seed: int) -> CheckResult:
-    """The result with the timing of both sides. It fails only if the candidate is beyond doubt too slow."""
+    """Time both sides, and return `result` with the latency added.
+
+    The verdict becomes a mismatch only if the whole confidence interval of the slowdown is above `limit`.
+    """
     _log.info("Timing %s against %s", result.candidate, result.reference)
-    # Two sessions of one model can differ for as long as they live, by where their memory fell. So a slowdown
-    # counts only if it shows again with new ones.
+    # Memory placement can make one session of a model consistently slower than another. So a slowdown counts only
+    # if it recurs with new sessions.
     for trial in range(_TRIALS):
         with ExitStack() as stack:
             sides = [reference, candidate][:: -1 if trial % 2 else 1]
-            turns = [_turn(stack.enter_context(side.start(feeds, seed)), feeds) for side, feeds in sides]
-            found = _measure(turns[trial % 2], turns[1 - trial % 2], limit)
-        if found.low <= limit:
+            timers = [_timer(stack.enter_context(side.start(feeds, seed)), feeds) for side, feeds in sides]
+            latency = _measure(timers[trial % 2], timers[1 - trial % 2], limit)
+        if latency.low <= limit:
             break
-    figure = f"{found.ratio:.3g} times as long ({found.low:.3g} to {found.high:.3g})"
-    if found.low > limit:
+    figure = f"{latency.ratio:.3g} times as long ({latency.low:.3g} to {latency.high:.3g})"
+    if latency.low > limit:
         reason = f"the candidate takes {figure}, and max_slowdown is {limit:g}"
-        return replace(result, latency=found, verdict=Verdict.MISMATCH, reason=reason)
+        return replace(result, latency=latency, verdict=Verdict.MISMATCH, reason=reason)
     unsure = f"the timing is too noisy to show that max_slowdown {limit:g} holds: the candidate takes {figure}"
-    return replace(result, latency=found, warnings=result.warnings + ((unsure,) if found.high > limit else ()))
+    return replace(result, latency=latency, warnings=result.warnings + ((unsure,) if latency.high > limit else ()))
 
 
 def summarize(pairs: list[tuple[float, float]], limit: float) -> Latency:
-    """The median ratio of rounds, with the interval of a sign test, which assumes nothing of the noise's shape."""
+    """Compute the median slowdown from the `(reference, candidate)` seconds of each round.
+
+    The confidence interval comes from a sign test, which assumes nothing about the distribution of the noise.
+    """
     ratios, count = sorted(candidate / reference for reference, candidate in pairs), len(pairs)
     outside = 0
     while sum(math.comb(count, k) for k in range(outside + 2)) <= _RISK * 2**count:
@@ -62,6 +68,7 @@ def summarize(pairs: list[tuple[float, float]], limit: float) -> Latency:
 
 
 def _measure(reference: Callable[[], float], candidate: Callable[[], float], limit: float) -> Latency:
+    """Time both sides in batches of rounds, until the interval is on one side of `limit` or the budget runs out."""
     for warm_up in (reference, candidate):
         warm_up()
     pairs: list[tuple[float, float]] = []
@@ -70,19 +77,21 @@ def _measure(reference: Callable[[], float], candidate: Callable[[], float], lim
         for _ in range(_BATCH // 2):  # each side goes first as often as the other
             first, second, third, fourth = reference(), candidate(), candidate(), reference()
             pairs += [(first, second), (fourth, third)]
-        found = summarize(pairs, limit)
-        is_spent = len(pairs) >= _MAX_ROUNDS or time.monotonic() - started > _MAX_SECONDS
-        if is_spent or not found.low <= limit < found.high:
-            return found
+        latency = summarize(pairs, limit)
+        is_over_budget = len(pairs) >= _MAX_ROUNDS or time.monotonic() - started > _MAX_SECONDS
+        if is_over_budget or not latency.low <= limit < latency.high:
+            return latency
 
 
-def _turn(runner: BaseRunner, feeds: list[Feed]) -> Callable[[], float]:
+def _timer(runner: BaseRunner, feeds: list[Feed]) -> Callable[[], float]:
+    """Return a function that times the runner on all feeds."""
+
     def once(feed: Feed) -> float:
         runner.infer(feed, check_inputs=False)
         return max(runner.last_inference_time() or 0, 1e-9)
 
     def turn() -> float:
-        """The seconds for all feeds. Noise only adds time, so a short model is run often and its best is taken."""
+        """Return the seconds for all feeds. Noise only adds time, so a fast model gets the best of several runs."""
         passes, started = [], time.monotonic()
         for _ in range(_MAX_PASSES):
             passes.append([once(feed) for feed in feeds])

@@ -1,4 +1,4 @@
-"""The two sides of a check, and how their inputs and outputs pair up."""
+"""Match the candidate's inputs and outputs to tensors of the reference."""
 
 from __future__ import annotations
 
@@ -17,25 +17,26 @@ from onnxchain.runners.side import Side
 
 @dataclass(frozen=True)
 class Pairing:
-    """Which tensors of the reference the candidate is fed and judged by."""
+    """The tensors of the reference that the candidate is compared with, and those that it takes as inputs."""
 
     outputs: list[str]
-    """Those that the candidate has to match."""
+    """The tensors of the reference that the candidate's outputs must match."""
     inner_inputs: list[str]
-    """The candidate's inputs that the reference computes, as after a cut."""
+    """The candidate's inputs that are intermediate tensors of the reference, as in an extracted subgraph."""
     warnings: list[str]
 
     def feed_for(self, candidate: Side, feed: Feed, outputs: Mapping[str, Any]) -> Feed:
-        """What the candidate gets, given the reference's feed and outputs."""
+        """Build the candidate's feed from the reference's feed and outputs."""
         return adapt_feed({name: outputs[name] for name in self.inner_inputs} | feed, candidate.graph)
 
 
 def pair(reference: Side, candidate: Side) -> Pairing:
+    """Decide which outputs to compare, and which of the candidate's inputs the reference must compute."""
     gone = candidate.graph.origin.dropped_outputs.difference(candidate.outputs)  # a later step may reuse a name
     dropped = [name for name in reference.outputs if name in gone]
     outputs = [name for name in dict.fromkeys(reference.outputs) if name not in dropped]
     extra = [name for name in candidate.outputs if name not in reference.outputs]
-    # New outputs that take the place of dropped ones are all that is left to judge that part of the model by.
+    # Where new outputs replace dropped ones, they are the only way left to check that part of the model.
     replacements = [name for name in extra if dropped and reference.computes(name)]
     warnings = []
     if unjudged := [name for name in extra if name not in replacements]:
@@ -50,11 +51,12 @@ def pair(reference: Side, candidate: Side) -> Pairing:
 
 
 def adapt_feed(feed: Feed, graph: Graph) -> Feed:
-    """The part of a feed that a model takes, in the widths that it takes."""
+    """Return the entries of a feed that a model takes, cast to the model's input types."""
     return adapt_to(feed, all_inputs(graph))
 
 
 def adapt_to(feed: Feed, inputs: Mapping[str, TensorSpec]) -> Feed:
+    """Return the entries of a feed that `inputs` names, cast to their types. Raise `InputError` if one cannot be."""
     adapted = {}
     for name, (dtype, _) in inputs.items():
         if name in feed:
@@ -71,4 +73,4 @@ def _converted(name: str, value: dtypes.Array, dtype: np.dtype[np.generic]) -> d
         return value.astype(dtype)
     if dtypes.is_integer(value.dtype) and dtypes.is_integer(dtype) and np.array_equal(value.astype(dtype), value):
         return value.astype(dtype)
-    raise InputError(f"input {name!r} is {dtype.name}, which does not hold the reference's {value.dtype.name}.")
+    raise InputError(f"input {name!r} is {dtype.name}, which cannot hold the reference's {value.dtype.name} values.")

@@ -1,4 +1,4 @@
-"""What a check found."""
+"""The result of a check."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from onnxchain.comparators.verdict import Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class Latency:
-    """The candidate's time for all feeds, over the reference's."""
+    """How long the candidate takes on all feeds, relative to the reference."""
 
     ratio: float
-    """The median over the rounds."""
+    """The candidate's time divided by the reference's, as the median over the rounds."""
     low: float
-    """With `high`, the interval that holds the true median with a confidence of 99.8% or more."""
+    """`low` and `high` bound the true median ratio with a confidence of at least 99.8%."""
     high: float
     limit: float
     reference_seconds: float
@@ -27,24 +27,24 @@ class Latency:
 
 @dataclass(frozen=True, kw_only=True)
 class CheckResult:
-    """One candidate against one reference. It is true only if it passed."""
+    """The result of comparing one candidate with one reference. It is truthy only if the check passed."""
 
     reference: str
-    """Empty for a check that the candidate builds."""
+    """The reference's name. Empty for a check that only builds the candidate."""
     candidate: str
     verdict: Verdict
     outputs: Mapping[str, OutputResult] = field(default_factory=dict)
     reason: str | None = None
-    """Why it did not pass."""
+    """Why the check did not pass."""
     seed: int | None = None
     feeds: tuple[Mapping[str, tuple[int, ...]], ...] = ()
-    """The shapes of each feed."""
+    """The input shapes of each feed."""
     versions: Mapping[str, str] = field(default_factory=dict)
-    """The library that ran the `reference` and the `candidate`, with its version."""
+    """The name and version of the library that ran each side, under the keys `reference` and `candidate`."""
     latency: Latency | None = None
     golden_updated: bool = False
     culprit: Culprit | None = None
-    """Where the sides part, after locating."""
+    """The node where the two sides diverge, if the mismatch was located."""
     warnings: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
@@ -52,9 +52,10 @@ class CheckResult:
 
 
 def largest_error(result: CheckResult) -> float:
-    """The relative L2 error of the output that is furthest off."""
+    """Return the largest relative L2 error among the outputs."""
     return max((output.rel_l2 or 0 for output in result.outputs.values()), default=0)
 
 
 def check_title(candidate: object, reference: object) -> str:
+    """Return the title of a check in reports. A check without a reference only builds the candidate."""
     return f"{candidate} against {reference}" if reference else f"building {candidate}"

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 
 class Verdict(enum.StrEnum):
-    """From the best to the worst."""
+    """The outcome of a check. The members are ordered from best to worst."""
 
     PASS = "pass"
     INCONCLUSIVE = "inconclusive"
@@ -20,9 +20,10 @@ class Verdict(enum.StrEnum):
 
 
 def verdict_of(exit_code: int) -> Verdict:
-    """What an error with this exit code amounts to. That of a `Verify` is a mismatch or inconclusive."""
+    """Return the verdict for an error's exit code. An error from `Verify` means a mismatch or inconclusive."""
     return next((verdict for verdict in Verdict if verdict.exit_code == exit_code), Verdict.ERROR)
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """Return the worst of the verdicts, or `PASS` if there are none."""
     return max(verdicts, key=list(Verdict).index, default=Verdict.PASS)

@@ -1,4 +1,4 @@
-"""The step that lets only a right model through."""
+"""The `Verify` step, which stops a chain if its model differs from a reference."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class _FailedCheckError(OnnxchainError):
     def __init__(self, message: str, result: CheckResult | None = None) -> None:
         super().__init__(message)
         self.result = result
-        """The check, with the figures of each output."""
+        """The result of the check, with the errors of each output."""
 
 
 class MismatchError(_FailedCheckError):
@@ -42,21 +42,25 @@ class InconclusiveError(_FailedCheckError):
 
 @dataclass(frozen=True)
 class Verify(Transform):
-    """Hand a model on only if it agrees with a reference. Put before `SaveOnnx`, it keeps a wrong model unsaved."""
+    """Compare the model with a reference, and return it unchanged if they agree. Otherwise raise an error.
+
+    Put it before `SaveOnnx`, so that a wrong model is never saved.
+    """
 
     reference: ModelSource | None = None
-    """The default is the model that the chain starts from."""
+    """The model to compare with. The default is the model that the chain starts from."""
     inputs: InputsLike = None
-    """`Inputs`, or feeds or `.npz` files. By default feeds are generated."""
+    """An `Inputs` object, feeds, or `.npz` files. By default, feeds are generated."""
     tolerance: ToleranceLike = None
-    """As for a check. The default follows the lowest precision of the two models."""
+    """The allowed error, in any form that a check accepts. The default follows the lowest precision of the two
+    models."""
     mask: str | None = None
     """An input whose zeros mark positions to ignore."""
     runner: str | Backend | None = None
     """The type of runner for both models. The default is ONNX Runtime."""
 
     def sources(self) -> tuple[Any, ...]:
-        # The reference is read first, since a step of the chain may change its file or its message.
+        # The reference is read first, since a step of the chain may overwrite its file or modify its ModelProto.
         return (self._reference, self.model)
 
     @functools.cached_property
@@ -77,7 +81,9 @@ class Verify(Transform):
         error = largest_error(result)
         graph.notes.append(f"passed on {len(result.feeds)} feeds, with a relative L2 error of at most {error:.1e}")
         graph.notes += (f"warns: {warning}" for warning in result.warnings)
-        graph.notes += (f"warns: output {n!r}: {text}" for n, one in result.outputs.items() for text in one.warnings)
+        graph.notes += (
+            f"warns: output {n!r}: {text}" for n, output in result.outputs.items() for text in output.warnings
+        )
         return graph
 
 
@@ -86,20 +92,21 @@ verify = immediate(Verify)
 
 @dataclass(frozen=True)
 class TakeReference(Transform):
-    """Reads the reference of a `Verify`."""
+    """An internal step that loads the reference of a `Verify`, and changes nothing."""
 
     def transform(self, graph: Graph) -> None:
         pass
 
 
 def _chain_source(model: Any) -> Any:
+    """Return the model that a chain starts from. Raise `InputError` if that cannot be determined."""
     source = first = model
     while isinstance(source, Loader) and source.continues_model and source.sources():
         first, source = source, source.model if isinstance(source, Transform) else source.sources()[0]
-    # Whatever such a loader, or the user's own surgery, has done to a model is hidden, and would go unchecked.
+    # Changes made inside a custom `call_impl`, or to a GraphSurgeon graph, are invisible here and would go unchecked.
     is_opaque = isinstance(first, OnnxFromGs) or (isinstance(source, Loader) and has_own_call_impl(source))
     if source is model or is_opaque:
-        error = InputError("cannot tell which model this chain starts from and has changed. Give a reference.")
+        error = InputError("cannot tell which original model this chain starts from. Give a reference.")
         error.step = Verify.__name__
         raise error
     return source

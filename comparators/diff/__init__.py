@@ -1,1 +1,1 @@
-"""What differs between two models, found without running them."""
+"""Find the differences between two models without running them."""

@@ -1,4 +1,4 @@
-"""Which tensor of one graph stands for which of another, going by names and structure."""
+"""Match the tensors of one graph to those of another, by name and by structure."""
 
 from __future__ import annotations
 
@@ -10,89 +10,92 @@ from onnx import AttributeProto, TensorProto
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor, constant_node_value, stored_or_default_value
 from onnxchain.loaders.graph.weights import Span
 
-_SAMPLE = 256
+_SAMPLE_BYTES = 256
 
 
 def computing_nodes(scope: Scope) -> list[Node]:
-    """The nodes in running order. A Constant node counts as a weight."""
+    """Return a scope's nodes in topological order, except Constant nodes, which count as weights."""
     return [node for node in scope.sorted_nodes() if constant_node_value(node) is None]
 
 
 def computed_inputs(node: Node) -> list[Tensor]:
+    """Return the tensors that a node depends on, except constants and inputs with a default value."""
     return [tensor for tensor in node.dependencies() if stored_or_default_value(tensor) is None]
 
 
 class Alignment:
     """Pairs the inputs and computed tensors of a new graph with those of an old one.
 
-    The pairs go on past a changed node, since they spread backwards from the outputs as well as forwards.
+    Pairs propagate backwards from the outputs as well as forwards from the inputs, so the tensors on both sides of a
+    changed node are still paired.
     """
 
     def __init__(self) -> None:
         self.pairs: dict[Tensor, Tensor] = {}
-        """From new to old."""
+        """Maps each tensor of the new graph to its counterpart in the old one."""
         self._taken: set[Tensor] = set()
         self._signatures: dict[Tensor, int] = {}
 
     def align(self, old: Scope, new: Scope) -> None:
         """Pair the tensors of the main graphs, or of two subgraphs whose outer scopes are aligned."""
         for scope in (old, new):
-            self._sign(scope)
+            self._compute_signatures(scope)
         self._pair_all(_ports(new.inputs, old.inputs, new))
         start = dict(self.pairs), set(self._taken)
-        self._complete(old, new, namesakes := _namesakes(old, new))
-        # A tool that numbers tensors anew from some node on gives old names to other tensors.
-        if namesakes and (misfit := self._misfit(new)) > 1:
+        self._complete(old, new, same_name := _pairs_by_name(old, new))
+        # Names can mislead: a tool that renumbers tensors gives old names to other tensors. So also try without them.
+        if same_name and (mismatches := self._count_mismatches(new)) > 1:
             by_name, (self.pairs, self._taken) = (self.pairs, self._taken), start
             self._complete(old, new, ())
-            if self._misfit(new) >= misfit:
+            if self._count_mismatches(new) >= mismatches:
                 self.pairs, self._taken = by_name
 
     def fits(self, node: Node) -> bool:
-        """Whether a new node has the op of its counterpart, and reads the counterparts of what that reads."""
+        """Return whether a new node has the same op as its counterpart, and their computed inputs are paired."""
         other = self.counterpart(node)
         if other is None or other.op != node.op:
             return False
         return {self.pairs.get(tensor) for tensor in computed_inputs(node)} == set(computed_inputs(other))
 
-    def _misfit(self, new: Scope) -> float:
-        """The number of nodes that do not fit. One that has only other constants counts half."""
+    def _count_mismatches(self, new: Scope) -> float:
+        """Count the nodes that do not match their counterparts. A node that differs only in constants counts half."""
 
         def cost(node: Node) -> float:
             other = self.counterpart(node)
             if other is None or not self.fits(node):
                 return 1
-            ours, theirs = (
+            new_constants, old_constants = (
                 {self._signature(t) for t in n.inputs if stored_or_default_value(t) is not None} for n in (node, other)
             )
-            return (ours != theirs) / 2
+            return (new_constants != old_constants) / 2
 
         return sum(map(cost, computing_nodes(new)))
 
     def _complete(self, old: Scope, new: Scope, given: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """Add the `given` pairs, then pair the remaining tensors by structure."""
         self._pair_all(given)
         self._pair_all(_ports(new.outputs, old.outputs, new))
         self._spread_backwards(list(self.pairs) if new.owner is None else [t for t in self.pairs if t.scope is new])
-        twins: dict[int, list[Tensor]] = defaultdict(list)
+        by_signature: dict[int, list[Tensor]] = defaultdict(list)
         for tensor in reversed(_results(old)):
             if tensor not in self._taken:
-                twins[self._signatures[tensor]].append(tensor)
+                by_signature[self._signatures[tensor]].append(tensor)
         for tensor in _results(new):
-            if tensor not in self.pairs and (equal := twins[self._signatures[tensor]]):
+            if tensor not in self.pairs and (equal := by_signature[self._signatures[tensor]]):
                 self._pair(tensor, equal.pop())
         self.spread_forwards(new)
 
     def counterpart(self, node: Node) -> Node | None:
-        """The old node that makes what a new one makes."""
+        """Return the old node whose outputs are paired with a new node's outputs, if there is one."""
         return next((self.pairs[t].producer for t in node.outputs if t in self.pairs), None)
 
-    def insist(self, new: Tensor, old: Tensor) -> None:
-        """Pair two tensors on other evidence, whatever they were paired with."""
+    def force_pair(self, new: Tensor, old: Tensor) -> None:
+        """Pair two tensors even if either is already paired, for example because their values match."""
         self.pairs[new] = old
         self._taken.add(old)
 
     def spread_forwards(self, new: Scope) -> None:
-        """Pair each node that is left with a like one that reads the same."""
+        """Pair each unpaired node with an unpaired old node that has the same op and corresponding inputs."""
         for node in computing_nodes(new):
             read = [self.pairs.get(tensor) for tensor in computed_inputs(node)]
             if not read or read[0] is None or any(tensor in self.pairs for tensor in node.outputs):
@@ -106,38 +109,41 @@ class Alignment:
     def _pair(self, new: Tensor, old: Tensor) -> bool:
         is_free = bool(new and old) and new not in self.pairs and old not in self._taken
         if is_free:
-            self.insist(new, old)
+            self.force_pair(new, old)
         return is_free
 
     def _pair_all(self, pairs: Iterable[tuple[Tensor, Tensor]]) -> list[Tensor]:
         return [new for new, old in pairs if self._pair(new, old)]
 
     def _spread_backwards(self, pending: list[Tensor]) -> None:
+        """Starting from paired tensors, pair the inputs of their producers, and continue towards the graph inputs."""
         for tensor in pending:
             new, old = tensor.producer, self.pairs[tensor].producer
             if new is None or old is None:
                 continue
             if new.op == old.op:
                 pending += self._pair_all(zip(new.outputs, old.outputs, strict=False))
-            ours, theirs = computed_inputs(new), computed_inputs(old)
-            by_place = list(zip(ours, theirs, strict=True)) if len(ours) == len(theirs) else []
-            # Inputs that are computed alike belong together even if they have changed places.
-            signed = {self._signature(b): b for b in reversed(theirs)}
-            anywhere = by_place + [(a, signed[self._signature(a)]) for a in ours if self._signature(a) in signed]
+            new_inputs, old_inputs = computed_inputs(new), computed_inputs(old)
+            by_position = list(zip(new_inputs, old_inputs, strict=True)) if len(new_inputs) == len(old_inputs) else []
+            # Inputs with the same signature belong together, even if their positions have changed.
+            by_signature = {self._signature(b): b for b in reversed(old_inputs)}
+            anywhere = by_position + [
+                (a, by_signature[self._signature(a)]) for a in new_inputs if self._signature(a) in by_signature
+            ]
             pending += self._pair_all((a, b) for a, b in anywhere if self._signature(a) == self._signature(b))
-            for a, b in by_place:
+            for a, b in by_position:
                 if a.producer and b.producer and self._resemble(a.producer, b.producer):
-                    # A reader may have moved to another output of the same node.
+                    # A consumer may have moved to another output of the same node.
                     alike = zip(a.producer.outputs, b.producer.outputs, strict=False)
                     is_open = a not in self.pairs and b not in self._taken and a.producer.op == b.producer.op
                     pending += self._pair_all([*alike, (a, b)] if is_open else [(a, b)])
 
     def _resemble(self, new: Node, old: Node) -> bool:
-        ours, theirs = ({self._signature(t) for t in computed_inputs(node)} for node in (new, old))
-        return new.op == old.op or ours == theirs
+        new_inputs, old_inputs = ({self._signature(t) for t in computed_inputs(node)} for node in (new, old))
+        return new.op == old.op or new_inputs == old_inputs
 
-    def _sign(self, scope: Scope) -> None:
-        """Give tensors equal numbers if they are computed in the same way from the same inputs."""
+    def _compute_signatures(self, scope: Scope) -> None:
+        """Give each tensor a structural hash. Tensors computed the same way from the same inputs get equal ones."""
         for position, tensor in enumerate(scope.inputs):
             if stored_or_default_value(tensor) is None:
                 self._signatures[tensor] = hash(tensor.name if scope.owner is None else position)
@@ -155,13 +161,13 @@ class Alignment:
 
 
 def _sample(tensor: Tensor, stored: TensorProto) -> bytes:
-    """Enough of a constant to tell it from the others of its model."""
+    """Return the first bytes of a constant, which are enough to tell it from the model's other constants."""
     weights = tensor.scope.index.weights
     if weight := weights.find(stored):
-        return bytes(Span(weight.span.file, weight.span.offset, min(weight.span.length, _SAMPLE)).read())
+        return bytes(Span(weight.span.file, weight.span.offset, min(weight.span.length, _SAMPLE_BYTES)).read())
     if weights.is_absent(stored) or stored.data_type == TensorProto.STRING:
         return b"".join(stored.string_data)
-    return weights.read(stored).tobytes()[:_SAMPLE]
+    return weights.read(stored).tobytes()[:_SAMPLE_BYTES]
 
 
 def _results(scope: Scope) -> list[Tensor]:
@@ -169,18 +175,19 @@ def _results(scope: Scope) -> list[Tensor]:
 
 
 def _ports(new: list[Tensor], old: list[Tensor], scope: Scope) -> list[tuple[Tensor, Tensor]]:
+    """Pair inputs or outputs: by name in the main graph, and by position in a subgraph."""
     if scope.owner is not None:
         return list(zip(new, old, strict=False))
     named = {tensor.name: tensor for tensor in old}
     return [(tensor, named[tensor.name]) for tensor in new if tensor.name in named]
 
 
-def _namesakes(old: Scope, new: Scope) -> list[tuple[Tensor, Tensor]]:
-    """Tensors of one name, unless most of those are made in unlike ways."""
+def _pairs_by_name(old: Scope, new: Scope) -> list[tuple[Tensor, Tensor]]:
+    """Pair tensors that have the same name. Return no pairs if most of them have dissimilar producers."""
     named = {tensor.name: tensor for tensor in _results(old) + old.inputs}
-    found = [(tensor, named[tensor.name]) for tensor in _results(new) + new.inputs if tensor.name in named]
-    makers = [(a.producer, b.producer) for a, b in found if a.producer and b.producer and not a.is_output]
+    pairs = [(tensor, named[tensor.name]) for tensor in _results(new) + new.inputs if tensor.name in named]
+    producers = [(a.producer, b.producer) for a, b in pairs if a.producer and b.producer and not a.is_output]
     alike = sum(
-        a.op == b.op and any(x.name == y.name for x, y in zip(a.inputs, b.inputs, strict=False)) for a, b in makers
+        a.op == b.op and any(x.name == y.name for x, y in zip(a.inputs, b.inputs, strict=False)) for a, b in producers
     )
-    return found if 2 * alike >= len(makers) else []
+    return pairs if 2 * alike >= len(producers) else []

@@ -1,4 +1,4 @@
-"""What differs between aligned nodes, and between aligned graphs."""
+"""List the differences between two aligned graphs or nodes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from onnxchain.comparators.diff.constants import StoredTensor, constant_change
 from onnxchain.errors import listed
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor, attributes, stored_or_default_value
 
-_LONGEST = 80
+_MAX_TEXT_LENGTH = 80
 
 
 @dataclass(frozen=True)
@@ -23,22 +23,25 @@ class Change:
     kind: Literal["model", "input", "output", "node", "attribute", "weight", "name"]
     action: Literal["added", "removed", "changed"]
     name: str
-    """Of the port, node or weight, in the second model if that has it. A node without one goes by its output."""
+    """The name of the input, output, node or weight, taken from the second model if it exists there. An unnamed node is
+    identified by its first output."""
     detail: str
     """The difference as a sentence."""
 
 
 def node_name(node: Node) -> str:
+    """Return a node's name, or the name of its first output if it has none."""
     return node.name or next((tensor.name for tensor in node.outputs if tensor), "")
 
 
 def stored(tensor: Tensor) -> StoredTensor | None:
+    """Return a tensor's constant or default value, or None if it has neither."""
     message = stored_or_default_value(tensor)
     return None if message is None else StoredTensor(message, tensor.scope.index.weights)
 
 
 def attribute_text(node: Node, attribute: AttributeProto) -> str:
-    """An attribute's value in short."""
+    """Format an attribute's value as a short string."""
     if attribute.ref_attr_name:
         return f"@{attribute.ref_attr_name}"
     if attribute.HasField("g"):
@@ -47,11 +50,11 @@ def attribute_text(node: Node, attribute: AttributeProto) -> str:
         return str(StoredTensor(attribute.t, node.scope.index.weights))
     value = attributes.decode(attribute, node.scope.index.weights)
     text = f"{value:.7g}" if isinstance(value, float) else " ".join(repr(value).split())
-    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}…"
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}…"
 
 
 class Differ:
-    """Lists changes from old to new. A weight that several nodes share is listed once."""
+    """Lists the changes from an old graph to a new one. A weight that several nodes share is listed once."""
 
     def __init__(self, alignment: Alignment) -> None:
         self._alignment = alignment
@@ -59,26 +62,28 @@ class Differ:
         self._renamed: dict[tuple[str, str], None] = {}
 
     def scopes(self, old: Scope, new: Scope) -> Iterator[Change]:
+        """Align two graphs or subgraphs, and yield the changes to their nodes, outputs and weights."""
         self._alignment.align(old, new)
-        left = dict.fromkeys(computing_nodes(old))
+        unmatched = dict.fromkeys(computing_nodes(old))
         for node in computing_nodes(new):
             other = self._alignment.counterpart(node)
-            if other is not None and other in left:
-                del left[other]
+            if other is not None and other in unmatched:
+                del unmatched[other]
                 yield from self.nodes(other, node)
             else:
                 yield Change("node", "added", node_name(node), f"{node} is new")
-        yield from (Change("node", "removed", node_name(node), f"{node} is gone") for node in left)
+        yield from (Change("node", "removed", node_name(node), f"{node} is gone") for node in unmatched)
         yield from self._outputs(old, new)
         yield from self._other_weights(old, new)
 
     def renamings(self) -> Iterator[Change]:
-        """One entry for all that was renamed in what has been compared."""
+        """Yield a single change that summarizes all the renamed nodes and tensors seen so far, if there are any."""
         if renamed := [names for names in self._renamed if names[0] != names[1]]:
             (old, new), more = renamed[0], f", and {len(renamed) - 1:,} more names differ" * (len(renamed) > 1)
             yield Change("name", "changed", new, f"{old!r} is now called {new!r}{more}")
 
     def nodes(self, old: Node, new: Node) -> Iterator[Change]:
+        """Yield the changes between two paired nodes: op, outputs, inputs, weights and attributes."""
         name = node_name(new)
         self._renamed[old.name, new.name] = None
         self._renamed |= {(a.name, b.name): None for a, b in zip(old.outputs, new.outputs, strict=False) if a and b}
@@ -86,8 +91,8 @@ class Differ:
             yield Change("node", "changed", name, f"{new} was {old.op}")
         places = [old.outputs.index(t) for t in map(self._alignment.pairs.get, new.outputs) if t and t in old.outputs]
         if _used(old.outputs) != _used(new.outputs) or places != sorted(places):
-            made = [listed(tensor.name for tensor in node.outputs) for node in (new, old)]
-            yield Change("node", "changed", name, f"{new} makes {made[0]}, and made {made[1]}")
+            outputs = [listed(tensor.name for tensor in node.outputs) for node in (new, old)]
+            yield Change("node", "changed", name, f"{new} has the outputs {outputs[0]}, and had {outputs[1]}")
         yield from self._inputs(old, new)
         yield from self._attributes(old, new)
 
@@ -108,6 +113,7 @@ class Differ:
                 yield from self._weight(a, b)
 
     def _same_role(self, old: Tensor, new: Tensor) -> bool:
+        """Return whether two tensors are paired, both constant, or both omitted."""
         if not (old and new):
             return not (old or new)
         if (
@@ -131,7 +137,7 @@ class Differ:
             is_same = not any(constant_change(StoredTensor(a, stores[0]), StoredTensor(b, stores[1])) for a, b in parts)
             change = None if is_same and old.sparse.dims == new.sparse.dims else "differs"
         elif old.is_stored and new.is_stored:
-            change = "is stored in another form, sparse for dense or the reverse"
+            change = "changed between sparse and dense storage"
         else:
             return
         self._compared[old, new] = self._renamed[old.name, new.name] = None
@@ -152,21 +158,22 @@ class Differ:
                 yield Change("attribute", "changed", node, f"{subject} {change}")
 
     def _outputs(self, old: Scope, new: Scope) -> Iterator[Change]:
-        """Ports that give other tensors than before, although the nodes may all be the same."""
+        """Yield changes to which tensors the graph outputs are. These can differ even if all nodes are the same."""
         if new.owner is None:
             named = {tensor.name: tensor for tensor in old.outputs}
             pairs = [(named[tensor.name], tensor) for tensor in new.outputs if tensor.name in named]
         else:
             pairs = list(zip(old.outputs, new.outputs, strict=False))
             if (len(old.inputs), len(old.outputs)) != (len(new.inputs), len(new.outputs)):
-                yield Change("node", "changed", node_name(new.owner), f"a subgraph of {new.owner} has other ports")
+                detail = f"a subgraph of {new.owner} has a different number of inputs or outputs"
+                yield Change("node", "changed", node_name(new.owner), detail)
         for a, b in pairs:
             if not self._same_role(a, b):
                 yield Change("output", "changed", b.name, f"the output {b.name!r} is {_role(b)}, was {_role(a)}")
             yield from self._weight(a, b)
 
     def _other_weights(self, old: Scope, new: Scope) -> Iterator[Change]:
-        """Those that no pair of nodes reads."""
+        """Yield changes to the weights that were not already compared as inputs of paired nodes."""
         seen = {tensor for pair in self._compared for tensor in pair}
         before, after = ({t.name: t for t in _constants(scope) if t not in seen} for scope in (old, new))
         for name, tensor in after.items():
@@ -185,12 +192,14 @@ def _constants(scope: Scope) -> list[Tensor]:
 
 
 def _role(tensor: Tensor) -> str:
+    """Describe a node's input or a graph's output for a message."""
     if (value := stored(tensor)) is not None:
         return f"the constant {tensor.name!r} ({value})"
     return repr(tensor.name) if tensor else "left out"
 
 
 def _trimmed(tensors: list[Tensor]) -> list[Tensor]:
+    """Drop omitted optional tensors from the end of a list."""
     return tensors[: max((i + 1 for i, tensor in enumerate(tensors) if tensor), default=0)]
 
 
@@ -206,7 +215,7 @@ def _with_defaults(node: Node) -> dict[str, AttributeProto]:
 
 
 def _attribute_change(old: Node, a: AttributeProto, new: Node, b: AttributeProto) -> str | None:
-    if a.ref_attr_name or b.ref_attr_name:  # in a function, it may stand for an attribute of the call
+    if a.ref_attr_name or b.ref_attr_name:  # inside a function, it may refer to an attribute of the calling node
         return (
             None if a.ref_attr_name == b.ref_attr_name else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"
         )
@@ -220,5 +229,5 @@ def _attribute_change(old: Node, a: AttributeProto, new: Node, b: AttributeProto
                 for x, y in zip(*lists, strict=True)
             )
             return next(filter(None, found), None)
-    # As text, NaN equals itself.
+    # Compare as text, so that NaN equals NaN.
     return None if repr(before) == repr(after) else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"

@@ -1,4 +1,4 @@
-"""How two stored tensors differ, read a part at a time."""
+"""Compare two constant tensors chunk by chunk, so that large weights need little memory."""
 
 from __future__ import annotations
 
@@ -13,13 +13,13 @@ from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.weights import Span, WeightStore
 
-_PART = 1 << 18
-_FEW = 8
+_CHUNK_SIZE = 1 << 18
+_MAX_VALUES_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class StoredTensor:
-    """A tensor's message, with the store that has its bytes."""
+    """A `TensorProto`, together with the weight store that holds its data."""
 
     message: TensorProto
     weights: WeightStore
@@ -33,27 +33,31 @@ class StoredTensor:
         return f"{dtypes.name_of(self.message.data_type)}{list(self.message.dims)}"
 
     def __str__(self) -> str:
-        """Its values if they are few, or else its type."""
-        if self.size > _FEW:
+        """Show the values of a small tensor, or the type and shape of a larger one."""
+        if self.size > _MAX_VALUES_SHOWN:
             return self.type
         values = self.weights.read(self.message)
         text = ", ".join(map(str, values.flat))
         return f"[{text}]" if values.ndim else text
 
     def parts(self) -> Iterator[Array]:
+        """Yield the flattened values in chunks."""
         weight, dtype = self.weights.find(self.message), self.message.data_type
         if weight is None or not dtypes.is_plain(dtype):
             whole = self.weights.read(self.message).ravel()
-            yield from (whole[start : start + _PART] for start in range(0, whole.size, _PART))
+            yield from (whole[start : start + _CHUNK_SIZE] for start in range(0, whole.size, _CHUNK_SIZE))
             return
-        span, step = weight.span, _PART * dtypes.to_numpy(dtype).itemsize
+        span, step = weight.span, _CHUNK_SIZE * dtypes.to_numpy(dtype).itemsize
         for start in range(0, span.length, step):
             part = Span(span.file, span.offset + start, min(step, span.length - start))
             yield np.frombuffer(part.read(), dtypes.to_numpy(dtype))
 
 
 def constant_change(old: StoredTensor, new: StoredTensor) -> str | None:
-    """The end of a sentence that starts with the tensor, or None if the two are the same bit for bit."""
+    """Describe how a constant changed, or return None if the two are bitwise identical.
+
+    The text continues a sentence whose subject is the tensor, such as "is 2.0, was 1.0".
+    """
     retyped = f"is {new.type}, was {old.type}" if new.type != old.type else None
     has_text = TensorProto.STRING in (old.message.data_type, new.message.data_type)
     if retyped and (has_text or list(old.message.dims) != list(new.message.dims)):
@@ -62,17 +66,17 @@ def constant_change(old: StoredTensor, new: StoredTensor) -> str | None:
     for number, (a, b) in enumerate(zip(old.parts(), new.parts(), strict=True)):
         wrong = np.flatnonzero(_unequal(a, b))
         if wrong.size and not count:
-            first = number * _PART + int(wrong[0])
+            first = number * _CHUNK_SIZE + int(wrong[0])
         count += wrong.size
         if wrong.size and not has_text:
-            error += _squares(_wide(a[wrong]), _wide(b[wrong]))
+            error += _squared_distance(_wide(a[wrong]), _wide(b[wrong]))
     if not count:
         return retyped and f"{retyped}, with the same values"
-    if new.size <= _FEW and not retyped:
+    if new.size <= _MAX_VALUES_SHOWN and not retyped:
         return f"is {new}, was {old}"
     place = [int(index) for index in np.unravel_index(first, tuple(new.message.dims))]
     text = f"differs in {count:,} of {new.size:,} values, first at {place}"
-    if not has_text and (norm := sum(_squares(_wide(part), np.zeros(1)) for part in old.parts())):
+    if not has_text and (norm := sum(_squared_distance(_wide(part), np.zeros(1)) for part in old.parts())):
         text += f" (relative L2 {math.sqrt(error / norm):.2g})"
     return f"{retyped}, and {text}" if retyped else text
 
@@ -90,6 +94,7 @@ def _wide(values: Array) -> Array:
     return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64)
 
 
-def _squares(a: Array, b: Array) -> float:
+def _squared_distance(a: Array, b: Array) -> float:
+    """Return the sum of the squared differences."""
     with np.errstate(all="ignore"):
         return float(np.square(np.abs(a - b)).sum())

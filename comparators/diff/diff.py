@@ -1,4 +1,4 @@
-"""All differences between two models."""
+"""The `diff` function, which lists all differences between two models."""
 
 from __future__ import annotations
 
@@ -16,9 +16,10 @@ from onnxchain.loaders.graph.ir import Index, Port, build_index
 
 
 def diff(old: ModelSource, new: ModelSource) -> list[Change]:
-    """The changes from one model to another: none if they are the same. Nothing is run, and weights are streamed.
+    """List the changes from one model to another. The list is empty if the models are the same.
 
-    The order of nodes, where and how a weight is stored, `value_info`, doc strings and the producer do not count.
+    Nothing is run, and weights are streamed. These are ignored: the order of nodes, where and how a weight is stored,
+    `value_info`, doc strings and the model's producer.
     """
     evaluation = Evaluation([old, new])
     before, after = evaluation.graph(old), evaluation.graph(new)
@@ -38,6 +39,7 @@ def diff(old: ModelSource, new: ModelSource) -> list[Change]:
 def _entries(
     kind: Literal["model", "input", "output"], old: Mapping[str, str], new: Mapping[str, str]
 ) -> Iterator[Change]:
+    """Yield the entries that were added, removed or changed between two mappings of name to description."""
     for name in {**old, **new}:
         subject = f"the {name}" if kind == "model" else f"the {kind} {name!r}"
         if name not in old:
@@ -93,9 +95,10 @@ def _signature(function: FunctionProto) -> str:
 
 
 def _body(graph: Graph, function: FunctionProto) -> Index:
+    """Index a function's body as a graph, so that it can be compared like one."""
     inputs, outputs = ([ValueInfoProto(name=name) for name in names] for names in (function.input, function.output))
     body = GraphProto(node=function.node, input=inputs, output=outputs)
     for node in protos.walk_nodes(body.node):
         if node.op_type == "Constant" and any(attribute.ref_attr_name for attribute in node.attribute):
-            node.domain = function.domain  # its value comes from the call, so it is no weight
+            node.domain = function.domain  # its value comes from the caller, so it must not count as a weight
     return build_index(ModelProto(ir_version=8, opset_import=function.opset_import, graph=body), graph.weights)

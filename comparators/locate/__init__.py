@@ -1,1 +1,1 @@
-"""Finding the node where two sides part."""
+"""Find the node where two models or backends diverge."""

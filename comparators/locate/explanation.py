@@ -1,4 +1,4 @@
-"""A finding as users get it."""
+"""Turn the result of the culprit search into the `Culprit` that users see."""
 
 from __future__ import annotations
 
@@ -18,29 +18,30 @@ from onnxchain.loaders.graph.ir import Node, Tensor
 _MAX_FUSED = 40
 
 
-def make_culprit(search: CulpritSearch, finding: Divergence) -> Culprit:
-    node = _blamed(search, finding)
-    tensor = finding.tensor if finding.tensor.producer is node else next(filter(None, node.outputs))
-    way = search.on_the_way() if finding.kind != "fusion" else []
-    entries = search.candidate.cutter.entries(finding.nodes)
+def make_culprit(search: CulpritSearch, divergence: Divergence) -> Culprit:
+    """Build the `Culprit` for a divergence, with its reason, inputs and per-tensor errors."""
+    node = _blamed(search, divergence)
+    tensor = divergence.tensor if divergence.tensor.producer is node else next(filter(None, node.outputs))
+    diverging = search.diverging_tensors() if divergence.kind != "fusion" else []
+    entries = search.candidate.cutter.entries(divergence.nodes)
     return Culprit(
         node=node.name,
         op_type=node.op_type,
         tensor=tensor.name,
-        kind=finding.kind,
-        reason=_reason(search, finding, way),
+        kind=divergence.kind,
+        reason=_reason(search, divergence, diverging),
         feed=search.case.number,
         reference_tensor=search.pairs[tensor].name if tensor in search.pairs else None,
-        own_error=finding.own_error,
+        own_error=divergence.own_error,
         inherited_error=max((search.errors.get(entry, 0.0) for entry in entries), default=0.0),
-        output_error=finding.output_error,
+        output_error=divergence.output_error,
         inputs=tuple(_input(search, source) for source in node.inputs if source),
         attributes={attribute.name: attribute_text(node, attribute) for attribute in node.proto.attribute},
-        differences=tuple(_differences(search, finding, node)),
-        among=tuple(t.name for t in search.candidate.cutter.results(finding.nodes) if len(finding.nodes) > 1),
-        first_non_finite=next((t.name for t in way if _turns_non_finite(search, t)), None),
-        first_integer=next((t.name for t in way if _is_wrong_integer(search, t)), None),
-        harmless=tuple(t.name for t in finding.harmless),
+        differences=tuple(_differences(search, divergence, node)),
+        among=tuple(t.name for t in search.candidate.cutter.results(divergence.nodes) if len(divergence.nodes) > 1),
+        first_non_finite=next((t.name for t in diverging if _turns_non_finite(search, t)), None),
+        first_integer=next((t.name for t in diverging if _is_wrong_integer(search, t)), None),
+        harmless=tuple(t.name for t in divergence.harmless),
         layers=tuple(
             LayerError(
                 node=t.producer.name,
@@ -55,74 +56,84 @@ def make_culprit(search: CulpritSearch, finding: Divergence) -> Culprit:
     )
 
 
-def _blamed(search: CulpritSearch, finding: Divergence) -> Node:
-    """Of nodes without counterparts, the first that works on the data is where the sides were last seen together."""
-    last = finding.tensor.producer
+def _blamed(search: CulpritSearch, divergence: Divergence) -> Node:
+    """Choose the node to report from a group whose inner tensors have no counterparts.
+
+    This is the first node that computes on paired float data, since the two sides last agreed at its inputs. For a
+    fusion, or if there is no such node, it is the producer of the diverging tensor.
+    """
+    last = divergence.tensor.producer
     assert last is not None
-    if finding.kind == "fusion":
+    if divergence.kind == "fusion":
         return last
     trace = search.candidate
-    for node in finding.nodes:
+    for node in divergence.nodes:
         reads_data = any(tensor in search.pairs and is_float(trace, tensor) for tensor in node.dependencies())
         if reads_data and node.op not in ("Cast", "Identity") and any(is_float(trace, t) for t in node.outputs if t):
             return node
     return last
 
 
-def _differences(search: CulpritSearch, finding: Divergence, node: Node) -> Iterator[str]:
+def _differences(search: CulpritSearch, divergence: Divergence, node: Node) -> Iterator[str]:
+    """Yield a sentence for each way in which the blamed node differs from the reference."""
     counterpart = search.alignment.counterpart(node)
-    if counterpart is not None and (counterpart.op == node.op or len(finding.nodes) == 1):
+    if counterpart is not None and (counterpart.op == node.op or len(divergence.nodes) == 1):
         changes = list(Differ(search.alignment).nodes(counterpart, node))
         if counterpart.op == node.op or sum(change.kind == "node" for change in changes) == 1:
             yield from (change.detail for change in changes)
             return
-    if finding.kind == "fusion" or finding.tensor not in search.pairs:
+    if divergence.kind == "fusion" or divergence.tensor not in search.pairs:
         return
-    # One side has fused or split the nodes, so only their weights can be held against each other.
-    stops = {search.pairs[t] for t in search.candidate.cutter.entries(finding.nodes) if t in search.pairs}
-    others = search.reference.cutter.behind([search.pairs[finding.tensor]], stops)
-    if len(others) > _MAX_FUSED:
+    # One side has fused or split the nodes, so only their weights can be compared.
+    stops = {search.pairs[t] for t in search.candidate.cutter.entries(divergence.nodes) if t in search.pairs}
+    reference_nodes = search.reference.cutter.behind([search.pairs[divergence.tensor]], stops)
+    if len(reference_nodes) > _MAX_FUSED:
         return
-    yield f"the reference computes {finding.tensor.name!r} with {' → '.join(other.op_type for other in others)}"
-    for name, weight in _weights(finding.nodes).items():
-        alike = {other: old for other, old in _weights(others).items() if old.type == weight.type}
-        found = {other: constant_change(old, weight) for other, old in alike.items()}
-        if found and all(found.values()):
-            sole = found.get(name) or (len(found) == 1 and next(iter(found.values())))
-            yield f"the weight {name!r} {sole or 'equals none of ' + listed(found)}"
+    ops = " → ".join(other.op_type for other in reference_nodes)
+    yield f"the reference computes {divergence.tensor.name!r} with {ops}"
+    for name, weight in _weights(divergence.nodes).items():
+        same_type = {other: old for other, old in _weights(reference_nodes).items() if old.type == weight.type}
+        weight_changes = {other: constant_change(old, weight) for other, old in same_type.items()}
+        if weight_changes and all(weight_changes.values()):
+            description = weight_changes.get(name) or (len(weight_changes) == 1 and next(iter(weight_changes.values())))
+            yield f"the weight {name!r} {description or 'equals none of ' + listed(weight_changes)}"
 
 
 def _weights(nodes: Sequence[Node]) -> dict[str, StoredTensor]:
     return {tensor.name: weight for node in nodes for tensor in node.inputs if (weight := stored(tensor))}
 
 
-def _reason(search: CulpritSearch, finding: Divergence, way: list[Tensor]) -> str:
-    if finding.kind == "fusion":
+def _reason(search: CulpritSearch, divergence: Divergence, diverging: list[Tensor]) -> str:
+    """Explain to the user why the node is blamed."""
+    if divergence.kind == "fusion":
         ops, side = (
-            " → ".join(node.op_type for node in finding.nodes),
-            "reference" if finding.in_reference else "candidate",
+            " → ".join(node.op_type for node in divergence.nodes),
+            "reference" if divergence.in_reference else "candidate",
         )
         return (
-            f"the {side}'s backend gives another result for {ops} in one piece than with every tensor exposed, "
-            "so a fusion or another optimization is at fault"
+            f"the {side}'s backend gives a different result for {ops} when the intermediate tensors are marked as "
+            "outputs, so a fusion or another optimization is at fault"
         )
-    if finding.kind == "drift":
-        first = next((tensor.name for tensor in way if search.errors[tensor] > search.case.limit), None)
-        passes = f", and pass the tolerance at {first!r}" if first else ""
-        return f"no one node is at fault: small errors add up{passes}. This node adds the most"
-    if len(finding.nodes) > 1:
+    if divergence.kind == "drift":
+        first = next((tensor.name for tensor in diverging if search.errors[tensor] > search.case.limit), None)
+        where = f", and first exceed the tolerance at {first!r}" if first else ""
+        return f"no single node is at fault: small errors accumulate{where}. This node contributes the most"
+    if len(divergence.nodes) > 1:
         return (
-            f"it is one of {len(finding.nodes)} nodes that together are wrong even on the reference's inputs. "
-            "The reference has nothing to compare the tensors between them with"
+            f"this node is in a group of {len(divergence.nodes)} whose output is wrong even when the group is given "
+            "the reference's input values. The tensors inside the group have no counterparts in the reference"
         )
-    ours, theirs = search.candidate.form(finding.tensor), search.reference.form(search.pairs[finding.tensor])
-    if ours and theirs and ours[1] != theirs[1]:
-        return f"its result has the shape {list(ours[1])}, and the reference's {list(theirs[1])}"
-    if _turns_non_finite(search, finding.tensor):
-        expected = search.reference[search.pairs[finding.tensor]].astype(float)
+    form, expected_form = (
+        search.candidate.form(divergence.tensor),
+        search.reference.form(search.pairs[divergence.tensor]),
+    )
+    if form and expected_form and form[1] != expected_form[1]:
+        return f"this node's output has the shape {list(form[1])}, but the reference's has {list(expected_form[1])}"
+    if _turns_non_finite(search, divergence.tensor):
+        expected = search.reference[search.pairs[divergence.tensor]].astype(float)
         peak = np.abs(expected).max(initial=0, where=np.isfinite(expected))
-        return f"it gives NaN or infinity, where the reference has values of up to {peak:.3g}"
-    return "its result is wrong even on the reference's inputs"
+        return f"this node produces NaN or infinity, where the reference has values of up to {peak:.3g}"
+    return "this node's output is wrong even when it is given the reference's input values"
 
 
 def _input(search: CulpritSearch, tensor: Tensor) -> CulpritInput:
@@ -135,11 +146,12 @@ def _input(search: CulpritSearch, tensor: Tensor) -> CulpritInput:
 
 
 def _turns_non_finite(search: CulpritSearch, tensor: Tensor) -> bool:
+    """Return whether a tensor has more NaN or infinite values than its counterpart in the reference."""
     if search.errors[tensor] < math.inf or not (is_float(search.candidate, tensor)):
         return False
     values = search.candidate[tensor], search.reference[search.pairs[tensor]]
-    ours, theirs = (np.count_nonzero(~np.isfinite(value)) for value in values)
-    return bool(ours > theirs)
+    in_candidate, in_reference = (np.count_nonzero(~np.isfinite(value)) for value in values)
+    return bool(in_candidate > in_reference)
 
 
 def _is_wrong_integer(search: CulpritSearch, tensor: Tensor) -> bool:

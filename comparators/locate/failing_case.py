@@ -1,4 +1,4 @@
-"""A failed check, narrowed to the one feed on which to study it."""
+"""Narrow a failed check to a single feed, on which `locate` and `reduce` then work."""
 
 from __future__ import annotations
 
@@ -24,47 +24,53 @@ from onnxchain.runners.side import Side
 
 
 class NotLocatedError(OnnxchainError):
-    """No node is to blame, for the reason given."""
+    """No node can be blamed for a mismatch. The message says why."""
 
 
 @dataclass(frozen=True)
 class FailingCase:
+    """The two sides of a failed check, with one feed on which they disagree."""
+
     reference: Side
-    """With all that the candidate is judged by, or fed, as its outputs."""
+    """The reference, whose outputs include every tensor that the candidate is compared with or takes as an input."""
     candidate: Side
     number: int
+    """The index of the feed in the original check."""
     feed: Feed
     candidate_feed: Feed
     expected: Mapping[str, Any]
     """The reference's value for each output that failed."""
     keeps: Mapping[str, Array | None]
+    """For each output that failed, the positions to compare, or None for all of them."""
     tolerances: Mapping[str, Tolerance]
-    """For each output that failed, and under `""` for any other tensor."""
+    """The tolerance of each output that failed. The key `""` covers all other tensors."""
     mask: str | None
     seed: int
 
     @property
     def limit(self) -> float:
-        """Roughly the relative error that is allowed."""
+        """The approximate relative error that the check allows."""
         limits = (tolerance.rel_l2 or tolerance.rtol for name, tolerance in self.tolerances.items() if name)
         return min(filter(None, limits), default=1e-4)
 
     @property
     def criteria(self) -> Criteria:
-        """For the same check on this feed alone."""
+        """The criteria that repeat the check on this feed alone."""
         return Criteria(Inputs(seed=self.seed, feeds=[self.feed]), self.tolerances, self.mask)
 
     def judge(self, expected: Callable[[str], Any], got: Callable[[str], Any]) -> tuple[bool, float]:
-        """Whether one of the outputs in question fails, and their largest error."""
+        """Compare other values for the failed outputs. Return whether any mismatches, and the largest error."""
         results = [compare_values(expected(n), got(n), self.tolerances[n], self.keeps[n]) for n in self.expected]
         return any(result.verdict is Verdict.MISMATCH for result in results), max(map(error_of, results))
 
 
 def failed_outputs(result: CheckResult) -> list[str]:
+    """Return the names of the outputs that mismatch."""
     return [name for name, output in result.outputs.items() if output.verdict is Verdict.MISMATCH]
 
 
 def open_case(reference: Side, candidate: Side, criteria: Criteria, result: CheckResult) -> FailingCase:
+    """Rerun the reference, and build the case for the first feed on which the first mismatching output failed."""
     failed = [name for name in failed_outputs(result) if name in candidate.outputs]
     if not failed:
         raise NotLocatedError("the models differ in their inputs or outputs, which `onnxchain diff` lists")

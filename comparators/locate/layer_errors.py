@@ -1,4 +1,4 @@
-"""How far the candidate's tensors are from the reference's: in all, and by their node's own doing."""
+"""Measure the error of each candidate tensor: in total, and the own error that its producer introduces."""
 
 from __future__ import annotations
 
@@ -18,29 +18,34 @@ from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.runners.tracing.trace import Trace
 
 _log = logging.getLogger(__name__)
-_ANY = Tolerance(rel_l2=1e300)
+_UNLIMITED = Tolerance(rel_l2=1e300)
 
 
 def relative_error(reference: Any, candidate: Any) -> float:
-    """The relative L2 error of the whole or of the worst row. Infinite if shapes, integers or NaN differ."""
+    """Return the relative L2 error of the whole value or of its worst row, whichever is larger.
+
+    The error is infinite if the shapes, integer values or positions of NaN differ.
+    """
     if isinstance(reference, np.ndarray) and isinstance(candidate, np.ndarray) and np.array_equal(reference, candidate):
         return 0.0
-    return error_of(compare_values(reference, candidate, _ANY))
+    return error_of(compare_values(reference, candidate, _UNLIMITED))
 
 
 def error_of(result: OutputResult) -> float:
+    """Reduce an output's result to a single error, as defined by `relative_error`."""
     if result.verdict is Verdict.MISMATCH and result.rel_l2 is None:
         return math.inf
     return max(result.rel_l2 or 0, result.worst_row or 0)
 
 
 def is_float(trace: Trace, tensor: Tensor) -> bool:
+    """Return whether a tensor's value in a trace is a float array."""
     form = trace.form(tensor)
     return form is not None and dtypes.is_float(form[0])
 
 
 def in_type_of(trace: Trace, tensor: Tensor, value: Any) -> Any:
-    """A value of the other side, in the type that a tensor has on this one."""
+    """Cast a value from the other side to the type that `tensor` has in `trace`."""
     form = trace.form(tensor)
     if form is None or not isinstance(value, np.ndarray):
         return value
@@ -49,7 +54,7 @@ def in_type_of(trace: Trace, tensor: Tensor, value: Any) -> Any:
 
 
 def interchangeable(reference: Trace, old: Tensor, candidate: Trace, new: Tensor) -> bool:
-    """Whether one side can be fed the other's value."""
+    """Return whether two tensors are close enough in shape and type for one to be fed in place of the other."""
     a, b = reference.form(old), candidate.form(new)
     if a is None or b is None:
         return a is b
@@ -59,28 +64,29 @@ def interchangeable(reference: Trace, old: Tensor, candidate: Trace, new: Tensor
 def own_errors(
     reference: Trace, candidate: Trace, pairs: Mapping[Tensor, Tensor], errors: Mapping[Tensor, float]
 ) -> tuple[dict[Tensor, float], Trace]:
-    """Run each node of the candidate on the reference's inputs. Gives the errors then, and the values.
+    """Run each node of the candidate on the reference's values for its inputs. Return the errors and the values.
 
-    Cut loose from each other like this, all nodes of a window run in one go. A tensor without a counterpart flows on.
+    Feeding the nodes this way makes them independent, so a whole window of them runs in one session. A tensor without a
+    counterpart keeps the value that the candidate's node computes for it.
     """
     _log.info("Running each node of %s on the reference's inputs", candidate.cutter.side.name)
     fed = {new: old for new, old in pairs.items() if interchangeable(reference, old, candidate, new)}
     tainted = {tensor for tensor in pairs if errors[tensor]}
-    misshapen = tainted.difference(fed)
+    incompatible = tainted.difference(fed)
     nodes: list[Node] = []
     own = dict(errors)
     for node in candidate.cutter.nodes:
         read, paired = node.dependencies(), [tensor for tensor in node.outputs if tensor in pairs]
-        if not misshapen.isdisjoint(read):
-            misshapen.update(tensor for tensor in node.outputs if tensor not in pairs)
-            own |= dict.fromkeys(paired, 0.0)  # it cannot be told, and the fault lies further up
+        if not incompatible.isdisjoint(read):
+            incompatible.update(tensor for tensor in node.outputs if tensor not in pairs)
+            own |= dict.fromkeys(paired, 0.0)  # not measurable, and the fault is upstream anyway
         elif not tainted.isdisjoint(read):
             tainted.update(tensor for tensor in node.outputs if tensor not in pairs)
             own |= dict.fromkeys(paired, 0.0)
             nodes.append(node)
-    # A trace that kept only some tensors lacks others that these nodes read.
-    lacking = [tensor for tensor in candidate.cutter.entries(nodes) if tensor not in candidate]
-    needed = {*nodes, *candidate.cutter.behind(lacking, candidate)}
+    # If the trace kept only some tensors, recompute the missing inputs of these nodes.
+    missing = [tensor for tensor in candidate.cutter.entries(nodes) if tensor not in candidate]
+    needed = {*nodes, *candidate.cutter.behind(missing, candidate)}
     nodes = [node for node in candidate.cutter.nodes if node in needed]
     values = Trace(candidate.cutter, candidate.memory, base=candidate)
 

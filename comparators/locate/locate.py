@@ -1,4 +1,4 @@
-"""Giving a failed check its culprit."""
+"""The `locate` function, which adds the culprit node to a failed check."""
 
 from __future__ import annotations
 
@@ -33,10 +33,11 @@ def locate(
     candidate_runner: str | Backend | None = None,
     max_memory: int | None = None,
 ) -> CheckResult:
-    """As `compare`, and on a mismatch the result's `culprit` names the node where the sides part.
+    """Compare two models as `compare` does, and on a mismatch find the node where they diverge.
 
-    If the candidate is a chain, it also names the step. Comparing the layers takes about `max_memory` bytes (by
-    default 1 GB), and room on disk for the tensors beyond that.
+    The node is the result's `culprit`. If the candidate is a chain, the culprit also names the step that broke it.
+    Comparing the intermediate tensors uses about `max_memory` bytes (by default 1 GB), and tensors beyond that are kept
+    on disk.
     """
     memory = memory_budget(max_memory)
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
@@ -52,7 +53,10 @@ def with_culprit(
     chain: object = None,
     max_memory: int | None = None,
 ) -> CheckResult:
-    """The result of a check with its culprit, or with a warning that says why there is none. The verdict stays."""
+    """Return a check's result with its culprit added, or with a warning that says why none was found.
+
+    The verdict never changes. `chain` is the loader that produced the candidate, and is bisected to find the step.
+    """
     if not failed_outputs(result):
         return result
     try:
@@ -62,7 +66,7 @@ def with_culprit(
         del search
         result = replace(result, culprit=culprit)
         return replace(result, culprit=replace(culprit, step=breaking_step(case, chain)))
-    except Exception as error:  # the mismatch is the news, and no trouble in explaining it may take its place
+    except Exception as error:  # a failure to explain the mismatch must not hide the mismatch itself
         _log.debug("Locating failed", exc_info=error)
         warning = f"could not name the {'step' if result.culprit else 'node'} at fault: {one_line(error)}"
         return replace(result, warnings=(*result.warnings, warning))

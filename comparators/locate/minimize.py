@@ -1,4 +1,4 @@
-"""The fewest nodes that still show a failure."""
+"""Find a small set of nodes that still reproduces a failure."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _MAX_REMOVALS = 150
 
 
 def shortest_prefix(nodes: Sequence[Node], fails: StillFails) -> Sequence[Node]:
-    """Bisect for the node with which a failure sets in. All the nodes together are known to fail."""
+    """Bisect for the shortest prefix of `nodes` that fails. The whole sequence must be known to fail."""
     good, bad = 0, len(nodes)
     while bad - good > 1:
         middle = (good + bad) // 2
@@ -20,7 +20,11 @@ def shortest_prefix(nodes: Sequence[Node], fails: StillFails) -> Sequence[Node]:
 
 
 def minimize_nodes(nodes: Sequence[Node], fails: StillFails) -> Sequence[Node]:
-    """Drop nodes from a failing run that ends in the node that matters: its start, then ever smaller stretches."""
+    """Remove nodes from a failing sequence while it still fails, as in delta debugging.
+
+    The last node should be the one that triggers the failure. This first bisects for the shortest failing suffix, and
+    then tries to remove ever smaller ranges of nodes.
+    """
     if len(nodes) > 1 and fails(nodes[-1:]):
         return nodes[-1:]
     nodes = shortest_prefix(nodes[::-1], lambda tail: fails(tail[::-1]))[::-1]

@@ -1,4 +1,4 @@
-"""Both sides of a failed check, traced and paired, and the search for the node to blame."""
+"""Trace both sides of a failed check, pair their tensors, and search for the node to blame."""
 
 from __future__ import annotations
 
@@ -20,26 +20,34 @@ from onnxchain.runners.tracing.trace import Trace, trace
 
 _log = logging.getLogger(__name__)
 _MAX_LARGE, _MAX_SMALL = 12, 4
-"""How many own errors above and below the tolerance are followed to the outputs."""
+"""How many nodes with an own error above the tolerance, and below it, are tested for their effect on the outputs."""
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """Where and how the two sides diverge. `kind` and the errors have the same meaning as in `Culprit`."""
+
     kind: Literal["node", "drift", "fusion"]
     tensor: Tensor
     """The candidate's tensor at which the fault shows."""
     nodes: Sequence[Node]
-    """The nodes that make it and cannot be judged apart. Mostly there is one."""
+    """The nodes that compute `tensor` and can only be compared as a group. Usually there is just one."""
     own_error: float
     output_error: float | None = None
     harmless: list[Tensor] = field(default_factory=list)
     in_reference: bool = False
     """Whether it is the reference's backend that changes its result when it fuses nodes."""
     is_dynamic: bool = False
-    """Whether the fault shows only while the backend does not know the shapes."""
+    """Whether the fault appears only when the input shapes are dynamic."""
 
 
 class CulpritSearch:
+    """Searches for the node that causes a failing case.
+
+    The constructor runs both sides with every tensor as an output. `pairs` then maps the candidate's tensors to the
+    reference's, and `errors` and `own` hold the total error and the own error of each.
+    """
+
     def __init__(self, case: FailingCase, memory: int) -> None:
         self.case = case
         self.reference = trace(SubmodelExtractor(case.reference, case.feed, case.seed), memory)
@@ -49,16 +57,17 @@ class CulpritSearch:
         self.own, self._own_values = own_errors(self.reference, self.candidate, self.pairs, self.errors)
 
     def find(self) -> Divergence:
+        """Return the divergence that explains the mismatch. Raise `NotLocatedError` if no node explains it."""
         case = self.case
         fails, output_error = case.judge(_reader(self.reference), _reader(self.candidate))
         if fails:
             return self._find_among_tensors(output_error)
-        # With every tensor exposed the sides agree, so one of them computes something else when it fuses nodes.
+        # The sides agree when every tensor is an output, so one backend must change its result when it fuses nodes.
         in_reference = case.judge(case.expected.__getitem__, _reader(self.reference))[0]
         return self._find_fusion(self.reference if in_reference else self.candidate)
 
-    def on_the_way(self) -> list[Tensor]:
-        """The tensors from which a path of differing ones leads to an output that failed, in running order."""
+    def diverging_tensors(self) -> list[Tensor]:
+        """Return the tensors that reach a failed output along a path of differing tensors, in topological order."""
         floor = self.case.limit / 1000
         pending = [self.candidate.cutter.main.tensors[name] for name in self.case.expected]
         reached = set(pending)
@@ -70,25 +79,26 @@ class CulpritSearch:
         return [tensor for tensor in self.pairs if tensor in reached and tensor in self.candidate]
 
     def _find_among_tensors(self, output_error: float) -> Divergence:
-        limit, suspects = self.case.limit, [tensor for tensor in self.on_the_way() if self.own[tensor]]
+        """Find the first suspect whose own error fails the check, or else the one that affects the outputs most."""
+        limit, suspects = self.case.limit, [tensor for tensor in self.diverging_tensors() if self.own[tensor]]
         if not suspects:
             raise NotLocatedError("no node computes the output that differs")
-        # In a low precision every node has an error of its own, and only one that stands out is a fault.
-        usual = 10 * statistics.median_low(self.own[tensor] for tensor in self.on_the_way())
-        large = [tensor for tensor in suspects if self.own[tensor] > max(limit, usual)]
+        # In low precision every node has some own error, so only an error far above the median indicates a fault.
+        noise_level = 10 * statistics.median_low(self.own[tensor] for tensor in self.diverging_tensors())
+        large = [tensor for tensor in suspects if self.own[tensor] > max(limit, noise_level)]
         by_size = sorted(suspects, key=self.own.__getitem__, reverse=True)
         small = [tensor for tensor in by_size if self.own[tensor] <= limit]
         effects: dict[Tensor, float] = {}
         for tensor in dict.fromkeys(large[:_MAX_LARGE] + by_size[:_MAX_SMALL] + small[:_MAX_SMALL]):
             fails, effects[tensor] = self._effect(tensor)
-            if fails and (self.own[tensor] > usual or effects[tensor] >= output_error / 2):
-                return self._finding("node", tensor, suspects, effects)
+            if fails and (self.own[tensor] > noise_level or effects[tensor] >= output_error / 2):
+                return self._divergence("node", tensor, suspects, effects)
         worst = max(effects, key=effects.__getitem__)
-        # Errors that only look small are no drift: one node is still all that differs.
-        is_alone = all(self.own[tensor] < self.own[worst] / 100 for tensor in suspects if tensor is not worst)
-        return self._finding("node" if is_alone else "drift", worst, suspects, effects)
+        # If one node's own error dwarfs all others, that node is at fault, however small the error. It is not drift.
+        dominates = all(self.own[tensor] < self.own[worst] / 100 for tensor in suspects if tensor is not worst)
+        return self._divergence("node" if dominates else "drift", worst, suspects, effects)
 
-    def _finding(
+    def _divergence(
         self, kind: Literal["node", "drift"], tensor: Tensor, suspects: list[Tensor], effects: dict[Tensor, float]
     ) -> Divergence:
         limit, reaching = self.case.limit, {t for t in suspects if effects.get(t, math.inf) > self.case.limit / 10}
@@ -99,7 +109,7 @@ class CulpritSearch:
         )
 
     def _effect(self, tensor: Tensor) -> tuple[bool, float]:
-        """Put one node's own error into the reference, and see what becomes of the outputs."""
+        """Inject one node's own error into the reference. Return whether the outputs then fail, and their error."""
         _log.info("Following the error of %s to the outputs", tensor.producer)
         reference, old = self.reference, self.pairs[tensor]
         if not interchangeable(reference, old, self._own_values, tensor):
@@ -108,11 +118,12 @@ class CulpritSearch:
         changed[old] = in_type_of(reference, old, self._own_values[tensor])
         try:
             changed.compute(reference.cutter.after([old]), wanted=())
-        except BackendError:  # a wrong size or index
+        except BackendError:  # the injected value led to an invalid size or index
             return True, math.inf
         return self.case.judge(_reader(reference), _reader(changed))
 
     def _find_fusion(self, side: Trace) -> Divergence:
+        """Bisect for the nodes whose result changes when the backend is free to fuse them."""
         cutter, limit, dynamic = side.cutter, self.case.limit, False
 
         def errors(nodes: Sequence[Node]) -> dict[Tensor, float]:
@@ -126,28 +137,29 @@ class CulpritSearch:
         def fails(nodes: Sequence[Node]) -> bool:
             return max(errors(nodes).values(), default=0) > limit
 
-        whole = max(errors(cutter.nodes).values(), default=0)
-        if whole <= limit:
+        whole_model_error = max(errors(cutter.nodes).values(), default=0)
+        if whole_model_error <= limit:
             dynamic = True
-            whole = max(errors(cutter.nodes).values(), default=0)
-        if not whole:
+            whole_model_error = max(errors(cutter.nodes).values(), default=0)
+        if not whole_model_error:
             raise NotLocatedError(
-                "the mismatch goes away when the nodes are run afresh. Look at what else the model holds, such as "
-                "stale shapes in value_info, or at state that the backend keeps from one feed to the next"
+                "the mismatch disappears when the nodes are copied into a new model and run again. Check the rest of "
+                "the model, such as stale shapes in value_info, or state that the backend keeps between feeds"
             )
-        limit = min(limit, whole / 2)
+        limit = min(limit, whole_model_error / 2)
         nodes = minimize_nodes(shortest_prefix(cutter.nodes, fails), fails)
-        found = errors(nodes)
-        tensor = max(found, key=found.__getitem__)
+        remaining_errors = errors(nodes)
+        tensor = max(remaining_errors, key=remaining_errors.__getitem__)
         if side is self.candidate:
-            return Divergence("fusion", tensor, nodes, found[tensor], is_dynamic=dynamic)
-        ours = [new for new, old in self.pairs.items() if old.producer in nodes and new.producer]
-        if not ours:
+            return Divergence("fusion", tensor, nodes, remaining_errors[tensor], is_dynamic=dynamic)
+        paired = [new for new, old in self.pairs.items() if old.producer in nodes and new.producer]
+        if not paired:
             raise NotLocatedError(f"the reference's backend changes its result when it fuses {tensor.producer}")
-        shown = next((new for new in ours if self.pairs[new] is tensor), ours[-1])
-        group = [node for node in self.candidate.cutter.nodes if not set(ours).isdisjoint(node.outputs)]
-        return Divergence("fusion", shown, group, found[tensor], in_reference=True, is_dynamic=dynamic)
+        shown = next((new for new in paired if self.pairs[new] is tensor), paired[-1])
+        group = [node for node in self.candidate.cutter.nodes if not set(paired).isdisjoint(node.outputs)]
+        return Divergence("fusion", shown, group, remaining_errors[tensor], in_reference=True, is_dynamic=dynamic)
 
 
 def _reader(values: Trace) -> Callable[[str], Any]:
+    """Return a function that looks up a tensor's value in a trace by name."""
     return lambda name: values[values.cutter.main.tensors[name]]

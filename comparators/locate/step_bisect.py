@@ -1,4 +1,4 @@
-"""The step of a chain after which a check first fails."""
+"""Bisect a chain to find the step after which a check first fails."""
 
 from __future__ import annotations
 
@@ -19,17 +19,18 @@ from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.loaders.save_onnx import SaveOnnx
 
 _log = logging.getLogger(__name__)
-_CHANGE_NOTHING = (CheckModel, SaveOnnx, Verify)
+_READ_ONLY_STEPS = (CheckModel, SaveOnnx, Verify)
 
 
 def breaking_step(case: FailingCase, chain: object) -> str | None:
-    """Replay the chain without the steps that only save or check, and bisect it.
+    """Return the name of the step that breaks the model, or several joined by "or" if they cannot be told apart.
 
-    None if the chain's source fails already, or if a replay might repeat effects that cannot be seen from here.
+    The chain is replayed without the steps that only save or check. Return None if the chain's source already fails, or
+    if a replay might repeat unknown side effects.
     """
     steps: list[Any] = []
     while isinstance(chain, Loader) and _can_replay(chain):
-        if not isinstance(chain, _CHANGE_NOTHING):
+        if not isinstance(chain, _READ_ONLY_STEPS):
             steps.insert(0, chain)
         chain = getattr(chain, "model")  # noqa: B009
     if not steps or (callable(chain) and not isinstance(chain, OnnxFromPath)):
@@ -57,7 +58,7 @@ def _can_replay(step: Loader[Any]) -> bool:
 
 
 def _fails(case: FailingCase, graph: Graph) -> bool | None:
-    """None for a model that cannot be judged, such as one with marks in it."""
+    """Return whether a model fails the case, or None if it cannot be compared, as when it still has mark nodes."""
     try:
         result = compare_sides(case.reference, dataclasses.replace(case.candidate, graph=graph), case.criteria)
     except OnnxchainError:

@@ -1,1 +1,1 @@
-"""How far apart two outputs are, and how far apart they may be."""
+"""Error metrics and tolerances for comparing outputs."""

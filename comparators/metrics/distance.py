@@ -1,4 +1,4 @@
-"""How far apart two arrays of finite floats are."""
+"""Error metrics between two float arrays: relative L2, absolute error, cosine similarity and a histogram."""
 
 from __future__ import annotations
 
@@ -13,43 +13,45 @@ from onnxchain.loaders.graph.dtypes import Array
 
 _CHUNK = 1 << 20
 _SHORT_ROW = 16
-_MIN_FILL = 2.0**13  # the mildest mask in use is -10000, with a logit added
+_MIN_FILL = 2.0**13  # the smallest mask value in common use is -10000, plus a logit
 _FILL_RATIO = 1e3
 _MASK_GAP = 5
-"""The powers of two by which masked logits exceed the others."""
+"""Masked logits exceed all other values in magnitude by at least this many powers of two."""
 ERROR_BINS = ("0", *(f"1e{power}" for power in range(-9, 4)), "inf")
-"""The upper bound of each."""
+"""The upper bound of each bin of the error histogram."""
 
 
 @dataclass(frozen=True)
 class Distance:
+    """The error metrics between two matrices."""
+
     rel_l2: float
     worst_row: float
     row: int
-    """The place of the worst row."""
+    """The index of the row with the largest relative L2 error."""
     max_abs: float
     cosine: float
 
 
 def distance(reference: Array, candidate: Array) -> Distance:
-    """The distance between two matrices with at least one element."""
+    """Compute the error metrics between two non-empty matrices of finite floats."""
     filled = _fills(reference)
     if filled is None:
         return _distance(reference, candidate)
-    # Beside a fill value such as -1e9, which masks logits, every other error would vanish.
+    # A fill value such as the -1e9 that masks logits would swamp every other error, so measure it separately.
     rest = distance(np.where(filled, 0, reference), np.where(filled, 0, candidate))
-    apart = _distance(reference[filled][:, None], candidate[filled][:, None])
+    of_fills = _distance(reference[filled][:, None], candidate[filled][:, None])
     return Distance(
-        max(rest.rel_l2, apart.rel_l2),
-        max(rest.worst_row, apart.worst_row),
+        max(rest.rel_l2, of_fills.rel_l2),
+        max(rest.worst_row, of_fills.worst_row),
         rest.row,
-        max(rest.max_abs, apart.max_abs),
-        min(rest.cosine, apart.cosine),
+        max(rest.max_abs, of_fills.max_abs),
+        min(rest.cosine, of_fills.cosine),
     )
 
 
 def error_histogram(reference: Array, candidate: Array) -> Counter[str]:
-    """How many absolute errors between two flat arrays of floats fall in each of the `ERROR_BINS`."""
+    """Count the absolute errors between two flat float arrays that fall in each of the `ERROR_BINS`."""
     counts: Counter[str] = Counter()
     for start in range(0, reference.size, _CHUNK):
         a, b = reference[start : start + _CHUNK], candidate[start : start + _CHUNK]
@@ -66,9 +68,10 @@ def error_histogram(reference: Array, candidate: Array) -> Counter[str]:
 
 
 def _fills(reference: Array) -> Array | None:
-    """The places of the largest values, if they dwarf all others.
+    """Return a boolean mask of the fill values, which dwarf all other values, or None if there are none.
 
-    Negative ones may differ, since masks are added up and added to logits. Others that differ are peaks of the data.
+    Negative fill values may vary, since attention masks are summed and added to logits. Positive ones must all be
+    equal: large values that vary are real peaks of the data.
     """
     peak = max(float(reference.min()), float(reference.max()), key=abs)
     if abs(peak) < _MIN_FILL:
@@ -85,7 +88,7 @@ def _fills(reference: Array) -> Array | None:
 
 
 def _distance(reference: Array, candidate: Array) -> Distance:
-    # Scaled, so that the squares of doubles neither overflow nor vanish.
+    # Scale the values, so that their squares neither overflow nor underflow in float64.
     scale = max(abs(float(bound)) for array in (reference, candidate) for bound in (array.min(), array.max())) or 1.0
     sums = np.zeros((4, len(reference)))
     max_abs = 0.0
@@ -105,10 +108,10 @@ def _distance(reference: Array, candidate: Array) -> Distance:
 
 
 def _row_floor(squares: Array, width: int) -> float:
-    """The least norm that a row's error is measured against.
+    """Return the smallest norm that a row's error is divided by.
 
-    Rounding errors follow the size of the output as a whole, so a row that is near zero by chance would fail for
-    no fault. The shorter the rows, the more often that happens.
+    Rounding errors scale with the output as a whole, so a correct row that happens to be near zero would otherwise
+    fail. The shorter the rows, the more often that happens.
     """
     typical = float(np.sqrt(np.median(squares[squares > 0])))
     return typical if width < _SHORT_ROW else typical / 10

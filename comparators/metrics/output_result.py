@@ -1,4 +1,4 @@
-"""The verdict and the error figures of one output."""
+"""The verdict and the error metrics of one output."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from onnxchain.comparators.verdict import Verdict
 
 @dataclass(frozen=True, kw_only=True)
 class OutputResult:
-    """One output over all feeds. Each figure is the worst that any feed gave, and None where there is none."""
+    """The result for one output over all feeds. Each metric is the worst of any feed, or None if it does not apply."""
 
     verdict: Verdict
     rel_l2: float | None = None
@@ -20,11 +20,12 @@ class OutputResult:
     max_abs: float | None = None
     cosine: float | None = None
     tolerance: Tolerance | None = None
-    """None for an output that has to be exact."""
+    """The tolerance that was applied. None for an output that must match exactly."""
     reason: str | None = None
-    """Why it did not pass."""
+    """Why the output did not pass."""
     feed: int | None = None
-    """The number of the first feed on which it did not, from 0."""
+    """The index of the first feed on which the output did not pass."""
     histogram: Mapping[str, int] = field(default_factory=dict)
-    """How many float values are off by up to each power of ten, over all feeds. NaN for a number counts as `inf`."""
+    """The number of float values in each bin of absolute error, over all feeds. A key is the bin's upper bound, such as
+    `1e-3`. A NaN in place of a number counts under `inf`."""
     warnings: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""The lowest precision that a model computes in."""
+"""Choose a tolerance preset from the lowest precision that a model computes in."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ _PRESET_OF = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
 
 
 def lowest(presets: Iterable[str]) -> str:
+    """Return the preset with the lowest precision."""
     return max(presets, key=list(PRESETS).index)
 
 
 def preset_of(side: Side) -> str:
-    """The tolerance preset for the lowest precision that a side's model or backend computes in."""
+    """Return the tolerance preset for the lowest precision that a side's model or backend computes in."""
     return lowest([_model_preset(side.graph), side.backend.preset()])
 
 
 def _model_preset(graph: Graph) -> str:
-    """What no output depends on does not count, or a leftover would loosen the check."""
+    """Return a model's preset, ignoring dead code: an unused low-precision tensor must not loosen the check."""
     if _preset_of(graph.snapshot()) == "fp32":
         return "fp32"
     live = graph.copy()

@@ -1,4 +1,4 @@
-"""How far apart two float outputs may be."""
+"""Tolerances for float outputs: the `Tolerance` class, its presets, and parsing."""
 
 from __future__ import annotations
 
@@ -12,17 +12,17 @@ from onnxchain.errors import InputError, did_you_mean
 
 @dataclass(frozen=True)
 class Tolerance:
-    """Limits for a float output. Each one that is given must hold."""
+    """The allowed error of a float output. Every limit that is set must hold."""
 
     rel_l2: float | None = None
-    """The most relative L2 error, on the whole output and on its worst row."""
+    """The maximum relative L2 error, of the whole output and of its worst row."""
     atol: float | None = None
-    """With `rtol`: no element is further than `atol + rtol * |reference|` from the reference."""
+    """The absolute tolerance. Each element must be within `atol + rtol * |reference|` of the reference."""
     rtol: float | None = None
     cosine: float | None = None
-    """The least cosine similarity."""
+    """The minimum cosine similarity."""
     worst_row: float | None = None
-    """Another limit than `rel_l2` for the worst row."""
+    """The maximum relative L2 error of the worst row, if it should differ from `rel_l2`."""
 
     def __post_init__(self) -> None:
         limits = self._limits()
@@ -34,9 +34,9 @@ class Tolerance:
                 raise InputError(f"{name} must be {span}, not {limit}.")
 
     def __str__(self) -> str:
-        """The name of the preset, or else the limits."""
-        spelt_out = ", ".join(f"{name} {limit:g}" for name, limit in self._limits().items())
-        return next((name for name, preset in PRESETS.items() if preset == self), spelt_out)
+        """Show the name of the equal preset, or the limits if there is none."""
+        limits = ", ".join(f"{name} {limit:g}" for name, limit in self._limits().items())
+        return next((name for name, preset in PRESETS.items() if preset == self), limits)
 
     def _limits(self) -> dict[str, float]:
         return {name: limit for name, limit in asdict(self).items() if limit is not None}
@@ -46,33 +46,34 @@ PRESETS = {
     "fp32": Tolerance(rel_l2=1e-4),
     "fp16": Tolerance(rel_l2=5e-3),
     "bf16": Tolerance(rel_l2=5e-2),
-    # Quantization hits tokens unevenly: MiniLM's worst is off by 0.24 on real text, and a broken one by 1 or more.
+    # Quantization error varies by token: on real text, MiniLM's worst row has 0.24, and a broken model's 1 or more.
     "int8": Tolerance(rel_l2=0.2, cosine=0.98, worst_row=0.5),
 }
-"""From the highest precision to the lowest."""
+"""The named tolerances, ordered from the highest precision to the lowest."""
 
 _LIMITS = ("rel_l2", "atol", "rtol", "cosine", "worst_row")
-_One: TypeAlias = Tolerance | str | float | Mapping[str, float]
-ToleranceLike: TypeAlias = _One | Mapping[str, _One] | None
-"""A preset's name, a relative L2 error, a `Tolerance` or its fields. Or a mapping with one of these for each
-output, where the key `""` stands for the others."""
+_SingleTolerance: TypeAlias = Tolerance | str | float | Mapping[str, float]
+ToleranceLike: TypeAlias = _SingleTolerance | Mapping[str, _SingleTolerance] | None
+"""A preset's name, a relative L2 error, a `Tolerance` or a mapping of its fields. Also a mapping from output names to
+any of these, in which the key `""` covers all other outputs."""
 
 
 def parse_tolerances(given: ToleranceLike) -> dict[str, Tolerance]:
-    """The tolerances by output, with `""` for all that are not named."""
+    """Convert a user's tolerance to a mapping by output name. The key `""` covers all other outputs."""
     if given is None:
         return {}
     if isinstance(given, Mapping) and given and not any(key in _LIMITS for key in given):
-        return {name: _parse(one) for name, one in given.items()}
+        return {name: _parse(tolerance) for name, tolerance in given.items()}
     return {"": _parse(given)}
 
 
 def require_known_outputs(tolerances: Mapping[str, Tolerance], outputs: Iterable[str]) -> None:
+    """Raise `InputError` if a tolerance is given for a name that is not among `outputs`."""
     names = list(outputs)
     for name in tolerances:
         if name and name not in names:
             raise InputError(
-                f"the tolerance names {name!r}, which is no output.{did_you_mean(name, [*names, *_LIMITS])}"
+                f"the tolerance names {name!r}, which is not an output.{did_you_mean(name, [*names, *_LIMITS])}"
             )
 
 

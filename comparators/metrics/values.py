@@ -1,4 +1,4 @@
-"""The verdict on one output of one feed."""
+"""Compare the reference's and the candidate's values for one output, and merge such results."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 
 _Place = Callable[[int], list[int]]
+"""Converts a flat index into the compared values to an index into the original tensor."""
 
 
 def with_histogram(result: OutputResult, reference: Any, candidate: Any, keep: Array | None) -> OutputResult:
-    """The result with the spread of its errors, if it is that of two float tensors of one shape."""
+    """Return `result` with a histogram of its errors, if it compared two float tensors of the same shape."""
     pair = reference, candidate
     if result.tolerance is None or not all(isinstance(a, np.ndarray) and dtypes.is_float(a.dtype) for a in pair):
         return result
@@ -30,15 +31,15 @@ def with_histogram(result: OutputResult, reference: Any, candidate: Any, keep: A
 
 
 def compare_values(reference: Any, candidate: Any, tolerance: Tolerance, keep: Array | None = None) -> OutputResult:
-    """Compare tensors, sequences or maps. `keep` is a boolean mask over a tensor's leading axes."""
+    """Compare two tensors, sequences or maps. `keep` selects the positions to compare on a tensor's leading axes."""
     kind, other_kind = _container(reference), _container(candidate)
     if kind != other_kind:
         return _mismatch(f"it is {other_kind}, not {kind}")
     if reference is None:
         return OutputResult(verdict=Verdict.PASS)
     if isinstance(reference, Mapping):
-        if odd := set(reference).symmetric_difference(candidate):
-            return _mismatch(f"only one side has the key {min(odd)!r}")
+        if unshared := set(reference).symmetric_difference(candidate):
+            return _mismatch(f"only one side has the key {min(unshared)!r}")
         return _by_item(((key, reference[key], candidate[key]) for key in reference), tolerance)
     if isinstance(reference, list | tuple):
         if len(reference) != len(candidate):
@@ -48,7 +49,7 @@ def compare_values(reference: Any, candidate: Any, tolerance: Tolerance, keep: A
 
 
 def merge(results: Iterable[OutputResult]) -> OutputResult:
-    """The worst verdict with its first reason, and the worst of each figure."""
+    """Combine results into one, with the worst verdict, the first reason for it, and the worst of each metric."""
     results = list(results)
     verdict = worst(result.verdict for result in results)
     first = next((result for result in results if result.verdict is verdict), OutputResult(verdict=verdict))
@@ -120,6 +121,7 @@ def _compare_arrays(reference: Array, candidate: Array, tolerance: Tolerance, ke
 
 
 def _native(array: Array) -> Array:
+    """Convert an array to a type that NumPy can compare and compute with directly."""
     if _kind(array.dtype) == "string":
         texts = [item.decode(errors="surrogateescape") if isinstance(item, bytes) else item for item in array.flat]
         return np.array(texts, object)
@@ -134,10 +136,11 @@ def _compare_exactly(a: Array, b: Array, place: _Place) -> OutputResult:
     if not wrong.size:
         return OutputResult(verdict=Verdict.PASS, max_abs=0.0 if is_number else None)
     gap = float(max(np.abs(a[wrong].astype(np.float64) - b[wrong]).max(), 1)) if is_number else None
-    return replace(_mismatch(_count(wrong, a, b, place, "differ")), max_abs=gap)
+    return replace(_mismatch(_describe_wrong_values(wrong, a, b, place, "differ")), max_abs=gap)
 
 
-def _count(wrong: Array, a: Array, b: Array, place: _Place, fault: str) -> str:
+def _describe_wrong_values(wrong: Array, a: Array, b: Array, place: _Place, fault: str) -> str:
+    """Describe how many values are wrong, and show the first of them."""
     first = int(wrong[0])
     got, wanted = (f"{value!r}" if isinstance(value, str) else f"{value!s}" for value in (b[first], a[first]))
     return f"{wrong.size:,} of {a.size:,} values {fault}, first at {place(first)}: {got} for {wanted}"
@@ -149,38 +152,40 @@ def _compare_floats(a: Array, b: Array, width: int, tolerance: Tolerance, place:
     if not finite.all():
         both_nan = np.isnan(a) & np.isnan(b)
         if (wrong := np.flatnonzero(~(finite | both_nan | (a == b)))).size:
-            return _mismatch(_count(wrong, a, b, place, "differ in NaN or infinity"), tolerance)
+            return _mismatch(_describe_wrong_values(wrong, a, b, place, "differ in NaN or infinity"), tolerance)
         warnings = ("both sides have NaN, in the same places",) if both_nan.any() else ()
         a, b = np.where(finite, a, 0), np.where(finite, b, 0)
-    found = distance(a.reshape(-1, width), b.reshape(-1, width))
-    reason = _broken_limit(found, tolerance, place(found.row * width)[:-1]) or _outliers(a, b, tolerance, place)
+    metrics = distance(a.reshape(-1, width), b.reshape(-1, width))
+    reason = _broken_limit(metrics, tolerance, place(metrics.row * width)[:-1]) or _outliers(a, b, tolerance, place)
     return OutputResult(
         verdict=Verdict.MISMATCH if reason else Verdict.PASS,
-        rel_l2=found.rel_l2,
-        worst_row=found.worst_row,
-        max_abs=found.max_abs,
-        cosine=found.cosine,
+        rel_l2=metrics.rel_l2,
+        worst_row=metrics.worst_row,
+        max_abs=metrics.max_abs,
+        cosine=metrics.cosine,
         tolerance=tolerance,
         reason=reason,
         warnings=warnings,
     )
 
 
-def _broken_limit(found: Distance, tolerance: Tolerance, row: list[int]) -> str | None:
-    if tolerance.rel_l2 is not None and found.rel_l2 > tolerance.rel_l2:
-        return f"the relative L2 error {found.rel_l2:.2g} is above {tolerance.rel_l2:g}"
+def _broken_limit(metrics: Distance, tolerance: Tolerance, row: list[int]) -> str | None:
+    """Describe the first L2 or cosine limit that is violated, or return None if all hold."""
+    if tolerance.rel_l2 is not None and metrics.rel_l2 > tolerance.rel_l2:
+        return f"the relative L2 error {metrics.rel_l2:.2g} is above {tolerance.rel_l2:g}"
     row_limit = tolerance.rel_l2 if tolerance.worst_row is None else tolerance.worst_row
-    if row_limit is not None and found.worst_row > row_limit:
-        return f"row {row} has the relative L2 error {found.worst_row:.2g}, above {row_limit:g}"
-    if tolerance.cosine is not None and found.cosine < tolerance.cosine:
-        return f"the cosine {found.cosine:.6g} is below {tolerance.cosine:g}"
+    if row_limit is not None and metrics.worst_row > row_limit:
+        return f"row {row} has the relative L2 error {metrics.worst_row:.2g}, above {row_limit:g}"
+    if tolerance.cosine is not None and metrics.cosine < tolerance.cosine:
+        return f"the cosine {metrics.cosine:.6g} is below {tolerance.cosine:g}"
     return None
 
 
 def _outliers(a: Array, b: Array, tolerance: Tolerance, place: _Place) -> str | None:
+    """Describe the values that are outside `atol` and `rtol`, or return None if there are none."""
     if tolerance.atol is None and tolerance.rtol is None:
         return None
     wanted = a.astype(np.float64)
     with np.errstate(over="ignore"):
         wrong = np.flatnonzero(np.abs(b - wanted) > (tolerance.atol or 0) + (tolerance.rtol or 0) * np.abs(wanted))
-    return _count(wrong, a, b, place, "are outside atol and rtol") if wrong.size else None
+    return _describe_wrong_values(wrong, a, b, place, "are outside atol and rtol") if wrong.size else None

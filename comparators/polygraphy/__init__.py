@@ -1,1 +1,1 @@
-"""Polygraphy's way of comparing runners, as a layer over ours."""
+"""Polygraphy's comparison API, implemented on top of onnxchain's."""

@@ -1,4 +1,4 @@
-"""Polygraphy's `Comparator`."""
+"""A `Comparator` that is compatible with Polygraphy's."""
 
 from __future__ import annotations
 
@@ -27,7 +27,10 @@ _Compare = Callable[[IterationResult, IterationResult], Mapping[str, Any]]
 
 
 class Comparator:
-    """Runs runners on the same feeds and compares their outputs. Unlike `compare`, it trusts the feeds."""
+    """Runs several runners on the same feeds and compares their outputs.
+
+    Unlike `compare`, it does not test whether the feeds exercise the model.
+    """
 
     @staticmethod
     def run(
@@ -40,7 +43,10 @@ class Comparator:
         save_inputs_path: FilePath | None = None,
         save_outputs_path: FilePath | None = None,
     ) -> RunResults:
-        """Run one runner after the other. A crash is noticed at once, so the polling interval has no effect."""
+        """Run each runner in turn on the data loader's feeds, and return the outputs.
+
+        `subprocess_polling_interval` has no effect, since a crash is detected immediately.
+        """
         loader: Any = DataLoader() if data_loader is None else data_loader
         results, feeds = RunResults(), []
         for given in runners:
@@ -54,11 +60,13 @@ class Comparator:
                         raise InputError("the data loader gives no feed.")
                     if save_inputs_path:
                         polygraphy_json.write_inputs(Path(save_inputs_path), feeds)
-                taken = [adapt_to(feed, {**inputs, **runner.get_optional_input_metadata()}) for feed in feeds]
+                runner_feeds = [adapt_to(feed, {**inputs, **runner.get_optional_input_metadata()}) for feed in feeds]
                 for _ in range(warm_up or 0):
-                    runner.infer(taken[0])
-                each = [IterationResult(runner.infer(f), runner.last_inference_time(), runner.name) for f in taken]
-                results.append((runner.name, each))
+                    runner.infer(runner_feeds[0])
+                iterations = [
+                    IterationResult(runner.infer(f), runner.last_inference_time(), runner.name) for f in runner_feeds
+                ]
+                results.append((runner.name, iterations))
         if save_outputs_path:
             results.save(save_outputs_path)
         return results
@@ -74,7 +82,7 @@ class Comparator:
 
     @staticmethod
     def default_comparisons(run_results: RunResults) -> list[tuple[int, int]]:
-        """Each runner against the next."""
+        """Return the index pairs that compare each runner with the next."""
         return list(itertools.pairwise(range(len(run_results))))
 
     @staticmethod
@@ -84,7 +92,7 @@ class Comparator:
         comparisons: Sequence[tuple[int, int]] | None = None,
         compare_func: _Compare | Sequence[_Compare] | None = None,
     ) -> AccuracyResults:
-        """Compare pairs of runners, which `comparisons` gives by position. Each mismatch is logged."""
+        """Compare the outputs of pairs of runners, and log each mismatch. `comparisons` lists the pairs by index."""
         pairs = Comparator.default_comparisons(run_results) if comparisons is None else comparisons
         if not pairs:
             raise InputError("there is nothing to compare: it takes the results of two runners or more.")
@@ -98,7 +106,7 @@ class Comparator:
         check_nan: bool | None = None,
         fail_fast: bool | None = None,
     ) -> bool:
-        """Whether no output has NaN (unless `check_nan` is False), nor with `check_inf` an infinity."""
+        """Return whether all outputs are free of NaN (unless `check_nan` is False) and, with `check_inf`, infinity."""
         tests = [("NaN", np.isnan)] * (check_nan is not False) + [("infinity", np.isinf)] * bool(check_inf)
         faults = (
             f"{runner}: output {name!r} has {what} in iteration {number}"
@@ -116,13 +124,13 @@ class Comparator:
 
 def _accuracy(runs: RunResults, pairs: Sequence[tuple[int, int]], compare: _Compare, fail_fast: bool) -> AccuracyResult:
     result = AccuracyResult()
-    for (first, ones), (second, others) in ((runs[i], runs[j]) for i, j in pairs):
-        if len(ones) != len(others):
-            raise InputError(f"{first} has {len(ones)} iterations, but {second} has {len(others)}.")
+    for (first, first_runs), (second, second_runs) in ((runs[i], runs[j]) for i, j in pairs):
+        if len(first_runs) != len(second_runs):
+            raise InputError(f"{first} has {len(first_runs)} iterations, but {second} has {len(second_runs)}.")
         # Runners may share a name, and then a later pair must not hide an earlier one.
         iterations = result.setdefault((first, second), [])
-        for number, (one, other) in enumerate(zip(ones, others, strict=True)):
-            iterations.append(compare(one, other))
+        for number, (first_run, second_run) in enumerate(zip(first_runs, second_runs, strict=True)):
+            iterations.append(compare(first_run, second_run))
             failed = {name: match for name, match in iterations[-1].items() if not match}
             for name, match in failed.items():
                 reason = getattr(match, "reason", "it differs")

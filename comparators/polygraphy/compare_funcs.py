@@ -24,10 +24,10 @@ _ANY_NUMBERS = Tolerance(atol=np.finfo(np.float64).max)
 
 @dataclass(frozen=True)
 class OutputCompareResult:
-    """Whether one output matched, and how far apart its numbers are. It is true only if it matched."""
+    """Whether one output matched, with its error statistics. It is truthy only if the output matched."""
 
     reason: str | None = None
-    """Why it did not."""
+    """Why the output did not match."""
     max_absdiff: float | None = None
     max_reldiff: float | None = None
     mean_absdiff: float | None = None
@@ -43,6 +43,8 @@ class OutputCompareResult:
 
 @dataclass(frozen=True)
 class _ByOutput:
+    """The base of compare functions that compare two iterations one output at a time."""
+
     def __call__(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> OrderedDict[str, OutputCompareResult]:
         results: OrderedDict[str, OutputCompareResult] = OrderedDict()
         for name, other in self._pairs(first, second):
@@ -68,22 +70,26 @@ class _ByOutput:
 
 @dataclass(frozen=True)
 class SimpleCompareFunc(_ByOutput):
-    """Compares by absolute and relative error. Tolerances and statistics may be mappings, with one for each output."""
+    """Compares outputs by absolute and relative error.
+
+    Each tolerance or statistic may be a single value, or a mapping from output names to values.
+    """
 
     check_shapes: bool | None = None
-    """False also takes outputs that differ only in axes of size 1."""
+    """If False, shapes may differ in axes of size 1."""
     rtol: Any = None
-    """Relative to the second runner's values. The default is 1e-5."""
+    """The tolerance relative to the second runner's values. The default is 1e-5."""
     atol: Any = None
-    """The default is 1e-5."""
+    """The absolute tolerance. The default is 1e-5."""
     fail_fast: bool | None = None
     find_output_func: Callable[[str, int, Any], list[str] | None] | None = None
-    """Given a name and position in the first result, and the second result, the names to compare it with."""
+    """Returns the names of the outputs to compare an output with. It is called with the output's name, its index in the
+    first result, and the second result."""
     check_error_stat: Any = None
     """`elemwise` (the default), `max`, `mean`, `median` or `quantile`."""
     infinities_compare_equal: bool | None = None
     error_quantile: Any = None
-    """The default is 0.99."""
+    """The quantile that the `quantile` statistic uses. The default is 0.99."""
 
     def _compare(self, name: str, value: Any, reference: Any) -> OutputCompareResult:
         statistic = option_for(name, self.check_error_stat, "elemwise")
@@ -125,7 +131,7 @@ class IndicesCompareFunc(_ByOutput):
     """Compares rankings along the last axis, such as those of `top_k`."""
 
     index_tolerance: Any = None
-    """By how many places a value may have moved. So many of the last values are left out."""
+    """How many positions a value may have moved. The same number of trailing positions is not compared."""
     fail_fast: bool | None = None
 
     def _compare(self, name: str, value: Any, reference: Any) -> OutputCompareResult:
@@ -145,7 +151,8 @@ class TopKPostprocessFunc:
     """Replaces outputs by the indices of their largest values."""
 
     k: Any = None
-    """How many (10 by default), or `(k, axis)`, or a mapping with one of these for each output to change."""
+    """The number of indices to keep (10 by default), or `(k, axis)`. A mapping from output names to either form changes
+    only those outputs."""
 
     def __call__(self, iter_result: IterationResult) -> IterationResult:
         for name, value in iter_result.items():
@@ -174,5 +181,6 @@ class PostprocessFunc:
 
 
 def option_for(name: str, option: Any, default: Any) -> Any:
+    """Return an option's value for one tensor. In a mapping by name, the key `""` covers all other tensors."""
     value = option.get(name, option.get("")) if isinstance(option, Mapping) else option
     return default if value is None else value

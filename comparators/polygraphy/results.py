@@ -1,4 +1,4 @@
-"""Outputs of runners and their comparisons, in the containers that Polygraphy's users know."""
+"""Containers for runner outputs and comparison results, compatible with Polygraphy's."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _Run = tuple[str, list[IterationResult]]
 
 
 class RunResults:
-    """A list of `(runner name, iterations)`, which can also be read by name."""
+    """A list of `(runner name, iterations)` pairs, which can also be indexed by runner name."""
 
     def __init__(self, lst: Iterable[_Run] | None = None) -> None:
         self._runs = list(lst or ())
@@ -43,7 +43,7 @@ class RunResults:
         return name in self.keys()
 
     def __getitem__(self, key: int | str) -> Any:
-        """The pair at a position, or the iterations of the first runner of a name."""
+        """Return the pair at an index, or the iterations of the first runner with a given name."""
         if isinstance(key, int):
             return self._runs[key]
         if key not in self:
@@ -86,42 +86,46 @@ class RunResults:
         self.append((name, [IterationResult(outputs, runtime, name) for outputs in out_list]))
 
     def save(self, dest: FilePath) -> None:
-        """Write a JSON file that Polygraphy reads too."""
-        runs = ((name, [Iteration(one, getattr(one, "runtime", None)) for one in each]) for name, each in self)
+        """Write the results to a JSON file that Polygraphy can read too."""
+        runs = (
+            (name, [Iteration(outputs, getattr(outputs, "runtime", None)) for outputs in iterations])
+            for name, iterations in self
+        )
         polygraphy_json.write_outputs(Path(dest), runs)
 
     @classmethod
     def load(cls, src: FilePath) -> Self:
+        """Read results from a JSON file that `save` or Polygraphy wrote."""
         runs = polygraphy_json.read_outputs(Path(src))
-        return cls((name, [IterationResult(*one, name) for one in iterations]) for name, iterations in runs)
+        return cls((name, [IterationResult(*iteration, name) for iteration in iterations]) for name, iterations in runs)
 
 
 class AccuracyResult(OrderedDict[tuple[str, str], list[Mapping[str, Any]]]):
-    """For each pair of runners and each iteration, whether each output matched. It is true only if all did."""
+    """Whether each output matched, for each pair of runners and each iteration. It is truthy only if all did."""
 
     def __bool__(self) -> bool:
         return len(self) > 0 and all(self.stats(pair)[0] == len(each) > 0 for pair, each in self.items())
 
     def stats(self, runner_pair: tuple[str, str] | None = None) -> tuple[int, int, int]:
-        """How many iterations matched, did not, and there are. The default is the first pair."""
+        """Count the matched, mismatched and total iterations of a pair of runners, by default the first."""
         iterations = self[runner_pair or next(iter(self.keys()))]
         matched = sum(bool(outputs) and all(outputs.values()) for outputs in iterations)
         return matched, len(iterations) - matched, len(iterations)
 
     def percentage(self, runner_pair: tuple[str, str] | None = None) -> float:
-        """The share of iterations that matched, from 0 to 1."""
+        """Return the fraction of iterations that matched, from 0 to 1."""
         matched, _, total = self.stats(runner_pair)
         return matched / total if total else 0.0
 
 
 class AccuracyResults(list[AccuracyResult]):
-    """One `AccuracyResult` for each compare function. It is true only if all are."""
+    """One `AccuracyResult` for each compare function. It is truthy only if all of them are."""
 
     def __bool__(self) -> bool:
         return len(self) > 0 and all(self)
 
     def __getitem__(self, key: Any) -> Any:
-        """A pair of runners is looked up in the first result, as scripts for older versions of Polygraphy do."""
+        """Index the list, or look up a pair of runners in the first result, as older Polygraphy scripts do."""
         return self[0][key] if isinstance(key, tuple) else super().__getitem__(key)
 
     def stats(self, runner_pair: tuple[str, str] | None = None) -> tuple[int, int, int]:

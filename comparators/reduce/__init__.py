@@ -1,1 +1,1 @@
-"""Shrinking a failure to the smallest model that shows it."""
+"""Reduce a failure to the smallest model that reproduces it."""

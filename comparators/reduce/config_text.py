@@ -1,6 +1,7 @@
-"""A reproducer's config, as the YAML that `onnxchain run` reads.
+"""Write a reproducer's config as the YAML that `onnxchain run` reads.
 
-`reduce` is below the pipeline and cannot import its reader, so tests run each kind of config that this writes.
+This package is in a lower layer than the pipeline and cannot import its config reader. Tests keep the two in step by
+running each kind of config that is written here.
 """
 
 from __future__ import annotations
@@ -24,9 +25,10 @@ from onnxchain.runners.registry import backend_names, backend_type
 def config_text(
     files: Mapping[str, str], sides: Mapping[str, tuple[str, Backend]], feed_file: str, criteria: Criteria
 ) -> str:
-    """A config with one check. `files` has each model's file, and `sides` the model and backend of each side.
+    """Return the YAML of a config with one check.
 
-    The sides are `candidate` and `reference`. Without a reference, the check is that the candidate builds.
+    `files` maps each model's name to its file. `sides` maps `candidate` and `reference` to a model's name and a
+    backend. Without a reference, the check only builds the candidate.
     """
     targets = {role: f"{model}@{role}_runner" for role, (model, _) in sides.items()}
     judging = {"tolerance": _tolerances(criteria.tolerances), "mask": criteria.mask}
@@ -42,21 +44,24 @@ def config_text(
 
 
 def _tolerances(tolerances: Mapping[str, Tolerance]) -> object:
-    plain = {name: str(one) if one in PRESETS.values() else one for name, one in tolerances.items()}
+    plain = {
+        name: str(tolerance) if tolerance in PRESETS.values() else tolerance for name, tolerance in tolerances.items()
+    }
     return plain[""] if len(set(tolerances.values())) == 1 else plain
 
 
 def runner_entry(backend: Backend) -> dict[str, Any]:
+    """Return a backend's entry under `runners`. Raise `InputError` if its type is not registered."""
     name = next((name for name in backend_names() if backend_type(name) is type(backend)), None)
     if name is None:
         raise InputError(f"a config cannot name {type(backend).__name__}. Register it as a runner type.")
-    options = _given(backend)
+    options = _non_default_fields(backend)
     paths = [key for key, hint in typing.get_type_hints(type(backend)).items() if takes_path(hint)]
     return {"type": name, **options, **{key: _absolute(options[key]) for key in paths if key in options}}
 
 
-def _given(instance: Any) -> dict[str, Any]:
-    """The fields that do not have their defaults."""
+def _non_default_fields(instance: Any) -> dict[str, Any]:
+    """Return the fields of a dataclass that differ from their defaults."""
     defaults = {
         field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
         for field in dataclasses.fields(instance)
@@ -71,8 +76,9 @@ def _absolute(value: Any) -> Any:
 
 
 def _plain(value: Any) -> Any:
+    """Convert a value to plain YAML data, escaping `${` so that the config reader does not expand it."""
     if dataclasses.is_dataclass(value):
-        return _plain(_given(value))
+        return _plain(_non_default_fields(value))
     if isinstance(value, Mapping):
         return {_plain(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

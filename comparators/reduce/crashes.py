@@ -1,4 +1,4 @@
-"""Ever smaller models that a backend still fails to build or to run."""
+"""Reduce a model that a backend fails to build or to run."""
 
 from __future__ import annotations
 
@@ -27,11 +27,13 @@ from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import Trace
 
 _log = logging.getLogger(__name__)
-_HARMLESS = '<ir_version: 8, opset_import: ["": 13]> harmless (float[2] x) => (float[2] y) { y = Relu(x) }'
+_TRIVIAL_MODEL = '<ir_version: 8, opset_import: ["": 13]> harmless (float[2] x) => (float[2] y) { y = Relu(x) }'
 
 
 @dataclass(frozen=True)
 class Crash:
+    """A backend's failure to build a model (if `in_build`) or to run it on a feed."""
+
     side: Side
     feed: Feed
     seed: int
@@ -43,28 +45,36 @@ class Crash:
         return Reproducer(None if self.in_build else self.side, self.side, criteria, self.message)
 
     def recurs(self, graph: Graph, feed: Feed) -> Crash | None:
-        """The failure of another model, if it is this one but for names and numbers."""
+        """Try another model. Return its crash if the error message is the same apart from names and numbers."""
         other = _attempt(replace(self.side, graph=graph), feed, self.seed, self.in_build)
         if other is None:
             return None
         ops = {node.op_type for node in self.side.graph.nodes()}
-        ours, theirs = _words(self.message), _words(other.message)
-        if ops.intersection(ours) and not ops.intersection(ours, theirs):
+        words, other_words = _words(self.message), _words(other.message)
+        if ops.intersection(words) and not ops.intersection(words, other_words):
             return None
-        shared = sum(block.size for block in difflib.SequenceMatcher(None, ours, theirs, False).get_matching_blocks())
-        # A backend may list all that it refuses, which is less in a part.
-        return other if shared >= 0.8 * min(len(ours), len(theirs)) else None
+        shared = sum(
+            block.size for block in difflib.SequenceMatcher(None, words, other_words, False).get_matching_blocks()
+        )
+        # Measure against the shorter message: a backend may list every unsupported node, and a submodel has fewer.
+        return other if shared >= 0.8 * min(len(words), len(other_words)) else None
 
 
 def find_crash(side: Side, feeds: Sequence[Feed], seed: int) -> Crash | None:
+    """Build the model and run it on each feed. Return the first failure, or None if there is none."""
     attempts = [(feeds[0], True), *((feed, False) for feed in feeds)]
     return next(filter(None, (_attempt(side, feed, seed, in_build) for feed, in_build in attempts)), None)
 
 
-def reduce_crash(crash: Crash, helpers: Sequence[Backend], memory: int, offer: Callable[[Reproducer], None]) -> None:
-    """`helpers` compute the values to freeze, where the failing backend cannot."""
-    if crash.recurs(Graph.from_onnx(parser.parse_model(_HARMLESS)), {"x": np.ones(2, np.float32)}):
-        raise BackendError(f"this backend fails on any model, so there is nothing to reduce: {crash.message}")
+def reduce_crash(crash: Crash, fallbacks: Sequence[Backend], memory: int, offer: Callable[[Reproducer], None]) -> None:
+    """Search for smaller submodels that fail in the same way, and pass each one to `offer`.
+
+    `fallbacks` are other backends, which compute a submodel's input values where the failing backend cannot.
+    """
+    if crash.recurs(Graph.from_onnx(parser.parse_model(_TRIVIAL_MODEL)), {"x": np.ones(2, np.float32)}):
+        raise BackendError(
+            f"this backend fails even on a trivial model, so there is nothing to reduce: {crash.message}"
+        )
     cutter = SubmodelExtractor(crash.side, crash.feed, crash.seed)
     values = Trace(cutter, memory)
 
@@ -73,33 +83,33 @@ def reduce_crash(crash: Crash, helpers: Sequence[Backend], memory: int, offer: C
             return False
         _log.info("Trying %d nodes of %s", len(nodes), crash.side.name)
         for dynamic in (False, True):
-            part = cutter.cut(nodes, cutter.exits(nodes), values.__getitem__, dynamic=dynamic)
-            declare_outputs(part, values)
-            if found := crash.recurs(part.graph, part.feed):
-                if can_store(part.feed):
+            submodel = cutter.cut(nodes, cutter.exits(nodes), values.__getitem__, dynamic=dynamic)
+            declare_outputs(submodel, values)
+            if found := crash.recurs(submodel.graph, submodel.feed):
+                if can_store(submodel.feed):
                     offer(found.reproducer())
                 return True
         return False
 
     if fails(cutter.nodes):
         prefix = shortest_prefix(cutter.nodes, fails)
-        _fill(values, prefix[:-1], helpers)
+        _compute_values(values, prefix[:-1], fallbacks)
         minimize_nodes(prefix, fails)
 
 
-def _fill(values: Trace, nodes: Sequence[Node], helpers: Sequence[Backend]) -> None:
-    """Compute what comes before the failure. What no backend can compute is zeros."""
+def _compute_values(values: Trace, nodes: Sequence[Node], fallbacks: Sequence[Backend]) -> None:
+    """Compute the outputs of the nodes before the failure. Tensors that no backend can compute are set to zeros."""
     cutter = values.cutter
     side, needed = cutter.side, cutter.results(nodes)
-    for backend in (side.backend, *helpers):
+    for backend in (side.backend, *fallbacks):
         cutter.side = replace(side, backend=backend)
         with suppress(BackendError):
             values.compute([node for node in nodes if not all(tensor in values for tensor in cutter.results([node]))])
     cutter.side = side
     for tensor in needed:
-        fact = cutter.info(tensor)
-        if tensor not in values and fact.dtype and fact.static_shape is not None:
-            values[tensor] = np.zeros(fact.static_shape, dtypes.to_numpy(fact.dtype))
+        info = cutter.info(tensor)
+        if tensor not in values and info.dtype and info.static_shape is not None:
+            values[tensor] = np.zeros(info.static_shape, dtypes.to_numpy(info.dtype))
 
 
 def _attempt(side: Side, feed: Feed, seed: int, in_build: bool) -> Crash | None:
@@ -116,4 +126,5 @@ def _attempt(side: Side, feed: Feed, seed: int, in_build: bool) -> Crash | None:
 
 
 def _words(message: str) -> list[str]:
+    """Split an error message into words, dropping numbers, paths and names that contain a slash."""
     return re.findall(r"[A-Za-z]{2,}", re.sub(r"\S*/\S*", "", message))

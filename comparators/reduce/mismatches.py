@@ -1,4 +1,4 @@
-"""Ever smaller pairs of models that still disagree."""
+"""Reduce two models that disagree to the smallest pair of submodels that still disagree."""
 
 from __future__ import annotations
 
@@ -20,32 +20,36 @@ from onnxchain.runners.tracing.submodels import Submodel
 
 
 def reduce_mismatch(case: FailingCase, memory: int, offer: Callable[[Reproducer], None], is_one_model: bool) -> None:
-    """Start from the culprit, and take in more only if that does not fail by itself."""
+    """Search for smaller pairs of submodels that disagree, and pass each pair to `offer`.
+
+    The search starts from the culprit, and adds more nodes only if the culprit does not fail by itself. `is_one_model`
+    means that the two sides are the same model on different backends.
+    """
     search = CulpritSearch(case, memory)
-    finding, cutter = search.find(), search.candidate.cutter
-    pairs = _PartPairs(search, finding, is_one_model)
+    divergence, cutter = search.find(), search.candidate.cutter
+    pairs = _SubmodelPairs(search, divergence, is_one_model)
 
     def fails(nodes: Sequence[Node]) -> bool:
         if found := pairs.failing(nodes):
             offer(found)
         return found is not None
 
-    if fails(finding.nodes):
-        minimize_nodes(finding.nodes, fails)
+    if fails(divergence.nodes):
+        minimize_nodes(divergence.nodes, fails)
         return
-    for nodes in ([*finding.nodes, *cutter.after([finding.tensor])], cutter.nodes):
+    for nodes in ([*divergence.nodes, *cutter.after([divergence.tensor])], cutter.nodes):
         if fails(nodes):
             minimize_nodes(shortest_prefix(nodes, fails), fails)
             return
 
 
-class _PartPairs:
-    """Cuts the same part out of both sides."""
+class _SubmodelPairs:
+    """Extracts corresponding submodels from the reference and the candidate, and compares them."""
 
-    def __init__(self, search: CulpritSearch, finding: Divergence, is_one_model: bool) -> None:
+    def __init__(self, search: CulpritSearch, divergence: Divergence, is_one_model: bool) -> None:
         self._search = search
-        self._harmless = set(finding.harmless)
-        self._dynamic = finding.is_dynamic
+        self._harmless = set(divergence.harmless)
+        self._dynamic = divergence.is_dynamic
         self._is_one_model = is_one_model
         pairs = search.pairs.items()
         self._feedable = {
@@ -53,6 +57,7 @@ class _PartPairs:
         }
 
     def failing(self, nodes: Sequence[Node]) -> Reproducer | None:
+        """Return a reproducer for these nodes of the candidate, or None if they do not show a mismatch."""
         search, case = self._search, self._search.case
         cutter = search.candidate.cutter
         outputs = {search.pairs[t]: t for t in cutter.exits(nodes) if t in search.pairs and t not in self._harmless}
@@ -61,7 +66,7 @@ class _PartPairs:
         reference, candidate, feed = self._cut(set(nodes), outputs)
         if not can_store(feed):
             return None
-        # An inner tensor is held to the limits of the output that it spoils.
+        # An intermediate tensor gets the tolerance of the output that it causes to fail.
         named = {name: case.tolerances[name] for name in candidate.outputs.values() if name in case.tolerances}
         tolerances = {"": case.tolerances[next(iter(case.expected))], **named}
         criteria = Criteria(Inputs(seed=case.seed, feeds=[feed]), tolerances, case.mask if case.mask in feed else None)
@@ -73,30 +78,37 @@ class _PartPairs:
         return Reproducer(*sides, criteria, result.reason or "") if failed_outputs(result) else None
 
     def _cut(self, inside: set[Node], outputs: Mapping[Tensor, Tensor]) -> tuple[Submodel, Submodel, Feed]:
-        """`outputs` go from the reference's to the candidate's. Both parts get the reference's values."""
-        theirs, ours = self._search.reference, self._search.candidate
+        """Extract the reference's submodel and the candidate's, with a feed of the reference's values for both.
+
+        `outputs` maps the reference's tensors to the candidate's.
+        """
+        reference_trace, candidate_trace = self._search.reference, self._search.candidate
         stops = {new: old for new, old in self._feedable.items() if new.producer not in inside}
-        nodes = ours.cutter.behind(outputs.values(), stops)
-        candidate = ours.cutter.cut(
+        nodes = candidate_trace.cutter.behind(outputs.values(), stops)
+        candidate = candidate_trace.cutter.cut(
             nodes,
             list(outputs.values()),
-            lambda t: in_type_of(ours, t, theirs[stops[t]]) if t in stops else ours[t],
+            lambda t: in_type_of(candidate_trace, t, reference_trace[stops[t]]) if t in stops else candidate_trace[t],
             dynamic=self._dynamic,
         )
-        declare_outputs(candidate, ours)
+        declare_outputs(candidate, candidate_trace)
         if self._is_one_model:
             return candidate, candidate, candidate.feed
-        entries = {stops[new]: new for new in ours.cutter.entries(nodes) if new in stops}
-        computed = {self._feedable.get(tensor) for tensor in ours.cutter.results(nodes)}
-        their_nodes = theirs.cutter.behind(outputs, set(stops.values()).difference(computed).union(entries))
-        reference = theirs.cutter.cut(their_nodes, list(outputs), theirs.__getitem__, dynamic=self._dynamic)
-        declare_outputs(reference, theirs)
+        entries = {stops[new]: new for new in candidate_trace.cutter.entries(nodes) if new in stops}
+        computed = {self._feedable.get(tensor) for tensor in candidate_trace.cutter.results(nodes)}
+        reference_nodes = reference_trace.cutter.behind(
+            outputs, set(stops.values()).difference(computed).union(entries)
+        )
+        reference = reference_trace.cutter.cut(
+            reference_nodes, list(outputs), reference_trace.__getitem__, dynamic=self._dynamic
+        )
+        declare_outputs(reference, reference_trace)
         feed = _rename(reference, {old.name: new.name for old, new in {**entries, **outputs}.items()}, candidate)
         return reference, candidate, feed
 
 
 def _rename(reference: Submodel, names: Mapping[str, str], candidate: Submodel) -> Feed:
-    """Give the reference the candidate's names for the ports, and all of its inputs. Returns the feed for both."""
+    """Give the reference the candidate's input and output names, and any inputs it lacks. Return a feed for both."""
     index = reference.graph.index
     main, wanted = index.main, {*names.values(), *candidate.feed}
     index.names.update(wanted)

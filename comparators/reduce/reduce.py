@@ -1,4 +1,4 @@
-"""From a failure to its smallest form on disk."""
+"""The `reduce` function, which shrinks a failure and writes the smallest reproducer to a folder."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_toleran
 from onnxchain.comparators.pairing import pair
 from onnxchain.comparators.reduce.crashes import Crash, find_crash, reduce_crash
 from onnxchain.comparators.reduce.mismatches import reduce_mismatch
-from onnxchain.comparators.reduce.reproducer import CONFIG, Reproducer, require_room, write_reproducer
+from onnxchain.comparators.reduce.reproducer import CONFIG, Reproducer, require_safe_to_write, write_reproducer
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.comparators.verify import InconclusiveError
 from onnxchain.errors import BackendError, InputError
@@ -33,16 +33,16 @@ _SAVE_SECONDS = 10.0
 
 @dataclass(frozen=True, kw_only=True)
 class Reduction:
-    """The smallest model that was found to show a failure."""
+    """The result of `reduce`: the smallest model found that still reproduces the failure."""
 
     config: Path
-    """`onnxchain run` fails on it. The models and the feed are beside it."""
+    """The config that reproduces the failure with `onnxchain run`. The models and the feed are in the same folder."""
     verdict: Verdict
     """`mismatch`, or `error` for a model that does not build or run."""
     reason: str
-    """How the small model fails."""
+    """How the reduced model fails."""
     op_types: tuple[str, ...]
-    """Of the nodes that are left. Constant nodes do not count."""
+    """The op types of the remaining nodes, except Constant nodes."""
     nodes_before: int
 
 
@@ -58,9 +58,10 @@ def reduce(
     candidate_runner: str | Backend | None = None,
     max_memory: int | None = None,
 ) -> Reduction:
-    """Shrink a mismatch, or a failure to build or run, and write it to a folder. Only a mismatch needs a reference.
+    """Reduce a mismatch, or a failure to build or run, to a small reproducer, and write that to `folder`.
 
-    The other arguments are those of `locate`. When it is interrupted, the best result so far is in the folder.
+    `reference` is needed only for a mismatch, and may otherwise be None. The keyword arguments are the same as for
+    `locate`. If the search is interrupted, the folder holds the best result so far.
     """
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
     sides = open_sides(candidate if reference is None else reference, candidate, reference_runner, candidate_runner)
@@ -70,8 +71,9 @@ def reduce(
 def reduce_sides(
     reference: Side | None, candidate: Side, criteria: Criteria, folder: Path, max_memory: int | None
 ) -> Reduction:
+    """Reduce the failure of loaded sides, as `reduce` does."""
     folder, memory = folder.expanduser(), memory_budget(max_memory)
-    require_room(folder, [side for side in (reference, candidate) if side is not None])
+    require_safe_to_write(folder, [side for side in (reference, candidate) if side is not None])
     candidate.graph.validate()
     if reference is None:
         crash = find_crash(candidate, generate_feeds(candidate.graph, criteria.inputs), criteria.inputs.seed)
@@ -98,12 +100,12 @@ def reduce_sides(
 
 
 def _is_one_model(reference: Side, candidate: Side) -> bool:
-    """Copies of one graph name their weights by the same tokens."""
+    """Return whether both sides have the same graph. No weights are read, since copies share their weight tokens."""
     return reference.graph.snapshot() == candidate.graph.snapshot()
 
 
 def _crash_of(reference: Side, candidate: Side, criteria: Criteria) -> Crash | None:
-    """The failure that stopped a check, on whichever side it is."""
+    """Find the crash that stopped a check, whether the reference or the candidate caused it."""
     inputs, pairing = criteria.inputs, pair(reference, candidate)
     try:
         baseline = record(reference.exposing(pairing.inner_inputs), inputs, candidate.graph)
@@ -113,15 +115,17 @@ def _crash_of(reference: Side, candidate: Side, criteria: Criteria) -> Crash | N
     return find_crash(candidate, [pairing.feed_for(candidate, *run) for run in runs], inputs.seed)
 
 
-def _reduce_crash(crash: Crash, helpers: list[Backend], folder: Path, memory: int) -> Reduction:
-    helpers = [*helpers, as_backend(None)]
-    return _search(crash.reproducer(), Verdict.ERROR, folder, lambda offer: reduce_crash(crash, helpers, memory, offer))
+def _reduce_crash(crash: Crash, fallbacks: list[Backend], folder: Path, memory: int) -> Reduction:
+    fallbacks = [*fallbacks, as_backend(None)]
+    return _search(
+        crash.reproducer(), Verdict.ERROR, folder, lambda offer: reduce_crash(crash, fallbacks, memory, offer)
+    )
 
 
 def _search(
     whole: Reproducer, verdict: Verdict, folder: Path, search: Callable[[Callable[[Reproducer], None]], None]
 ) -> Reduction:
-    """Run a search, and see to it that the best of what it offers is on disk however it ends."""
+    """Run a search, and make sure that its smallest reproducer is written to the folder however the search ends."""
     best, saved, due = whole, whole, time.monotonic() + _SAVE_SECONDS
 
     def offer(found: Reproducer) -> None:
@@ -129,19 +133,19 @@ def _search(
         if best is whole or len(found.nodes) < len(best.nodes):
             best = found
             _log.info("Down to %d of %d nodes", len(best.nodes), len(whole.nodes))
-        if best is not saved and time.monotonic() > due:  # a kill leaves no time to save
+        if best is not saved and time.monotonic() > due:  # save periodically, in case the process is killed
             write_reproducer(best, folder)
             saved, due = best, time.monotonic() + _SAVE_SECONDS
 
     try:
         search(offer)
     except NotLocatedError as error:
-        _log.warning("the models are written whole: %s", error)
+        _log.warning("could not reduce the models, so they are written in full: %s", error)
     except BaseException:
         if best is not saved:
             write_reproducer(best, folder)
         if best is not whole:
-            _log.warning("stopped early. The best so far, with %d nodes, is %s", len(best.nodes), folder / CONFIG)
+            _log.warning("stopped early. The best result so far has %d nodes: %s", len(best.nodes), folder / CONFIG)
         raise
     write_reproducer(best, folder)
     return Reduction(

@@ -1,4 +1,4 @@
-"""A failure on disk: the models, the feed, and a config that shows it again."""
+"""Write a reproducer to disk: the models, the feed, and a config that reproduces the failure."""
 
 from __future__ import annotations
 
@@ -27,55 +27,64 @@ _MARK = "# Written by onnxchain reduce. `onnxchain run` on this file shows the f
 
 @dataclass(frozen=True)
 class Reproducer:
+    """The models, backends and feed that reproduce a failure."""
+
     reference: Side | None
     """None if the candidate does not even build."""
     candidate: Side
     criteria: Criteria
-    """With the one feed."""
+    """The settings of the check, with exactly one feed."""
     reason: str
 
     @property
     def nodes(self) -> list[str]:
+        """The op types of the candidate's nodes, except Constant nodes."""
         return [node.op_type for node in computing_nodes(self.candidate.graph.index.main)]
 
 
 def can_store(feed: Feed) -> bool:
+    """Return whether a feed can be saved as an `.npz` file, which holds only tensors."""
     return all(isinstance(value, np.ndarray) for value in feed.values())
 
 
-def declare_outputs(part: Submodel, values: Trace) -> None:
-    """State the outputs' shapes, without which a model does not pass the checker."""
-    for port, tensor in zip(part.graph.index.main.output_ports, part.outputs, strict=True):
+def declare_outputs(submodel: Submodel, values: Trace) -> None:
+    """Declare the shapes of a submodel's outputs, which the ONNX checker requires."""
+    for port, tensor in zip(submodel.graph.index.main.output_ports, submodel.outputs, strict=True):
         form, shape = values.form(tensor), values.cutter.info(tensor).shape
         if port.info.type.HasField("tensor_type") and (shape := form[1] if form else shape) is not None:
             protos.set_shape(port.info, [None] * len(shape))
-    refresh_outputs(part.graph.index)
+    refresh_outputs(submodel.graph.index)
 
 
-def require_room(folder: Path, sides: list[Side]) -> None:
-    """Raise unless all can be written, and all that it would replace is an earlier result."""
+def require_safe_to_write(folder: Path, sides: list[Side]) -> None:
+    """Raise `InputError` unless a reproducer can be written to the folder safely.
+
+    Each backend must be one that a config can name. Only the files of an earlier reproducer may be overwritten, and
+    never a model that is being reduced.
+    """
     for side in sides:
         runner_entry(side.backend)
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder} is a file. Give a folder for the result.")
-    there = [path for name in (CONFIG, FEED, *_MODELS.values()) if (path := folder / name).exists()]
+    existing = [path for name in (CONFIG, FEED, *_MODELS.values()) if (path := folder / name).exists()]
     sources = {side.graph.origin.path.resolve() for side in sides if side.graph.origin.path}
-    is_ours = (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes().startswith(_MARK.encode())
-    for path in there:
-        if path.resolve() in sources or not is_ours:
+    is_reproducer = (folder / CONFIG).is_file() and (folder / CONFIG).read_bytes().startswith(_MARK.encode())
+    for path in existing:
+        if path.resolve() in sources or not is_reproducer:
             raise InputError(f"the result would replace {path}. Give another folder.")
 
 
-def write_reproducer(found: Reproducer, folder: Path) -> None:
-    (feed,) = found.criteria.inputs.feeds
+def write_reproducer(reproducer: Reproducer, folder: Path) -> None:
+    """Write a reproducer's models, feed and config to a folder, replacing any earlier reproducer."""
+    (feed,) = reproducer.criteria.inputs.feeds
     if not can_store(dict(feed)):
-        raise InputError("the failure needs an input that is no tensor, which a feed file cannot hold.")
-    sides = {"reference": found.reference, "candidate": found.candidate}
+        raise InputError("the failure needs an input that is not a tensor, and a feed file holds only tensors.")
+    sides = {"reference": reproducer.reference, "candidate": reproducer.candidate}
     models = {role: role for role, side in sides.items() if side is not None}
-    if found.reference is not None and found.reference.graph is found.candidate.graph:
+    if reproducer.reference is not None and reproducer.reference.graph is reproducer.candidate.graph:
         models["reference"] = "candidate"
-    # Until the end this names no model, so that a kill leaves no config beside files that do not belong together.
-    write_file(folder / CONFIG, [f"{_MARK}\n# It was stopped while it wrote.\n".encode()])
+    # Write a placeholder config first, so that a killed process never leaves a usable config beside mismatched files.
+    write_file(folder / CONFIG, [f"{_MARK}\n# Incomplete: reduce was stopped while writing these files.\n".encode()])
     for role, name in _MODELS.items():
         side = sides[role]
         if side is not None and role in models.values():
@@ -84,5 +93,5 @@ def write_reproducer(found: Reproducer, folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
     write_file(folder / FEED, [feed_file(feed)])
     targets = {role: (model, side.backend) for role, model in models.items() if (side := sides[role]) is not None}
-    text = config_text({model: _MODELS[model] for model in models.values()}, targets, FEED, found.criteria)
+    text = config_text({model: _MODELS[model] for model in models.values()}, targets, FEED, reproducer.criteria)
     write_file(folder / CONFIG, [f"{_MARK}\n{text}".encode()])

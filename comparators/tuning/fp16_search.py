@@ -1,4 +1,4 @@
-"""Rounds of converting, measuring and keeping more, until a model is within its tolerance."""
+"""The mixed-precision search: convert, measure, and keep more nodes in float32 until the tolerance is met."""
 
 from __future__ import annotations
 
@@ -24,96 +24,110 @@ from onnxchain.runners.tracing.trace import Trace, memory_budget, trace
 
 _log = logging.getLogger(__name__)
 _MARGIN = 0.8
-"""Of the tolerance, the part that the tuning feeds may use up. The rest is for feeds that turn out worse."""
+"""The fraction of the tolerance that the tuning feeds may use. The rest is headroom for feeds with larger errors."""
 _MAX_ROUNDS, _MAX_RELEASES = 24, 8
 
 
 @dataclass(frozen=True)
 class Trial:
-    version: Variant
+    """A mixed-precision variant, with the result of checking it."""
+
+    variant: Variant
     result: CheckResult
 
     @property
-    def strain(self) -> float:
-        """The error as a multiple of what is allowed."""
-        return max(map(_strain, self.result.outputs.values()), default=math.inf)
+    def error_ratio(self) -> float:
+        """The largest output error divided by its limit. A value above 1 fails the check."""
+        return max(map(_error_ratio, self.result.outputs.values()), default=math.inf)
 
 
 class MixedPrecisionSearch:
+    """Searches for a small set of nodes to keep in float32, so that a model meets its tolerance."""
+
     def __init__(
-        self, graph: Graph, reference: Side, criteria: Criteria, keep_io_types: bool, least_half_share: float
+        self, graph: Graph, reference: Side, criteria: Criteria, keep_io_types: bool, min_fp16_share: float
     ) -> None:
         self._graph = graph
         self._reference = reference
         self._criteria = criteria
         self._keep_io_types = keep_io_types
-        self._least_half_share = least_half_share
+        self._min_fp16_share = min_fp16_share
         self._traced: tuple[object, Trace] | None = None
 
     def tune(self, baseline: Baseline, keeps: KeptNodes) -> Trial:
-        """The best version that it finds, which may still fail."""
+        """Return the best variant found, starting with the nodes in `keeps`. It may still fail the check."""
         trial, added = self._try(baseline, keeps), list[KeptNodes]()
-        while trial.strain > _MARGIN and len(added) < _MAX_ROUNDS:
+        while trial.error_ratio > _MARGIN and len(added) < _MAX_ROUNDS:
             if not (more := self._diagnose(baseline, trial)):
                 break
             _log.info("Keeping %d more nodes in float32", len(more))
-            better = self._try(baseline, {**trial.version.keeps, **more})
-            if not self._is_half_enough(better.version):
+            better = self._try(baseline, {**trial.variant.keeps, **more})
+            if not self._has_enough_fp16(better.variant):
                 break
             trial = better
             added.append(more)
         return self._release(baseline, trial, keeps, added) if trial.result else trial
 
     def judge(self, baseline: Baseline, side: Side) -> CheckResult:
+        """Check a side against a baseline. A backend error gives `ERROR`, and an inconclusive check raises."""
         try:
             result = judge(self._reference.name, baseline, side, pair(self._reference, side), self._criteria)
-        except BackendError as error:  # an overflow can end in a bad size or index
+        except BackendError as error:  # an overflow can lead to an invalid size or index
             return CheckResult(reference="", candidate=side.name, verdict=Verdict.ERROR, reason=str(error))
         if result.verdict is Verdict.INCONCLUSIVE:
             raise InconclusiveError(f"inconclusive: {result.reason}", result)
         return result
 
-    def _is_half_enough(self, version: Variant) -> bool:
-        """With everything in float32 any tolerance is met, and nothing is won."""
-        share = version.half_share
-        return bool(version.halved or share) and (share is None or share >= self._least_half_share)
+    def _has_enough_fp16(self, variant: Variant) -> bool:
+        """Return whether enough of a variant is float16. A float32 model meets any tolerance, but gains nothing."""
+        share = variant.fp16_share
+        return bool(variant.fp16_nodes or share) and (share is None or share >= self._min_fp16_share)
 
     def _try(self, baseline: Baseline, keeps: KeptNodes) -> Trial:
-        version = convert(self._graph, keeps, self._keep_io_types)
-        return Trial(version, self.judge(baseline, simulation(version.graph)))
+        variant = convert(self._graph, keeps, self._keep_io_types)
+        return Trial(variant, self.judge(baseline, simulation(variant.graph)))
 
     def _diagnose(self, baseline: Baseline, trial: Trial) -> dict[str, KeepReason]:
-        outputs = {name: output for name, output in trial.result.outputs.items() if _strain(output) > _MARGIN}
+        """Return more nodes to keep in float32, based on the feed that is most likely to show the error."""
+        outputs = {name: output for name, output in trial.result.outputs.items() if _error_ratio(output) > _MARGIN}
         known = [output.feed for output in outputs.values() if output.feed is not None]
-        # Where no feed is known to be the one at fault, the largest is the likeliest.
+        # If no feed is known to fail, use the largest, which is the most likely to show the error.
         sizes = [sum(getattr(value, "size", 0) for value in feed.values()) for feed in baseline.feeds]
         feed, seed = baseline.feeds[known[0] if known else sizes.index(max(sizes))], self._criteria.inputs.seed
         if self._traced is None or self._traced[0] is not feed:
             self._traced = feed, trace(SubmodelExtractor(self._reference, feed, seed), memory_budget())
-        diagnosis = Diagnosis(self._traced[1], trial.version)
+        diagnosis = Diagnosis(self._traced[1], trial.variant)
         if (found := diagnosis.out_of_range()) or not outputs:
             return found
-        side = simulation(trial.version.graph)
+        side = simulation(trial.variant.graph)
         diagnosis.measure(SubmodelExtractor(side, adapt_feed(feed, side.graph), seed))
-        share = min(1 - (_MARGIN / trial.strain) ** 2, 0.9) + 0.05
+        share = min(1 - (_MARGIN / trial.error_ratio) ** 2, 0.9) + 0.05
         return diagnosis.wrong_integer(outputs) or diagnosis.largest_errors(outputs, share, not trial.result)
 
     def _release(self, baseline: Baseline, trial: Trial, fixed: KeptNodes, added: list[KeptNodes]) -> Trial:
-        """Give back what later rounds made needless: the keeps of a round, or if they are few, each by itself."""
-        names = [name for name in trial.version.keeps if name not in fixed]
-        groups = [[name] for name in names] if 1 < len(names) <= _MAX_RELEASES else [list(one) for one in added[:-1]]
+        """Convert nodes back to float16 where later rounds made it unnecessary to keep them.
+
+        The nodes of each round are tried as a group. If only a few nodes were kept, they are tried one at a time.
+        """
+        names = [name for name in trial.variant.keeps if name not in fixed]
+        groups = (
+            [[name] for name in names]
+            if 1 < len(names) <= _MAX_RELEASES
+            else [list(round_keeps) for round_keeps in added[:-1]]
+        )
         for group in groups[:_MAX_RELEASES]:
-            keeps = {name: keep for name, keep in trial.version.keeps.items() if name in fixed or name not in group}
-            # A node that is near overflow stays, even if these feeds do without it.
-            if any(trial.version.keeps[name].is_for_range for name in group if name in trial.version.keeps):
+            keeps = {name: keep for name, keep in trial.variant.keeps.items() if name in fixed or name not in group}
+            # A node that is near overflow stays in float32, even if these feeds pass without that.
+            if any(trial.variant.keeps[name].is_for_range for name in group if name in trial.variant.keeps):
                 continue
             leaner = self._try(baseline, keeps)
-            if leaner.result and leaner.strain <= max(_MARGIN, trial.strain):
+            if leaner.result and leaner.error_ratio <= max(_MARGIN, trial.error_ratio):
                 trial = leaner
         return trial
 
 
-def _strain(output: OutputResult) -> float:
+def _error_ratio(output: OutputResult) -> float:
+    """Return an output's error divided by its limit, or infinity if it fails for another reason."""
     tolerance, ratios = output.tolerance, [0.0]
     if tolerance is not None:
         limits = (output.rel_l2, tolerance.rel_l2), (output.worst_row, tolerance.worst_row or tolerance.rel_l2)

@@ -1,7 +1,8 @@
-"""True float16 behaviour on a CPU.
+"""Simulate true float16 arithmetic on a CPU.
 
-ONNX Runtime runs most float16 nodes in float32 there and does not round between them, which hides overflow and
-most of the error. Explicit Casts around each node bring both back. Sums within a node stay in float32, as on a GPU.
+On the CPU, ONNX Runtime runs most float16 nodes in float32 and does not round between them, which hides overflow and
+most of the error. Explicit Casts around each node restore both. Accumulation within a node stays in float32, as on a
+GPU.
 """
 
 from __future__ import annotations
@@ -14,35 +15,37 @@ from onnxchain.loaders.graph.ir import Node, Tensor, edits
 from onnxchain.runners.onnxrt import OnnxrtBackend
 from onnxchain.runners.side import Side
 
-_HALF, _FULL = int(TensorProto.FLOAT16), int(TensorProto.FLOAT)
-_ROUND_NOTHING = {"BitCast", "Cast", "CastLike", "Constant", "ConstantOfShape", "Shape", "Size"}
+_FLOAT16, _FLOAT32 = int(TensorProto.FLOAT16), int(TensorProto.FLOAT)
+_OPS_WITHOUT_ROUNDING = {"BitCast", "Cast", "CastLike", "Constant", "ConstantOfShape", "Shape", "Size"}
 
 
 def simulation(converted: Graph) -> Side:
-    """A side that computes what a float16 model does on hardware for it. Tensors keep their names."""
+    """Return a side that computes what a float16 model would on float16 hardware. Tensors keep their names."""
     graph = converted.copy()
     analysis = Analysis(graph.index)
-    halves = {t for node in graph.nodes() for t in node.inputs + node.outputs if t and analysis[t].dtype == _HALF}
+    fp16_tensors = {
+        t for node in graph.nodes() for t in node.inputs + node.outputs if t and analysis[t].dtype == _FLOAT16
+    }
     widened: dict[Tensor, Tensor] = {}
-    for node in [node for node in graph.nodes() if _computes_in_half(node, halves, analysis)]:
+    for node in [node for node in graph.nodes() if _computes_in_fp16(node, fp16_tensors, analysis)]:
         for position, tensor in enumerate(node.inputs):
-            if tensor in halves:
+            if tensor in fp16_tensors:
                 if tensor not in widened:
                     widened[tensor] = edits.new_tensor(tensor.scope, f"{tensor.name}_widened")
-                    edits.add_node(tensor.scope, "Cast", [tensor], [widened[tensor]], {"to": _FULL})
+                    edits.add_node(tensor.scope, "Cast", [tensor], [widened[tensor]], {"to": _FLOAT32})
                 edits.set_input(node, position, widened[tensor])
         for position, tensor in enumerate(node.outputs):
-            if tensor in halves:
+            if tensor in fp16_tensors:
                 exact = edits.new_tensor(node.scope, f"{tensor.name}_unrounded")
                 edits.set_output(node, position, exact)
-                edits.add_node(node.scope, "Cast", [exact], [tensor], {"to": _HALF})
+                edits.add_node(node.scope, "Cast", [exact], [tensor], {"to": _FLOAT16})
     # The optimizer would fuse some of the Casts away.
     return Side("the float16 model", graph, OnnxrtBackend(optimization_level="none"))
 
 
-def _computes_in_half(node: Node, halves: set[Tensor], analysis: Analysis) -> bool:
+def _computes_in_fp16(node: Node, fp16_tensors: set[Tensor], analysis: Analysis) -> bool:
     is_custom = node.domain not in ("", "com.microsoft")
-    if node.op in _ROUND_NOTHING or is_custom or node.subgraphs or halves.isdisjoint(node.inputs):
+    if node.op in _OPS_WITHOUT_ROUNDING or is_custom or node.subgraphs or fp16_tensors.isdisjoint(node.inputs):
         return False
     states_type = any(attribute.name in ("dtype", "output_dtype") for attribute in node.proto.attribute)
     return not states_type and all(analysis[t].container is None for t in node.inputs + node.outputs if t)

@@ -1,4 +1,4 @@
-"""A model in float16 with some nodes kept in float32."""
+"""Build mixed-precision variants of a model: float16, with chosen nodes kept in float32."""
 
 from __future__ import annotations
 
@@ -19,43 +19,48 @@ class KeepReason:
 
     reason: str
     with_weights: bool = False
-    """Whether its weights do too. If not, they are stored in float16 and widened."""
+    """Whether the node's weights stay in float32 too. If not, they are stored in float16 and cast to float32."""
     is_for_range: bool = False
+    """Whether the node is kept because its values overflow float16, or nearly do."""
 
 
 KeptNodes = Mapping[str, KeepReason]
-"""By the `key` of a node of the main graph."""
+"""The nodes of the main graph to keep in float32, by `node_key`."""
 
 
-def key(node: Node) -> str:
-    """What a node is known by in every copy of its graph."""
+def node_key(node: Node) -> str:
+    """Return the name of a node's first output, which identifies the node in every copy of its graph."""
     return next((tensor.name for tensor in node.outputs if tensor), "")
 
 
 @dataclass(frozen=True)
 class Variant:
+    """A model converted to float16, except for the nodes in `keeps`."""
+
     graph: Graph
     keeps: KeptNodes
-    halved: frozenset[str]
+    fp16_nodes: frozenset[str]
     """The keys of the nodes that compute in float16."""
     kept: Mapping[str, list[str]]
-    """All nodes that stay in float32, measured or not, by the reason."""
-    half_share: float | None
-    """Of the bytes of the float32 weights, the share that is now float16. None if there were none."""
+    """The names of all nodes that stay in float32, grouped by reason. This includes those that the conversion keeps by
+    itself."""
+    fp16_share: float | None
+    """The fraction of the original float32 weight bytes that became float16. None if there were no such weights."""
 
 
 def convert(original: Graph, keeps: KeptNodes, keep_io_types: bool) -> Variant:
+    """Convert a copy of a graph to float16, except for the nodes in `keeps`."""
     graph = original.copy()
     chosen = {node: keep for name, keep in keeps.items() for node in select_nodes(graph, (), [name])}
     plan = plan_fp16(graph, chosen)
     plan.rounds_weights.update(node for node, keep in chosen.items() if not keep.with_weights)
-    halved = frozenset(key(node) for node in plan.half_inputs if node.scope.owner is None)
+    fp16_nodes = frozenset(node_key(node) for node in plan.half_inputs if node.scope.owner is None)
     kept: dict[str, list[str]] = {}
     for node, reason in plan.kept.items():
-        kept.setdefault(chosen[node].reason if node in chosen else reason, []).append(node.name or key(node))
+        kept.setdefault(chosen[node].reason if node in chosen else reason, []).append(node.name or node_key(node))
     apply_plan(plan, keep_io_types)
     before = _float_weight_bytes(original)
-    return Variant(graph, keeps, halved, kept, 1 - _float_weight_bytes(graph) / before if before else None)
+    return Variant(graph, keeps, fp16_nodes, kept, 1 - _float_weight_bytes(graph) / before if before else None)
 
 
 def _float_weight_bytes(graph: Graph) -> int:

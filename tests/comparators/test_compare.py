@@ -75,7 +75,7 @@ def test_random_ops_get_the_same_seed_on_both_sides():
     assert oc.compare(noisy, graph("c = Identity(x) r = RandomNormalLike(c) y = Add(r, x)"))
     assert oc.compare(noisy, graph("r = RandomNormalLike(x) y = Sub(x, r)")).verdict == "mismatch"
     result = oc.compare(noisy, graph("other = RandomNormalLike(x) y = Add(x, other)"))
-    assert (result.verdict, "does not repeat itself" in result.reason) == ("inconclusive", True)
+    assert (result.verdict, "differs from run to run" in result.reason) == ("inconclusive", True)
 
 
 def test_other_sizes_are_tried_where_the_reference_refuses_the_usual_ones():

@@ -96,7 +96,7 @@ def test_slow_drift_reads_differently_from_a_broken_node():
     culprit = locate(model(body, k=scalar(1.5)), model(body, k=scalar(1.50003))).culprit
     assert culprit.kind == "drift"
     assert culprit.own_error < 1e-4 < culprit.layers[-1].error
-    assert "pass the tolerance at 't" in culprit.reason
+    assert "exceed the tolerance at 't" in culprit.reason
 
 
 def test_blames_a_small_error_that_a_later_node_magnifies():

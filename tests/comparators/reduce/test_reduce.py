@@ -97,7 +97,7 @@ def test_reduces_a_failure_at_run_time_with_the_values_that_cause_it(tmp_path):
 
 
 def test_a_backend_that_fails_on_anything_is_no_fault_of_a_node(tmp_path):
-    with pytest.raises(BackendError, match="fails on any model"):
+    with pytest.raises(BackendError, match="fails even on a trivial model"):
         reduce(None, DEMO, tmp_path, candidate_runner=OnnxrtBackend(providers=["absent"]))
 
 

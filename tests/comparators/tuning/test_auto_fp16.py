@@ -49,7 +49,7 @@ def kept(converted):
 @pytest.mark.parametrize(
     ("body", "k", "names", "why"),
     [
-        (NORM, 1000, {"s", "m", "r"}, "float16 ends at 65504"),
+        (NORM, 1000, {"s", "m", "r"}, "the float16 maximum is 65504"),
         (CANCELLING, 1000, {"b", "c"}, "rounding error"),
         (NORM, 1e-4, {"s", "m", "r"}, "too small"),
     ],
@@ -151,4 +151,4 @@ def test_one_real_feed_serves_with_a_warning_where_none_can_be_generated(caplog)
     feed = {"x": noise(32 * 77), "key": np.float32([77, 32])}
     with caplog.at_level(logging.INFO, "onnxchain"):
         assert in_true_fp16(source, auto_fp16(source, [feed]), inputs=feed)
-    assert "no other feed confirms this" in caplog.text
+    assert "not validated on other feeds" in caplog.text
