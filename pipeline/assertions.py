@@ -1,4 +1,4 @@
-"""A check as an assertion."""
+"""`assert_models_agree`, for comparing two models in a test."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def assert_models_agree(
     max_slowdown: float | None = None,
     locate: bool = True,
 ) -> CheckResult:
-    """As `compare`, but anything other than a pass raises `AssertionError`, with the table and the culprit."""
+    """Compare two models as `compare` does, and raise `AssertionError` unless the check passes.
+
+    The error message has the table of output errors and, after a mismatch, the node that causes it.
+    """
     __tracebackhide__ = True  # pytest then points at the caller
     sides = open_sides(reference, candidate, reference_runner, candidate_runner)
     criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask, max_slowdown)

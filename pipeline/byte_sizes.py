@@ -1,4 +1,4 @@
-"""Numbers of bytes as people write and read them."""
+"""Parsing and formatting sizes in bytes, such as `500MB`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ _SIZE = re.compile(r"(\d+\.?\d*)\s*(?:([kmgt])(i?))?b?")
 
 
 def parse_size(text: str, what: str) -> int:
-    """The bytes of `500MB`, `2 GiB` or `4096`. `what` names the setting in a message."""
+    """Parse `500MB`, `2 GiB` or `4096` as a number of bytes. `what` names the setting in an error message."""
     found = _SIZE.fullmatch(text.strip().lower())
     if not found:
         raise InputError(f"{what} must be a size, such as 500MB or 2GB, not {text!r}.")
@@ -18,6 +18,7 @@ def parse_size(text: str, what: str) -> int:
 
 
 def file_size(count: float) -> str:
+    """Format a number of bytes in decimal units, such as `1.5 MB`."""
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= size:
             return f"{count / size:.1f} {unit}"

@@ -1,4 +1,4 @@
-"""The command line."""
+"""The entry point of the `onnxchain` command."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ def cli(debug: bool) -> None:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    """Unwind as on Ctrl-C, which removes temporary files."""
+    """Handle SIGTERM like Ctrl-C, so that the stack unwinds and temporary files are removed."""
     raise KeyboardInterrupt(number)
 
 
 def main() -> None:
-    # An index holds a few objects for each node, and none becomes garbage: looking for some would only take time.
+    # A graph's index allocates several long-lived objects per node, so frequent garbage collection would free nothing.
     gc.set_threshold(200_000)
     signal.signal(signal.SIGTERM, _interrupt)
     cli(prog_name="onnxchain")

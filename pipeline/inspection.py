@@ -1,4 +1,4 @@
-"""What a model holds, found without reading a weight."""
+"""The summary of a model that `onnxchain inspect` shows. No weight data is read."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Value:
+    """The name, type and declared shape of a tensor."""
+
     name: str
     type: str
     shape: tuple[int | str | None, ...] | None
@@ -27,16 +29,22 @@ class Value:
 
 @dataclass(frozen=True)
 class Input(Value):
+    """A graph input. It has a default if an initializer has the same name."""
+
     has_default: bool
 
 
 @dataclass(frozen=True)
 class Weight(Value):
+    """An initializer or a large Constant node, with the size of its data."""
+
     bytes: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Inspection:
+    """A model's interface, ops, weights and problems."""
+
     format: int = FORMAT
     ir_version: int
     producer: str
@@ -53,28 +61,29 @@ class Inspection:
 
 
 def open_leniently(location: str) -> tuple[Graph, list[str]]:
-    """A model whose external data is amiss can still be looked at."""
-    bare = open_model(location, ignore_external_data=True)
-    if bare.origin.path is None or location.startswith("hf://"):  # the data is not fetched just for this
-        return bare, []
+    """Open a model even if its external data is missing or invalid. Return the graph and any error message."""
+    without_data = open_model(location, ignore_external_data=True)
+    if without_data.origin.path is None or location.startswith("hf://"):  # inspecting is not worth downloading the data
+        return without_data, []
     try:
-        return open_model(bare.origin.path), []
+        return open_model(without_data.origin.path), []
     except InputError as error:
-        return bare, [str(error)]
+        return without_data, [str(error)]
 
 
 def inspect_model(location: str) -> Inspection:
+    """Summarize the model at a path or an `hf://` address."""
     graph, problems = open_leniently(location)
     model, main = graph.header, graph.index.main
     ops = Counter(f"{n.domain}::{n.op_type}" if n.domain else n.op_type for n in protos.all_nodes(model))
-    fed = (port for port in main.input_ports if port.tensor.is_fed)
+    fed_ports = (port for port in main.input_ports if port.tensor.is_fed)
     return Inspection(
         ir_version=model.ir_version,
         producer=f"{model.producer_name} {model.producer_version}".strip(),
         opsets={domain or "ai.onnx": version for domain, version in graph.opsets.items()},
         metadata={entry.key: entry.value for entry in model.metadata_props},
-        inputs=[Input(*_described(port.info), has_default=port.tensor.is_stored) for port in fed],
-        outputs=[Value(*_described(port.info)) for port in main.output_ports],
+        inputs=[Input(*_name_type_shape(port.info), has_default=port.tensor.is_stored) for port in fed_ports],
+        outputs=[Value(*_name_type_shape(port.info)) for port in main.output_ports],
         ops=dict(ops.most_common()),
         functions=[f"{function.domain}::{function.name}" for function in model.functions],
         weights=sorted(_weights(graph), key=lambda weight: -weight.bytes),
@@ -82,7 +91,7 @@ def inspect_model(location: str) -> Inspection:
     )
 
 
-def _described(info: ValueInfoProto) -> tuple[str, str, tuple[int | str | None, ...] | None]:
+def _name_type_shape(info: ValueInfoProto) -> tuple[str, str, tuple[int | str | None, ...] | None]:
     return info.name, protos.type_name(info.type), protos.declared_shape(info)
 
 
@@ -100,17 +109,17 @@ def _weights(graph: Graph) -> Iterator[Weight]:
 
 
 def _problems(graph: Graph) -> Iterator[str]:
-    if broken := list(find_faults(graph.index)):
-        yield from broken
+    if faults := list(find_faults(graph.index)):
+        yield from faults
         return
-    if complaint := checker_error(graph) or type_conflict(graph):
-        yield f"ONNX's checker says: {complaint}"
+    if message := checker_error(graph) or type_conflict(graph):
+        yield f"ONNX's checker says: {message}"
     main = graph.index.main
     names = Counter(node.name for node in main.nodes if node.name)
     findings = {
         "nodes share a name": [name for name, count in names.items() if count > 1],
-        "nothing reads the inputs": [tensor.name for tensor in main.inputs if not tensor.is_used and tensor.is_fed],
-        "nothing reads the weights": [tensor.name for tensor in main.stored if not tensor.is_used],
-        "nothing reads the results": [node.outputs[0].name for node in main.nodes if is_dead(node)],
+        "unused inputs": [tensor.name for tensor in main.inputs if not tensor.is_used and tensor.is_fed],
+        "unused weights": [tensor.name for tensor in main.stored if not tensor.is_used],
+        "unused node outputs": [node.outputs[0].name for node in main.nodes if is_dead(node)],
     }
     yield from (f"{finding}: {listed(found, 4)}." for finding, found in findings.items() if found)

@@ -1,4 +1,4 @@
-"""A model as the cache and the execution pass it around."""
+"""An open model with its content hash, as passed between the cache and the code that runs configs."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from onnxchain.runners.inputs.sizes import dimension_names
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """A graph and, if the cache is in use, its digest."""
+
     graph: Graph
     digest: str | None = None
-    """The hash by which the cache knows the model's content."""
+    """The hash of the model's content, which identifies it in cache keys."""
 
 
 def input_names(graph: Graph) -> frozenset[str]:
-    """The names of the inputs and of their dimensions."""
+    """Return the names of a model's inputs and of their dynamic dimensions."""
     inputs = model_inputs(graph)
     return frozenset({*inputs, *dimension_names(spec.shape for spec in inputs.values())})

@@ -1,4 +1,4 @@
-"""Config files as something to run."""
+"""`Pipeline`, the Python interface for running a config file."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from onnxchain.pipeline.reports.report import Report
 
 
 class Pipeline:
-    """Models to make and checks to run on them. Get one from `from_yaml`."""
+    """The models to build and the checks to run, as a config file describes them. Create one with `from_yaml`."""
 
     def __init__(self, paths: Sequence[FilePath], overrides: Mapping[str, Entry]) -> None:
         self._suite = Suite(paths, overrides)
 
     @classmethod
     def from_yaml(cls, path: FilePath, /, **vars: Any) -> Self:
-        """Read and check a config. Keyword arguments override its `vars`, and the variables of its matrix."""
+        """Read and validate a config. Keyword arguments override its `vars` and the variables of its matrix."""
         plain = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in vars.items()}
         return cls([path], {name: document.wrap(value, f"variable {name!r}") for name, value in plain.items()})
 
@@ -35,10 +35,14 @@ class Pipeline:
         jobs: int = 1,
         scheduler: str | None = None,
     ) -> Report:
-        """Do the work. A step, check or entry of the matrix that fails is in the report, and does not stop the others.
+        """Build the models, run the checks and return the report.
 
-        Without a matrix, a source that is no usable model raises `InputError` before anything is written.
-        `update_goldens` records each golden anew, from the first candidate that the config gives it. `select` is as
-        `-k`. `jobs` above 1 starts a local Dask cluster, and `scheduler` is the address of one that is running.
+        A step, check or matrix entry that fails is recorded in the report and does not stop the others. The exception
+        is a config without a matrix whose source is not a usable model: that raises `InputError` before anything is
+        written.
+
+        `update_goldens` records each golden again, from the first candidate that the config checks against it. `select`
+        filters checks by name, like `-k` on the command line. `jobs` above 1 starts a local Dask cluster, and
+        `scheduler` is the address of an existing one.
         """
         return self._suite.run(update_goldens, select, cache, locate, jobs, scheduler)

@@ -1,4 +1,4 @@
-"""A config file as pytest sees it: one test for each check."""
+"""The pytest collector and items that turn a config file into one test for each check."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from onnxchain.pipeline.reports.results import with_matrix_label
 
 
 class ConfigFile(pytest.File):
+    """Collects a config file: one test for each check, and one that builds the models that no check uses."""
+
     def collect(self) -> Iterator[CheckItem]:
         try:
             self._suite = Suite([os.path.relpath(self.path)], {})
@@ -38,23 +40,30 @@ class ConfigFile(pytest.File):
         executor = self._stack.enter_context(open_executor(cache=not option.onnxchain_no_cache))
         locate = not option.onnxchain_no_locate
         self._run = self._suite.start(executor, option.onnxchain_update_goldens, locate)
-        self._chosen = {item.name for item in self.session.items if item.parent is self}
-        self._ready: dict[str, Callable[[], Report]] = {}
+        self._selected_names = {item.name for item in self.session.items if item.parent is self}
+        self._prepared_checks: dict[str, Callable[[], Report]] = {}
 
     def teardown(self) -> None:
-        self._ready = {}
+        self._prepared_checks = {}
         self._stack.close()
 
-    def carry_out(self, config: Config, name: str) -> Report:
-        """The checks of one entry share its models, which are made when the first of them runs."""
+    def run_item(self, config: Config, name: str) -> Report:
+        """Run the named check, or only build the models if the config has no checks.
+
+        The checks of one matrix entry share its models, which are built when the first of those checks runs.
+        """
         if not config.checks:
             return self._run.report([config])
-        if name not in self._ready:
-            self._ready = self._run.one_by_one(narrow(config, lambda one: one == name or one in self._chosen))
-        return self._ready[name]()
+        if name not in self._prepared_checks:
+            self._prepared_checks = self._run.one_by_one(
+                narrow(config, lambda other: other == name or other in self._selected_names)
+            )
+        return self._prepared_checks[name]()
 
 
 class CheckItem(pytest.Item):
+    """A test that runs one check, or builds the models that no check uses."""
+
     def __init__(self, *, entry: Config, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._entry = entry
@@ -62,7 +71,7 @@ class CheckItem(pytest.Item):
     def runtest(self) -> None:
         assert isinstance(self.parent, ConfigFile)
         try:
-            cases = outline(self.parent.carry_out(self._entry, self.name)).cases
+            cases = outline(self.parent.run_item(self._entry, self.name)).cases
             failures = [case.text for case in cases if case.verdict != "pass"]
         except OnnxchainError as error:
             failures = [str(error)]

@@ -1,4 +1,4 @@
-"""The pytest plugin. Every pytest run where onnxchain is installed loads it, so it imports nothing until it is used."""
+"""The pytest plugin. Pytest always loads it if onnxchain is installed, so it imports the library only on demand."""
 
 from __future__ import annotations
 
@@ -9,9 +9,13 @@ import pytest
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("onnxchain", "checks in *.onnxchain.yaml files")
-    group.addoption("--onnxchain-update-goldens", action="store_true", help="Record each golden anew.")
-    group.addoption("--onnxchain-no-cache", action="store_true", help="Neither use nor keep cached results.")
-    group.addoption("--onnxchain-no-locate", action="store_true", help="Do not trace a mismatch to its node.")
+    group.addoption(
+        "--onnxchain-update-goldens", action="store_true", help="Record the goldens (stored outputs) again."
+    )
+    group.addoption("--onnxchain-no-cache", action="store_true", help="Do not read or write the cache.")
+    group.addoption(
+        "--onnxchain-no-locate", action="store_true", help="Do not look for the node that causes a mismatch."
+    )
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

@@ -1,1 +1,1 @@
-"""Results that are kept between runs, under keys made from all that they follow from."""
+"""A content-addressed cache that keeps results between runs. A key covers everything that its result depends on."""

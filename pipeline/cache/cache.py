@@ -1,4 +1,4 @@
-"""The cache during one run."""
+"""`Cache`, through which one run reads and writes cached results."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _MAX_RECENT = 4
 
 
 class Cache:
-    """Stores models, reference outputs and verdicts. Of verdicts, only a pass is stored."""
+    """Caches models, reference outputs and check results. A check's result is stored only if it passed."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -44,11 +44,14 @@ class Cache:
         self._has_warned = False
         self._recent: dict[object, LoadedModel] = {}
         self.input_names: dict[str, frozenset[str]] = {}
-        """The `input_names` of models by their digests, which spares indexing a model that no check has to run."""
+        """Each model's `input_names` by its digest. This avoids indexing a model whose checks are all cache hits."""
 
     @contextmanager
     def writing(self) -> Iterator[PendingEntry]:
-        """A block that is given up, with one warning a run, if the cache cannot be written."""
+        """Yield a new entry to fill in and commit.
+
+        If the cache cannot be written, the rest of the block is skipped. Only the first such failure logs a warning.
+        """
         try:
             with self.store.draft() as draft:
                 yield draft
@@ -58,7 +61,7 @@ class Cache:
             self._has_warned = True
 
     def open(self, loader: OnnxFromPath, read: Callable[[], LoadedModel]) -> LoadedModel:
-        """A source model. Successive entries of a matrix mostly share their sources, so the last few stay open."""
+        """Open a source model with `read`. The last few stay open, since matrix entries often share their sources."""
         is_remote = hub.is_address(loader.path)
         try:
             key = loader, None if is_remote else file_state(os.stat(loader.path))
@@ -70,17 +73,19 @@ class Cache:
         return source
 
     def identify(self, graph: Graph) -> str:
+        """Return the digest of a model's content."""
         return str(make_manifest(graph, self.files)["digest"])
 
     def verdict(
         self, check: Check, models: Sequence[LoadedModel], work: Callable[[Recorder], CheckResult]
     ) -> tuple[CheckResult, bool]:
+        """Return a check's result and whether it was a cache hit. On a miss, `work` runs the check."""
         key = self._check_key(check, models)
         if key and (entry := self.store.read(key)):
             (result,) = adapter(list[CheckResult]).validate_python([entry])
             return replace(result, reference=str(check.reference or ""), candidate=str(check.candidate)), True
         result = work(lambda *arguments: self._baseline(models[0].digest, *arguments))
-        if key and result and not _may_be_luck(check, models) and key == self._check_key(check, models):
+        if key and result and not _may_pass_by_chance(check, models) and key == self._check_key(check, models):
             with self.writing() as draft:
                 draft.commit(key, asdict(result))
         return result, False
@@ -92,6 +97,8 @@ class Cache:
         return None
 
     def _baseline(self, model: str | None, side: Side, inputs: Inputs, candidate: Graph) -> Baseline:
+        """Return the reference's feeds and outputs from the cache, or record and store them."""
+
         def find_key() -> str | None:
             with suppress(NoKeyError):
                 return model and self.keys.baseline(model, side, inputs, candidate)
@@ -120,9 +127,12 @@ class Cache:
             draft.commit(key, {**packed, "arrays": draft.add([archive.getbuffer()]), "version": baseline.version})
 
 
-def _may_be_luck(check: Check, models: Sequence[LoadedModel]) -> bool:
-    """Whether a side draws numbers that no seed fixes, and that the other has not shown to be without effect."""
-    noise = [noise_sources(model.graph) for model in models]
+def _may_pass_by_chance(check: Check, models: Sequence[LoadedModel]) -> bool:
+    """Whether the candidate has unseeded random ops, so that a pass might not repeat.
+
+    Random ops that the reference has too do not count: running the reference has shown that they have no effect.
+    """
+    random_tensors = [noise_sources(model.graph) for model in models]
     seeded = [target.backend.seeds_random_ops for target in check.targets]
-    harmless = noise[0] if len(noise) > 1 else frozenset()
-    return bool(check.reference) and not seeded[-1] and not noise[-1] <= harmless
+    harmless = random_tensors[0] if len(random_tensors) > 1 else frozenset()
+    return bool(check.reference) and not seeded[-1] and not random_tensors[-1] <= harmless

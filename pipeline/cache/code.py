@@ -1,4 +1,4 @@
-"""What stands, in a key, for the code that does the work and the machine that it runs on."""
+"""The part of a cache key that identifies the code, the installed libraries and the machine."""
 
 from __future__ import annotations
 
@@ -18,43 +18,50 @@ from onnxchain._version import __version__
 from onnxchain.loaders.evaluation import IMPORT_TIME
 from onnxchain.pipeline.cache.hashing import NoKeyError, digest_of
 
-_CORE = re.compile(r"onnx(?!chain)|ort_|numpy|ml_dtypes|protobuf|openvino|sympy", re.IGNORECASE)
+_CORE_DISTRIBUTIONS = re.compile(r"onnx(?!chain)|ort_|numpy|ml_dtypes|protobuf|openvino|sympy", re.IGNORECASE)
 _LIBRARIES = ("onnx", "onnxruntime", "openvino", "numpy")
-_SETTINGS = ("ORT_", "OV_", "OPENVINO_", "ONEDNN_", "DNNL_", "MLAS_", "NPY_", "OPENBLAS_CORETYPE", "TF_", "KERAS_")
-_CPU = re.compile(r"^(?:model name|flags|Features|CPU part)\s*:.*$", re.MULTILINE)
+_ENV_PREFIXES = ("ORT_", "OV_", "OPENVINO_", "ONEDNN_", "DNNL_", "MLAS_", "NPY_", "OPENBLAS_CORETYPE", "TF_", "KERAS_")
+_CPU_INFO = re.compile(r"^(?:model name|flags|Features|CPU part)\s*:.*$", re.MULTILINE)
 _THIS_PROCESS = os.urandom(16).hex()
 
 
 class CodeDigests:
-    """The code as it is during one run."""
+    """Digests of source code and installed packages, each computed once per run."""
 
     def __init__(self) -> None:
         self._packages: dict[str, str] = {}
 
     def of(self, declaration: type) -> str:
-        """For a step or a runner. One from another package counts with its source and all that is installed."""
+        """Return the digest of the code behind a step or runner class.
+
+        For a class from another package, it also covers that package's source and every installed distribution.
+        """
         modules = {base.__module__.partition(".")[0] for base in declaration.__mro__} - {"onnxchain"}
-        foreign = sorted(modules - sys.stdlib_module_names)
-        for name in foreign:
+        third_party = sorted(modules - sys.stdlib_module_names)
+        for name in third_party:
             if name not in self._packages:
                 self._packages[name] = _source_digest(_with_imports(name))
-        uses_more = foreign or getattr(declaration, "uses_framework", False)
-        return digest_of(self.own, [self._packages[name] for name in foreign], self._everything if uses_more else None)
+        covers_all = third_party or getattr(declaration, "uses_framework", False)
+        return digest_of(
+            self.own, [self._packages[name] for name in third_party], self._all_distributions if covers_all else None
+        )
 
     @cached_property
     def source(self) -> str:
-        """Our source as it is on disk, which is the same wherever one version is installed."""
+        """The digest of onnxchain's source on disk. It is the same for every installation of one version."""
         return _source_digest(self._own_files, as_loaded=False)
 
     @cached_property
     def own(self) -> str:
-        """Our source, the libraries that it stands on, and what decides how they round."""
-        settings = sorted((k, v) for k, v in os.environ.items() if k.startswith(_SETTINGS) and "TELEMETRY" not in k)
-        heads = [Path(spec.origin) for name in _LIBRARIES if (spec := importlib.util.find_spec(name)) and spec.origin]
+        """The digest of onnxchain's source, its core libraries, and the CPU and settings that affect rounding."""
+        settings = sorted((k, v) for k, v in os.environ.items() if k.startswith(_ENV_PREFIXES) and "TELEMETRY" not in k)
+        init_files = [
+            Path(spec.origin) for name in _LIBRARIES if (spec := importlib.util.find_spec(name)) and spec.origin
+        ]
         return digest_of(
             __version__,
-            _source_digest([*self._own_files, *heads]),
-            [_release(folder) for folder in self._installed if _CORE.match(folder.name)],
+            _source_digest([*self._own_files, *init_files]),
+            [_distribution_id(folder) for folder in self._installed if _CORE_DISTRIBUTIONS.match(folder.name)],
             [platform.python_version(), platform.system(), platform.machine(), _processor(), settings],
         )
 
@@ -63,8 +70,8 @@ class CodeDigests:
         return [path for path in _package_files("onnxchain") if path.suffix == ".py"]
 
     @cached_property
-    def _everything(self) -> str:
-        return digest_of([_release(folder) for folder in self._installed])
+    def _all_distributions(self) -> str:
+        return digest_of([_distribution_id(folder) for folder in self._installed])
 
     @cached_property
     def _installed(self) -> list[Path]:
@@ -72,19 +79,19 @@ class CodeDigests:
         return sorted(found, key=lambda folder: (folder.name, folder))
 
 
-def _release(folder: Path) -> list[str]:
-    """A distribution's name and version, with the hashes of its files that the installer has noted."""
+def _distribution_id(folder: Path) -> list[str]:
+    """Return a distribution's name and version, and a digest of the file hashes in its RECORD."""
     record = b""
     with suppress(OSError):
         record = (folder / "RECORD").read_bytes()
-    # Scripts hold the path of their environment, and so differ between two installations of the same.
+    # Skip scripts: they contain their environment's path, so they differ between installations of one release.
     lines = sorted(line for line in record.splitlines() if b"sha256=" in line and not line.startswith(b".."))
     return [folder.name, hashlib.sha256(b"".join(lines)).hexdigest()]
 
 
 def _processor() -> list[str]:
     try:
-        return sorted(set(_CPU.findall(Path("/proc/cpuinfo").read_text())))
+        return sorted(set(_CPU_INFO.findall(Path("/proc/cpuinfo").read_text())))
     except OSError:
         return [platform.node()]
 
@@ -94,7 +101,7 @@ def _source_digest(paths: list[Path], as_loaded: bool = True) -> str:
     try:
         for path in paths:
             digest.update(os.fsencode(path.name) + hashlib.sha256(path.read_bytes()).digest())
-            # This process may be running the file as it was before, so what it makes must serve no other.
+            # A file changed since import may differ from the running code, so no other process may reuse the results.
             if as_loaded and path.stat().st_ctime > IMPORT_TIME:
                 digest.update(_THIS_PROCESS.encode())
     except OSError as error:
@@ -103,7 +110,7 @@ def _source_digest(paths: list[Path], as_loaded: bool = True) -> str:
 
 
 def _package_files(name: str) -> list[Path]:
-    """The files of a top-level package or module."""
+    """Return the files of a top-level package or module."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):
@@ -119,11 +126,11 @@ def _package_files(name: str) -> list[Path]:
 
 
 def _with_imports(name: str) -> list[Path]:
-    """A package's files, and those of what it imports from outside the installed distributions."""
+    """Return a package's files and, transitively, those of its imports that are not in site-packages."""
     files, seen = _package_files(name), {name, "onnxchain", *sys.stdlib_module_names}
     if not files:
         raise NoKeyError(f"the code of {name} is in no file")
-    for path in files:  # it grows on the way
+    for path in files:  # a worklist: the loop appends to it
         for imported in _imports(path):
             if imported not in seen:
                 seen.add(imported)

@@ -1,4 +1,4 @@
-"""Keeping the cache within its size, and free of what killed runs have left."""
+"""Evicting the least recently used cache entries, and cleaning up after runs that were killed."""
 
 from __future__ import annotations
 
@@ -14,20 +14,23 @@ from onnxchain.loaders.graph.weights import is_locked, locked, sweep_folder
 from onnxchain.pipeline.byte_sizes import parse_size
 from onnxchain.pipeline.cache.store import ALIVE, CLAIM, LOCK, read_entry
 
-_LIMIT = "ONNXCHAIN_CACHE_SIZE"
-# The folder may be one that a user keeps other things in, so only files with names like ours are touched.
+_LIMIT_VARIABLE = "ONNXCHAIN_CACHE_SIZE"
+# The user may keep other files in the folder, so only names that match these patterns are touched.
 _HASH, _RUN = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
 class Usage:
+    """The number of results and TensorRT engines in the cache, and its total size."""
+
     entries: int
     engines: int
     bytes: int
 
 
 def size_limit() -> int:
-    return parse_size(os.environ.get(_LIMIT) or "10GB", _LIMIT)
+    """Return the cache's size limit in bytes: ONNXCHAIN_CACHE_SIZE, or 10 GB by default."""
+    return parse_size(os.environ.get(_LIMIT_VARIABLE) or "10GB", _LIMIT_VARIABLE)
 
 
 def usage(root: Path) -> Usage:
@@ -36,10 +39,13 @@ def usage(root: Path) -> Usage:
 
 
 def prune(root: Path, limit: int, thorough: bool = False) -> None:
-    """Remove what was used longest ago until the rest fits. What a live run has used stays."""
+    """Remove the least recently used entries until the cache fits `limit`. Entries that a live run has used stay.
+
+    `thorough` looks for damaged entries and unreferenced blobs even if the cache already fits.
+    """
     sweep_folder(root / "engines")
     with locked(root / LOCK):
-        starts = {run: _start(run) for run in root.glob("runs/*") if _RUN.fullmatch(run.name)}
+        starts = {run: _start_time(run) for run in root.glob("runs/*") if _RUN.fullmatch(run.name)}
         dead = [run for run, start in starts.items() if start is None]
         if thorough or dead or usage(root).bytes > limit:
             _evict(root, limit, min((start for start in starts.values() if start is not None), default=math.inf))
@@ -68,8 +74,8 @@ def _evict(root: Path, limit: int, in_use_since: float) -> None:
         (root / "blobs" / name).unlink(missing_ok=True)
 
 
-def _start(run: Path) -> float | None:
-    """When a run began, or None if it is over."""
+def _start_time(run: Path) -> float | None:
+    """Return the time at which a run started, or None if it has ended."""
     with suppress(FileNotFoundError):
         return (run / ALIVE).stat().st_mtime if is_locked(run / ALIVE) else None
     return None

@@ -1,4 +1,4 @@
-"""The hashes of files. No hash outlives its run, so a file's size and times are never trusted between two."""
+"""Hashing files for cache keys. Hashes last for one run, so sizes and timestamps are never trusted across runs."""
 
 from __future__ import annotations
 
@@ -12,20 +12,21 @@ from onnxchain.loaders.graph.weights import SourceFile, Span
 
 
 class NoKeyError(Exception):
-    """A result follows from something that no key can capture. The message says what."""
+    """A result cannot be cached, because it depends on something that a key cannot capture. The message says what."""
 
 
 def digest_of(*parts: object) -> str:
+    """Return the SHA-256 of some JSON-serializable values."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 def file_state(stat: os.stat_result) -> tuple[int, ...]:
-    """It changes whenever the file does, since no writer can put the change time back."""
+    """Return a value that changes whenever the file does. It includes the ctime, which a writer cannot set back."""
     return stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 class FileDigests:
-    """Open files by their content."""
+    """Hashes each file once, and finds open files by their hash."""
 
     def __init__(self) -> None:
         self._by_state: dict[tuple[int, ...], str] = {}
@@ -33,12 +34,12 @@ class FileDigests:
         self._open: weakref.WeakValueDictionary[str, SourceFile] = weakref.WeakValueDictionary()
 
     def digest(self, file: SourceFile) -> str:
-        """The hash of the bytes that the file gives, even if another has taken its name since."""
+        """Return the hash of an open file's content, even if another file has since replaced it at its path."""
         if file not in self._digests:
             with file.opened() as descriptor:
-                now = os.fstat(descriptor)
+                stat = os.fstat(descriptor)
             file.check_unchanged()
-            state = file_state(now)
+            state = file_state(stat)
             if state not in self._by_state:
                 digest = hashlib.sha256()
                 for part in Span(file, 0, file.size).chunks() if file.size else ():
@@ -49,14 +50,14 @@ class FileDigests:
         return self._digests[file]
 
     def find(self, digest: str, path: Path, hold: bool) -> SourceFile:
-        """A file with this content: one that is open already, or else the one at the path."""
+        """Return an open file with this digest, or else open `path`. Raise ValueError if its content differs."""
         file = self._open.get(digest) or SourceFile(path, hold)
         if self.digest(file) != digest:
             raise ValueError(f"{path} has changed")
         return file
 
     def content(self, path: Path) -> object:
-        """What stands for a file, or for a folder with all that is in it."""
+        """Return a JSON value that identifies the content of a file, or of all files in a folder."""
         try:
             if path.is_dir():
                 return {str(p.relative_to(path)): self.content(p) for p in sorted(path.rglob("*")) if p.is_file()}

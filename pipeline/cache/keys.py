@@ -1,4 +1,4 @@
-"""The keys of steps, reference outputs and checks. What cannot be keyed raises `NoKeyError`."""
+"""The cache keys of steps, reference outputs and checks. Work that cannot be cached raises `NoKeyError`."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ from onnxchain.runners.side import Side
 
 
 class CacheKeys:
-    """A model counts by its digest, so a key holds nothing of where the model came from."""
+    """Computes cache keys. A model enters a key by its content digest, so its path and history do not matter."""
 
     def __init__(self, files: FileDigests) -> None:
         self._files = files
         self.code = CodeDigests()
 
     def step(self, step: Loader[Any], sources: Sequence[str | None]) -> str:
-        """`sources` are the digests of the results of the step's sources."""
+        """Return the key of a step's result. `sources` are the digests of the models that the step receives."""
         if (
             isinstance(step, (*SAVING_STEPS, InvokeFromScript, EditGraph))
             or not step.cacheable
@@ -50,16 +50,17 @@ class CacheKeys:
         if None in sources:
             raise NoKeyError("it takes something other than a model")
         positions = {id(source): position for position, source in enumerate(step.sources())}
-        # Verify hands its reference on through a step of its own.
+        # Verify receives its reference indirectly, through a TakeReference step.
         positions |= {id(source.model): -1 for source in step.sources() if isinstance(source, TakeReference)}
-        return digest_of("step", self._declared(step, positions), sources)
+        return digest_of("step", self._describe_dataclass(step, positions), sources)
 
     def baseline(self, model: str, side: Side, inputs: Inputs, candidate: Graph) -> str:
+        """Return the key of a reference's feeds and outputs. The feeds also depend on the candidate's input shapes."""
         shapes = [[name, spec.shape] for name, spec in model_inputs(candidate).items()]
         return digest_of("baseline", model, side.outputs, self._describe([side.backend, inputs], {}), shapes)
 
     def check(self, check: Check, models: Sequence[str]) -> str:
-        """`models` are the digests of the check's targets."""
+        """Return the key of a check's result. `models` are the digests of the check's targets."""
         if check.criteria.max_slowdown is not None:
             raise NoKeyError("it measures time")
         golden = None
@@ -68,7 +69,7 @@ class CacheKeys:
         backends = [target.backend for target in check.targets]
         return digest_of("check", models, golden, self._describe([backends, vars(check.criteria)], {}))
 
-    def _declared(self, value: Any, sources: Mapping[int, int]) -> object:
+    def _describe_dataclass(self, value: Any, sources: Mapping[int, int]) -> object:
         kind = type(value)
         is_ours = is_built_in(kind)
         if isinstance(value, Backend):
@@ -83,11 +84,11 @@ class CacheKeys:
         return [kind.__module__, kind.__qualname__, self.code.of(kind), described]
 
     def _describe(self, value: Any, sources: Mapping[int, int], is_path: bool = False) -> object:
-        """A value as JSON can hold it, so that no two that differ look the same."""
+        """Convert a value to JSON data for a key. Different values never give the same data."""
         if id(value) in sources:
             return {"source": sources[id(value)]}
         if is_path and isinstance(value, str | os.PathLike):
-            return {"files": [self._files.content(path) for path in _matches(value)]}
+            return {"files": [self._files.content(path) for path in _matching_paths(value)]}
         if value is None or isinstance(value, bool | int | float | str | enum.Enum):
             return repr(value)
         if isinstance(value, list | tuple):
@@ -95,11 +96,11 @@ class CacheKeys:
         if isinstance(value, Mapping):
             return {"map": [self._describe(pair, sources) for pair in value.items()]}
         if dataclasses.is_dataclass(value) and not callable(value):
-            return {"declared": self._declared(value, sources)}
+            return {"declared": self._describe_dataclass(value, sources)}
         raise NoKeyError(f"a {type(value).__name__} has no stable key")
 
 
-def _matches(pattern: str | os.PathLike[str]) -> list[Path]:
+def _matching_paths(pattern: str | os.PathLike[str]) -> list[Path]:
     try:
         return [Path(pattern)] if os.path.isdir(pattern) else find_feed_files([pattern])
     except InputError as error:
@@ -121,4 +122,4 @@ def _require_repeatable(backend: Backend, is_ours: bool) -> None:
         raise NoKeyError("its runner loads libraries")
     providers = provider_settings(getattr(backend, "providers", None) or ["cpu"])
     if needs_gpu(backend) or set(providers) != {"cpu"} or getattr(backend, "device", "CPU") != "CPU":
-        raise NoKeyError("it runs on a device")
+        raise NoKeyError("it runs on a device other than the CPU")

@@ -1,4 +1,4 @@
-"""Chains whose steps take their results from the cache."""
+"""Caching the result of each step of a chain."""
 
 from __future__ import annotations
 
@@ -22,18 +22,19 @@ from onnxchain.runners.random_ops import noise_sources
 
 
 def is_pass_through(step: object) -> bool:
-    """Whether a step's result is the model that it was given."""
+    """Whether a step returns its input model unchanged."""
     return type(step) in (*SAVING_STEPS, TakeReference)
 
 
 class StepCache:
     """The cache for the steps of one evaluation.
 
-    A step's key follows from the content of the models that it is given, so the steps after a script are cached too.
+    A step's key depends on the content of its input models, not on how they were made. So the steps after an
+    uncacheable one, such as a script, can still be cache hits.
     """
 
     def __init__(self, cache: Cache, digests: dict[int, str | None]) -> None:
-        """`digests` has the digest of each step's result by the step's id, and is filled in as the steps run."""
+        """`digests` maps the `id` of each step to the digest of its result, and is filled in as the steps run."""
         self._cache = cache
         self._digests = digests
         self._paths: dict[int, Path | None] = {}
@@ -82,7 +83,8 @@ class StepCache:
             self._digests[id(step)] = cache.identify(Graph.from_onnx(value))
         if not isinstance(value, Graph):
             return result
-        # A file among its arguments may have changed meanwhile, and a step that runs a random model may be lucky.
+        # Do not reuse the result if a file argument changed while the step ran, or if the step ran a model with
+        # random ops and so may have passed by chance.
         if key != self._key(step, digests) or (getattr(step, "runner", None) and noise_sources(value)):
             key = None
         continued = [position for position, path in enumerate(paths) if path and path == value.origin.path]
@@ -91,7 +93,7 @@ class StepCache:
             before = result.before and astuple(result.before)
             entry = {"model": model, "notes": value.notes, "before": before, "continues": max(continued, default=None)}
             draft.commit(key or model["digest"], entry | {"names": sorted(input_names(value))})
-            # From here on its new weights are in a file that the next step's entry can refer to.
+            # Continue with the stored model: its new weights are in a blob that the next step's entry can refer to.
             stored = assemble(model, cache.store, cache.files, value.origin.path)
             stored.notes, self._digests[id(step)] = value.notes, model["digest"]
             return replace(result, value=stored)

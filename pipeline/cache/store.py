@@ -1,11 +1,11 @@
-"""The cache's folder, which several runs may use at once.
+"""The on-disk layout of the cache, which several runs may use at once.
 
-    entries/KEY   JSON that lists its blobs, after a line with its own hash. Its time is that of its last use.
+    entries/KEY   a line with the entry's hash, then JSON that lists its blobs. The mtime is the time of last use.
     blobs/HASH    bytes, named by their SHA-256
     claim-KEY     locked while a process works on that entry, so that others wait for its result
-    runs/ID/      the unfinished files of one run, which holds a lock in there for as long as it lives
+    runs/ID/      the unfinished files of one run, and a file that the run keeps locked until it ends
 
-A file takes its name by renaming, and is held against its hash whenever it is read.
+Files are put in place by an atomic rename, and are verified against their hash whenever they are read.
 """
 
 from __future__ import annotations
@@ -31,12 +31,14 @@ LOCK = "lock"
 
 @dataclass(frozen=True)
 class Store:
+    """Reads and writes the entries and blobs of a cache folder."""
+
     root: Path
     scratch: Path | None = None
-    """The folder of the run. Without one, the store is only read."""
+    """This run's folder for unfinished files. If it is None, the store is read-only."""
 
     def read(self, key: str) -> Any:
-        """An entry's content, or None if it is absent or damaged."""
+        """Return an entry's content and mark it as recently used. Return None if it is missing or damaged."""
         path = self.root / "entries" / key
         entry = read_entry(path)
         if entry and self.scratch:
@@ -45,9 +47,11 @@ class Store:
         return entry and entry["content"]
 
     def blob(self, digest: str) -> Path:
+        """Return the path of the blob with this hash."""
         return self.root / "blobs" / digest
 
     def read_blob(self, digest: str) -> bytes:
+        """Return a blob's data. Raise ValueError if it does not match its hash."""
         data = self.blob(digest).read_bytes()
         if hashlib.sha256(data).hexdigest() != digest:
             raise ValueError(f"the blob {digest} is damaged")
@@ -55,6 +59,7 @@ class Store:
 
     @contextmanager
     def draft(self) -> Iterator[PendingEntry]:
+        """Yield a new entry to fill in. Its files are deleted on exit unless it was committed."""
         draft = PendingEntry(self)
         try:
             yield draft
@@ -64,7 +69,7 @@ class Store:
 
     @contextmanager
     def claimed(self, key: str) -> Iterator[None]:
-        """Wait while another process works on a key. This only spares work, so it may as well fail."""
+        """Lock a key, waiting for any process that holds it. The lock only avoids duplicate work, so it is optional."""
         claim = self.root / f"{CLAIM}{key}"
         with locked(claim, required=False):
             try:
@@ -76,27 +81,28 @@ class Store:
 
 @dataclass
 class PendingEntry:
-    """An entry in the making."""
+    """An entry that is being written. Other runs see it only after `commit`."""
 
     store: Store
     files: list[Path] = field(default_factory=list)
     blobs: dict[str, Path | None] = field(default_factory=dict)
-    """Those that it needs, each with its new file unless the store has it already."""
+    """The blobs that the entry needs, by hash. The value is a new file, or None if the store already has the blob."""
 
     def add(self, parts: Iterable[bytes | memoryview]) -> str:
-        """Add a blob, and give its hash."""
+        """Add a blob and return its hash."""
         path, digest = self._write(parts)
         self.blobs[digest] = path
         return digest
 
     def commit(self, key: str, content: object) -> None:
+        """Move the blobs and the entry into the store, under `key`."""
         body = json.dumps({"format": FORMAT, "key": key, "blobs": sorted(self.blobs), "content": content}).encode()
         entry, _ = self._write([hashlib.sha256(body).hexdigest().encode(), b"\n", body])
         with locked(self.store.root / LOCK):
             for folder in ("blobs", "entries"):
                 (self.store.root / folder).mkdir(exist_ok=True)
             for digest, path in self.blobs.items():
-                # A sound blob stays, since a backend may be reading it by its name.
+                # Never replace an intact blob: a backend may be reading it by its path.
                 if path and not _has_digest(self.store.blob(digest), digest):
                     os.replace(path, self.store.blob(digest))
             os.replace(entry, self.store.root / "entries" / key)
@@ -113,6 +119,7 @@ class PendingEntry:
 
 
 def read_entry(path: Path) -> Any:
+    """Parse an entry file. Return None if it is missing, damaged or in another format."""
     try:
         digest, _, body = path.read_bytes().partition(b"\n")
     except OSError:
@@ -123,7 +130,10 @@ def read_entry(path: Path) -> Any:
 
 @contextmanager
 def running(root: Path) -> Iterator[Path]:
-    """A folder for a run's unfinished files. If the run is killed, the next finds its lock free and clears up."""
+    """Yield a locked folder for a run's unfinished files.
+
+    If the run is killed, the next run finds the folder unlocked and cleans it up.
+    """
     folder = root / "runs" / os.urandom(8).hex()
     folder.parent.mkdir(parents=True, exist_ok=True)
     alive = ExitStack()
@@ -134,7 +144,7 @@ def running(root: Path) -> Iterator[Path]:
         yield folder
     finally:
         alive.close()
-        # What a killed worker has left stays, as the sign that there may be blobs without an entry.
+        # Keep any files that a killed worker left: they tell `prune` to look for blobs without an entry.
         if [path.name for path in folder.glob("*")] == [ALIVE]:
             shutil.rmtree(folder, ignore_errors=True)
 

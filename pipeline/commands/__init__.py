@@ -1,1 +1,1 @@
-"""One module for each command. Each imports what it needs when it runs, so that `--help` imports nothing heavy."""
+"""The CLI commands, one per module. Each defers its imports until it runs, which keeps `--help` fast."""

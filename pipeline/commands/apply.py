@@ -13,13 +13,18 @@ from onnxchain.pipeline.commands.common import JSON, command, with_criteria
 @click.argument("source", metavar="IN")
 @click.argument("target", metavar="OUT")
 @click.argument("steps", metavar="[STEP]...", nargs=-1)
-@click.option("--verify", is_flag=True, help="Save only if the result agrees with IN. The options below imply it.")
+@click.option(
+    "--verify",
+    is_flag=True,
+    help="Save only if the result's outputs agree with those of IN. Any option from --inputs to --mask implies this.",
+)
 @with_criteria
 @JSON
 def apply(source: str, target: str, steps: tuple[str, ...], verify: bool, json_path: str | None, **options: Any) -> int:
-    """Read a model, apply steps and save it.
+    """Read a model, apply steps and save the result.
 
-    A STEP is written as in YAML: FoldConstants, or 'FoldConstants: {num_passes: 1}'.
+    IN is the model to read and OUT is the file to write. Each STEP is written as in a YAML config: FoldConstants, or
+    'FoldConstants: {num_passes: 1}'. `onnxchain steps` lists the steps.
     """
     from onnxchain.pipeline.config import command_line
     from onnxchain.pipeline.execution.run import local_run

@@ -12,12 +12,14 @@ from onnxchain.pipeline.commands.common import JSON, command
 
 @command
 @click.argument("action", type=click.Choice(["show", "prune", "clear"]), default="show")
-@click.option("--max-size", metavar="SIZE", help="Prune to this size, such as 2GB, and not to the usual limit.")
+@click.option("--max-size", metavar="SIZE", help="Prune to this size, such as 2GB, instead of the size limit.")
 @JSON
 def cache(action: str, max_size: str | None, json_path: str | None) -> int:
-    """Show the cache, prune it to its limit, or clear it.
+    """Show the cache's size, prune it, or clear it.
 
-    ONNXCHAIN_CACHE_DIR is its folder, and ONNXCHAIN_CACHE_SIZE its limit. What a running job uses is kept.
+    `prune` removes the least recently used results until the cache fits its size limit. Results that a running job uses
+    are never removed. The environment variables ONNXCHAIN_CACHE_DIR and ONNXCHAIN_CACHE_SIZE set the folder and the
+    limit.
     """
     from onnxchain.pipeline.byte_sizes import file_size, parse_size
     from onnxchain.pipeline.cache import eviction

@@ -1,4 +1,4 @@
-"""Help on steps and runners, made from their declarations."""
+"""The output of `onnxchain steps`, generated from the dataclasses that declare the steps and runners."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from onnxchain.runners.registry import backend_names, backend_type
 
 
 def show_catalogue() -> None:
+    """Print every step and runner with a one-line summary."""
     table(("step", ""), [(name, _paragraphs(find_step(name))[0]) for name in step_names()])
     print_line()
     table(("runner", ""), [(name, _paragraphs(backend_type(name))[0]) for name in backend_names()])
@@ -19,6 +20,7 @@ def show_catalogue() -> None:
 
 
 def show_entry(name: str) -> None:
+    """Print the description and the arguments of one step or runner."""
     names = [*step_names(), *backend_names()]
     if name not in names:
         raise InputError(f"unknown step or runner {name!r}.{did_you_mean(name, names)}")

@@ -14,17 +14,21 @@ from onnxchain.pipeline.commands.common import JSON, command, finish, with_crite
 @click.argument("candidate")
 @with_criteria
 @click.option(
-    "--max-slowdown", type=float, metavar="RATIO", help="Fail if the candidate is slower than this, such as 1.1."
+    "--max-slowdown",
+    type=float,
+    metavar="RATIO",
+    help="Fail if the candidate takes more than RATIO times as long as REF, such as 1.1.",
 )
-@click.option("--locate", is_flag=True, help="Trace a mismatch to its node, as `run` does.")
+@click.option("--locate", is_flag=True, help="Find the node that causes a mismatch, as `run` does.")
 @JSON
 @with_reports
 def compare(
     reference: str, candidate: str, max_slowdown: float | None, locate: bool, json_path: str | None, **options: Any
 ) -> int:
-    """Check that two models, or two backends, agree.
+    """Check that two models or backends give the same outputs.
 
-    Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
+    REF (the reference) and CANDIDATE are each PATH or PATH@RUNNER. RUNNER is the backend that runs the model, and
+    defaults to onnxruntime. `onnxchain steps` lists the runners.
     """
     from onnxchain.pipeline.config import command_line
     from onnxchain.pipeline.execution.run import local_run

@@ -8,19 +8,21 @@ import click
 
 from onnxchain.pipeline.commands.common import JSON, command
 
-_MOST = 20
+_MAX_CHANGES = 20
 _SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "yellow")}
 
 
 @command
 @click.argument("old", metavar="A")
 @click.argument("new", metavar="B")
-@click.option("--all", "show_all", is_flag=True, help=f"List every change, not only {_MOST} of each kind.")
+@click.option(
+    "--all", "show_all", is_flag=True, help=f"List every change, not only the first {_MAX_CHANGES} of each kind."
+)
 @JSON
 def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
-    """List what changed from one model to another, without running them.
+    """List the differences between two models.
 
-    It ends with 0 if they are the same, and with 1 if not.
+    Neither model is run. The exit code is 0 if they are the same, and 1 if they differ.
     """
     from onnxchain.comparators.diff import diff
     from onnxchain.pipeline.reports.json import FORMAT, write_json
@@ -30,13 +32,13 @@ def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
     if json_path:
         write_json(Path(json_path), {"format": FORMAT, "same": not changes, "changes": changes})
     for kind in dict.fromkeys(change.kind for change in changes):
-        alike = [change for change in changes if change.kind == kind]
+        of_kind = [change for change in changes if change.kind == kind]
         print_line(f"{kind}{'s' * (kind != 'model')}", bold=True)
-        for change in alike if show_all else alike[:_MOST]:
+        for change in of_kind if show_all else of_kind[:_MAX_CHANGES]:
             sign, colour = _SIGNS[change.action]
             print_line(f"  {sign} {change.detail}", fg=colour)
-        if len(alike) > _MOST and not show_all:
-            print_line(f"  and {len(alike) - _MOST:,} more, which --all lists")
+        if len(of_kind) > _MAX_CHANGES and not show_all:
+            print_line(f"  and {len(of_kind) - _MAX_CHANGES:,} more, which --all lists")
     print_line(
         f"{len(changes):,} difference{'s' * (len(changes) > 1)}" if changes else "The models are the same.", bold=True
     )

@@ -15,7 +15,10 @@ from onnxchain.pipeline.commands.common import JSON, command
 @click.option("--dot", is_flag=True, help="Print the graph in Graphviz's DOT language instead.")
 @JSON
 def inspect(model: str, all_weights: bool, dot: bool, json_path: str | None) -> int:
-    """Show what a model holds, and its problems, without reading its weights."""
+    """Show a model's inputs, outputs, ops, weights and problems.
+
+    The data of the weights is not read.
+    """
     from onnxchain.pipeline.inspection import inspect_model, open_leniently
     from onnxchain.pipeline.reports.inspection_text import show_inspection
     from onnxchain.pipeline.reports.json import write_json
@@ -23,8 +26,8 @@ def inspect(model: str, all_weights: bool, dot: bool, json_path: str | None) -> 
     if dot:
         click.echo(open_leniently(model)[0].to_dot())
         return 0
-    found = inspect_model(model)
+    inspection = inspect_model(model)
     if json_path:
-        write_json(Path(json_path), found)
-    show_inspection(found, all_weights)
+        write_json(Path(json_path), inspection)
+    show_inspection(inspection, all_weights)
     return 0

@@ -17,9 +17,10 @@ from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, finish
 @MAX_MEMORY
 @JSON
 def locate(reference: str, candidate: str, max_memory: str, json_path: str | None, **options: Any) -> int:
-    """Name the node where two models, or two backends, part.
+    """Find the first node where two models or backends diverge.
 
-    Each side is PATH or PATH@RUNNER. The runner defaults to onnxruntime.
+    REF (the reference) and CANDIDATE are each PATH or PATH@RUNNER. RUNNER is the backend that runs the model, and
+    defaults to onnxruntime. `onnxchain steps` lists the runners.
     """
     from onnxchain.errors import BackendError
     from onnxchain.pipeline.config import command_line

@@ -17,17 +17,20 @@ _MAX_OPS = 12
 @command
 @click.argument("reference", metavar="REF")
 @click.argument("candidate", required=False)
-@click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder for the result.")
+@click.option("-o", "--output", "folder", metavar="DIR", required=True, help="The folder to write the reproducer to.")
 @with_criteria
 @MAX_MEMORY
 @JSON
 def reduce(
     reference: str, candidate: str | None, folder: str, max_memory: str, json_path: str | None, **options: Any
 ) -> int:
-    """Shrink a failure to the smallest model that shows it.
+    """Shrink a failure to the smallest model that reproduces it.
 
-    Each side is PATH or PATH@RUNNER. One side is enough for a model that does not build or run.
-    It ends with 0 once it has written the models, the feed and a config.yaml that `run` fails on.
+    REF (the reference) and CANDIDATE are each PATH or PATH@RUNNER. RUNNER is the backend that runs the model, and
+    defaults to onnxruntime. For a model that fails to build or run, give only REF.
+
+    DIR receives the reduced models, their input data and a config.yaml that reproduces the failure with `onnxchain
+    run`. The exit code is 0 once these are written.
     """
     from onnxchain.comparators.reduce.reduce import reduce_sides
     from onnxchain.pipeline.config import command_line
@@ -38,12 +41,14 @@ def reduce(
     memory = parse_max_memory(max_memory)
     config = command_line.compare_config(reference, candidate or reference, **options)
     with terminal.progress():
-        theirs, ours = local_run(config).sides(config)
-        found = reduce_sides(theirs if candidate else None, ours, config.checks[0].criteria, Path(folder), memory)
+        reference_side, candidate_side = local_run(config).sides(config)
+        reduction = reduce_sides(
+            reference_side if candidate else None, candidate_side, config.checks[0].criteria, Path(folder), memory
+        )
     if json_path:
-        write_json(Path(json_path), {"format": FORMAT, **asdict(found), "config": str(found.config)})
-    ops = ", ".join(found.op_types[:_MAX_OPS]) + ", …" * (len(found.op_types) > _MAX_OPS)
-    terminal.print_line(f"Reduced {found.nodes_before:,} nodes to {len(found.op_types):,}: {ops}", bold=True)
-    terminal.print_verdict(found.verdict, found.reason)
-    terminal.print_line(f"To see it again: onnxchain run {shlex.quote(str(found.config))}")
+        write_json(Path(json_path), {"format": FORMAT, **asdict(reduction), "config": str(reduction.config)})
+    ops = ", ".join(reduction.op_types[:_MAX_OPS]) + ", …" * (len(reduction.op_types) > _MAX_OPS)
+    terminal.print_line(f"Reduced {reduction.nodes_before:,} nodes to {len(reduction.op_types):,}: {ops}", bold=True)
+    terminal.print_verdict(reduction.verdict, reduction.reason)
+    terminal.print_line(f"To see it again: onnxchain run {shlex.quote(str(reduction.config))}")
     return 0

@@ -13,11 +13,20 @@ from onnxchain.pipeline.commands.common import JSON, command, finish, with_repor
 @command
 @click.argument("configs", metavar="CONFIG...", nargs=-1, required=True)
 @click.option("--set", "assignments", metavar="NAME=VALUE", multiple=True, help="Override a variable of the config.")
-@click.option("-k", "select", metavar="TEXT", help="Only the checks whose names hold this. Join with and, or, not.")
-@click.option("--plan", is_flag=True, help="Check the config, and show what would run and what is cached.")
-@click.option("--update-goldens", is_flag=True, help="Record each golden anew, from its first candidate.")
-@click.option("--no-cache", is_flag=True, help="Neither use nor keep cached results.")
-@click.option("--no-locate", is_flag=True, help="Do not trace a mismatch to its node.")
+@click.option(
+    "-k",
+    "select",
+    metavar="TEXT",
+    help="Run only the checks whose names contain TEXT. Combine terms with 'and', 'or' and 'not'.",
+)
+@click.option("--plan", is_flag=True, help="Dry run: validate the config, and show what would run and what is cached.")
+@click.option(
+    "--update-goldens",
+    is_flag=True,
+    help="Record each golden (stored reference outputs) again, from the first candidate checked against it.",
+)
+@click.option("--no-cache", is_flag=True, help="Do not read or write the cache.")
+@click.option("--no-locate", is_flag=True, help="Do not look for the node that causes a mismatch.")
 @click.option("-j", "--jobs", type=click.IntRange(1), default=1, metavar="N", help="Run on N local Dask workers.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on an existing Dask cluster.")
 @JSON
@@ -35,7 +44,7 @@ def run(
     json_path: str | None,
     **reports: Any,
 ) -> int:
-    """Run pipelines that are described in YAML."""
+    """Build the models and run the checks of YAML configs."""
     from onnxchain.pipeline.config import command_line, selection
     from onnxchain.pipeline.execution import planner
     from onnxchain.pipeline.execution.suite import Suite
@@ -45,12 +54,12 @@ def run(
 
     suite = Suite(configs, command_line.overrides(assignments))
     if plan:
-        chosen = selection.select(suite.configs, select)
-        found = planner.plan(chosen, suite.configs, not no_cache, update_goldens)
+        selected = selection.select(suite.configs, select)
+        planned = planner.plan(selected, suite.configs, not no_cache, update_goldens)
         if json_path:
-            write_json(Path(json_path), found)
-        show_plan(found)
-        return 2 if found.problems else 0
+            write_json(Path(json_path), planned)
+        show_plan(planned)
+        return 2 if planned.problems else 0
     with terminal.progress():
         report = suite.run(
             update_goldens=update_goldens,

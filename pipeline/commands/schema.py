@@ -11,7 +11,7 @@ from onnxchain.pipeline.commands.common import command
 
 @command
 def schema() -> int:
-    """Print the JSON Schema of a config, for completion in editors."""
+    """Print the JSON Schema of config files, for editors."""
     from onnxchain.pipeline.config.schema import config_schema
 
     click.echo(json.dumps(config_schema(), indent=1))

@@ -1,1 +1,1 @@
-"""From YAML or a command line to chains and checks. Nothing here does any of their work."""
+"""Parsing YAML configs and command-line arguments into chains and checks. Nothing is run here."""

@@ -1,4 +1,4 @@
-"""Turning the entries of a config into the arguments that a dataclass declares."""
+"""Converting the entries of a config into the typed arguments of a dataclass."""
 
 from __future__ import annotations
 
@@ -25,15 +25,20 @@ _T = TypeVar("_T")
 
 @dataclass(frozen=True)
 class Binder:
+    """Creates steps, runners and other dataclasses from config entries, guided by the type hints of their fields."""
+
     folder: Path
-    """What paths are relative to."""
+    """The folder that relative paths are resolved against."""
     find_model: Callable[[Entry], object]
-    """The model that a name or path stands for."""
+    """Resolves a model's name or path to its chain."""
     find_runner: Callable[[Entry], Backend]
-    """The backend that a name, or a mapping with a `type`, stands for."""
+    """Resolves a runner's name, or a mapping with a `type`, to a backend."""
 
     def build(self, declaration: type[_T], entry: Entry, what: str, *leading: Any) -> _T:
-        """An instance with the entry's arguments. A lone value or a list is the first of them."""
+        """Create a `declaration` with the arguments in `entry`. `what` names it in error messages.
+
+        For a step, a scalar or a list is taken as the first argument, and `leading` is the chain to append the step to.
+        """
         declared = parameters(declaration)
         if declared and entry.value is not None and not isinstance(entry.value, dict) and _is_step(declaration):
             first = next(iter(declared.values()))
@@ -54,6 +59,7 @@ class Binder:
             return typing.cast(_T, leading[0].then(declaration, **arguments)) if leading else declaration(**arguments)
 
     def convert(self, entry: Entry, hint: Any, what: str) -> Any:
+        """Convert an entry to the type `hint`. `what` names it in error messages."""
         kinds = list(members(hint))
         if entry.value is None and type(None) in kinds:
             return None
@@ -73,6 +79,7 @@ class Binder:
         return self._resolved(value) if os.PathLike in kinds else value
 
     def path(self, text: str) -> str:
+        """Resolve a path against the config's folder. A Hub address is returned unchanged."""
         if hub.is_address(text):
             return text
         return str(self.folder / os.path.expanduser(text)) + "/" * text.endswith("/")
@@ -89,6 +96,7 @@ def _is_step(declaration: type) -> bool:
 
 @functools.cache
 def adapter(hint: Any) -> Any:
+    """Return the pydantic `TypeAdapter` for a type hint."""
     import pydantic  # slow to import, and a chain of steps without arguments never needs it
 
     config = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
@@ -99,8 +107,8 @@ def _validate(entry: Entry, hint: Any, what: str) -> Any:
     value = entry.plain()
     is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
     if isinstance(value, str) and (hint is str or (is_union and str in typing.get_args(hint))):
-        return value  # as pydantic would, and `apply` need not import that for its own path
-    # Where a list is wanted, a lone value is a list of one.
+        return value  # pydantic would do the same, and this saves `apply` from importing it for the output path
+    # Where a list is expected, a single value counts as a list of one.
     attempts = [value] if value is None or isinstance(value, list) else [value, [value]]
     problems: list[Any] = []
     for attempt in attempts:
@@ -117,6 +125,7 @@ def _validate(entry: Entry, hint: Any, what: str) -> Any:
 
 
 def _expectation(message: str) -> str:
+    """Reword a pydantic error message so that it completes the sentence "It should be ..."."""
     if "Sequence" in message:
         return "a list"
     if message.startswith(("Field required", "Tuple should")):

@@ -1,4 +1,4 @@
-"""The sections of a config, checked whole and turned into chains and checks."""
+"""Validating the sections of a config and turning them into chains and checks."""
 
 from __future__ import annotations
 
@@ -22,8 +22,10 @@ from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
 
 
 class ConfigBuilder:
+    """Builds a `Config` from sections whose variables are already expanded."""
+
     def __init__(self, folder: Path, sections: Mapping[str, Entry], needs_files: bool = True) -> None:
-        """Without `needs_files`, a model file that is missing is found only when it is read."""
+        """If `needs_files` is false, a missing model file is not an error until the model is read."""
 
         def section(name: str) -> Entry:
             return sections.get(name, Entry(None, ""))
@@ -52,11 +54,11 @@ class ConfigBuilder:
         self._saved.require_fresh_sources(self._config)
         return self._config
 
-    def _model(self, name: str, user: Entry) -> Model:
+    def _model(self, name: str, used_at: Entry) -> Model:
         if name in self._building:
-            raise user.error(f"models come from each other: {' → '.join([*self._building, name])}.")
+            raise used_at.error(f"models depend on each other in a cycle: {' → '.join([*self._building, name])}.")
         if len(self._building) > 2 * document.MAX_DEPTH:
-            raise user.error("too many models come before the one that they come from. List each after its source.")
+            raise used_at.error("too many models are listed before their sources. List each model after its source.")
         if name not in self._config.models:
             self._building.append(name)
             self._config.models[name] = self._read_model(name, self._declared[name])
@@ -72,7 +74,7 @@ class ConfigBuilder:
             origin, entries = (None, entry.items()) if isinstance(entry.value, list) else (entry, [])
         chain = None if origin is None else self._chain_of(origin, f"the source of {what}")
         steps = []
-        # A list within the list is a variable that holds several steps.
+        # A nested list comes from a variable that holds several steps.
         for step in (step for listed in entries for step in listed.items()):
             chain = self._step(step, chain)
             steps.append(chain)
@@ -82,14 +84,14 @@ class ConfigBuilder:
 
     def _chain_of(self, entry: Entry, what: str) -> object:
         text = entry.text(what)
-        # A model may be named as its file is.
+        # In `m.onnx: m.onnx`, the value means the file and not the model that is being defined.
         if text in self._declared and not ([text] == self._building[-1:] and Path(text).suffix):
             return self._model(text, entry).chain
         path = self._binder.path(text)
         if self._declared and entry.place and not ("/" in text or "." in text or Path(path).exists()):
             raise entry.error(f"unknown model {text!r}.{did_you_mean(text, self._declared)}")
         if path not in self._files and (saver := self._saved.saver_of(path)):
-            return saver  # the file that is there now is that of an earlier run
+            return saver  # any file already at that path is from an earlier run
         if path not in self._files:
             self._files[path] = self._source(entry, OnnxFromPath(path))
         return self._files[path]
@@ -129,7 +131,7 @@ class ConfigBuilder:
         with kind.blamed():
             declaration = backend_type(type_name)
         backend = self._binder.build(declaration, Entry(options, entry.place), f"runner {name!r}")
-        # A bare name, such as python3.12, that is no file beside the config is looked for on the PATH.
+        # A bare name such as python3.12 is looked up on the PATH, unless the config's folder has such a file.
         given = str(options["python"].value) if "python" in options else "/"
         if backend.python and "/" not in given and not Path(backend.python).exists():
             return replace(backend, python=given)
@@ -148,7 +150,7 @@ class ConfigBuilder:
     def _target(self, entry: Entry) -> Target:
         text = entry.text("a side of a check")
         model, _, runner = text.rpartition("@")
-        # A path may have an @ of its own.
+        # The @ may be part of a path or of a model's name.
         if not model or "/" in runner or text in self._declared or Path(self._binder.path(text)).is_file():
             model, runner = text, DEFAULT
         backend = self._runner(Entry(runner, entry.place))

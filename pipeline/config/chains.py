@@ -1,4 +1,4 @@
-"""A config once it is read: its chains and its checks."""
+"""A parsed config: its chains of steps and its checks."""
 
 from __future__ import annotations
 
@@ -14,35 +14,37 @@ from onnxchain.pipeline.config.document import Entry
 
 @dataclass(frozen=True)
 class Model:
-    """A named chain."""
+    """A model of a config, as the chain of steps that builds it."""
 
     chain: Any
     origin: str | None
-    """The model or file that it starts from, as the config says it."""
+    """The model or file that the chain starts from, as written in the config."""
     steps: tuple[Any, ...] = ()
-    """The loaders that are its own."""
+    """The steps listed under this model, without those of the model that it starts from."""
 
     def records(self, log: StepLog) -> tuple[StepRecord, ...]:
-        """Those of its own steps that have run."""
+        """Return the log records of this model's own steps, for those that have run."""
         return tuple(log[id(step)] for step in self.steps if id(step) in log)
 
 
 @dataclass
 class Config:
+    """The models and checks of one config file, or of one entry of its matrix."""
+
     models: dict[str, Model] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)
     sources: list[tuple[Entry, OnnxFromPath]] = field(default_factory=list)
-    """The model files that it reads, with where it names them."""
+    """The model files that the config reads, each with the entry that names it."""
     path: str | None = None
-    """Its file, as the user named it."""
+    """The path of the config file, as the user gave it."""
     matrix: Mapping[str, str] = field(default_factory=dict)
-    """Which entry of that file's matrix it is."""
+    """The label of each matrix variable's value in this entry. Empty without a matrix."""
     variables: Collection[str] = ()
-    """The names that an override can set in that file."""
+    """The names of the file's variables, which `--set` can override."""
 
 
 def steps_behind(chains: Iterable[Any]) -> list[Any]:
-    """Every step that the chains need, each once and after its sources."""
+    """Return every step that the chains depend on, once each, in topological order."""
     done: dict[int, Any] = {}
     pending = list(chains)[::-1]
     while pending:

@@ -1,4 +1,4 @@
-"""The kinds of check that a config can have, and how each is read."""
+"""The kinds of check that a config can have, and how they are parsed."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ KINDS = {
     "golden": ("candidate", "tolerance", "mask", "inputs"),
     "builds": ("inputs",),
 }
-"""The key that makes a check one of a kind, and the others that this kind takes."""
+"""The key that selects each kind of check, mapped to the other keys that the kind accepts."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """A model on a runner."""
+    """One side of a check: a model and the runner to run it on."""
 
     model: str
     runner: str
@@ -37,10 +37,10 @@ class Target:
 
 @dataclass(frozen=True)
 class GoldenFile:
-    """A golden."""
+    """The location of a golden: stored feeds and outputs that serve as a check's reference."""
 
     name: str
-    """Its path as the config says it."""
+    """The path as written in the config."""
     path: Path
 
     def __str__(self) -> str:
@@ -49,20 +49,22 @@ class GoldenFile:
 
 @dataclass(frozen=True)
 class Check:
+    """One check of a config: a candidate, its reference and the criteria for passing."""
+
     reference: Target | GoldenFile | None
     """None if the candidate only has to build."""
     candidate: Target
     criteria: Criteria
     shares_inputs: bool = False
-    """Whether its inputs are the config's, which may name dimensions of other models too."""
+    """Whether the check uses the config's top-level `inputs`, which may also name dimensions of other models."""
     locate: bool = True
-    """Whether a mismatch is traced to its node."""
+    """Whether to find the node that causes a mismatch."""
     max_memory: int | None = None
-    """The bytes of memory that locating may use."""
+    """The memory limit, in bytes, for locating a mismatch."""
     name: str = ""
-    """What selects it. No other check of its config file has the same."""
+    """The name that `-k` matches. It is unique within the config file."""
     records: bool = False
-    """Whether an update of its golden is recorded from its candidate."""
+    """Whether updating goldens records this check's golden from its candidate."""
 
     @property
     def title(self) -> str:
@@ -70,11 +72,12 @@ class Check:
 
     @property
     def targets(self) -> list[Target]:
-        """The first is the one that feeds are made for."""
+        """The sides that run a model, reference first. Feeds are generated for the first one."""
         return [side for side in (self.reference, self.candidate) if isinstance(side, Target)]
 
 
 def read_inputs(entry: Entry, binder: Binder) -> Inputs:
+    """Parse an `inputs` section, and verify that the files it names exist."""
     inputs = binder.build(Inputs, entry, "inputs")
     with entry.mapping("inputs").get("files", entry).blamed():
         find_feed_files(file_patterns(inputs))
@@ -82,7 +85,7 @@ def read_inputs(entry: Entry, binder: Binder) -> Inputs:
 
 
 def read_checks(entry: Entry, binder: Binder, shared: Inputs, target: Callable[[Entry], Target]) -> list[Check]:
-    """One check for each candidate of an entry under `checks`."""
+    """Parse one item of `checks` into a check for each of its candidates."""
     keys = entry.mapping("a check", [*KINDS, *KINDS["reference"]])
     kind = next((key for key in KINDS if key in keys and keys[key].items()), None)
     if kind is None:

@@ -1,4 +1,4 @@
-"""Command-line arguments as the entries of a config, so that both are checked and run in one way."""
+"""Converting command-line arguments to config entries, so that commands are validated and run like config files."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from onnxchain.runners.inputs.shape_syntax import split_nodename_and_shape
 
 
 def overrides(assignments: Iterable[str]) -> dict[str, Entry]:
-    """The values of `--set`. A list or mapping is read as YAML, and anything else is text as it stands."""
+    """Parse the `--set NAME=VALUE` options. A list, a mapping or null is read as YAML, and anything else as text."""
     values = {}
     for name, value in _assignments("--set", assignments):
         is_yaml = value.startswith(("[", "{")) or value in ("null", "~")
@@ -26,6 +26,7 @@ def overrides(assignments: Iterable[str]) -> dict[str, Entry]:
 
 
 def apply_config(source: str, target: str, steps: Sequence[str], verify: Mapping[str, Entry] | None) -> Config:
+    """Return the config for `onnxchain apply`. `verify` has the arguments of a `Verify` step, or is None for none."""
     name = target.partition(":")[0]
     if name.isidentifier() and not name.islower() and name in step_names():
         raise InputError(f"{target!r} is a step, where the file to write should be. The order is IN OUT STEP…")
@@ -37,14 +38,14 @@ def apply_config(source: str, target: str, steps: Sequence[str], verify: Mapping
     entries.append(wrap({"SaveOnnx": {"path": target}}, ""))
     model = Entry({"from": Entry(source, ""), "steps": Entry(entries, "")}, "")
     built = ConfigBuilder(Path(), {"models": Entry({"": model}, "")}).build()
-    # It lists no sources to open and validate beforehand, since the steps may be there to repair the model.
+    # Leave out `sources`, which would be validated up front: the steps may be meant to repair an invalid model.
     return Config(models={target: built.models[""]})
 
 
 def compare_config(
     reference: str, candidate: str, max_slowdown: float | None = None, max_memory: int | None = None, **options: Any
 ) -> Config:
-    """A config with one check. Each side is PATH or PATH@RUNNER, and `options` are those of `criteria_entries`."""
+    """Return a config with one check. Each side is PATH or PATH@RUNNER. `options` go to `criteria_entries`."""
     keys = {"reference": Entry(reference, ""), "candidate": Entry(candidate, ""), **criteria_entries(**options)}
     config = ConfigBuilder(Path(), {"checks": Entry([Entry(keys, "")], "")}).build()
     (check,) = config.checks
@@ -61,7 +62,7 @@ def criteria_entries(
     tolerance: str | None,
     mask: str | None,
 ) -> dict[str, Entry]:
-    """The options that say what to feed and how to judge."""
+    """Convert the command-line options to the `inputs`, `tolerance` and `mask` entries of a check."""
     sizes: dict[str, list[str]] = {}
     for name, value in _assignments("--dim", dims):
         sizes.setdefault(name, []).extend(value.split(","))

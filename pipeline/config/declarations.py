@@ -1,4 +1,7 @@
-"""What a dataclass declares: the one source of a step's YAML form, its checks and its help."""
+"""Finding steps by name, and reading the fields of their dataclasses.
+
+A step's dataclass is the single source of its YAML form, its argument validation and its help text.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +29,8 @@ _hints: Callable[[type], dict[str, Any]] = functools.cache(typing.get_type_hints
 
 @dataclass(frozen=True)
 class Parameter:
+    """A dataclass field that a config can set."""
+
     name: str
     hint: Any
     default: Any
@@ -37,7 +42,7 @@ class Parameter:
 
 
 def parameters(declaration: type) -> dict[str, Parameter]:
-    """What a config can set. The model that a step is handed is not among it."""
+    """Return the fields that a config can set, by name. A step's input model is not one of them."""
     hints = _hints(declaration)
     fields = [field for field in dataclasses.fields(declaration) if field.init and "python_only" not in field.metadata]
     return {
@@ -59,7 +64,7 @@ def takes_input(step: type) -> bool:
 
 
 def dataclasses_in(hint: Any) -> list[type]:
-    """The dataclasses that a hint is, or has directly inside it."""
+    """Return the dataclasses among a hint's type arguments, or the hint itself if it is a dataclass."""
     return [m for m in typing.get_args(hint) or [hint] if isinstance(m, type) and dataclasses.is_dataclass(m)]
 
 
@@ -69,7 +74,7 @@ def takes_input_optionally(step: type) -> bool:
 
 
 def field_docs(declaration: type) -> dict[str, str]:
-    """The docstring under each field. Python keeps these only in the source."""
+    """Return the docstring of each field. They are parsed from the source, since Python discards them at run time."""
     docs = {}
     for owner in filter(dataclasses.is_dataclass, reversed(declaration.__mro__)):
         definition = ast.parse(textwrap.dedent(inspect.getsource(owner))).body[0]
@@ -81,6 +86,7 @@ def field_docs(declaration: type) -> dict[str, str]:
 
 
 def find_step(name: str) -> type:
+    """Return the step class with this name, built in or from a plugin. Raise `InputError` if there is none."""
     for package in _PACKAGES:
         if name in _lazy.exports(package) and _is_step(found := getattr(importlib.import_module(package), name)):
             return typing.cast(type, found)
@@ -92,6 +98,7 @@ def find_step(name: str) -> type:
 
 
 def step_names() -> list[str]:
+    """Return the sorted names of all built-in and plugin steps."""
     return sorted({*_built_in_steps(), *entry_points(group=_GROUP).names})
 
 

@@ -1,7 +1,7 @@
-"""YAML as a tree in which every value knows its line.
+"""Parsing YAML into a tree in which every value has its file and line.
 
-YAML's own guesses at types are left out (`on` as true, `1e-5` as text, `007` as 7): a scalar stays text unless it
-reads back the same, and the field that it is given to converts it.
+YAML's implicit typing is not used (it reads `on` as true, `1e-5` as text and `007` as 7). A scalar stays text unless
+converting it round-trips, and the field that receives it converts it to the right type.
 """
 
 from __future__ import annotations
@@ -26,30 +26,32 @@ _CONSTANTS = {"": None, "~": None, "null": None, "Null": None, "NULL": None, "tr
 
 @dataclass(frozen=True)
 class Entry:
-    """A scalar, a list of entries or a mapping from text to entries."""
+    """A config value with its location. The value is a scalar, a list of entries or a mapping of names to entries."""
 
     value: Any
     place: str
-    """Such as `pipeline.yaml:12`. For a value in a mapping, the line is that of its key."""
+    """The location, such as `pipeline.yaml:12`. For a value in a mapping, the line is that of its key."""
 
     def error(self, message: str) -> InputError:
+        """Return an `InputError` whose message starts with this entry's location."""
         return InputError(f"{self.place}: {message}" if self.place else message)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Put this place in front of an error about bad input."""
+        """Prefix any `InputError` raised in the block with this entry's location."""
         try:
             yield
         except InputError as error:
             raise self.error(str(error)) from error
 
     def plain(self) -> Any:
+        """Return the value as plain Python data, without locations."""
         if isinstance(self.value, dict):
             return {key: entry.plain() for key, entry in self.value.items()}
         return [entry.plain() for entry in self.value] if isinstance(self.value, list) else self.value
 
     def mapping(self, what: str, keys: Collection[str] | None = None, noun: str = "key") -> dict[str, Entry]:
-        """The entries of a mapping that may have only the given keys. Nothing at all is an empty one."""
+        """Return the entries of a mapping, allowing only `keys` if given. Null counts as an empty mapping."""
         if self.value is None:
             return {}
         if not isinstance(self.value, dict):
@@ -60,10 +62,11 @@ class Entry:
         return dict(self.value)
 
     def items(self) -> list[Entry]:
-        """The entries of a list. A lone value is a list of one."""
+        """Return the entries of a list. A single value counts as a list of one, and null as an empty list."""
         return list(self.value) if isinstance(self.value, list) else [] if self.value is None else [self]
 
     def text(self, what: str) -> str:
+        """Return a non-empty scalar as a string. `what` names it in the error for any other value."""
         if self.value is None or self.value == "" or isinstance(self.value, dict | list):
             raise self.error(f"{what} must be a name or a path, not {self._kind()}.")
         return str(self.value).lower() if isinstance(self.value, bool) else str(self.value)
@@ -75,13 +78,14 @@ class Entry:
 
 
 def wrap(value: Any, place: str) -> Entry:
-    """An entry for a value that comes from Python."""
+    """Convert plain Python data to an entry, with `place` as the location of every value."""
     if isinstance(value, dict):
         return Entry({str(key): wrap(item, place) for key, item in value.items()}, place)
     return Entry([wrap(item, place) for item in value] if isinstance(value, list | tuple) else value, place)
 
 
 def parse(data: bytes | str, name: str, with_lines: bool = True) -> Entry:
+    """Parse a YAML document. Locations have the form `name:line`, or only `name` without `with_lines`."""
     return _Parser(name, with_lines).parse(data)
 
 
@@ -101,7 +105,7 @@ class _Parser:
             context = f" ({error.context})" if error.context and problem == error.problem else ""
             raise InputError(f"{self._place(error.problem_mark)}: not valid YAML: {problem}{context}.") from error
         except yaml.YAMLError as error:
-            raise InputError(f"{self._name} is not UTF-8 text. Save it as that.") from error
+            raise InputError(f"{self._name} is not UTF-8 text. Save it as UTF-8.") from error
         except RecursionError as error:
             raise InputError(f"{self._name}: values are nested more than {MAX_DEPTH} deep.") from error
         return Entry(None, self._name) if root is None else self._convert(root, self._place(root.start_mark), 0)

@@ -1,4 +1,4 @@
-"""Config files, each read into one config for each entry of its matrix."""
+"""Reading config files. A file gives one `Config` for each entry of its matrix."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ SECTIONS = ("format", "vars", "matrix", "models", "inputs", "runners", "checks")
 
 
 def read_configs(paths: Sequence[Path], overrides: Mapping[str, Entry]) -> list[Config]:
-    """Each override must be a variable of at least one of the files."""
+    """Read and validate config files. Each override must name a variable of at least one of them."""
     files = {path: _read_sections(path) for path in paths}
     known = [name for sections in files.values() for name in _variable_names(sections)]
     for name in overrides:
@@ -59,12 +59,12 @@ def _variable_names(sections: Mapping[str, Entry]) -> list[str]:
 
 
 def _expand(path: Path, sections: dict[str, Entry], overrides: Mapping[str, Entry]) -> list[Config]:
-    # A worker may have another working folder, and so may this process by the time that it runs them.
+    # The folder is absolute because a worker, or this process later on, may have a different working directory.
     folder, names = path.parent.absolute(), _variable_names(sections)
-    own = {name: overrides.get(name, entry) for name, entry in sections.pop("vars").mapping("vars").items()}
+    file_vars = {name: overrides.get(name, entry) for name, entry in sections.pop("vars").mapping("vars").items()}
     matrix, configs = sections.pop("matrix"), []
-    for entry in combinations(matrix, Variables(own), overrides, folder):
-        variables = Variables(own | entry.variables)
+    for entry in combinations(matrix, Variables(file_vars), overrides, folder):
+        variables = Variables(file_vars | entry.variables)
         try:
             expanded = {name: variables.expand(section) for name, section in sections.items()}
             config = ConfigBuilder(folder, expanded, needs_files=not entry.labels).build()
@@ -78,7 +78,10 @@ def _expand(path: Path, sections: dict[str, Entry], overrides: Mapping[str, Entr
 
 
 def _name_checks(configs: list[Config]) -> None:
-    """Also, an update records a golden from its first check, and the later ones are judged by that."""
+    """Give each check a unique name, and mark the first check of each golden as the one that records it.
+
+    When goldens are updated, the later checks of a golden are compared with that new recording.
+    """
     seen: Counter[tuple[str | None, str]] = Counter()
     goldens: set[Path] = set()
     for config in configs:

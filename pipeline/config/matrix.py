@@ -1,4 +1,4 @@
-"""The `matrix` of a config: every combination of some variables' values."""
+"""Expanding a config's `matrix` into every combination of its variables' values."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ from onnxchain.pipeline.config.variables import Variables
 EXCLUDE = "exclude"
 _MAX_ENTRIES = 20_000
 _Axis = dict[str, Entry]
-"""The values of one variable, each under its label."""
+"""The values of one matrix variable, by label."""
 
 
 @dataclass(frozen=True)
 class Combination:
+    """One entry of a matrix: the label and the value of each variable."""
+
     labels: dict[str, str]
     variables: dict[str, Entry]
 
@@ -32,7 +34,10 @@ class Combination:
 def combinations(
     matrix: Entry, variables: Variables, overrides: Mapping[str, Entry], folder: Path
 ) -> list[Combination]:
-    """The first variable changes most slowly. Without a matrix there is one combination, of nothing."""
+    """Return the entries of a matrix that are not excluded, with the first variable changing most slowly.
+
+    A config without a matrix has one empty combination.
+    """
     declared = matrix.mapping("matrix")
     exclusions = variables.expand(declared.pop(EXCLUDE, Entry(None, ""))).items()
     axes = {name: _axis(name, entry, overrides.get(name), variables, folder) for name, entry in declared.items()}
@@ -52,7 +57,7 @@ def combinations(
 
 def _axis(name: str, entry: Entry, override: Entry | None, variables: Variables, folder: Path) -> _Axis:
     if override is not None:
-        # An override picks among named values, and replaces any others.
+        # An override selects from the variable's named values if it matches their names, and otherwise replaces them.
         named = _axis(name, entry, None, variables, folder) if _has_names(entry) else {}
         picked = [str(item.value) for item in override.items()]
         if picked and all(label in named for label in picked):
@@ -77,7 +82,7 @@ def _has_names(entry: Entry) -> bool:
 
 
 def _values(item: Entry, number: int, variables: Variables, folder: Path) -> _Axis:
-    """What one item of a list stands for: itself, or the files that it matches."""
+    """Return the values that one list item expands to: the item itself, or the files that match its glob pattern."""
     if isinstance(item.value, dict | list):
         return {_label(item) or str(number): item}
     expanded = variables.expand(item)
@@ -92,7 +97,7 @@ def _values(item: Entry, number: int, variables: Variables, folder: Path) -> _Ax
 
 
 def _label(item: Entry) -> str:
-    """A mapping goes by its `name`, and a list of steps by theirs."""
+    """Return a value's label. A mapping uses its `name` or its only key, and a list joins its items' labels."""
     if isinstance(item.value, list):
         return "+".join(filter(None, map(_label, item.value)))
     if isinstance(item.value, dict):
@@ -103,11 +108,12 @@ def _label(item: Entry) -> str:
 
 
 def _literal(text: str, near: Entry) -> Entry:
+    """Return an entry for `text` in which `${` is escaped, so that it is not expanded as a variable."""
     return Entry(text.replace("${", "$${"), near.place)
 
 
 def _excluded(entry: Entry, axes: Mapping[str, _Axis], overrides: Mapping[str, Entry]) -> dict[str, set[str]]:
-    """For each variable that an exclusion names, the labels that it stands for."""
+    """Return the labels that an exclusion matches, for each variable that it names."""
     rule: dict[str, set[str]] = {}
     for name, given in entry.mapping("an exclusion", axes, "variable").items():
         rule[name] = set()

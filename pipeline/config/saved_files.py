@@ -1,4 +1,7 @@
-"""The files that a config saves. Its sources are opened before any step runs, so reading one of these is a trap."""
+"""Detecting conflicts between the files that a config saves and the files that it reads.
+
+Sources are opened before any step runs, so reading a file that the config also saves would give its old content.
+"""
 
 from __future__ import annotations
 
@@ -17,29 +20,31 @@ SAVING_STEPS = (SaveOnnx, SaveBytes)
 
 
 class SavedFiles:
-    """Those of one config, as it is being read."""
+    """Tracks the files that one config saves, while the config is being parsed."""
 
     def __init__(self) -> None:
         self._savers: dict[str, SaveOnnx | SaveBytes] = {}
 
     def saver_of(self, path: FilePath) -> SaveOnnx | SaveBytes | None:
+        """Return the step that saves to this path, if there is one."""
         return self._savers.get(os.path.realpath(path))
 
     def add(self, entry: Entry, step: SaveOnnx | SaveBytes) -> None:
+        """Register a saving step. Two steps may save to one path only if they are in the same chain."""
         other = self.saver_of(step.path)
         if other is not None and not any(earlier is other for earlier in steps_behind([step])):
             raise entry.error(f"another model is saved as {step.path} too. Give each a path of its own.")
         self._savers[os.path.realpath(step.path)] = step
 
     def require_fresh_sources(self, config: Config) -> None:
-        """Only a chain's own source may be a file that it saves."""
+        """Reject a source file that the config also saves, unless the chain that saves it starts from that file."""
         for entry, loader in config.sources:
             saver = self.saver_of(loader.path)
             if saver is not None and loader not in steps_behind([saver]):
                 raise entry.error(f"{loader.path} would be read before this config saves it. Name that model instead.")
 
     def require_two_models(self, entry: Entry, check: Check, config: Config) -> None:
-        """Refuse a check that seems to hold a new model against an old file, and would hold one against itself."""
+        """Reject a check that seems to compare a new model with an old file, but would compare a model with itself."""
         reference, chain = check.reference, config.models[check.candidate.model].chain
         if isinstance(reference, Target) and reference.backend == check.candidate.backend:
             named = config.models[reference.model]
@@ -57,7 +62,7 @@ class SavedFiles:
 
 
 def saves(config: Config) -> Iterator[tuple[str, object]]:
-    """The real path of each file that a config's steps write, with the step."""
+    """Yield the real path of each file that a config writes, with the step that writes it."""
     for model in config.models.values():
         for step in model.steps:
             if isinstance(step, SAVING_STEPS):
@@ -65,7 +70,7 @@ def saves(config: Config) -> Iterator[tuple[str, object]]:
 
 
 def require_own_files(configs: list[Config], matrix: Entry) -> None:
-    """The entries of a matrix keep off each other's files."""
+    """Reject a matrix whose entries save different models to one path, or overwrite a file that another reads."""
     writers: dict[str, tuple[Config, object]] = {}
     for config in configs:
         for path, step in dict(saves(config)).items():

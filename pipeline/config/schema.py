@@ -1,4 +1,4 @@
-"""The JSON Schema of a config, made from the declarations of the steps and runners that are installed."""
+"""The JSON Schema of config files, generated from the dataclasses of the installed steps and runners."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
 Schema = dict[str, Any]
 _VARIABLE: Schema = {"type": "string", "pattern": r"\$\{[^{}]+\}"}
 _NULL: Schema = {"type": "null"}
-# YAML takes some names for numbers or booleans, and its older version takes 1e-5 for text.
+# An editor's YAML parser reads some names as numbers or booleans, and YAML 1.1 reads 1e-5 as a string.
 _TEXT: Schema = {"type": ["string", "number", "boolean"]}
 _NUMBER: Schema = {"type": ["number", "string"], "pattern": r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"}
 _SCALARS: dict[Any, Schema] = {
@@ -43,65 +43,74 @@ _SCALARS: dict[Any, Schema] = {
 
 def config_schema() -> Schema:
     runners = {name: _runner(name) for name in backend_names()}
-    model = _record({"from": _about("Another model's name, or a path.", _TEXT), "steps": _ref("steps")})
+    model = _object(
+        {"from": _described("The model to start from: another model's name, or a path.", _TEXT), "steps": _ref("steps")}
+    )
     sections = {
-        "format": _about("The version of the config format.", {"const": FORMAT}),
-        "vars": _about("Values for ${name}. --set overrides them.", {"type": ["object", "null"]}),
-        "matrix": _about("Variables with several values. The config runs once for each combination.", _matrix()),
-        "models": _about(
-            "Each is a path, a list of steps, or {from, steps}.", _each(_any(_TEXT, model, _steps_list()))
+        "format": _described("The version of the config format.", {"const": FORMAT}),
+        "vars": _described(
+            "Variables, used as ${name} elsewhere in the config. --set overrides them.", {"type": ["object", "null"]}
         ),
-        "inputs": _about("What the checks are fed.", _ref("inputs")),
-        "runners": _about(
+        "matrix": _described("Variables with several values. The config runs once for each combination.", _matrix()),
+        "models": _described(
+            "The models, by name. Each is a path, a list of steps, or {from, steps}.",
+            _mapping_of(_any_of(_TEXT, model, _steps_list())),
+        ),
+        "inputs": _described("The input data for the checks: how to generate it, or files to read.", _ref("inputs")),
+        "runners": _described(
             "Backends with their options, by name.",
-            _each(_ref("runner"))
-            | {"properties": {name: _any(_ref("runner"), runners[name], _NULL) for name in runners}},
+            _mapping_of(_ref("runner"))
+            | {"properties": {name: _any_of(_ref("runner"), runners[name], _NULL) for name in runners}},
         ),
-        "checks": _about("What has to agree with what.", _any(_list(_check()), _NULL)),
+        "checks": _described(
+            "The checks to run. Each has a `reference`, a `golden` or `builds`.", _any_of(_list(_check()), _NULL)
+        ),
     }
     typed = [schema | {"required": [] if name == DEFAULT else ["type"]} for name, schema in runners.items()]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "onnxchain pipeline",
-        **_record(sections),
+        **_object(sections),
         "definitions": {
             "step": _step(),
-            "steps": _any(_ref("step"), _steps_list(), _NULL),
-            "inputs": _any(_declared(Inputs), _NULL),
-            "runner": _any({"enum": backend_names()}, *typed),
-            "tolerance": _any({"enum": list(PRESETS)}, _NUMBER, _declared(Tolerance)),
+            "steps": _any_of(_ref("step"), _steps_list(), _NULL),
+            "inputs": _any_of(_dataclass_schema(Inputs), _NULL),
+            "runner": _any_of({"enum": backend_names()}, *typed),
+            "tolerance": _any_of({"enum": list(PRESETS)}, _NUMBER, _dataclass_schema(Tolerance)),
         },
     }
 
 
-def _any(*choices: Schema) -> Schema:
-    """One of the choices, or a variable."""
+def _any_of(*choices: Schema) -> Schema:
+    """Return a schema that accepts any of the choices, or a `${variable}`."""
     flat = [
-        one for choice in (*choices, _VARIABLE) for one in (choice["anyOf"] if [*choice] == ["anyOf"] else [choice])
+        option
+        for choice in (*choices, _VARIABLE)
+        for option in (choice["anyOf"] if [*choice] == ["anyOf"] else [choice])
     ]
-    return {"anyOf": [one for position, one in enumerate(flat) if one not in flat[:position]]}
+    return {"anyOf": [option for position, option in enumerate(flat) if option not in flat[:position]]}
 
 
 def _ref(name: str) -> Schema:
     return {"$ref": f"#/definitions/{name}"}
 
 
-def _about(description: str, schema: Schema) -> Schema:
+def _described(description: str, schema: Schema) -> Schema:
     return {"description": description, **({"allOf": [schema]} if "$ref" in schema else schema)}
 
 
-def _record(properties: Mapping[str, Schema], required: Sequence[str] = ()) -> Schema:
+def _object(properties: Mapping[str, Schema], required: Sequence[str] = ()) -> Schema:
     needs = {"required": list(required)} if required else {}
     return {"type": "object", "properties": dict(properties), "additionalProperties": False, **needs}
 
 
-def _each(value: Schema) -> Schema:
+def _mapping_of(value: Schema) -> Schema:
     return {"type": ["object", "null"], "additionalProperties": value}
 
 
 def _list(item: Schema) -> Schema:
-    """A lone value is a list of one."""
-    return _any({"type": "array", "items": _any(item)}, item)
+    """Return the schema of a list, which also accepts a single item."""
+    return _any_of({"type": "array", "items": _any_of(item)}, item)
 
 
 def _steps_list() -> Schema:
@@ -109,24 +118,32 @@ def _steps_list() -> Schema:
 
 
 def _matrix() -> Schema:
-    exclude = _about("Combinations to leave out. A value may be a pattern.", _list({"type": "object"}))
+    exclude = _described("Combinations to leave out. A value may be a glob pattern.", _list({"type": "object"}))
     return {"type": ["object", "null"], "properties": {EXCLUDE: exclude}}
 
 
 def _check() -> Schema:
     keys = {
-        "reference": _about("MODEL@RUNNER, which the candidates must agree with.", _TEXT),
-        "golden": _about("A folder of stored feeds and outputs, which the candidates must agree with.", _TEXT),
-        "builds": _about("MODEL@RUNNER that only has to build.", _list(_TEXT)),
-        "candidate": _about("MODEL@RUNNER, or several. The runner defaults to onnxruntime.", _list(_TEXT)),
-        "tolerance": _about("A preset, a relative L2 error, limits, or one of these for each output.", _of(Tolerance)),
-        "mask": _about("An input whose zeros mark positions to ignore.", _of(str | None)),
-        "inputs": _about("In place of the config's inputs.", _ref("inputs")),
-        "max_slowdown": _about("How many times as long as the reference a candidate may take.", _of(float | None)),
-        "locate": _about("Whether a mismatch is traced to its node. The default is true.", _of(bool | None)),
+        "reference": _described("The MODEL@RUNNER whose outputs the candidates must agree with.", _TEXT),
+        "golden": _described("A folder of stored inputs and outputs that the candidates must agree with.", _TEXT),
+        "builds": _described("One or more MODEL@RUNNER that only have to build. They are not run.", _list(_TEXT)),
+        "candidate": _described("One or more MODEL@RUNNER to check. The runner defaults to onnxruntime.", _list(_TEXT)),
+        "tolerance": _described(
+            "The allowed error: a preset such as fp16, a relative L2 error, limits such as {atol: 1e-3}, "
+            "or one of these for each output.",
+            _type_schema(Tolerance),
+        ),
+        "mask": _described("An input whose zeros mark the output positions to ignore.", _type_schema(str | None)),
+        "inputs": _described("The input data for this check, instead of the top-level `inputs`.", _ref("inputs")),
+        "max_slowdown": _described(
+            "The highest allowed ratio of a candidate's run time to the reference's.", _type_schema(float | None)
+        ),
+        "locate": _described(
+            "Whether to find the node that causes a mismatch. The default is true.", _type_schema(bool | None)
+        ),
     }
     needs = [{"required": [kind, *({"candidate"} & set(others))]} for kind, others in KINDS.items()]
-    return _record(keys) | {"anyOf": needs}
+    return _object(keys) | {"anyOf": needs}
 
 
 def _step() -> Schema:
@@ -134,19 +151,22 @@ def _step() -> Schema:
     for name in step_names():
         step = find_step(name)
         declared = list(parameters(step).values())
-        forms = [_declared(step)]
-        if declared and bool not in members(declared[0].hint):  # a lone value or a list is the first argument
-            forms.append({"allOf": [_of(declared[0].hint), {"not": {"type": ["object", "null", "boolean"]}}]})
+        forms = [_dataclass_schema(step)]
+        if declared and bool not in members(declared[0].hint):  # a scalar or a list is the first argument
+            forms.append({"allOf": [_type_schema(declared[0].hint), {"not": {"type": ["object", "null", "boolean"]}}]})
         if not any(parameter.is_required for parameter in declared):
             bare.append({"const": name, "description": _summary(step)})
             forms.append(_NULL)
-        with_arguments[name] = _about(_summary(step), _any(*forms))
-    return _any(*bare, _record(with_arguments) | {"minProperties": 1, "maxProperties": 1})
+        with_arguments[name] = _described(_summary(step), _any_of(*forms))
+    return _any_of(*bare, _object(with_arguments) | {"minProperties": 1, "maxProperties": 1})
 
 
 def _runner(name: str) -> Schema:
-    schema = _declared(backend_type(name))
-    schema["properties"] = {"type": _about(_summary(backend_type(name)), _any({"const": name})), **schema["properties"]}
+    schema = _dataclass_schema(backend_type(name))
+    schema["properties"] = {
+        "type": _described(_summary(backend_type(name)), _any_of({"const": name})),
+        **schema["properties"],
+    }
     return schema
 
 
@@ -154,42 +174,46 @@ def _summary(declaration: type) -> str:
     return " ".join((inspect.getdoc(declaration) or "").split("\n\n")[0].split())
 
 
-def _declared(declaration: type) -> Schema:
+def _dataclass_schema(declaration: type) -> Schema:
     docs: dict[str, str] = {}
     with suppress(OSError):  # a package may come without its source
         docs = field_docs(declaration)
     declared, properties = parameters(declaration), {}
     for name, parameter in declared.items():
-        properties[name] = _about(docs.get(name, ""), _of(parameter.hint))
+        properties[name] = _described(docs.get(name, ""), _type_schema(parameter.hint))
         if isinstance(parameter.default, bool | int | float | str):
             properties[name]["default"] = parameter.default
-    return _record(properties, [name for name, parameter in declared.items() if parameter.is_required])
+    return _object(properties, [name for name, parameter in declared.items() if parameter.is_required])
 
 
-def _of(hint: Any) -> Schema:
-    """What a config may give for a type. This follows `Binder.convert`."""
+def _type_schema(hint: Any) -> Schema:
+    """Return the schema of the values that a config may give for a type hint. It mirrors `Binder.convert`."""
     kinds = list(members(hint))
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if ModelProto in kinds:
-        return _any(_TEXT, _NULL)
+        return _any_of(_TEXT, _NULL)
     if Backend in kinds:
-        return _any(_list(_any(_TEXT, _ref("runner"))), _NULL)
+        return _any_of(_list(_any_of(_TEXT, _ref("runner"))), _NULL)
     if Tolerance in kinds:
-        return _any(_ref("tolerance"), _each(_ref("tolerance")))
+        return _any_of(_ref("tolerance"), _mapping_of(_ref("tolerance")))
     if origin in (typing.Union, types.UnionType):
-        # Beside a dataclass, a mapping is read as that.
+        # If the union includes a dataclass, a mapping is always read as that dataclass.
         nested = dataclasses_in(hint)
-        others = _any(*(_of(one) for one in arguments if one not in nested))
-        return _any(_declared(nested[0]), {"allOf": [others, {"not": {"type": "object"}}]}) if nested else others
+        others = _any_of(*(_type_schema(argument) for argument in arguments if argument not in nested))
+        return (
+            _any_of(_dataclass_schema(nested[0]), {"allOf": [others, {"not": {"type": "object"}}]})
+            if nested
+            else others
+        )
     if origin is typing.Literal:
-        return _any({"enum": list(arguments)})
+        return _any_of({"enum": list(arguments)})
     if origin in (Mapping, dict):
-        return _any({"type": "object", "additionalProperties": _of(arguments[1]) if arguments else {}})
+        return _any_of({"type": "object", "additionalProperties": _type_schema(arguments[1]) if arguments else {}})
     if origin in (Sequence, list, tuple, set, frozenset):
-        return _list(_any(*(_of(one) for one in arguments or [Any] if one is not Ellipsis)))
+        return _list(_any_of(*(_type_schema(argument) for argument in arguments or [Any] if argument is not Ellipsis)))
     if isinstance(origin, type) and dataclasses.is_dataclass(origin):
-        return _any(_declared(origin))
+        return _any_of(_dataclass_schema(origin))
     if origin in _SCALARS:
-        return _any(_SCALARS[origin])
+        return _any_of(_SCALARS[origin])
     is_python_only = origin in (Callable, Iterable) or (isinstance(origin, type) and is_built_in(origin))
-    return _any() if is_python_only else {}
+    return _any_of() if is_python_only else {}

@@ -1,4 +1,4 @@
-"""Choosing checks by their names, as `-k` does."""
+"""Selecting checks by name, for the `-k` option."""
 
 from __future__ import annotations
 
@@ -16,26 +16,30 @@ _OPERATOR = re.compile(r"([()]|(?<![^\s()])(?:and|or|not)(?![^\s()]))")
 
 
 def select(configs: Sequence[Config], expression: str | None) -> list[Config]:
-    """The checks that the expression names, with the models that they need. A config without checks goes by models."""
+    """Keep only the checks that match a `-k` expression, and the models that they need.
+
+    In a config without checks, the expression is matched against the names of the models.
+    """
     if not expression:
         return list(configs)
     names = [name for config in configs for name in _names(config)]
-    admits = expression.__eq__ if expression in names else _predicate(expression)
-    chosen = [narrowed for config in configs if (narrowed := narrow(config, admits)).models]
+    matches = expression.__eq__ if expression in names else _predicate(expression)
+    chosen = [narrowed for config in configs if (narrowed := narrow(config, matches)).models]
     if not chosen:
         raise InputError(f"-k {expression!r} selects nothing. The names are {listed(names, 4)}.")
     return chosen
 
 
-def narrow(config: Config, admits: Callable[[str], bool]) -> Config:
+def narrow(config: Config, matches: Callable[[str], bool]) -> Config:
+    """Keep only the checks whose names match, and their models. Without checks, match the models' names instead."""
     if not config.checks:
-        return _only(config, [], (name for name in config.models if admits(with_matrix_label(name, config.matrix))))
-    checks = [check for check in config.checks if admits(check.name)]
+        return _only(config, [], (name for name in config.models if matches(with_matrix_label(name, config.matrix))))
+    checks = [check for check in config.checks if matches(check.name)]
     return _only(config, checks, (target.model for check in checks for target in check.targets))
 
 
 def unchecked(config: Config) -> Config:
-    """The config for just those of its models that no check needs."""
+    """Return a config without checks that builds only the models that no check needs."""
     needed = narrow(config, lambda _: True).models if config.checks else {}
     return _only(
         config, [], (n for n, model in config.models.items() if n not in needed and (model.steps or not needed))
@@ -57,15 +61,15 @@ def _names(config: Config) -> list[str]:
 
 
 def _predicate(expression: str) -> Callable[[str], bool]:
-    """Parts of a name, joined by `and`, `or`, `not` and parentheses. Case does not matter."""
+    """Compile a `-k` expression: case-insensitive substrings, combined with `and`, `or`, `not` and parentheses."""
     words = [word.strip() for word in _OPERATOR.split(expression.lower()) if word.strip()]
 
-    def holds(name: str) -> bool:
-        left = ["(", *words, ")"][::-1]
+    def evaluate(name: str) -> bool:
+        remaining = ["(", *words, ")"][::-1]
 
-        def either() -> bool:
+        def group() -> bool:
             choices = [[term()]]
-            while (word := left.pop()) != ")":
+            while (word := remaining.pop()) != ")":
                 if word not in ("and", "or"):
                     raise IndexError
                 choices += [[]] * (word == "or")
@@ -73,14 +77,14 @@ def _predicate(expression: str) -> Callable[[str], bool]:
             return any(map(all, choices))
 
         def term() -> bool:
-            if (word := left.pop()) in ("and", "or", ")"):
+            if (word := remaining.pop()) in ("and", "or", ")"):
                 raise IndexError
-            return not term() if word == "not" else either() if word == "(" else word in name.lower()
+            return not term() if word == "not" else group() if word == "(" else word in name.lower()
 
         with suppress(IndexError):
             result = term()
-            if not left:
+            if not remaining:
                 return result
         raise InputError(f"cannot read -k {expression!r}. Join parts of names with and, or, not and parentheses.")
 
-    return holds
+    return evaluate

@@ -1,4 +1,4 @@
-"""`${name}` in a config."""
+"""Expanding `${name}` variables in a config."""
 
 from __future__ import annotations
 
@@ -13,7 +13,11 @@ _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
 
 
 class Variables:
-    """A value that is one reference takes the variable's value whole, even a list. `$${name}` is a literal."""
+    """A config's variables.
+
+    A value that is exactly one `${name}` is replaced by the variable's value, even a list or a mapping. Inside a longer
+    string, the value is inserted as text. `$${name}` gives a literal `${name}`.
+    """
 
     def __init__(self, declared: Mapping[str, Entry]) -> None:
         self._declared = declared
@@ -21,6 +25,7 @@ class Variables:
         self._work = 0
 
     def expand(self, entry: Entry) -> Entry:
+        """Return an entry with the variables replaced in all of its keys and values."""
         self._work += 1 + (len(entry.value) // 100 if isinstance(entry.value, str) else 0)
         if self._work > MAX_VALUES:
             raise entry.error(f"the variables expand to more than {MAX_VALUES:,} values.")
@@ -45,20 +50,20 @@ class Variables:
             if match[1]:
                 return match[0][1:]
             value = Entry(self._value(match[2], entry).value, entry.place)
-            return "" if value.value == "" else value.text(f"within a text, the variable {match[2]!r}")
+            return "" if value.value == "" else value.text(f"inside a string, the variable {match[2]!r}")
 
         return _REFERENCE.sub(replacement, text)
 
-    def _value(self, name: str, user: Entry) -> Entry:
+    def _value(self, name: str, used_at: Entry) -> Entry:
         if name not in self._declared and name.partition(".")[0] in self._declared:
             whole, _, part = name.rpartition(".")
-            return _part(Entry(self._value(whole, user).value, user.place), whole, part)
+            return _part(Entry(self._value(whole, used_at).value, used_at.place), whole, part)
         if name not in self._declared:
-            raise user.error(
+            raise used_at.error(
                 f"unknown variable {name!r}.{did_you_mean(name, self._declared) or ' Declare it under vars.'}"
             )
         if name in self._expanding or len(self._expanding) > MAX_DEPTH:
-            raise user.error(f"the variable {name!r} depends on itself: {' → '.join([*self._expanding, name])}.")
+            raise used_at.error(f"the variable {name!r} depends on itself: {' → '.join([*self._expanding, name])}.")
         self._expanding.append(name)
         value = self.expand(self._declared[name])
         self._expanding.pop()
@@ -66,7 +71,7 @@ class Variables:
 
 
 def _part(value: Entry, name: str, part: str) -> Entry:
-    """A key of a mapping, or the `stem` of a path."""
+    """Resolve `${name.part}`: a key of a mapping, or the `stem` of a path."""
     parts: dict[str, Entry] = value.value if isinstance(value.value, dict) else {}
     if isinstance(value.value, str):
         parts = {"stem": Entry(PurePath(value.value).stem, value.place)}

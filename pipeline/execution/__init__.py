@@ -1,1 +1,1 @@
-"""Running configs: building their models and carrying out their checks, in this process or on a cluster."""
+"""Running configs: building their models and running their checks, in this process or on a Dask cluster."""

@@ -1,4 +1,4 @@
-"""Carrying out one check of a config, on models that are made."""
+"""Running one check of a config on models that are already built."""
 
 from __future__ import annotations
 
@@ -20,12 +20,12 @@ _HINTS = ("dims", "shapes", "ranges")
 
 
 def sides_of(check: Check, models: Sequence[LoadedModel]) -> list[Side]:
-    """Each of a check's targets as a side, given the targets' models."""
+    """Return a `Side` for each of a check's targets, given the targets' models."""
     return [Side(str(target), model.graph, target.backend) for target, model in zip(check.targets, models, strict=True)]
 
 
 def run_check(check: Check, sides: Sequence[Side], chain: Any, recorder: Recorder) -> CheckResult:
-    """Carry out a check of any kind. `chain` is the candidate's, in which `locate` looks for the step at fault."""
+    """Run a check of any kind. `chain` is the candidate's chain, which is searched for the step behind a mismatch."""
     if check.reference is None:
         return check_builds(sides[0], check.criteria.inputs)
     if isinstance(check.reference, GoldenFile):
@@ -41,23 +41,27 @@ def check_and_locate(
     recorder: Recorder = record,
     max_memory: int | None = None,
 ) -> CheckResult:
+    """Compare two sides. If they mismatch and `locate` is true, add the node that causes it to the result."""
     result = compare_sides(sides[0], sides[1], criteria, recorder)
     if not locate or result.verdict is not Verdict.MISMATCH:
         return result
-    from onnxchain.comparators.locate.locate import with_culprit  # a pass never pays for this import
+    from onnxchain.comparators.locate.locate import with_culprit  # imported late, as a pass does not need it
 
     return with_culprit(sides[0], sides[1], criteria, result, chain, max_memory)
 
 
-def hinted_names(one: Check) -> set[str]:
-    """The inputs and dimensions that the config's `inputs` speak of, if the check goes by those."""
-    return {name for key in _HINTS for name in getattr(one.criteria.inputs, key) if one.shares_inputs}
+def hinted_names(check: Check) -> set[str]:
+    """Return the input and dimension names in the config's top-level `inputs`, if the check uses that section."""
+    return {name for key in _HINTS for name in getattr(check.criteria.inputs, key) if check.shares_inputs}
 
 
-def without_hints(one: Check, foreign: Set[str]) -> Check:
-    """The config's inputs serve all its models, so what they say of another model is left out."""
-    inputs = one.criteria.inputs
+def without_hints(check: Check, foreign: Set[str]) -> Check:
+    """Return the check without the `dims`, `shapes` and `ranges` given for the names in `foreign`.
+
+    The top-level `inputs` apply to all models of a config, so they may name inputs that only other models have.
+    """
+    inputs = check.criteria.inputs
     kept: dict[str, Any] = {
         key: {name: hint for name, hint in getattr(inputs, key).items() if name not in foreign} for key in _HINTS
     }
-    return replace(one, criteria=replace(one.criteria, inputs=replace(inputs, **kept)))
+    return replace(check, criteria=replace(check.criteria, inputs=replace(inputs, **kept)))

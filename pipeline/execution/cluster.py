@@ -1,4 +1,4 @@
-"""Handing a suite's work to a Dask cluster."""
+"""Building models and running checks on a Dask cluster."""
 
 from __future__ import annotations
 
@@ -33,11 +33,15 @@ _LOOPBACK = "127.0.0.1"
 
 
 class _KilledError(OnnxchainError):
-    """The scheduler has given up on a task."""
+    """The scheduler gave up on a task because its workers kept dying."""
 
 
 @contextmanager
 def cluster_executor(store: Store, reuses: bool, jobs: int, scheduler: str | None) -> Iterator[Executor]:
+    """Yield an executor for the cluster at `scheduler`, or for a new local cluster of `jobs` workers.
+
+    Models are passed through `store`. `reuses` says whether cached results are used too.
+    """
     distributed = import_extra("distributed", "dask")
     with ExitStack() as stack:
         _log.info("Connecting to %s", scheduler or f"{jobs} new workers")
@@ -63,7 +67,7 @@ def _local_cluster(distributed: Any, jobs: int, stack: ExitStack) -> Any:
         silence_logs=logging.CRITICAL,
     )
     stack.enter_context(cluster)
-    # One worker stands for the machine's GPU, so that its tasks take turns.
+    # Only one worker has the GPU resource, so GPU tasks run one at a time.
     options = {**cluster.new_spec["options"], "resources": {GPU: 1}}
     cluster.worker_spec["gpu"] = {**cluster.new_spec, "options": options}
     cluster.scale(jobs)
@@ -71,16 +75,18 @@ def _local_cluster(distributed: Any, jobs: int, stack: ExitStack) -> Any:
 
 
 class _ClusterExecutor(Executor):
-    def __init__(self, client: Any, site: cluster_tasks.SharedStore) -> None:
-        super().__init__(Workspace(cluster_tasks.cache_at(site.store) if site.reuses else None))
+    """Submits builds and checks as Dask tasks."""
+
+    def __init__(self, client: Any, shared_store: cluster_tasks.SharedStore) -> None:
+        super().__init__(Workspace(cluster_tasks.cache_at(shared_store.store) if shared_store.reuses else None))
         self._client = client
-        self._site = site
+        self._shared_store = shared_store
         self._running: list[tuple[Any, bool]] = []
         self._recordings: dict[str, CheckTask] = {}
-        self._stranded_since: dict[bool, float] = {}
+        self._no_worker_since: dict[bool, float] = {}
 
     def waves(self, configs: Sequence[Config]) -> Iterator[Sequence[Config]]:
-        """All at once, until a config uses a file that an earlier one writes, or writes one that it reads."""
+        """Batch the configs. A new batch starts when a config and an earlier one use a file that either writes."""
         wave: list[Config] = []
         written: dict[str, object] = {}
         read: set[str] = set()
@@ -97,44 +103,48 @@ class _ClusterExecutor(Executor):
 
     def build(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> BuildTask:
         written, checked = dict(saves(config)), checked_models(config)
-        # A file that is about to be replaced cannot stand for its weights.
-        held = {s: self._site.put(model, os.path.realpath(s.path) in written) for s, model in sources.items()}
+        # Copy the weights of a source that the config overwrites, since a reference to that file would go stale.
+        handles = {
+            s: self._shared_store.put(model, os.path.realpath(s.path) in written) for s, model in sources.items()
+        }
         started = []
         for models in _groups(config.models):
             steps = steps_behind(model.chain for model in models.values())
-            own = {step: held[step] for step in steps if step.__class__ is OnnxFromPath}
+            group_sources = {step: handles[step] for step in steps if step.__class__ is OnnxFromPath}
             gpu = any(isinstance(value, Backend) and needs_gpu(value) for s in steps for value in vars(s).values())
-            work = functools.partial(cluster_tasks.build, self._site, models, own, checked.intersection(models))
+            work = functools.partial(
+                cluster_tasks.build, self._shared_store, models, group_sources, checked.intersection(models)
+            )
             started.append((models, self._submit(work, gpu)))
 
         def gather() -> dict[str, BuildResult[Any]]:
-            made: dict[str, BuildResult[Any]] = {}
+            results: dict[str, BuildResult[Any]] = {}
             for models, task in started:
                 try:
-                    made |= task()
+                    results |= task()
                 except OnnxchainError as error:
-                    made |= dict.fromkeys(models, BuildResult(error=str(error), exit_code=error.exit_code))
-            return made
+                    results |= dict.fromkeys(models, BuildResult(error=str(error), exit_code=error.exit_code))
+            return results
 
         return gather
 
     def check(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
-        work = functools.partial(cluster_tasks.run_check, self._site, check, models, chain)
+        work = functools.partial(cluster_tasks.run_check, self._shared_store, check, models, chain)
         gpu = any(needs_gpu(target.backend) for target in check.targets)
         golden = os.path.realpath(check.reference.path) if isinstance(check.reference, GoldenFile) else ""
         if golden in self._recordings:
             self._recordings.pop(golden)()
-        is_timed = check.criteria.max_slowdown is not None  # other work would disturb it
+        is_timed = check.criteria.max_slowdown is not None  # concurrent tasks would skew the timing
         task = None if is_timed else self._submit(work, gpu)
 
         @functools.cache
         def result() -> CheckOutcome:
             try:
-                judged: CheckOutcome = (task or self._submit_alone(work, gpu))()
+                outcome: CheckOutcome = (task or self._submit_alone(work, gpu))()
             except OnnxchainError as error:
                 return failed(check, str(error), error.exit_code)
-            _log.info("%s: %s", judged.result.verdict.value, check.name)
-            return judged
+            _log.info("%s: %s", outcome.result.verdict.value, check.name)
+            return outcome
 
         if check.records:
             self._recordings[golden] = result
@@ -142,8 +152,8 @@ class _ClusterExecutor(Executor):
 
     def _submit(self, work: Callable[[], Any], gpu: bool, is_alone: bool = False) -> Callable[[], Any]:
         if self._client.status != "running":
-            return _lost
-        # The scheduler gives a task to another worker when its own dies.
+            return _raise_connection_lost
+        # If a worker dies, the scheduler retries its task on another worker.
         key = f"onnxchain-{os.urandom(8).hex()}"
         future = self._client.submit(work, key=key, resources={GPU: 1} if gpu else None)
         self._running.append((future, gpu))
@@ -154,13 +164,13 @@ class _ClusterExecutor(Executor):
             except _KilledError:
                 if is_alone:
                     raise
-                # The scheduler also gives up on tasks that only stood in line behind one that crashes.
+                # The scheduler also fails tasks that were only queued behind a crashing one, so retry this one alone.
                 return self._submit_alone(work, gpu)()
 
         return result
 
     def _submit_alone(self, work: Callable[[], Any], gpu: bool) -> Callable[[], Any]:
-        """Once all other work has ended."""
+        """Wait for all other tasks to end, then submit this one."""
         while self._running:
             self._wait(*self._running.pop())
         return self._submit(work, gpu, is_alone=True)
@@ -172,12 +182,12 @@ class _ClusterExecutor(Executor):
             try:
                 return future.result(timeout=WAIT_SECONDS)
             except CancelledError:
-                _lost()
+                _raise_connection_lost()
             except OnnxchainError:
                 raise
             except Exception as error:
                 if isinstance(error, TimeoutError) and future.status != "error":
-                    continue  # its worker died before handing the result over
+                    continue  # the worker died before it returned the result
                 if isinstance(error, distributed.KilledWorker):
                     raise _KilledError("every worker that took this task died. It may crash its backend.") from error
                 raise OnnxchainError(f"on the cluster: {type(error).__name__}: {one_line(error)}") from error
@@ -186,27 +196,27 @@ class _ClusterExecutor(Executor):
         raise OnnxchainError(f"for {WAIT_SECONDS:g} s the cluster has had no worker{' with a GPU' * gpu}.{remedy}")
 
     def _wait(self, future: Any, gpu: bool) -> bool:
-        """Whether the task ended. Dask itself would wait for ever for a worker that can take it."""
+        """Wait for a task to end. Return False if no worker can take it, where Dask itself would wait forever."""
         import distributed
 
         while not future.done():
             workers = self._client.scheduler_info(n_workers=-1)["workers"].values()
             if any(not gpu or worker["resources"].get(GPU, 0) >= 1 for worker in workers):
-                self._stranded_since.pop(gpu, None)
-            elif time.monotonic() - self._stranded_since.setdefault(gpu, time.monotonic()) > WAIT_SECONDS:
+                self._no_worker_since.pop(gpu, None)
+            elif time.monotonic() - self._no_worker_since.setdefault(gpu, time.monotonic()) > WAIT_SECONDS:
                 return False
             with suppress(TimeoutError, CancelledError), self._client.as_current():
                 distributed.wait([future], timeout=1)
         return True
 
 
-def _lost() -> NoReturn:
-    """Dask cancels every task when the connection breaks, and does not take them up again."""
+def _raise_connection_lost() -> NoReturn:
+    """Report a broken connection. Dask then cancels every task, and does not resume them."""
     raise OnnxchainError("the connection to the Dask scheduler was lost.")
 
 
 def _groups(models: Mapping[str, Model]) -> list[dict[str, Model]]:
-    """The models, with those that share a step together, so that no step runs twice. Files are shared freely."""
+    """Group the models that share a step, so that no step runs twice. Sharing only a source file does not count."""
     group_of: dict[int, dict[str, Model]] = {}
     steps_of: dict[int, list[int]] = {}
     groups: dict[int, dict[str, Model]] = {}

@@ -1,4 +1,4 @@
-"""What a worker of a cluster does. Models come and go as references to the shared cache folder."""
+"""The tasks that run on Dask workers. Models are passed to and from them as handles into the shared cache folder."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ from onnxchain.pipeline.loaded_model import LoadedModel
 
 @dataclass(frozen=True)
 class ModelHandle:
+    """A small, picklable reference to a model in the shared store."""
+
     key: str
     digest: str | None
     path: Path | None
@@ -27,19 +29,20 @@ class ModelHandle:
 
 @dataclass(frozen=True)
 class SharedStore:
-    """Where the tasks of one run meet."""
+    """The cache folder through which the client and the workers of one run exchange models."""
 
     store: Store
     reuses: bool
     """Whether results are taken from the cache."""
     code: str
-    """The digest of the client's own source."""
+    """The digest of the client's onnxchain source, which each worker's must match."""
 
     def put(self, model: LoadedModel, copy_all: bool = False) -> ModelHandle:
+        """Store a model and return its handle. `copy_all` also copies the weights that are in the user's files."""
         with self.store.draft() as draft:
             manifest = make_manifest(model.graph, cache_at(self.store).files, draft, copy_all)
             draft.commit(manifest["digest"], {"model": manifest})
-        # A copy goes by its own digest, since results that are cached for the original refer to the original's file.
+        # A copy gets its own digest, because results cached for the original refer to the original's file.
         return ModelHandle(
             manifest["digest"], manifest["digest"] if copy_all else model.digest, model.graph.origin.path
         )
@@ -53,32 +56,46 @@ class SharedStore:
             )
         except (OSError, ValueError) as error:
             raise OnnxchainError(
-                f"a worker cannot read a model: {error}. It needs the cache and the models under the client's paths."
+                f"a worker cannot read a model: {error}. "
+                "Workers must see the cache and the models at the same paths as the client."
             ) from error
 
     def workspace(self) -> Workspace:
+        """Return a workspace for a task, after verifying that this worker has the client's folder and code."""
         if not (self.store.scratch and self.store.scratch.is_dir()):
             raise OnnxchainError(
                 f"a worker does not see {self.store.root}. Set ONNXCHAIN_CACHE_DIR to a shared folder."
             )
         cache = cache_at(self.store)
         if cache.keys.code.source != self.code:
-            raise OnnxchainError("a worker has another onnxchain than the client. Install the same, and restart it.")
+            raise OnnxchainError(
+                "a worker's onnxchain differs from the client's. Install the same version, and restart the worker."
+            )
         return Workspace(cache if self.reuses else None)
 
 
 @functools.lru_cache(maxsize=4)
 def cache_at(store: Store) -> Cache:
-    """One for each run, so that a process hashes a file once however many tasks need it."""
+    """Return this process's `Cache` for a run. Its tasks share it, so that each file is hashed only once."""
     return Cache(store)
 
 
 def build(
-    site: SharedStore, models: Mapping[str, Model], sources: Mapping[OnnxFromPath, ModelHandle], checked: frozenset[str]
+    shared_store: SharedStore,
+    models: Mapping[str, Model],
+    sources: Mapping[OnnxFromPath, ModelHandle],
+    checked: frozenset[str],
 ) -> dict[str, BuildResult[ModelHandle]]:
-    made = site.workspace().build(models, {loader: site.get(source) for loader, source in sources.items()}, checked)
-    return {name: replace(one, model=one.model and site.put(one.model)) for name, one in made.items()}  # type: ignore[arg-type, misc]
+    """Build models on a worker, and return handles to those in `checked`."""
+    results = shared_store.workspace().build(
+        models, {loader: shared_store.get(source) for loader, source in sources.items()}, checked
+    )
+    return {
+        name: replace(built, model=built.model and shared_store.put(built.model))  # type: ignore[arg-type, misc]
+        for name, built in results.items()
+    }
 
 
-def run_check(site: SharedStore, check: Check, models: Sequence[ModelHandle], chain: object) -> CheckOutcome:
-    return site.workspace().check(check, [site.get(model) for model in models], chain)
+def run_check(shared_store: SharedStore, check: Check, models: Sequence[ModelHandle], chain: object) -> CheckOutcome:
+    """Run one check on a worker."""
+    return shared_store.workspace().check(check, [shared_store.get(model) for model in models], chain)

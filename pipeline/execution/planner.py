@@ -1,4 +1,4 @@
-"""What a run would do, and how much of it the cache has. Nothing is run, written or fetched."""
+"""The dry run behind `run --plan`: what would run and what is cached. Nothing is run, written or downloaded."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from onnxchain.runners.cache_folder import cache_folder
 
 
 def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, update_goldens: bool) -> Plan:
-    """The plan for the `chosen` among all `configs`."""
+    """Return the plan for running the `chosen` configs, which were selected from `configs`."""
     result, stored = Plan([], [], []), Cache(Store(cache_folder()))
     known = KnownNames(replace(config, sources=list(_local_sources(config))) for config in configs)
     for config in chosen:
@@ -41,6 +41,8 @@ def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, updat
 
 
 class _Planner:
+    """Looks up the steps and checks of one config in the cache."""
+
     def __init__(self, cache: Cache, reuses: bool) -> None:
         self._cache = cache
         self._workspace = Workspace(cache)
@@ -51,7 +53,7 @@ class _Planner:
         """For each step, the `input_names` of its result, as far as they are known."""
 
     def walk(self, config: Config) -> Iterator[str]:
-        """Follow the chains through the cache, and give the problems of their sources."""
+        """Look up each step of a config in the cache, and yield an error message for each unusable source."""
         for entry, loader in config.sources:
             try:
                 if local := _local(loader):
@@ -92,7 +94,7 @@ def _local_sources(config: Config) -> Iterator[tuple[Any, OnnxFromPath]]:
 
 
 def _local(loader: OnnxFromPath) -> OnnxFromPath | None:
-    """The loader, or for a model of the Hub one for the copy that was fetched last, if there is any."""
+    """Return a loader that needs no download. For a Hub model it reads the last downloaded copy, or is None."""
     if not hub.is_address(loader.path):
         return loader
     if importlib.util.find_spec("huggingface_hub") is None:

@@ -1,4 +1,4 @@
-"""From configs to a report: which work is asked for, and in what order."""
+"""Scheduling the builds and checks of configs, and collecting their results into a report."""
 
 from __future__ import annotations
 
@@ -29,13 +29,16 @@ CheckTask = Callable[[], CheckOutcome]
 
 
 class Executor:
-    """Hands out work, and gives a function that waits for its result. This one does it then, in this process."""
+    """Accepts work, and returns a function that waits for its result.
+
+    This base class does the work in the current process, when that function is called.
+    """
 
     def __init__(self, workspace: Workspace) -> None:
         self.workspace = workspace
 
     def waves(self, configs: Sequence[Config]) -> Iterator[Sequence[Config]]:
-        """The configs, in batches whose work may be done at the same time."""
+        """Split the configs into batches whose work may run concurrently."""
         return ([config] for config in configs)
 
     def build(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> BuildTask:
@@ -46,11 +49,15 @@ class Executor:
 
 
 def checked_models(config: Config) -> frozenset[str]:
+    """Return the names of the models that a config's checks use."""
     return frozenset(target.model for check in config.checks for target in check.targets)
 
 
 class KnownNames:
-    """The inputs and dimensions of a config file's models, in all entries of its matrix. They are read on demand."""
+    """The input and dimension names of each config file's models, across its whole matrix.
+
+    They tell a name in `inputs` that belongs to another model from one that no model has. Models are read on demand.
+    """
 
     def __init__(self, configs: Iterable[Config]) -> None:
         self._unread: dict[str | None, dict[OnnxFromPath, None]] = {}
@@ -63,25 +70,28 @@ class KnownNames:
         self._names[config.path] |= names
 
     def fit(self, config: Config, check: Check, own: Set[str]) -> Check:
-        """The check without the hints that are meant for other models. `own` are the names of its first model."""
+        """Drop from a check the `inputs` settings meant for other models. `own` has the names of its first model."""
         foreign, known, unread = hinted_names(check) - own, self._names[config.path], self._unread[config.path]
         while unread and not foreign <= known:
             loader, _ = unread.popitem()
-            with suppress(OnnxchainError):  # its own entry reports that
+            with suppress(OnnxchainError):  # the matrix entry that uses this model reports the error
                 known |= input_names(Evaluation([loader]).graph(loader))
         return without_hints(check, foreign & known) if foreign else check
 
 
 @dataclass
 class Run:
+    """Builds the models of configs and runs their checks on an executor."""
+
     executor: Executor
     known: KnownNames
     update_goldens: bool = False
     locate: bool = True
     command: Callable[[Config, Check], str | None] = field(default=lambda config, check: None)
-    """What repeats a check."""
+    """Returns the shell command that repeats a check."""
 
     def report(self, configs: Sequence[Config]) -> Report:
+        """Build the models, run the checks and return all results."""
         models: list[ModelResult] = []
         checks: list[CheckResult] = []
         for wave in self.executor.waves(configs):
@@ -94,24 +104,24 @@ class Run:
         return Report(models=tuple(models), checks=tuple(checks))
 
     def sides(self, config: Config) -> list[Side]:
-        """Build the models of a config with one check, and return that check's sides without carrying it out."""
+        """Build the models of a config with one check, and return that check's sides without running it."""
         (check,), results = config.checks, self._submit_build(config, is_alone=True)()
         return sides_of(check, [cast("LoadedModel", results[target.model].model) for target in check.targets])
 
     def one_by_one(self, config: Config) -> dict[str, Callable[[], Report]]:
-        """Make a config's models, and give for each of its checks a function that carries it out."""
+        """Build a config's models, and return a function that runs each check, by the check's name."""
         models = self._submit_build(config, is_alone=True)()
 
-        def carry_out(check: Check) -> Report:
+        def run_one(check: Check) -> Report:
             own = {target.model: config.models[target.model] for target in check.targets}
             task = self._submit_check(config, check, models)
             return self._collect(replace(config, models=own, checks=[check]), models, [task])
 
-        self._note_names(config, models)
-        return {check.name: functools.partial(carry_out, check) for check in config.checks}
+        self._add_input_names(config, models)
+        return {check.name: functools.partial(run_one, check) for check in config.checks}
 
     def _submit_build(self, config: Config, is_alone: bool) -> BuildTask:
-        """A source that is no usable model raises, unless there is other work to go on with."""
+        """Open a config's sources and submit its build. An unusable source raises only if there is no other work."""
         if config.matrix:
             _log.info("%s", with_matrix_label("Entry", config.matrix))
         try:
@@ -119,17 +129,17 @@ class Run:
         except OnnxchainError as error:
             if is_alone and not config.matrix:
                 raise
-            lost = dict.fromkeys(config.models, BuildResult[Any](error=str(error), exit_code=error.exit_code))
-            return lambda: lost
+            failures = dict.fromkeys(config.models, BuildResult[Any](error=str(error), exit_code=error.exit_code))
+            return lambda: failures
         for source in sources.values():
             self.known.add(config, self.executor.workspace.input_names(source))
         return self.executor.build(config, sources)
 
     def _submit_checks(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> list[CheckTask]:
-        self._note_names(config, models)
+        self._add_input_names(config, models)
         return [self._submit_check(config, check, models) for check in config.checks]
 
-    def _note_names(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> None:
+    def _add_input_names(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> None:
         for model in models.values():
             self.known.add(config, model.input_names)
 
@@ -137,35 +147,35 @@ class Run:
         needed = [models[target.model] for target in check.targets]
         for target, model in zip(check.targets, needed, strict=True):
             if model.error is not None:
-                lost = failed(check, f"model {target.model!r} could not be made.", model.exit_code)
-                return lambda: lost
+                failure = failed(check, f"model {target.model!r} could not be made.", model.exit_code)
+                return lambda: failure
         check = replace(check, records=check.records and self.update_goldens, locate=check.locate and self.locate)
         check = self.known.fit(config, check, needed[0].input_names)
-        return self.executor.check(check, [made.model for made in needed], config.models[check.candidate.model].chain)
+        return self.executor.check(check, [built.model for built in needed], config.models[check.candidate.model].chain)
 
     def _collect(self, config: Config, models: Mapping[str, BuildResult[Any]], tasks: list[CheckTask]) -> Report:
         where: dict[str, Any] = {"config": config.path, "matrix": config.matrix}
         outcomes = [task() for task in tasks]
         checks = (
             PipelineCheck(
-                **vars(one.result),
+                **vars(outcome.result),
                 **where,
                 name=check.name or check.title,
-                cached=one.cached,
-                command=None if one.result else self.command(config, check),
-                error_code=one.exit_code,
-                seconds=one.seconds,
+                cached=outcome.cached,
+                command=None if outcome.result else self.command(config, check),
+                error_code=outcome.exit_code,
+                seconds=outcome.seconds,
                 models=tuple(target.model for target in check.targets),
             )
-            for check, one in zip(config.checks, outcomes, strict=True)
+            for check, outcome in zip(config.checks, outcomes, strict=True)
         )
         built = (
-            ModelResult(name=name, steps=one.steps, error=one.error, exit_code=one.exit_code, **where)
-            for name, one in ((name, models[name]) for name in config.models)
+            ModelResult(name=name, steps=model.steps, error=model.error, exit_code=model.exit_code, **where)
+            for name, model in ((name, models[name]) for name in config.models)
         )
         return Report(models=tuple(built), checks=tuple(checks))
 
 
 def local_run(config: Config, locate: bool = False) -> Run:
-    """A run of one config in this process and without the cache, as the commands other than `run` make it."""
+    """Return a run of one config in this process, without the cache. The commands other than `run` use this."""
     return Run(Executor(Workspace()), KnownNames([config]), locate=locate)

@@ -1,4 +1,4 @@
-"""Config files that are run together, and the choice of where their work is done."""
+"""Running several config files together, and choosing between local and cluster execution."""
 
 from __future__ import annotations
 
@@ -29,25 +29,25 @@ _log = logging.getLogger(__name__)
 
 
 class Suite:
-    """Config files, read with some of their variables overridden."""
+    """A set of config files, read with some of their variables overridden."""
 
     def __init__(self, paths: Sequence[FilePath], overrides: Mapping[str, Entry]) -> None:
         self.configs = read_configs([Path(path).expanduser() for path in paths], overrides)
-        """One for each file, or for each entry of a file's matrix."""
+        """One config for each file, or for each entry of a file's matrix."""
         self._overrides = overrides
 
     def run(
         self, update_goldens: bool, select: str | None, cache: bool, locate: bool, jobs: int, scheduler: str | None
     ) -> Report:
-        """The arguments are those of `Pipeline.run`."""
+        """Run the selected checks and return the report. See `Pipeline.run` for the arguments."""
         if jobs < 1 or (jobs > 1 and scheduler):
-            raise InputError("give either a number of jobs, from 1, or a scheduler.")
+            raise InputError("give either a number of jobs (1 or more) or a scheduler, not both.")
         configs = selection.select(self.configs, select)
         with open_executor(cache, jobs, scheduler) as executor:
             return self.start(executor, update_goldens, locate).report(configs)
 
     def start(self, executor: Executor, update_goldens: bool, locate: bool) -> Run:
-        """A run that has done nothing yet."""
+        """Return a `Run` for these configs, without starting any work."""
         return Run(executor, KnownNames(self.configs), update_goldens, locate, self._command)
 
     def _command(self, config: Config, check: Check) -> str:
@@ -61,6 +61,7 @@ class Suite:
 
 @contextmanager
 def open_executor(cache: bool = True, jobs: int = 1, scheduler: str | None = None) -> Iterator[Executor]:
+    """Yield an executor for this process or for a Dask cluster. The cache is pruned on exit, if it was opened."""
     with ExitStack() as stack:
         is_cluster = jobs > 1 or scheduler
         store = _open_store(stack, needed=bool(scheduler)) if cache or is_cluster else None

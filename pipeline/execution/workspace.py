@@ -1,4 +1,4 @@
-"""The three kinds of work in a config: opening its sources, making its models, and judging them."""
+"""The work of a config within one process: opening its sources, building its models and running its checks."""
 
 from __future__ import annotations
 
@@ -28,16 +28,16 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 ModelT = TypeVar("ModelT")
-"""A model as it is passed between tasks: `LoadedModel` within one process, a reference to the cache between two."""
+"""A model as it is passed between tasks: a `LoadedModel` within a process, a `ModelHandle` between processes."""
 
 
 @dataclass(frozen=True)
 class BuildResult(Generic[ModelT]):
-    """What became of one model."""
+    """The result of building one model, or the error that stopped the build."""
 
     steps: tuple[StepRecord, ...] = ()
     model: ModelT | None = None
-    """It is kept only if a check needs it."""
+    """The model, which is kept only if a check needs it."""
     input_names: frozenset[str] = field(default_factory=frozenset)
     error: str | None = None
     exit_code: int = 0
@@ -45,16 +45,17 @@ class BuildResult(Generic[ModelT]):
 
 @dataclass(frozen=True)
 class CheckOutcome:
-    """What became of one check."""
+    """The result of one check, with how long it took and whether it was a cache hit."""
 
     result: CheckResult
     cached: bool = False
     seconds: float = 0.0
     exit_code: int = 0
-    """That of the error which ended it, if one did."""
+    """The exit code of the error that ended the check, or 0 if there was none."""
 
 
 def failed(check: Check, reason: str, exit_code: int) -> CheckOutcome:
+    """Return the outcome of a check that an error kept from finishing."""
     names = {"reference": str(check.reference or ""), "candidate": str(check.candidate)}
     return CheckOutcome(CheckResult(verdict=verdict_of(exit_code), reason=reason, **names), exit_code=exit_code)  # type: ignore[arg-type]
 
@@ -66,7 +67,7 @@ class Workspace:
         self._cache = cache
 
     def open(self, entry: Entry, loader: OnnxFromPath) -> LoadedModel:
-        """Open a source file. If it is no usable model, the error names the file and its place in the config."""
+        """Open a source file. If it is not a usable model, the error names the file and its place in the config."""
 
         def read() -> LoadedModel:
             with entry.blamed():
@@ -92,13 +93,13 @@ class Workspace:
                     loaded = LoadedModel(graph, digests.get(id(model.chain)) or self._identify(graph))
                     outcome = {"model": loaded, "input_names": self.input_names(loaded)}
             except OnnxchainError as error:
-                _log.debug("Going on after an error", exc_info=error)
+                _log.debug("Continuing after an error", exc_info=error)
                 outcome = {"error": str(error), "exit_code": error.exit_code}
             results[name] = BuildResult[LoadedModel](model.records(log), **outcome)
         return results
 
     def check(self, check: Check, models: Sequence[LoadedModel], chain: object) -> CheckOutcome:
-        """Carry out a check. `models` are those of its targets, and `chain` is the candidate's."""
+        """Run a check. `models` are the models of its targets, and `chain` is the candidate's chain."""
         started, sides = time.perf_counter(), sides_of(check, models)
 
         def work(recorder: Recorder) -> CheckResult:
@@ -110,12 +111,12 @@ class Workspace:
             else:
                 result, cached = work(record), False
         except OnnxchainError as error:
-            _log.debug("Going on after an error", exc_info=error)
+            _log.debug("Continuing after an error", exc_info=error)
             return failed(check, str(error), error.exit_code)
         return CheckOutcome(result, cached, time.perf_counter() - started)
 
     def input_names(self, model: LoadedModel) -> frozenset[str]:
-        """The names of a model's inputs and of their dimensions."""
+        """Return the names of a model's inputs and of their dynamic dimensions."""
         if self._cache is None or model.digest is None:
             return input_names(model.graph)
         if model.digest not in self._cache.input_names:
@@ -126,7 +127,7 @@ class Workspace:
         return self._cache.identify(graph) if self._cache else None
 
     def _step_hook(self, opened: Mapping[OnnxFromPath, LoadedModel], digests: dict[int, str | None]) -> StepHook:
-        """A hook that gives each source as it was opened, and passes every step through the cache."""
+        """Return a hook that reuses the opened sources instead of reading them again, and caches every step."""
         cached = None
         if self._cache:
             from onnxchain.pipeline.cache.steps import StepCache  # a command without the cache does not import it

@@ -1,1 +1,1 @@
-"""A report as JUnit XML, as Markdown and as a web page."""
+"""The results of a run, and their output as terminal text, JSON, JUnit XML, Markdown and HTML."""

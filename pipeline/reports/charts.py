@@ -1,4 +1,4 @@
-"""The geometry of the page's charts."""
+"""Computing the coordinates of the charts in the HTML report."""
 
 from __future__ import annotations
 
@@ -10,17 +10,19 @@ from onnxchain.comparators.culprit import Culprit, LayerError
 from onnxchain.comparators.metrics.distance import ERROR_BINS
 
 WIDTH, HEIGHT = 900, 150
-"""Of the area in which the errors along the layers are drawn."""
+"""The size of the plot area in the chart of per-layer errors."""
 _MAX_DOTS = 400
-_FLOOR = -9
+_MIN_EXPONENT = -9
 
 
 @dataclass(frozen=True)
 class Bar:
+    """One bar of the histogram of absolute errors. `bound` is the upper bound of its bin."""
+
     bound: str
     count: int
     height: float
-    """From 0 to 1, on a log scale, so that one bad value among millions shows."""
+    """From 0 to 1, on a log scale, so that one bad value among millions is still visible."""
 
 
 def bars(histogram: Mapping[str, int]) -> list[Bar]:
@@ -30,6 +32,8 @@ def bars(histogram: Mapping[str, int]) -> list[Bar]:
 
 @dataclass(frozen=True)
 class Dot:
+    """One layer in the chart. `y` is the position of its total error, and `own_y` that of its own error."""
+
     layer: LayerError
     x: float
     y: float
@@ -38,16 +42,21 @@ class Dot:
 
 @dataclass(frozen=True)
 class Curve:
+    """The chart of per-layer errors. `ticks` has the label and the position of each tick on the y axis."""
+
     dots: list[Dot]
     culprit: Dot | None
     ticks: list[tuple[str, float]]
 
 
 def curve(culprit: Culprit) -> Curve:
-    """Errors on a log scale, with zero below it and infinity above. Of many layers, each dot is the worst of some."""
+    """Lay out the per-layer errors on a log scale, with zero at the bottom and infinity at the top.
+
+    If there are too many layers to draw, each dot shows the worst of several consecutive layers.
+    """
     layers = culprit.layers
     powers = [math.log10(e) for layer in layers for e in (layer.error, layer.own_error) if 0 < e < math.inf]
-    low = max(math.floor(min(powers, default=-1)), _FLOOR)
+    low = max(math.floor(min(powers, default=-1)), _MIN_EXPONENT)
     high = max(math.ceil(max(powers, default=0)), low + 1)
     margin = HEIGHT / 8
 
@@ -57,13 +66,17 @@ def curve(culprit: Culprit) -> Curve:
     def y(error: float) -> float:
         return HEIGHT if error == 0 else level(math.log10(error)) if error < math.inf else 0
 
-    span = math.ceil(len(layers) / _MAX_DOTS)
-    starts = range(0, len(layers), span)
-    shown = {max(range(start, min(start + span, len(layers))), key=lambda n: layers[n].error) for start in starts}
-    blamed = next((n for n, layer in enumerate(layers) if layer.tensor == culprit.tensor), None)
+    layers_per_dot = math.ceil(len(layers) / _MAX_DOTS)
+    starts = range(0, len(layers), layers_per_dot)
+    shown = {
+        max(range(start, min(start + layers_per_dot, len(layers))), key=lambda n: layers[n].error) for start in starts
+    }
+    culprit_index = next((n for n, layer in enumerate(layers) if layer.tensor == culprit.tensor), None)
     dots = {
         n: Dot(layers[n], round((n + 0.5) / len(layers) * WIDTH, 1), y(layers[n].error), y(layers[n].own_error))
-        for n in sorted(shown if blamed is None else shown | {blamed})
+        for n in sorted(shown if culprit_index is None else shown | {culprit_index})
     }
     decades = [(f"1e{power}", level(power)) for power in range(high, low - 1, -math.ceil((high - low) / 5))]
-    return Curve(list(dots.values()), None if blamed is None else dots[blamed], [("∞", 0), *decades, ("0", HEIGHT)])
+    return Curve(
+        list(dots.values()), None if culprit_index is None else dots[culprit_index], [("∞", 0), *decades, ("0", HEIGHT)]
+    )

@@ -1,4 +1,4 @@
-"""A culprit as text."""
+"""Printing the culprit of a mismatch: the node where the two sides diverge."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _MAX_DIFFERENCES, _MAX_LAYERS = 8, 8
 
 
 def show_culprit(culprit: Culprit) -> None:
+    """Print the culprit node, its errors and inputs, and how it differs from the reference."""
     name = f"{culprit.op_type} node" + (f" {culprit.node!r}" if culprit.node else "")
     print_line()
     print_line(f"  culprit: {name}, which makes {culprit.tensor!r}", fg="red", bold=True)
@@ -22,22 +23,26 @@ def show_culprit(culprit: Culprit) -> None:
         print_line(f"  {difference}", bold=True)
     if len(culprit.differences) > _MAX_DIFFERENCES:
         print_line(f"  and {len(culprit.differences) - _MAX_DIFFERENCES} more differences, which --json lists")
-    errors = {"own": culprit.own_error, "inherited": culprit.inherited_error, "on the outputs": culprit.output_error}
-    figures = ", ".join(f"{what} {_error(error)}" for what, error in errors.items() if error is not None)
-    print_line(f"  error on feed {culprit.feed}: {figures}")
+    errors = {
+        "own error": culprit.own_error,
+        "inherited error": culprit.inherited_error,
+        "effect on the outputs": culprit.output_error,
+    }
+    figures = ", ".join(f"{what}: {_error(error)}" for what, error in errors.items() if error is not None)
+    print_line(f"  on feed {culprit.feed}, {figures}")
     if culprit.inputs:
         rows = [(i.tensor, i.type, "constant" if i.is_constant else _error(i.error)) for i in culprit.inputs]
         table(("input", "type", "error"), rows, right=(2,))
-    facts = {
+    details = {
         "attributes": ", ".join(f"{key} = {value}" for key, value in culprit.attributes.items()),
         "in the reference": culprit.reference_tensor != culprit.tensor
         and listed(filter(None, [culprit.reference_tensor])),
-        "the group makes": listed(culprit.among, 6),
+        "outputs of its node group": listed(culprit.among, 6),
         "first NaN or infinity": listed(filter(None, [culprit.first_non_finite])),
         "first integer or boolean that differs": listed(filter(None, [culprit.first_integer])),
-        "differ without reaching an output": listed(culprit.harmless, 4),
+        "tensors that differ but affect no output": listed(culprit.harmless, 4),
     }
-    for what, text in facts.items():
+    for what, text in details.items():
         if text:
             print_line(f"  {what}: {text}")
     if culprit.kind == "drift":
@@ -46,13 +51,14 @@ def show_culprit(culprit: Culprit) -> None:
 
 
 def _show_growth(culprit: Culprit) -> None:
+    """Print how the error grows through the model, at a few evenly spaced layers."""
     layers = [layer for layer in culprit.layers if 0 < layer.error < math.inf]
     shown = layers[:: -max(math.ceil(len(layers) / _MAX_LAYERS), 1)][::-1]
     rows = [(layer.tensor, layer.op_type, _error(layer.own_error), _error(layer.error)) for layer in shown]
-    table(("along the model", "op", "own error", "error"), rows, right=(2, 3))
+    table(("tensor", "op", "own error", "error"), rows, right=(2, 3))
 
 
 def _error(error: float | None) -> str:
     if error is None:
         return "unknown"
-    return "beyond measure" if error == math.inf else f"{error:.1e}" if error else "0"
+    return "not finite" if error == math.inf else f"{error:.1e}" if error else "0"

@@ -9,6 +9,7 @@ from onnxchain.loaders.graph.weights import write_file
 
 
 def write_text(path: FilePath, text: str) -> None:
+    """Write text to a file atomically, or append it to a device or pipe."""
     target, data = Path(path).expanduser(), text.encode(errors="backslashreplace")
     if target.is_char_device() or target.is_fifo() or target.parent in (Path("/dev"), Path("/dev/fd")):
         with open(target, "ab") as stream:  # such as /dev/stdout, which must not be replaced

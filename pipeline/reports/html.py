@@ -1,4 +1,4 @@
-"""A report as one web page, without scripts and without other files."""
+"""Rendering a report as a self-contained HTML page without scripts."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""An inspection as text."""
+"""Printing the model summary of `onnxchain inspect`."""
 
 from __future__ import annotations
 
@@ -12,34 +12,39 @@ from onnxchain.pipeline.reports.terminal import print_line, table
 _MAX_WEIGHTS = 20
 
 
-def show_inspection(found: Inspection, all_weights: bool) -> None:
-    opsets = ", ".join(f"{domain} {version}" for domain, version in found.opsets.items())
+def show_inspection(inspection: Inspection, all_weights: bool) -> None:
+    """Print a model's summary. Only the largest weights are listed, unless `all_weights` is true."""
+    opsets = ", ".join(f"{domain} {version}" for domain, version in inspection.opsets.items())
     print_line(
-        f"IR version {found.ir_version}; opsets {opsets}" + (f"; made by {found.producer}" if found.producer else "")
+        f"IR version {inspection.ir_version}; opsets {opsets}"
+        + (f"; made by {inspection.producer}" if inspection.producer else "")
     )
-    for key, value in found.metadata.items():
+    for key, value in inspection.metadata.items():
         print_line(f"  {key}: {value[:100]}{'…' * (len(value) > 100)}")
 
     _heading("inputs")
-    table(("name", "type", "shape", ""), [(*_row(v), "has a default" * v.has_default) for v in found.inputs])
+    table(("name", "type", "shape", ""), [(*_row(v), "has a default" * v.has_default) for v in inspection.inputs])
     _heading("outputs")
-    table(("name", "type", "shape"), map(_row, found.outputs))
-    _heading(f"{sum(found.ops.values()):,} nodes" + f", {len(found.functions)} functions" * bool(found.functions))
-    table(("op", "count"), [(op, f"{count:,}") for op, count in found.ops.items()], right=(1,))
+    table(("name", "type", "shape"), map(_row, inspection.outputs))
+    _heading(
+        f"{sum(inspection.ops.values()):,} nodes"
+        + f", {len(inspection.functions)} functions" * bool(inspection.functions)
+    )
+    table(("op", "count"), [(op, f"{count:,}") for op, count in inspection.ops.items()], right=(1,))
 
     by_type: Counter[str] = Counter()
-    for weight in found.weights:
+    for weight in inspection.weights:
         by_type[weight.type] += weight.bytes
     shares = ", ".join(f"{file_size(size)} {name}" for name, size in by_type.most_common())
-    _heading(f"{len(found.weights):,} weights" + f": {shares}" * bool(shares))
-    shown = found.weights if all_weights else found.weights[:_MAX_WEIGHTS]
+    _heading(f"{len(inspection.weights):,} weights" + f": {shares}" * bool(shares))
+    shown = inspection.weights if all_weights else inspection.weights[:_MAX_WEIGHTS]
     if shown:
         table(("name", "type", "shape", "size"), [(*_row(w), file_size(w.bytes)) for w in shown], right=(3,))
-    if len(shown) < len(found.weights):
-        print_line(f"  and {len(found.weights) - len(shown):,} smaller ones, which --all lists")
+    if len(shown) < len(inspection.weights):
+        print_line(f"  and {len(inspection.weights) - len(shown):,} smaller ones, which --all lists")
 
-    _heading("problems" if found.problems else "no problems found")
-    for problem in found.problems:
+    _heading("problems" if inspection.problems else "no problems found")
+    for problem in inspection.problems:
         print_line(f"  {problem}", fg="yellow")
 
 

@@ -1,4 +1,4 @@
-"""Results as JSON."""
+"""Writing results as JSON."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ def write_json(path: Path, content: object) -> None:
 
 
 def to_jsonable(value: Any) -> Any:
+    """Convert results to JSON data. Fields marked `in_json: False` are left out, and NaN and infinity become null."""
     if dataclasses.is_dataclass(value):
         names = (field.name for field in dataclasses.fields(value) if field.metadata.get("in_json", True))
         plain = {name: to_jsonable(getattr(value, name)) for name in names}

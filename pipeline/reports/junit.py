@@ -1,4 +1,4 @@
-"""A report as JUnit XML."""
+"""Rendering a report as JUnit XML."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ def render(report: RunResult) -> str:
     for case in cases:
         by_config.setdefault(printable(case.config) or "onnxchain", []).append(case)
     root = ElementTree.Element("testsuites", _totals("onnxchain", cases))
-    for config, own in by_config.items():
-        suite = ElementTree.SubElement(root, "testsuite", _totals(config, own))
-        for case in own:
+    for config, config_cases in by_config.items():
+        suite = ElementTree.SubElement(root, "testsuite", _totals(config, config_cases))
+        for case in config_cases:
             test = ElementTree.SubElement(
                 suite, "testcase", classname=config, name=printable(case.name), time=f"{case.seconds:.3f}"
             )

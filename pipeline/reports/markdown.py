@@ -1,4 +1,4 @@
-"""A report as a summary in GitHub's Markdown."""
+"""Rendering a report as a summary in GitHub-flavoured Markdown."""
 
 from __future__ import annotations
 
@@ -15,21 +15,21 @@ from onnxchain.pipeline.reports.text import summary
 # GitHub drops a summary of more than 1 MiB.
 _MAX_ROWS, _MAX_FAILURES, _MAX_CHARACTERS = 1000, 50, 8000
 _MARKS = {Verdict.PASS: "✅", Verdict.INCONCLUSIVE: "❔", Verdict.MISMATCH: "❌", Verdict.ERROR: "💥"}
-_ACTIVE = re.compile(r"[\\`*\[\]|~#!$:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
+_NEEDS_ESCAPE = re.compile(r"[\\`*\[\]|~#!$:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 
 
 def render(report: RunResult) -> str:
-    found = outline(report)
+    layout = outline(report)
     lines = [f"## {_MARKS[report.verdict]} onnxchain: {report.verdict.value}", "", summary(report), ""]
-    lines += [_row(["check", *map(_text, found.columns)]), _row(["---"] * (len(found.columns) + 1))]
-    rows = sorted(found.rows.items(), key=lambda row: all(case.verdict is Verdict.PASS for case in row[1].values()))
-    lines += (_row([_text(name), *(_cell(row.get(c)) for c in found.columns)]) for name, row in rows[:_MAX_ROWS])
+    lines += [_row(["check", *map(_escape, layout.columns)]), _row(["---"] * (len(layout.columns) + 1))]
+    rows = sorted(layout.rows.items(), key=lambda row: all(case.verdict is Verdict.PASS for case in row[1].values()))
+    lines += (_row([_escape(name), *(_cell(row.get(c)) for c in layout.columns)]) for name, row in rows[:_MAX_ROWS])
     if len(rows) > _MAX_ROWS:
         lines += ["", f"{len(rows) - _MAX_ROWS:,} more rows are left out."]
-    for case in found.failures[:_MAX_FAILURES]:
-        lines += ["", f"### {_MARKS[case.verdict]} {_text(case.name)}", "", _block(case.text)]
-    if len(found.failures) > _MAX_FAILURES:
-        lines += ["", f"{len(found.failures) - _MAX_FAILURES:,} more failures are left out."]
+    for case in layout.failures[:_MAX_FAILURES]:
+        lines += ["", f"### {_MARKS[case.verdict]} {_escape(case.name)}", "", _code_block(case.text)]
+    if len(layout.failures) > _MAX_FAILURES:
+        lines += ["", f"{len(layout.failures) - _MAX_FAILURES:,} more failures are left out."]
     return "\n".join(lines) + "\n"
 
 
@@ -41,11 +41,11 @@ def _row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def _text(text: str) -> str:
-    return html.escape(_ACTIVE.sub(r"\\\g<0>", printable(text)), quote=False)
+def _escape(text: str) -> str:
+    return html.escape(_NEEDS_ESCAPE.sub(r"\\\g<0>", printable(text)), quote=False)
 
 
-def _block(text: str) -> str:
+def _code_block(text: str) -> str:
     if len(text) > _MAX_CHARACTERS:  # the end has the culprit and the command
         text = f"{text[: _MAX_CHARACTERS // 2]}\n…\n{text[-_MAX_CHARACTERS // 2 :]}"
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])

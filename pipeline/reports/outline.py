@@ -1,4 +1,4 @@
-"""What all forms of a report show: its cases, and the grid of their verdicts."""
+"""The structure that the JUnit, Markdown and HTML reports share: a list of cases and a grid of their verdicts."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from onnxchain.pipeline.reports.text import check_text, worst_error
 
 @dataclass(frozen=True)
 class Case:
-    """A check, or a model that no check speaks for."""
+    """One test case of a report: a check, or the build of a model that no check covers."""
 
     number: int
     name: str
@@ -32,7 +32,7 @@ class Case:
 
     @property
     def text(self) -> str:
-        """All that there is to say, in lines of printable text."""
+        """The full details of the case, as lines of printable text."""
         if self.check is not None and self.verdict is not Verdict.ERROR and self.reason == (self.check.reason or ""):
             return check_text(self.check)
         repeat = [f"to repeat it: {self.check.command}"] if self.check is not None and self.check.command else []
@@ -40,15 +40,19 @@ class Case:
 
     @property
     def error(self) -> str:
+        """The largest relative L2 error of any output, formatted for display."""
         return "" if self.check is None else worst_error(self.check)
 
 
 @dataclass(frozen=True)
 class Outline:
+    """The cases of a report, as a list and as a grid with one column for each runner."""
+
     cases: list[Case]
     columns: list[str]
     """The runners of the candidates."""
     rows: dict[str, dict[str, Case]]
+    """The cases by row title, then by column."""
 
     @property
     def failures(self) -> list[Case]:
@@ -56,6 +60,7 @@ class Outline:
 
 
 def outline(report: RunResult) -> Outline:
+    """Arrange a run's results as cases and as a grid."""
     cases = list(_cases(report.models, list(map(as_pipeline_check, report.checks))))
     has_several = len({case.config for case in cases}) > 1
     rows: dict[str, dict[str, Case]] = {}
@@ -70,23 +75,23 @@ def outline(report: RunResult) -> Outline:
 
 def _cases(models: Sequence[ModelResult], checks: Sequence[PipelineCheck]) -> Iterator[Case]:
     by_name = {(model.config, with_matrix_label(model.name, model.matrix)): model for model in models}
-    unjudged = dict(by_name)
+    unchecked = dict(by_name)
     for number, check in enumerate(checks):
         keys = [(check.config, with_matrix_label(name, check.matrix)) for name in check.models]
         errors = dict.fromkeys(by_name[key].error for key in keys if key in by_name)
         reason = " ".join(filter(None, [check.reason, *errors]))
         yield Case(number, check.name, check.config or "", check.verdict, reason, check.seconds, check)
         for key in keys:
-            unjudged.pop(key, None)
+            unchecked.pop(key, None)
     with_checks = {check.config for check in checks}
-    for number, ((config, name), model) in enumerate(unjudged.items(), len(checks)):
+    for number, ((config, name), model) in enumerate(unchecked.items(), len(checks)):
         if model.error or config not in with_checks:
             verdict, seconds = Verdict.ERROR if model.error else Verdict.PASS, sum(s.seconds for s in model.steps)
             yield Case(number, f"making {name}", config or "", verdict, model.error or "", seconds)
 
 
 def _cell(case: Case) -> tuple[str, str]:
-    """The row and the column."""
+    """Return the row and the column of a case in the grid."""
     if case.check is None or "@" not in case.check.candidate:
         return case.name, "verdict"
     model, _, runner = case.check.candidate.rpartition("@")

@@ -1,4 +1,4 @@
-"""What `run --plan` shows."""
+"""The result of `run --plan`, and how it is printed."""
 
 from __future__ import annotations
 
@@ -26,15 +26,17 @@ class PlannedCheck:
     name: str
     cached: bool
     never_cached: str | None = None
-    """Why no run of it is ever cached."""
+    """The reason why this check can never be cached, if there is one."""
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The steps and checks that a run would need, and which of them are cached."""
+
     models: list[PlannedModel]
     checks: list[PlannedCheck]
     problems: list[str]
-    """The sources that are no usable models."""
+    """An error message for each source that is not a usable model."""
     format: int = FORMAT
 
 

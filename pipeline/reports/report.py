@@ -1,4 +1,4 @@
-"""The outcome of a run, and its JSON form."""
+"""`Report`, the result of running a pipeline, with methods to save it in each format."""
 
 from __future__ import annotations
 
@@ -14,29 +14,29 @@ from onnxchain.pipeline.reports.results import RunResult
 
 @dataclass(frozen=True, kw_only=True)
 class Report(RunResult):
-    """The outcome of a pipeline, which can be saved in several formats. It is true only if everything passed."""
+    """The outcome of a pipeline, which can be saved in several formats. It is truthy only if everything passed."""
 
     def to_dict(self) -> dict[str, Any]:
-        """The report as JSON holds it."""
+        """Return the content of the JSON report."""
         return {"format": FORMAT, "verdict": self.verdict.value, **to_jsonable(self)}
 
     def save_json(self, path: FilePath) -> None:
         write_json(Path(path), self.to_dict())
 
     def save_junit(self, path: FilePath) -> None:
-        """JUnit XML, with one test for each check."""
+        """Save the report as JUnit XML, with one test case for each check."""
         from onnxchain.pipeline.reports.junit import render
 
         write_text(path, render(self))
 
     def save_markdown(self, path: FilePath) -> None:
-        """A summary for a CI job."""
+        """Save a Markdown summary, such as for a CI job."""
         from onnxchain.pipeline.reports.markdown import render
 
         write_text(path, render(self))
 
     def save_html(self, path: FilePath) -> None:
-        """One page that needs no other file."""
+        """Save the report as a self-contained HTML page."""
         from onnxchain.pipeline.reports.html import render
 
         write_text(path, render(self))

@@ -1,4 +1,4 @@
-"""What a run found: the data that every form of report shows."""
+"""The results of a run: the data that every report format shows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _NOT_IN_JSON = {"in_json": False}
 
 @dataclass(frozen=True, kw_only=True)
 class ModelResult:
-    """What became of one model of a pipeline."""
+    """The result of building one model of a pipeline: the steps that ran, and the error if one failed."""
 
     name: str
     steps: tuple[StepRecord, ...] = ()
@@ -23,24 +23,24 @@ class ModelResult:
     config: str | None = None
     """The config file."""
     matrix: Mapping[str, str] = field(default_factory=dict)
-    """Which entry of its matrix this belongs to."""
+    """The matrix entry that the model belongs to, as the label of each variable's value."""
     exit_code: int = field(default=0, repr=False, metadata=_NOT_IN_JSON)
-    """The exit code of its error."""
+    """The exit code for `error`, or 0 if there is none."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineCheck(CheckResult):
-    """A check's result, with its place in a pipeline."""
+    """A check's result, with the config and the matrix entry that it belongs to."""
 
     name: str
-    """What `-k` selects it by."""
+    """The name that `-k` matches."""
     config: str | None = None
     matrix: Mapping[str, str] = field(default_factory=dict)
     cached: bool = False
     command: str | None = None
-    """What repeats it, if it did not pass."""
+    """The shell command that repeats the check, if it did not pass."""
     error_code: int = field(default=0, repr=False, metadata=_NOT_IN_JSON)
-    """The exit code of the error that ended it, if one did."""
+    """The exit code of the error that ended the check, or 0 if there was none."""
     seconds: float = field(default=0.0, repr=False, compare=False, metadata=_NOT_IN_JSON)
     models: tuple[str, ...] = field(default=(), repr=False, metadata=_NOT_IN_JSON)
     """The names of the models that it checks."""
@@ -48,7 +48,7 @@ class PipelineCheck(CheckResult):
 
 @dataclass(frozen=True, kw_only=True)
 class RunResult:
-    """The models and the checks of a run. It is true only if everything passed."""
+    """The models and the checks of a run. It is truthy only if everything passed."""
 
     models: tuple[ModelResult, ...] = ()
     checks: tuple[CheckResult, ...] = ()
@@ -72,12 +72,12 @@ class RunResult:
 
 
 def as_pipeline_check(check: CheckResult) -> PipelineCheck:
-    """Any result as that of a pipeline."""
+    """Convert a plain `CheckResult` to a `PipelineCheck`. A `PipelineCheck` is returned unchanged."""
     if isinstance(check, PipelineCheck):
         return check
     return PipelineCheck(**vars(check), name=check_title(check.candidate, check.reference))
 
 
 def with_matrix_label(text: str, matrix: Mapping[str, str]) -> str:
-    """A name or message, with the entry of a matrix that it belongs to."""
+    """Append a matrix entry's labels to a name or message, as in `name [runner=openvino]`."""
     return f"{text} [{', '.join(f'{name}={label}' for name, label in matrix.items())}]" if matrix else text

@@ -1,4 +1,4 @@
-"""The terminal: results on standard output, progress and warnings on standard error."""
+"""Terminal output. Results go to standard output, and progress, warnings and errors to standard error."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _VERDICT_COLOURS = {"pass": "green", "inconclusive": "yellow", "mismatch": "red"
 
 
 def printable(text: str) -> str:
-    """Text from a model or a config, with nothing in it that a terminal would act on."""
+    """Escape control characters, so that text from a model or a config cannot send commands to the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
@@ -25,6 +25,7 @@ def print_line(text: str = "", **style: Any) -> None:
 
 
 def print_problem(kind: str, text: str) -> None:
+    """Print a message to standard error. `kind` is `error` or `warning`."""
     click.echo(f"{click.style(kind + ':', fg='red' if kind == 'error' else 'yellow')} {printable(text)}", err=True)
 
 
@@ -33,7 +34,7 @@ def print_verdict(verdict: str, text: str) -> None:
 
 
 def table(heads: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[int] = ()) -> None:
-    """Columns that are never wrapped or cut, so that a name can be copied from a log."""
+    """Print a table, right-aligning the columns in `right`. Cells are never wrapped or cut, so names can be copied."""
     lines = [list(heads), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
@@ -45,7 +46,7 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[i
 
 
 class _Progress(logging.Handler):
-    """A spinner on a terminal. Elsewhere, a line for each stage once the work proves to be long."""
+    """Shows log messages as progress: a spinner on a terminal, otherwise one line each after the first few seconds."""
 
     def __init__(self, spinner: Any) -> None:
         super().__init__(logging.INFO)
@@ -73,16 +74,16 @@ def progress() -> Iterator[None]:
             from rich.console import Console
 
             spinner = stack.enter_context(Console(stderr=True).status("Starting"))
-        stack.enter_context(_listening(_Progress(spinner)))
+        stack.enter_context(_with_log_handler(_Progress(spinner)))
         yield
 
 
 @contextmanager
 def tracebacks(wanted: bool) -> Iterator[None]:
-    """Show where the block's errors came from: the one that ends it, and those that go into a report."""
+    """If `wanted`, print the traceback of an error that ends the block, and of errors that only go into a report."""
     handler = logging.StreamHandler()
     handler.addFilter(lambda record: wanted and bool(record.exc_info))
-    with _listening(handler):
+    with _with_log_handler(handler):
         try:
             yield
         except Exception:
@@ -91,7 +92,7 @@ def tracebacks(wanted: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _listening(handler: logging.Handler) -> Iterator[None]:
+def _with_log_handler(handler: logging.Handler) -> Iterator[None]:
     logger = logging.getLogger("onnxchain")
     level = logger.level
     logger.addHandler(handler)

@@ -1,4 +1,4 @@
-"""Reports and plans as text."""
+"""Formatting reports as text. The HTML template, `page.html`, also calls some of these functions by name."""
 
 from __future__ import annotations
 
@@ -30,15 +30,15 @@ OUTPUT_HEADERS = ("output", "rel. L2", "worst row", "max abs", "cosine", "tolera
 
 
 def show_report(report: RunResult) -> None:
-    """Of a large suite, only what failed is shown in full, and then a line for each check."""
+    """Print a report. For a large suite, print only the failures in full, followed by one line for each check."""
     checks = list(map(as_pipeline_check, report.checks))
     is_large = len(checks) > _MAX_CHECKS
-    told = set()
+    shown_failures = set()
     for model in report.models:
         failure = with_matrix_label(model.error or "", model.matrix)
-        if (model.error and failure not in told) or not (model.error or is_large):
+        if (model.error and failure not in shown_failures) or not (model.error or is_large):
             show_model(model)
-        told.add(failure)  # the models that come from one that failed have its error
+        shown_failures.add(failure)  # models derived from a failed model repeat its error
     for check in checks:
         if not (check and is_large):
             show_check(check)
@@ -64,6 +64,7 @@ def show_model(model: ModelResult) -> None:
 
 
 def show_steps(steps: Sequence[StepRecord]) -> None:
+    """Print a table of the steps that ran, followed by their notes."""
     table(STEP_HEADERS, map(step_row, steps), right=(1, 2, 3))
     for step in steps:
         for note in step.notes:
@@ -71,15 +72,17 @@ def show_steps(steps: Sequence[StepRecord]) -> None:
 
 
 def step_row(step: StepRecord) -> tuple[str, ...]:
+    """Return the cells of a step's table row, in the order of `STEP_HEADERS`."""
     time = "cached" if step.cached else f"{step.seconds:.2f} s"
     return step.step, _change(step, "nodes", "{:,}".format), _change(step, "bytes", file_size), time
 
 
-def _change(step: StepRecord, measure: str, spell: Callable[[Any], str]) -> str:
-    return " → ".join(dict.fromkeys(spell(getattr(size, measure)) for size in (step.before, step.after) if size))
+def _change(step: StepRecord, measure: str, format_value: Callable[[Any], str]) -> str:
+    return " → ".join(dict.fromkeys(format_value(getattr(size, measure)) for size in (step.before, step.after) if size))
 
 
 def show_check(result: CheckResult) -> None:
+    """Print one check in full: its feeds, output errors, warnings, culprit and verdict."""
     check = as_pipeline_check(result)
     title = check.name + " (cached)" * check.cached
     if check.verdict is Verdict.ERROR:
@@ -90,7 +93,7 @@ def show_check(result: CheckResult) -> None:
         print_line(f"  {describe_feeds(check)}")
     if len(set(check.versions.values())) > (1 if check.reference else 0):
         print_line(f"  {' against '.join(reversed(list(check.versions.values())))}")
-    # Of very many outputs, those that failed matter most.
+    # If there are too many outputs to show, prefer those that failed.
     ranked = sorted(check.outputs, key=lambda name: check.outputs[name].verdict is Verdict.PASS)
     shown = set(ranked[:_MAX_OUTPUTS])
     rows = [output_row(name, output) for name, output in check.outputs.items() if name in shown]
@@ -128,6 +131,7 @@ def show_check(result: CheckResult) -> None:
 
 
 def describe_feeds(check: CheckResult) -> str:
+    """Describe a check's feeds in one line: their number, the seed and the shapes of the first input."""
     count = f"{len(check.feeds)} feed{'' if len(check.feeds) == 1 else 's'}, seed {check.seed}"
     for name in check.feeds[0] if check.feeds else ():
         shapes = list(dict.fromkeys(str(list(feed.get(name, ()))) for feed in check.feeds))
@@ -136,6 +140,7 @@ def describe_feeds(check: CheckResult) -> str:
 
 
 def output_row(name: str, output: OutputResult) -> tuple[str, ...]:
+    """Return the cells of an output's table row, in the order of `OUTPUT_HEADERS`."""
     errors = map(format_error, (output.rel_l2, output.worst_row, output.max_abs))
     cosine = "" if output.cosine is None else f"{output.cosine:.6f}"
     tolerance = output.tolerance
@@ -144,13 +149,14 @@ def output_row(name: str, output: OutputResult) -> tuple[str, ...]:
 
 
 def check_text(check: CheckResult) -> str:
-    """What the terminal would show, without colour."""
+    """Return what `show_check` prints, without colour."""
     with redirect_stdout(io.StringIO()) as text, redirect_stderr(text):
         show_check(check)
     return click.unstyle(text.getvalue()).strip()
 
 
 def summary(report: RunResult) -> str:
+    """Summarize a report in one line: the number of each verdict, of cache hits and of failed models."""
     counts = Counter(check.verdict.value for check in report.checks)
     parts = [f"{count} {verdict}" for verdict, count in counts.items()]
     if cached := sum(as_pipeline_check(check).cached for check in report.checks):
@@ -161,8 +167,10 @@ def summary(report: RunResult) -> str:
 
 
 def worst_error(check: CheckResult) -> str:
-    """The largest relative L2 error of any output."""
-    return format_error(max((one.rel_l2 for one in check.outputs.values() if one.rel_l2 is not None), default=None))
+    """Return the largest relative L2 error of any output, formatted for display."""
+    return format_error(
+        max((output.rel_l2 for output in check.outputs.values() if output.rel_l2 is not None), default=None)
+    )
 
 
 def format_error(error: float | None) -> str:

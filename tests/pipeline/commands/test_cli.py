@@ -105,7 +105,7 @@ def test_inspect_reads_no_weight(tmp_path, monkeypatch):
     found = json.loads((tmp_path / "r.json").read_text())
     assert found["weights"] == [{"name": "spare", "type": "float32", "shape": [64, 64], "bytes": 16384}]
     assert (found["ops"], found["opsets"], found["inputs"][0]["shape"]) == ({"Relu": 1}, {"ai.onnx": 18}, ["n", 4])
-    assert "nothing reads the weights: 'spare'" in result.stdout
+    assert "unused weights: 'spare'" in result.stdout
 
 
 def test_inspect_names_the_problems_of_a_broken_model(tmp_path):

@@ -83,7 +83,7 @@ BOMB = "vars:\n  v0: &v0 [x, x]\n" + "".join(f"  v{i}: &v{i} [*v{i - 1}, *v{i - 
         ("model: {a: m.onnx}", "p.yaml:1: unknown key 'model' in the config. Did you mean 'models'?"),
         ("models:\n  a: m.onnx\n  a: m.onnx", "p.yaml:3: the key 'a' is there twice"),
         ("models:\n\ta: m.onnx", "p.yaml:2: not valid YAML: a tab"),
-        ("models: {a: {from: b}, b: {from: a}}", "models come from each other: a → b → a"),
+        ("models: {a: {from: b}, b: {from: a}}", "models depend on each other in a cycle: a → b → a"),
         (
             "vars: {source: m.onnx}\nmodels:\n  a: ${sorce}",
             "p.yaml:3: unknown variable 'sorce'. Did you mean 'source'?",
