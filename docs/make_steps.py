@@ -32,9 +32,9 @@ def section(name: str) -> str:
 
 def rules() -> str:
     summaries = {name: rule.summary for name, rule in RULES.items()}
-    summaries[SHARE_WEIGHTS] = "Weights with the same values are stored once."
+    summaries[SHARE_WEIGHTS] = "Replace initializers that have the same values with a single one."
     rows = "".join(f"| `{name}` | {summary} |\n" for name, summary in summaries.items())
-    return f"\n## The rules of Simplify\n\n| Rule | What it does or removes |\n| --- | --- |\n{rows}"
+    return f"\n## The rules of Simplify\n\n| Rule | What it does |\n| --- | --- |\n{rows}"
 
 
 def render() -> str:

@@ -19,10 +19,13 @@ def inspect(model: str, all_weights: bool, dot: bool, json_path: str | None) -> 
 
     The data of the weights is not read.
     """
+    from onnxchain.errors import InputError
     from onnxchain.pipeline.inspection import inspect_model, open_leniently
     from onnxchain.pipeline.reports.inspection_text import show_inspection
     from onnxchain.pipeline.reports.json import write_json
 
+    if dot and json_path:
+        raise InputError("give either --dot or --json.")
     if dot:
         click.echo(open_leniently(model)[0].to_dot())
         return 0
