@@ -48,7 +48,7 @@ $(MODELS)/.ready:
 
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --editable '.[dev,hub]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev,hub,images,text]'
 	touch $@
 
 $(READY)-all: $(READY)

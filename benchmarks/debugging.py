@@ -18,14 +18,15 @@ import planting
 from onnx import helper
 
 from onnxchain import AutoFp16, Inputs, Pipeline, SaveOnnx, Verdict, generate_feeds, locate, reduce
-from onnxchain.comparators.compare import Criteria, compare_sides
+from onnxchain.comparators.compare import compare_sides
+from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.diff.alignment import computing_nodes
 from onnxchain.comparators.tuning.fp16_simulation import simulation
 from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.registry import as_backend
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 
 HALVED = ("t5_enc", "distilgpt2", "minilm", "resnet50")
 TWO_SESSIONS = """
@@ -151,7 +152,7 @@ def measure_fp16(options):
             started = time.perf_counter()
             SaveOnnx(AutoFp16(path), Path(folder, "half.onnx")).run()
             seconds, graph = time.perf_counter() - started, to_graph(Path(folder, "half.onnx"))
-            reference, share, errors = Side("float32", to_graph(path), as_backend(None)), half_share(graph), []
+            reference, share, errors = ModelSide("float32", to_graph(path), as_backend(None)), half_share(graph), []
             for inputs in (Inputs(seed=1000), Inputs(files=path.with_suffix(".npz"))):
                 result = compare_sides(reference, simulation(graph), Criteria(inputs))
                 errors.append(max(output.worst_row or 0 for output in result.outputs.values()))

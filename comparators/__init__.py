@@ -9,8 +9,11 @@ if TYPE_CHECKING:
     from onnxchain.comparators.culprit import Culprit as Culprit, CulpritInput as CulpritInput, LayerError as LayerError
     from onnxchain.comparators.diff.changes import Change as Change
     from onnxchain.comparators.diff.diff import diff as diff
+    from onnxchain.comparators.generation import Generation as Generation, TokenDifference as TokenDifference
     from onnxchain.comparators.goldens import compare_golden as compare_golden
     from onnxchain.comparators.locate.locate import locate as locate
+    from onnxchain.comparators.metrics.detections import Detections as Detections
+    from onnxchain.comparators.metrics.metric import Metric as Metric, Observation as Observation
     from onnxchain.comparators.metrics.output_result import OutputResult as OutputResult
     from onnxchain.comparators.metrics.tolerance import Tolerance as Tolerance
     from onnxchain.comparators.polygraphy.comparator import Comparator as Comparator

@@ -10,15 +10,17 @@ from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError
 from onnxchain.runners.inputs.feeds import Feed, feed_shapes
 from onnxchain.runners.inputs.generator import FeedGenerator
-from onnxchain.runners.inputs.spec import Inputs, given_feeds
+from onnxchain.runners.inputs.real_feeds import real_feeds
+from onnxchain.runners.inputs.recurrence import find_recurrence
+from onnxchain.runners.inputs.spec import Inputs, has_real_feeds
 from onnxchain.runners.isolation.isolated import build
 from onnxchain.runners.isolation.process import WorkerLostError
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 
 _log = logging.getLogger(__name__)
 
 
-def check_builds(side: Side, inputs: Inputs) -> CheckResult:
+def check_builds(side: ModelSide, inputs: Inputs) -> CheckResult:
     """Build the model for the shapes of its feeds, without running it. Raise `BackendError` if that fails."""
     side.graph.validate()
     _log.info("Building %s", side.name)
@@ -43,12 +45,17 @@ def check_builds(side: Side, inputs: Inputs) -> CheckResult:
     raise errors[0]
 
 
-def _feed_choices(side: Side, inputs: Inputs) -> Iterator[list[Feed]]:
+def _feed_choices(side: ModelSide, inputs: Inputs) -> Iterator[list[Feed]]:
     """Yield the sets of feeds to try building for, in order of preference."""
     if not side.backend.builds_for_feeds:
         yield []
-    elif feeds := given_feeds(inputs, side.graph):
-        yield feeds
+        return
+    recurrence = find_recurrence(side.graph, inputs)
+    if has_real_feeds(inputs):
+        yield recurrence.spanning_feeds(
+            real_feeds(inputs, side.graph, recurrence.decoder), side.inputs | side.optional_inputs
+        )
     else:
-        generator = FeedGenerator(side.graph, inputs)
-        yield from (generator.feeds(attempt) for attempt in generator.attempts() if not attempt.tame)
+        generator = FeedGenerator(side.graph, inputs, recurrence.decoder)
+        for attempt in (attempt for attempt in generator.attempts() if not attempt.tame):
+            yield recurrence.spanning_feeds(generator.feeds(attempt), side.inputs)

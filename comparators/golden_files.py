@@ -10,16 +10,16 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxchain.comparators.baseline import Baseline, pack_baseline, unpack_baseline
+from onnxchain.comparators.baseline import Baseline
+from onnxchain.comparators.baseline_files import read_baseline, write_baseline
 from onnxchain.comparators.metrics.tolerance import PRESETS
 from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph.weights import TEMPORARY_PREFIX, staging
-from onnxchain.runners.inputs.feeds import read_feed, write_arrays
 
 FORMAT = 1
 MANIFEST = "golden.json"
@@ -33,8 +33,8 @@ class Golden:
 
     baseline: Baseline
     seed: int
-    preset: str
-    """The lowest precision that the outputs were computed in."""
+    presets: Mapping[str, str]
+    """The lowest precision that each output was computed in, and under `""` the lowest of them all."""
     noise: list[str]
     """The backend and the random ops that were used. Only a side with the same ones can reproduce random outputs."""
     origin: Mapping[str, Any]
@@ -48,19 +48,18 @@ def golden_folder(path: Path) -> Path:
 
 def write_golden(folder: Path, golden: Golden) -> None:
     """Write a golden to a folder, atomically replacing any golden that is there."""
-    arrays: dict[str, Any] = {}
-    packed = pack_baseline(golden.baseline, arrays)
-    cases = packed.pop("cases")  # the longest entry goes last
     with staging(folder / MANIFEST, durable=True) as stage:
         with stage.new_file() as file:
-            write_arrays(file, arrays, compress=True)
+            packed = write_baseline(golden.baseline, file, compress=True)
+        cases = packed.pop("cases")  # the longest entry goes last
         data = Path(file.name)
         digest = _digest(data)
         manifest = {
             "format": FORMAT,
             "origin": golden.origin,
             "seed": golden.seed,
-            "preset": golden.preset,
+            "preset": golden.presets[""],
+            "presets": {name: preset for name, preset in golden.presets.items() if preset != golden.presets[""]},
             "noise": golden.noise,
             **packed,
             "sha256": digest,
@@ -73,7 +72,7 @@ def write_golden(folder: Path, golden: Golden) -> None:
 
 
 def read_golden(folder: Path) -> Golden:
-    """Read the golden in a folder. Raise `InputError` if it is missing or damaged."""
+    """Open the golden in a folder. The caller closes its baseline. Raise `InputError` if it is missing or damaged."""
     path = folder / MANIFEST
     if not path.is_file():
         if any(folder.glob(f"{TEMPORARY_PREFIX}*")):  # the first update was killed, or is still running
@@ -96,14 +95,18 @@ def _parse(folder: Path, manifest: dict[str, Any]) -> Golden:
     name = _arrays_name(manifest["sha256"])
     if not _ARRAYS.fullmatch(name) or _digest(folder / name) != manifest["sha256"]:
         raise ValueError(f"{name} is not the file that was stored")
-    baseline = unpack_baseline(manifest, read_feed(folder / name), manifest["origin"]["versions"]["backend"])
-    outputs = baseline.outputs
-    if not outputs or any(set(each) != set(outputs[0]) for each in outputs):
-        raise ValueError("it has no feeds, or its feeds do not all have the same outputs")
-    if manifest["preset"] not in PRESETS:
-        raise ValueError(f"{manifest['preset']!r} is not a tolerance preset")
-    _remove_stale_arrays(folder, manifest["sha256"])
-    return Golden(baseline, int(manifest["seed"]), manifest["preset"], manifest["noise"], manifest["origin"])
+    presets = {**manifest.get("presets", {}), "": manifest["preset"]}
+    if unknown := [preset for preset in presets.values() if preset not in PRESETS]:
+        raise ValueError(f"{unknown[0]!r} is not a tolerance preset")
+    with ExitStack() as stack:
+        file = stack.enter_context(open(folder / name, "rb"))
+        baseline = read_baseline(manifest, file, manifest["origin"]["versions"]["backend"])
+        if "is_generated" not in manifest:
+            baseline.is_generated = not any(map(manifest["origin"]["inputs"].get, ("files", "feeds")))
+        golden = Golden(baseline, int(manifest["seed"]), presets, manifest["noise"], manifest["origin"])
+        _remove_stale_arrays(folder, manifest["sha256"])
+        stack.pop_all()
+    return golden
 
 
 def _arrays_name(digest: str) -> str:

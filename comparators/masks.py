@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from onnxchain.comparators.baseline import Baseline
+from onnxchain.comparators.baseline import Sample
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import Graph, protos
 from onnxchain.loaders.graph.dtypes import Array
@@ -20,22 +20,25 @@ def require_mask_input(mask: str | None, inputs: Iterable[str]) -> None:
         raise InputError(f"the mask {mask!r} is not an input of the model.{did_you_mean(mask, names)}")
 
 
-def masks_for(baseline: Baseline, output: str, mask: str | None, graph: Graph) -> list[Array | None]:
-    """Return, for each feed, a boolean array of the output's positions to compare, or None to compare all.
+def mask_applies(samples: Sequence[Sample], output: str, mask: str | None, graph: Graph) -> bool:
+    """Return whether the mask is meant for an output, going by the first few feeds.
 
-    The mask applies only if the output's shape starts with the mask's shape in every feed, since a match in a single
-    feed may be a coincidence.
+    The output's shape must start with the mask's shape in all of them, since one match may be a coincidence.
     """
-    if mask is not None:
-        keeps = [np.asarray(feed[mask]) != 0 for feed in baseline.feeds]
-        values = [outputs[output] for outputs in baseline.outputs]
-        fits = all(
-            isinstance(v, np.ndarray) and v.shape[: k.ndim] == k.shape for v, k in zip(values, keeps, strict=True)
-        )
-        is_ambiguous = fits and values[0].ndim == keeps[0].ndim > 1 and len({keep.shape[-1] for keep in keeps}) == 1
-        if fits and not (is_ambiguous and _has_fixed_width(graph, output) and not _has_fixed_width(graph, mask)):
-            return list(keeps)
-    return [None] * len(baseline.feeds)
+    keeps = [kept_positions(sample, output, mask) for sample in samples]
+    if mask is None or any(keep is None for keep in keeps):
+        return False
+    shapes = [np.shape(sample.feed[mask]) for sample in samples]
+    is_ambiguous = samples[0].outputs[output].ndim == len(shapes[0]) > 1 and len({shape[-1] for shape in shapes}) == 1
+    return not (is_ambiguous and _has_fixed_width(graph, output) and not _has_fixed_width(graph, mask))
+
+
+def kept_positions(sample: Sample, output: str, mask: str | None) -> Array | None:
+    """Return a boolean array of the output's positions to compare, or None if the mask does not fit it."""
+    if mask is None or not isinstance(value := sample.outputs[output], np.ndarray) or mask not in sample.feed:
+        return None
+    keep = np.asarray(sample.feed[mask] != 0)
+    return keep if value.shape[: keep.ndim] == keep.shape else None
 
 
 def _has_fixed_width(graph: Graph, name: str) -> bool:

@@ -6,8 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from onnxchain.comparators.culprit import Culprit
-from onnxchain.comparators.metrics.output_result import OutputResult
+from onnxchain.comparators.generation import Generation
+from onnxchain.comparators.metrics.output_result import OutputResult, task_figures
 from onnxchain.comparators.verdict import Verdict
+
+_FIGURE_NAMES = {
+    "top1": "top-1 agreement",
+    "kl": "KL",
+    "mean_cosine": "mean cosine",
+    "psnr": "PSNR",
+    "accuracy_drop": "accuracy drop",
+    "perplexity_ratio": "perplexity ratio",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +56,16 @@ class CheckResult:
     culprit: Culprit | None = None
     """The node where the two sides diverge, if the mismatch was located."""
     warnings: tuple[str, ...] = ()
+    not_judged: tuple[str, ...] = ()
+    """The outputs that none of the given limits fits."""
+    cache: tuple[str, ...] = ()
+    """The outputs that are a decoder's cache. `outputs` has one entry for all of them, under a pattern."""
+    near_ties: int = 0
+    """How many decisions differed because their scores were nearly tied."""
+    generation: Generation | None = None
+    """With `generate`, how the tokens that the two sides chose compare."""
+    drift: tuple[float, ...] = ()
+    """If state is fed back, the largest relative L2 error of any output in the first run, the second, and so on."""
 
     def __bool__(self) -> bool:
         return self.verdict is Verdict.PASS
@@ -59,3 +79,17 @@ def largest_error(result: CheckResult) -> float:
 def check_title(candidate: object, reference: object) -> str:
     """Return the title of a check in reports. A check without a reference only builds the candidate."""
     return f"{candidate} against {reference}" if reference else f"building {candidate}"
+
+
+def describe_figures(result: CheckResult) -> list[str]:
+    """Return a line for each output that has task metrics, with what backs each figure."""
+    lines: dict[str, list[str]] = {}
+    for name, output in result.outputs.items():
+        figures = [
+            f"{_FIGURE_NAMES.get(key, key)} {value:.4g}{' dB' * (key == 'psnr')}"
+            + (f" ({output.basis[key]})" if key in output.basis else "")
+            for key, value in task_figures(output).items()
+        ]
+        if figures:
+            lines.setdefault(", ".join(figures), []).append(name)
+    return [f"{', '.join(names)}: {figures}" for figures, names in lines.items()]

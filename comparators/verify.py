@@ -6,9 +6,10 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
-from onnxchain.comparators.compare import Criteria, compare_sides
-from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
-from onnxchain.comparators.results import CheckResult, largest_error
+from onnxchain.comparators.compare import compare_sides
+from onnxchain.comparators.criteria import DetectionsLike, OutputsLike, make_criteria
+from onnxchain.comparators.metrics.tolerance import ToleranceLike
+from onnxchain.comparators.results import CheckResult, describe_figures, largest_error
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import InputError, OnnxchainError
 from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
@@ -16,9 +17,9 @@ from onnxchain.loaders.evaluation import Upstream, has_own_call_impl
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.onnx_from_gs import OnnxFromGs
 from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs.spec import InputsLike, as_inputs
+from onnxchain.runners.inputs.spec import InputsLike
 from onnxchain.runners.registry import as_backend
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 
 
 class _FailedCheckError(OnnxchainError):
@@ -58,6 +59,10 @@ class Verify(Transform):
     """An input whose zeros mark positions to ignore."""
     runner: str | Backend | None = None
     """The type of runner for both models. The default is ONNX Runtime."""
+    outputs: OutputsLike = None
+    """The names or patterns of the outputs to judge. By default, all are."""
+    detections: DetectionsLike = None
+    """For a detector, the outputs to match as sets: `{boxes, scores, labels, iou, min_score, matched}`."""
 
     def sources(self) -> tuple[Any, ...]:
         # The reference is read first, since a step of the chain may overwrite its file or modify its ModelProto.
@@ -70,16 +75,18 @@ class Verify(Transform):
     def load(self, upstream: Upstream) -> Graph:
         graph, backend = upstream.graph(self.model), as_backend(self.runner)
         result = compare_sides(
-            Side("the reference", upstream.graph(self._reference), backend),
-            Side("the model", graph, backend),
-            Criteria(as_inputs(self.inputs), parse_tolerances(self.tolerance), self.mask),
+            ModelSide("the reference", upstream.graph(self._reference), backend),
+            ModelSide("the model", graph, backend),
+            make_criteria(self.inputs, self.tolerance, self.mask, self.outputs, self.detections),
         )
         if result.verdict is Verdict.INCONCLUSIVE:
             raise InconclusiveError(f"inconclusive: {result.reason}", result)
         if not result:
-            raise MismatchError(f"the model differs from its reference: {result.reason}", result)
+            warnings = "".join(f". Note that {warning}" for warning in result.warnings)
+            raise MismatchError(f"the model differs from its reference: {result.reason}{warnings}", result)
         error = largest_error(result)
         graph.notes.append(f"passed on {len(result.feeds)} feeds, with a relative L2 error of at most {error:.1e}")
+        graph.notes += (f"measured {line}" for line in describe_figures(result))
         graph.notes += (f"warns: {warning}" for warning in result.warnings)
         graph.notes += (
             f"warns: output {n!r}: {text}" for n, output in result.outputs.items() for text in output.warnings

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import typing
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
+
+from onnxchain.errors import InputError, did_you_mean, listed
+
+_T = TypeVar("_T")
 
 
 def as_list(given: object) -> list[Any]:
@@ -25,3 +30,20 @@ def members(hint: Any) -> Iterator[Any]:
 def takes_path(hint: Any) -> bool:
     """Return whether a type hint allows a path, directly or inside a container."""
     return os.PathLike in members(hint)
+
+
+def as_dataclass(kind: type[_T], given: Any, what: str) -> _T | None:
+    """Build a dataclass from a mapping of its fields, as a config writes it. An instance or None passes through."""
+    if given is None or isinstance(given, kind):
+        return given
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    if not isinstance(given, Mapping):
+        raise InputError(f"{what} must be a mapping with the keys {listed(fields)}, not {given!r}.")
+    for key in given:
+        if key not in fields:
+            raise InputError(f"unknown key {key!r} in {what}.{did_you_mean(key, fields)}")
+    if missing := [
+        name for name, field in fields.items() if field.default is dataclasses.MISSING and name not in given
+    ]:
+        raise InputError(f"{what} needs {listed(missing)}.")
+    return kind(**given)

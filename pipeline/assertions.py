@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from onnxchain.comparators.compare import Criteria, open_sides
-from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
+from onnxchain.comparators.compare import open_sides
+from onnxchain.comparators.criteria import DetectionsLike, OutputsLike, make_criteria
+from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.results import CheckResult
 from onnxchain.loaders.base import ModelSource
 from onnxchain.pipeline.execution.checks import check_and_locate
 from onnxchain.pipeline.reports.text import check_text
-from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs.spec import InputsLike, as_inputs
+from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.inputs.spec import InputsLike
 
 
 def assert_models_agree(
-    reference: ModelSource,
-    candidate: ModelSource,
+    reference: ModelSource | BaseRunner,
+    candidate: ModelSource | BaseRunner,
     *,
     inputs: InputsLike = None,
     tolerance: ToleranceLike = None,
@@ -23,6 +24,8 @@ def assert_models_agree(
     candidate_runner: str | Backend | None = None,
     max_slowdown: float | None = None,
     locate: bool = True,
+    outputs: OutputsLike = None,
+    detections: DetectionsLike = None,
 ) -> CheckResult:
     """Compare two models as `compare` does, and raise `AssertionError` unless the check passes.
 
@@ -30,7 +33,7 @@ def assert_models_agree(
     """
     __tracebackhide__ = True  # pytest then points at the caller
     sides = open_sides(reference, candidate, reference_runner, candidate_runner)
-    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask, max_slowdown)
+    criteria = make_criteria(inputs, tolerance, mask, outputs, detections, max_slowdown)
     result = check_and_locate(sides, criteria, candidate, locate)
     if not result:
         raise AssertionError(f"{result.verdict.value}: {result.reason}\n\n{check_text(result)}")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import gc
-import signal
 
 import click
 
 from onnxchain._version import __version__
+from onnxchain.pipeline import crashes
 from onnxchain.pipeline.commands import apply, cache, compare, diff, inspect, locate, reduce, run, schema, steps
 from onnxchain.pipeline.commands.common import DEBUG
 
@@ -36,13 +36,8 @@ def cli(debug: bool) -> None:
     """
 
 
-def _interrupt(number: int, frame: object) -> None:
-    """Handle SIGTERM like Ctrl-C, so that the stack unwinds and temporary files are removed."""
-    raise KeyboardInterrupt(number)
-
-
 def main() -> None:
     # A graph's index allocates several long-lived objects per node, so frequent garbage collection would free nothing.
     gc.set_threshold(200_000)
-    signal.signal(signal.SIGTERM, _interrupt)
-    cli(prog_name="onnxchain")
+    with crashes.supervised():
+        cli(prog_name="onnxchain")

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from onnxchain.runners.base import Backend as Backend, BaseRunner as BaseRunner
     from onnxchain.runners.inputs.generator import generate_feeds as generate_feeds
     from onnxchain.runners.inputs.shape_syntax import split_nodename_and_shape as split_nodename_and_shape
-    from onnxchain.runners.inputs.spec import Inputs as Inputs
+    from onnxchain.runners.inputs.spec import Images as Images, Inputs as Inputs, Text as Text
     from onnxchain.runners.isolation.isolated import Isolated as Isolated
     from onnxchain.runners.onnx_backend import OnnxBackend as OnnxBackend
     from onnxchain.runners.onnxrt import (

@@ -67,6 +67,14 @@ class BaseRunner:
             self.is_active = False
             self.deactivate_impl()
 
+    def reset(self) -> None:
+        """Forget all earlier calls of `infer`. By default, the runner is deactivated and activated again.
+
+        Override this if the runner has state that activation does not clear, or can clear it more cheaply.
+        """
+        self.deactivate()
+        self.activate()
+
     def get_input_metadata(self, use_numpy_dtypes: bool | None = None) -> TensorMetadata:
         """Return the types and shapes of the required inputs.
 

@@ -2,25 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxchain.comparators.baseline import record
-from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.baseline import Sample
+from onnxchain.comparators.candidate_feeds import CandidateFeeds
+from onnxchain.comparators.compare import prepare_reference
+from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.locate.layer_errors import error_of
-from onnxchain.comparators.masks import masks_for
-from onnxchain.comparators.metrics.precision import preset_of
-from onnxchain.comparators.metrics.tolerance import Tolerance
-from onnxchain.comparators.metrics.values import compare_values
-from onnxchain.comparators.pairing import pair
+from onnxchain.comparators.masks import kept_positions, mask_applies
+from onnxchain.comparators.metrics.precision import lowest, presets_of
+from onnxchain.comparators.metrics.tolerance import CLOSENESS_LIMITS, PRESETS, Tolerance
+from onnxchain.comparators.metrics.values import compare_values, element_kind
+from onnxchain.comparators.recording import record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.runners.inputs.decoder import find_decoder
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.inputs.spec import Inputs
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 
 
 class NotLocatedError(OnnxchainError):
@@ -31,9 +36,9 @@ class NotLocatedError(OnnxchainError):
 class FailingCase:
     """The two sides of a failed check, with one feed on which they disagree."""
 
-    reference: Side
+    reference: ModelSide
     """The reference, whose outputs include every tensor that the candidate is compared with or takes as an input."""
-    candidate: Side
+    candidate: ModelSide
     number: int
     """The index of the feed in the original check."""
     feed: Feed
@@ -56,7 +61,20 @@ class FailingCase:
     @property
     def criteria(self) -> Criteria:
         """The criteria that repeat the check on this feed alone."""
-        return Criteria(Inputs(seed=self.seed, feeds=[self.feed]), self.tolerances, self.mask)
+        return self.criteria_for(self.feed, self.expected)
+
+    def criteria_for(self, feed: Feed, outputs: Mapping[str, Any]) -> Criteria:
+        """Return the criteria for one run of these models, or of parts of them, that gives some `outputs`.
+
+        An intermediate tensor gets the tolerance of the output that it causes to fail.
+        """
+        floats = [name for name, value in outputs.items() if element_kind(value) == "float"]
+        general = self.tolerances["" if outputs is self.expected else next(iter(self.expected))]
+        tolerances = {"": general} if floats or general in PRESETS.values() else {}
+        tolerances |= {name: self.tolerances[name] for name in floats if name in self.tolerances}
+        is_decoder = find_decoder(self.reference.inputs, self.reference.outputs) is not None
+        inputs = Inputs(seed=self.seed, feeds=[feed], generate=0 if is_decoder else None)
+        return Criteria(inputs, tolerances, self.mask if self.mask in feed else None)
 
     def judge(self, expected: Callable[[str], Any], got: Callable[[str], Any]) -> tuple[bool, float]:
         """Compare other values for the failed outputs. Return whether any mismatches, and the largest error."""
@@ -69,26 +87,74 @@ def failed_outputs(result: CheckResult) -> list[str]:
     return [name for name, output in result.outputs.items() if output.verdict is Verdict.MISMATCH]
 
 
-def open_case(reference: Side, candidate: Side, criteria: Criteria, result: CheckResult) -> FailingCase:
+def open_case(reference: ModelSide, candidate: ModelSide, criteria: Criteria, result: CheckResult) -> FailingCase:
     """Rerun the reference, and build the case for the first feed on which the first mismatching output failed."""
-    failed = [name for name in failed_outputs(result) if name in candidate.outputs]
+    mismatching = failed_outputs(result)
+    failed = [name for name in mismatching if name in candidate.outputs]
+    if not failed and result.cache and mismatching and set(result.cache) <= set(candidate.outputs):
+        failed = [name for name in result.outputs if name in candidate.outputs]
     if not failed:
         raise NotLocatedError("the models differ in their inputs or outputs, which `onnxchain diff` lists")
-    number = result.outputs[failed[0]].feed or 0
-    pairing = pair(reference, candidate)
-    default = criteria.with_default(preset_of(reference), preset_of(candidate)).tolerances[""]
-    reference = reference.exposing(pairing.outputs + pairing.inner_inputs)
-    baseline = record(reference, criteria.inputs, candidate.graph)
-    feed, outputs = baseline.feeds[number], baseline.outputs[number]
-    return FailingCase(
-        reference,
-        candidate,
-        number,
-        feed,
-        pairing.feed_for(candidate, feed, outputs),
-        {name: outputs[name] for name in failed},
-        {name: masks_for(baseline, name, criteria.mask, candidate.graph)[number] for name in failed},
-        {"": default} | {name: criteria.tolerances.get(name, default) for name in failed},
-        criteria.mask,
-        criteria.inputs.seed,
-    )
+    first = result.outputs[failed[0] if failed[0] in mismatching else mismatching[0]]
+    number = first.feed or first.worst_feed or 0
+    exposed, pairing, request = prepare_reference(reference, candidate, criteria)
+    assert isinstance(exposed, ModelSide)
+    with closing(record(exposed, replace(request, cache_by_value=["*"], first=number))) as baseline:
+        presets = presets_of(exposed, baseline.state), presets_of(candidate, baseline.state)
+        defaults = {n: PRESETS[lowest(side.get(n, side[""]) for side in presets)] for n in ("", *exposed.outputs)}
+        given = {name: _per_feed(output.tolerance) for name, output in result.outputs.items()}
+        tolerances = defaults | {name: tolerance for name, tolerance in given.items() if tolerance}
+        tolerances[""] = _per_feed(criteria.tolerances.get("")) or defaults[""]
+        masked = [name for name in failed if mask_applies(baseline.first_runs(), name, criteria.mask, candidate.graph)]
+        feeds = CandidateFeeds(candidate, pairing.inner_inputs, baseline.state)
+
+        def case(sample: Sample, feed: Feed, names: list[str]) -> FailingCase:
+            return FailingCase(
+                exposed,
+                candidate,
+                number,
+                feed,
+                feeds.feed(sample, {name: feed[name] for name in baseline.state}),
+                {name: sample.outputs[name] for name in names},
+                {name: kept_positions(sample, name, criteria.mask) if name in masked else None for name in names},
+                {name: tolerances[name] for name in ("", *names)},
+                criteria.mask,
+                criteria.inputs.seed,
+            )
+
+        runs = itertools.takewhile(lambda run: run[0].number <= number, baseline.with_state())
+        own = (run for run in runs if run[0].number == number)
+        if first.feed is not None and not first.step and failed[0] in mismatching:
+            return case(*next(own), failed)
+        state = [name for name in baseline.state.values() if name in candidate.outputs and name not in failed]
+        return _first_failing((case(*run, failed), case(*run, state) if state else None) for run in own)
+
+
+def _first_failing(runs: Iterator[tuple[FailingCase, FailingCase | None]]) -> FailingCase:
+    """Return the run to study, given each run of a feed as a case of the failed outputs and one of the state.
+
+    The candidate gets the reference's state here, so that each run shows only its own error. That error is in an
+    output, or else in the state that later runs read. If it is within the tolerance everywhere, the check failed on a
+    limit over all feeds or on errors that add up, and the tolerance is lowered until the last run shows them.
+    """
+    wrong_state = runner = None
+    with ExitStack() as stack:
+        for case, state_case in runs:
+            if runner is None or case.candidate.builds_for_feeds:
+                stack.close()
+                runner = stack.enter_context(case.candidate.start([case.candidate_feed], case.seed))
+            actual = runner.infer(case.candidate_feed, check_inputs=False)
+            fails, error = case.judge(case.expected.__getitem__, actual.get)
+            if fails:
+                return case
+            if wrong_state is None and state_case and state_case.judge(state_case.expected.__getitem__, actual.get)[0]:
+                wrong_state = state_case
+    if wrong_state is None and not error:
+        raise NotLocatedError("no single run shows a difference when both sides are given the same state")
+    return wrong_state or replace(case, tolerances=dict.fromkeys(case.tolerances, Tolerance(rel_l2=error / 2)))
+
+
+def _per_feed(tolerance: Tolerance | None) -> Tolerance | None:
+    """Return the limits of a tolerance that can be checked on one feed, if it has any."""
+    limits = {key: limit for key, limit in (tolerance.limits() if tolerance else {}).items() if key in CLOSENESS_LIMITS}
+    return Tolerance(**limits) if limits else None  # type: ignore[arg-type]

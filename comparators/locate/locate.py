@@ -5,26 +5,27 @@ from __future__ import annotations
 import logging
 from dataclasses import replace
 
-from onnxchain.comparators.compare import Criteria, compare_sides, open_sides
+from onnxchain.comparators.compare import compare_sides, open_sides
+from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
 from onnxchain.comparators.locate.explanation import make_culprit
-from onnxchain.comparators.locate.failing_case import failed_outputs, open_case
+from onnxchain.comparators.locate.failing_case import NotLocatedError, failed_outputs, open_case
 from onnxchain.comparators.locate.search import CulpritSearch
 from onnxchain.comparators.locate.step_bisect import breaking_step
-from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
+from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.results import CheckResult
 from onnxchain.errors import one_line
 from onnxchain.loaders.base import ModelSource
-from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs.spec import InputsLike, as_inputs
-from onnxchain.runners.side import Side
+from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.runners.inputs.spec import InputsLike
+from onnxchain.runners.side import ModelSide, Side
 from onnxchain.runners.tracing.trace import memory_budget
 
 _log = logging.getLogger(__name__)
 
 
 def locate(
-    reference: ModelSource,
-    candidate: ModelSource,
+    reference: ModelSource | BaseRunner,
+    candidate: ModelSource | BaseRunner,
     *,
     inputs: InputsLike = None,
     tolerance: ToleranceLike = None,
@@ -32,6 +33,8 @@ def locate(
     reference_runner: str | Backend | None = None,
     candidate_runner: str | Backend | None = None,
     max_memory: int | None = None,
+    outputs: OutputsLike = None,
+    detections: DetectionsLike = None,
 ) -> CheckResult:
     """Compare two models as `compare` does, and on a mismatch find the node where they diverge.
 
@@ -40,7 +43,7 @@ def locate(
     on disk.
     """
     memory = memory_budget(max_memory)
-    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
+    criteria = make_criteria(inputs, tolerance, mask, outputs, detections)
     sides = open_sides(reference, candidate, reference_runner, candidate_runner)
     return with_culprit(*sides, criteria, compare_sides(*sides, criteria), candidate, memory)
 
@@ -60,6 +63,8 @@ def with_culprit(
     if not failed_outputs(result):
         return result
     try:
+        if not (isinstance(reference, ModelSide) and isinstance(candidate, ModelSide)):
+            raise NotLocatedError("that takes the graphs of both sides, and a runner has none")
         case = open_case(reference, candidate, criteria, result)
         search = CulpritSearch(case, memory_budget(max_memory))
         culprit = make_culprit(search, search.find())

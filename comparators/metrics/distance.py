@@ -33,11 +33,14 @@ class Distance:
     cosine: float
 
 
-def distance(reference: Array, candidate: Array) -> Distance:
-    """Compute the error metrics between two non-empty matrices of finite floats."""
+def distance(reference: Array, candidate: Array, typical: float = 0.0) -> Distance:
+    """Compute the error metrics between two non-empty matrices of finite floats.
+
+    If the reference's values are smaller than the `typical` ones of other feeds, errors are relative to those.
+    """
     filled = _fills(reference)
     if filled is None:
-        return _distance(reference, candidate)
+        return _distance(reference, candidate, typical)
     # A fill value such as the -1e9 that masks logits would swamp every other error, so measure it separately.
     rest = distance(np.where(filled, 0, reference), np.where(filled, 0, candidate))
     of_fills = _distance(reference[filled][:, None], candidate[filled][:, None])
@@ -87,7 +90,7 @@ def _fills(reference: Array) -> Array | None:
     return np.asarray(reference == peak) if 0 < others < peak / _FILL_RATIO else None
 
 
-def _distance(reference: Array, candidate: Array) -> Distance:
+def _distance(reference: Array, candidate: Array, typical: float = 0.0) -> Distance:
     # Scale the values, so that their squares neither overflow nor underflow in float64.
     scale = max(abs(float(bound)) for array in (reference, candidate) for bound in (array.min(), array.max())) or 1.0
     sums = np.zeros((4, len(reference)))
@@ -100,6 +103,11 @@ def _distance(reference: Array, candidate: Array) -> Distance:
     error, size, other_size, dot = map(float, sums.sum(axis=1))
     if not error:
         return Distance(0.0, 0.0, 0, max_abs, 1.0)
+    if size < (least := (typical / scale) ** 2 * reference.size):
+        by_row = np.sqrt(sums[0] / np.maximum(sums[1], least / len(reference)))
+        return Distance(
+            (error / least) ** 0.5, float(by_row.max()), int(by_row.argmax()), max_abs, max(1 - error / least / 2, -1)
+        )
     if not size:
         return Distance(np.inf, np.inf, int(sums[0].argmax()), max_abs, 0.0)
     by_row = np.sqrt(sums[0]) / np.maximum(np.sqrt(sums[1]), _row_floor(sums[1], reference.shape[1]))

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxchain.comparators.pairing import adapt_to
 from onnxchain.comparators.polygraphy.compare_funcs import SimpleCompareFunc
 from onnxchain.comparators.polygraphy.data_loader import DataLoader
 from onnxchain.comparators.polygraphy.results import AccuracyResult, AccuracyResults, IterationResult, RunResults
@@ -20,6 +19,7 @@ from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph import dtypes
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.inputs import polygraphy_json
+from onnxchain.runners.inputs.feeds import adapt_to
 from onnxchain.runners.isolation.isolated import Isolated
 
 _log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from typing import Any
 import yaml
 
 from onnxchain.arguments import takes_path
-from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
 from onnxchain.errors import InputError
 from onnxchain.runners.base import Backend
@@ -31,12 +31,13 @@ def config_text(
     backend. Without a reference, the check only builds the candidate.
     """
     targets = {role: f"{model}@{role}_runner" for role, (model, _) in sides.items()}
-    judging = {"tolerance": _tolerances(criteria.tolerances), "mask": criteria.mask}
+    judging = {"tolerance": criteria.tolerances and _tolerances(criteria.tolerances), "mask": criteria.mask}
     check = targets | {key: value for key, value in judging.items() if value}
     config = {
         "format": 1,
         "models": files,
-        "inputs": {"files": [feed_file], "seed": criteria.inputs.seed},
+        "inputs": {"files": [feed_file], "seed": criteria.inputs.seed}
+        | ({} if criteria.inputs.generate is None else {"generate": criteria.inputs.generate}),
         "runners": {f"{role}_runner": runner_entry(backend) for role, (_, backend) in sides.items()},
         "checks": [check if "reference" in sides else {"builds": targets["candidate"]}],
     }
@@ -47,7 +48,7 @@ def _tolerances(tolerances: Mapping[str, Tolerance]) -> object:
     plain = {
         name: str(tolerance) if tolerance in PRESETS.values() else tolerance for name, tolerance in tolerances.items()
     }
-    return plain[""] if len(set(tolerances.values())) == 1 else plain
+    return plain[""] if "" in plain and len(set(tolerances.values())) == 1 else plain
 
 
 def runner_entry(backend: Backend) -> dict[str, Any]:

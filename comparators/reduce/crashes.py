@@ -5,24 +5,25 @@ from __future__ import annotations
 import difflib
 import logging
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import parser
 
-from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.locate.minimize import minimize_nodes, shortest_prefix
 from onnxchain.comparators.reduce.reproducer import Reproducer, can_store, declare_outputs
 from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import Graph, dtypes
 from onnxchain.loaders.graph.ir import Node
 from onnxchain.runners.base import Backend
+from onnxchain.runners.inputs.decoder import find_decoder
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.inputs.spec import Inputs
 from onnxchain.runners.isolation.isolated import build
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import Trace
 
@@ -34,14 +35,20 @@ _TRIVIAL_MODEL = '<ir_version: 8, opset_import: ["": 13]> harmless (float[2] x) 
 class Crash:
     """A backend's failure to build a model (if `in_build`) or to run it on a feed."""
 
-    side: Side
+    side: ModelSide
     feed: Feed
     seed: int
     in_build: bool
     message: str
 
     def reproducer(self) -> Reproducer:
-        criteria = Criteria(Inputs(seed=self.seed, feeds=[self.feed]))
+        criteria = Criteria(
+            Inputs(
+                seed=self.seed,
+                feeds=[self.feed],
+                generate=0 if find_decoder(self.side.inputs, self.side.outputs) else None,
+            )
+        )
         return Reproducer(None if self.in_build else self.side, self.side, criteria, self.message)
 
     def recurs(self, graph: Graph, feed: Feed) -> Crash | None:
@@ -60,9 +67,9 @@ class Crash:
         return other if shared >= 0.8 * min(len(words), len(other_words)) else None
 
 
-def find_crash(side: Side, feeds: Sequence[Feed], seed: int) -> Crash | None:
+def find_crash(side: ModelSide, feeds: Iterable[Feed], seed: int) -> Crash | None:
     """Build the model and run it on each feed. Return the first failure, or None if there is none."""
-    attempts = [(feeds[0], True), *((feed, False) for feed in feeds)]
+    attempts = ((feed, builds) for number, feed in enumerate(feeds) for builds in (True, False)[bool(number) :])
     return next(filter(None, (_attempt(side, feed, seed, in_build) for feed, in_build in attempts)), None)
 
 
@@ -112,7 +119,7 @@ def _compute_values(values: Trace, nodes: Sequence[Node], fallbacks: Sequence[Ba
             values[tensor] = np.zeros(info.static_shape, dtypes.to_numpy(info.dtype))
 
 
-def _attempt(side: Side, feed: Feed, seed: int, in_build: bool) -> Crash | None:
+def _attempt(side: ModelSide, feed: Feed, seed: int, in_build: bool) -> Crash | None:
     try:
         if in_build:
             build(side.backend, side.graph, [feed])

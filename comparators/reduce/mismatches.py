@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from onnxchain.comparators.compare import Criteria, compare_sides
+from onnxchain.comparators.compare import compare_sides
 from onnxchain.comparators.locate.failing_case import FailingCase, failed_outputs
 from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable
 from onnxchain.comparators.locate.minimize import minimize_nodes, shortest_prefix
@@ -15,7 +15,6 @@ from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.ir import Node, Port, Tensor, edits
 from onnxchain.runners.inputs.feeds import Feed
-from onnxchain.runners.inputs.spec import Inputs
 from onnxchain.runners.tracing.submodels import Submodel
 
 
@@ -66,10 +65,9 @@ class _SubmodelPairs:
         reference, candidate, feed = self._cut(set(nodes), outputs)
         if not can_store(feed):
             return None
-        # An intermediate tensor gets the tolerance of the output that it causes to fail.
-        named = {name: case.tolerances[name] for name in candidate.outputs.values() if name in case.tolerances}
-        tolerances = {"": case.tolerances[next(iter(case.expected))], **named}
-        criteria = Criteria(Inputs(seed=case.seed, feeds=[feed]), tolerances, case.mask if case.mask in feed else None)
+        criteria = case.criteria_for(
+            feed, {name: search.candidate[tensor] for tensor, name in candidate.outputs.items()}
+        )
         sides = replace(case.reference, graph=reference.graph), replace(case.candidate, graph=candidate.graph)
         try:
             result = compare_sides(*sides, criteria)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnxchain.comparators.baseline import record
-from onnxchain.comparators.compare import Criteria, compare_sides, open_sides
+from onnxchain.comparators.candidate_feeds import CandidateFeeds
+from onnxchain.comparators.compare import compare_sides, open_sides, prepare_reference
+from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
 from onnxchain.comparators.locate.failing_case import NotLocatedError, open_case
-from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances
-from onnxchain.comparators.pairing import pair
+from onnxchain.comparators.metrics.tolerance import ToleranceLike
+from onnxchain.comparators.recording import record
 from onnxchain.comparators.reduce.crashes import Crash, find_crash, reduce_crash
 from onnxchain.comparators.reduce.mismatches import reduce_mismatch
 from onnxchain.comparators.reduce.reproducer import CONFIG, Reproducer, require_safe_to_write, write_reproducer
@@ -22,9 +24,9 @@ from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.generator import generate_feeds
-from onnxchain.runners.inputs.spec import InputsLike, as_inputs
+from onnxchain.runners.inputs.spec import InputsLike
 from onnxchain.runners.registry import as_backend
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 from onnxchain.runners.tracing.trace import memory_budget
 
 _log = logging.getLogger(__name__)
@@ -57,19 +59,25 @@ def reduce(
     reference_runner: str | Backend | None = None,
     candidate_runner: str | Backend | None = None,
     max_memory: int | None = None,
+    outputs: OutputsLike = None,
+    detections: DetectionsLike = None,
 ) -> Reduction:
     """Reduce a mismatch, or a failure to build or run, to a small reproducer, and write that to `folder`.
 
     `reference` is needed only for a mismatch, and may otherwise be None. The keyword arguments are the same as for
     `locate`. If the search is interrupted, the folder holds the best result so far.
     """
-    criteria = Criteria(as_inputs(inputs), parse_tolerances(tolerance), mask)
-    sides = open_sides(candidate if reference is None else reference, candidate, reference_runner, candidate_runner)
-    return reduce_sides(None if reference is None else sides[0], sides[1], criteria, Path(folder), max_memory)
+    criteria = make_criteria(inputs, tolerance, mask, outputs, detections)
+    first, second = open_sides(
+        candidate if reference is None else reference, candidate, reference_runner, candidate_runner
+    )
+    if not (isinstance(first, ModelSide) and isinstance(second, ModelSide)):
+        raise InputError("reduce cuts models apart, so it needs models and not runners.")
+    return reduce_sides(None if reference is None else first, second, criteria, Path(folder), max_memory)
 
 
 def reduce_sides(
-    reference: Side | None, candidate: Side, criteria: Criteria, folder: Path, max_memory: int | None
+    reference: ModelSide | None, candidate: ModelSide, criteria: Criteria, folder: Path, max_memory: int | None
 ) -> Reduction:
     """Reduce the failure of loaded sides, as `reduce` does."""
     folder, memory = folder.expanduser(), memory_budget(max_memory)
@@ -99,20 +107,24 @@ def reduce_sides(
     return _search(whole, Verdict.MISMATCH, folder, lambda offer: reduce_mismatch(case, memory, offer, is_one_model))
 
 
-def _is_one_model(reference: Side, candidate: Side) -> bool:
+def _is_one_model(reference: ModelSide, candidate: ModelSide) -> bool:
     """Return whether both sides have the same graph. No weights are read, since copies share their weight tokens."""
     return reference.graph.snapshot() == candidate.graph.snapshot()
 
 
-def _crash_of(reference: Side, candidate: Side, criteria: Criteria) -> Crash | None:
+def _crash_of(reference: ModelSide, candidate: ModelSide, criteria: Criteria) -> Crash | None:
     """Find the crash that stopped a check, whether the reference or the candidate caused it."""
-    inputs, pairing = criteria.inputs, pair(reference, candidate)
+    inputs, (exposed, pairing, request) = criteria.inputs, prepare_reference(reference, candidate, criteria)
     try:
-        baseline = record(reference.exposing(pairing.inner_inputs), inputs, candidate.graph)
+        with closing(record(exposed, replace(request, cache_by_value=["*"]))) as baseline:
+            feeds = CandidateFeeds(candidate, pairing.inner_inputs, baseline.state)
+            runs = (
+                feeds.feed(sample, {name: feed[name] for name in baseline.state})
+                for sample, feed in baseline.with_state()
+            )
+            return find_crash(candidate, runs, inputs.seed)
     except BackendError:
         return find_crash(reference, generate_feeds(reference.graph, inputs), inputs.seed)
-    runs = zip(baseline.feeds, baseline.outputs, strict=True)
-    return find_crash(candidate, [pairing.feed_for(candidate, *run) for run in runs], inputs.seed)
 
 
 def _reduce_crash(crash: Crash, fallbacks: list[Backend], folder: Path, memory: int) -> Reduction:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.diff.alignment import computing_nodes
 from onnxchain.comparators.reduce.config_text import config_text, runner_entry
 from onnxchain.errors import InputError
@@ -16,7 +16,7 @@ from onnxchain.loaders.graph.analysis import refresh_outputs
 from onnxchain.loaders.graph.io import WeightLayout, write_model
 from onnxchain.loaders.graph.weights import write_file
 from onnxchain.runners.inputs.feeds import Feed, feed_file
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 from onnxchain.runners.tracing.submodels import Submodel
 from onnxchain.runners.tracing.trace import Trace
 
@@ -29,9 +29,9 @@ _MARK = "# Written by onnxchain reduce. `onnxchain run` on this file shows the f
 class Reproducer:
     """The models, backends and feed that reproduce a failure."""
 
-    reference: Side | None
+    reference: ModelSide | None
     """None if the candidate does not even build."""
-    candidate: Side
+    candidate: ModelSide
     criteria: Criteria
     """The settings of the check, with exactly one feed."""
     reason: str
@@ -56,7 +56,7 @@ def declare_outputs(submodel: Submodel, values: Trace) -> None:
     refresh_outputs(submodel.graph.index)
 
 
-def require_safe_to_write(folder: Path, sides: list[Side]) -> None:
+def require_safe_to_write(folder: Path, sides: list[ModelSide]) -> None:
     """Raise `InputError` unless a reproducer can be written to the folder safely.
 
     Each backend must be one that a config can name. Only the files of an earlier reproducer may be overwritten, and

@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from onnxchain.comparators.baseline import Baseline, record
-from onnxchain.comparators.compare import Criteria
-from onnxchain.comparators.masks import require_mask_input
-from onnxchain.comparators.metrics.tolerance import ToleranceLike, parse_tolerances, require_known_outputs
-from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.criteria import DetectionsLike, OutputsLike, make_criteria
+from onnxchain.comparators.metrics.tolerance import ToleranceLike
+from onnxchain.comparators.results import CheckResult, describe_figures
+from onnxchain.comparators.tuning.data_split import DataSplit
 from onnxchain.comparators.tuning.fp16_search import MixedPrecisionSearch
-from onnxchain.comparators.tuning.fp16_simulation import simulation
 from onnxchain.comparators.tuning.fp16_variants import KeepReason, KeptNodes, Variant, node_key
-from onnxchain.comparators.verify import MismatchError
-from onnxchain.errors import BackendError, InputError, listed
+from onnxchain.comparators.verify import InconclusiveError, MismatchError
+from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.passes import KEPT_BY_USER, inline_functions, select_nodes
-from onnxchain.runners.inputs.feeds import feed_shapes, model_inputs
-from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs, given_feeds
-from onnxchain.runners.onnxrt import OnnxrtBackend
+from onnxchain.runners.inputs.spec import InputsLike
 from onnxchain.runners.random_ops import seeded
 from onnxchain.runners.registry import as_backend
-from onnxchain.runners.side import Side
-
-_MAX_VALIDATIONS = 3
-_PLAIN_BACKEND = OnnxrtBackend(optimization_level="extended")
-"""The backend for the converted model. At level `all`, ONNX Runtime crashes on some float16 Transposes that feed a
-MatMul."""
+from onnxchain.runners.side import ModelSide
 
 
 @dataclass(frozen=True)
@@ -55,6 +46,10 @@ class AutoFp16(Transform):
     """Nodes that always stay in float32. Each entry is a name or pattern that matches a node or one of its outputs."""
     min_fp16_share: float = 0.5
     """The minimum fraction of the weight bytes to convert to float16. The step fails rather than convert less."""
+    outputs: OutputsLike = None
+    """The names or patterns of the outputs to judge. By default, all are."""
+    detections: DetectionsLike = None
+    """For a detector, the outputs to match as sets: `{boxes, scores, labels, iou, min_score, matched}`."""
 
     def __post_init__(self) -> None:
         if not 0 <= self.min_fp16_share <= 1:
@@ -63,34 +58,39 @@ class AutoFp16(Transform):
     def transform(self, graph: Graph) -> None:
         graph.validate()
         inline_functions(graph)
-        criteria = Criteria(as_inputs(self.inputs), parse_tolerances(self.tolerance), self.mask).with_default("fp16")
+        criteria = make_criteria(self.inputs, self.tolerance, self.mask, self.outputs, self.detections)
         # Seed the random ops once here, so that they generate the same values for every set of feeds.
-        reference = Side("the float32 model", seeded(graph.copy(), criteria.inputs.seed), as_backend(None))
-        require_known_outputs(criteria.tolerances, reference.outputs)
-        require_mask_input(self.mask, model_inputs(graph))
+        reference = ModelSide("the float32 model", seeded(graph.copy(), criteria.inputs.seed), as_backend(None))
         requested = select_nodes(graph, self.keep_ops, self.keep_nodes)
         keeps: KeptNodes = {node_key(node): KeepReason(KEPT_BY_USER, with_weights=True) for node in requested}
         tuner = MixedPrecisionSearch(graph, reference, criteria, self.keep_io_types is not False, self.min_fp16_share)
-        batches = _batches(graph, criteria.inputs)
-        tuning = record(reference, next(batches))
-        for inputs in batches:
-            trial = tuner.tune(tuning, keeps)
+        data = DataSplit(reference, criteria)
+        tuning, unvalidated = data.tuning, None
+        trial = tuner.tune(tuning, keeps)
+        if not trial.result:
+            raise self._failure(trial.variant, trial.result, "cannot reach the tolerance")
+        if not data.has_held_out_feeds:
+            unvalidated = trial.variant
+        for validation in data.validation_sets():
+            try:
+                result = tuner.validate(validation, trial.variant)
+                if result:
+                    return _adopt(graph, trial.variant, result, "generated" if validation.is_generated else "given")
+                tuning = tuning.with_samples(data.joined(tuning, validation))
+                trial = tuner.tune(tuning, trial.variant.keeps)
+            except InconclusiveError:
+                if unvalidated is None:
+                    raise
+                break
             if not trial.result:
-                raise self._failure(trial.variant, trial.result, "cannot reach the tolerance")
-            validation = _record_validation(reference, inputs, may_fail=bool(criteria.inputs.feeds)) or tuning
-            result = tuner.judge(validation, simulation(trial.variant.graph))
-            # The real model, without the simulation's Casts, must also load and pass, although it rounds less.
-            as_saved = result and tuner.judge(
-                validation, Side("the float16 model", trial.variant.graph, _PLAIN_BACKEND)
-            )
-            if not as_saved:
-                result = as_saved
-                tuning, keeps = _joined(tuning, validation), trial.variant.keeps
-                continue
-            graph.adopt(trial.variant.graph.skeleton())
-            source = None if validation is tuning else "given" if inputs.feeds else "generated"
-            graph.notes += _notes(trial.variant, result, source)
-            return
+                break
+        # With a single real feed, generated ones are only a second opinion, and they may be nothing like real data.
+        if unvalidated is not None:
+            if result := tuner.validate(data.tuning, unvalidated):
+                return _adopt(graph, unvalidated, result, None)
+            raise self._failure(unvalidated, result, "cannot reach the tolerance")
+        if not trial.result:
+            raise self._failure(trial.variant, trial.result, "cannot reach the tolerance")
         raise self._failure(trial.variant, result, "reaches the tolerance on the tuning feeds, but not on new ones")
 
     def _failure(self, variant: Variant, result: CheckResult, what: str) -> MismatchError:
@@ -106,31 +106,9 @@ class AutoFp16(Transform):
 auto_fp16 = immediate(AutoFp16)
 
 
-def _batches(graph: Graph, inputs: Inputs) -> Iterator[Inputs]:
-    """Yield the inputs to tune on, followed by a new set of inputs for each attempt at validation."""
-    feeds = given_feeds(inputs, graph)
-    yield Inputs(seed=inputs.seed, feeds=feeds[::2]) if feeds else inputs
-    if feeds[1::2]:
-        yield Inputs(seed=inputs.seed, feeds=feeds[1::2])
-    if feeds:
-        shapes = {name: shape for name, shape in feed_shapes(feeds[0]).items() if name in model_inputs(graph)}
-        inputs = Inputs(seed=inputs.seed, shapes=shapes, ranges=inputs.ranges)
-    for number in range(1, _MAX_VALIDATIONS + 1):
-        yield replace(inputs, seed=inputs.seed + number)
-
-
-def _record_validation(reference: Side, inputs: Inputs, may_fail: bool) -> Baseline | None:
-    """Record the reference on validation inputs. With `may_fail`, return None if it does not run on generated ones."""
-    try:
-        return record(reference, inputs)
-    except BackendError:
-        if may_fail and not inputs.feeds:
-            return None
-        raise
-
-
-def _joined(first: Baseline, second: Baseline) -> Baseline:
-    return replace(first, feeds=first.feeds + second.feeds, outputs=first.outputs + second.outputs)
+def _adopt(graph: Graph, variant: Variant, result: CheckResult, source: str | None) -> None:
+    graph.adopt(variant.graph.skeleton())
+    graph.notes += _notes(variant, result, source)
 
 
 def _share(variant: Variant) -> str:
@@ -148,8 +126,9 @@ def _notes(variant: Variant, result: CheckResult, source: str | None) -> Iterato
     feeds = f"{source} feed{plural} not used for tuning" if source else f"feed{plural} used for tuning"
     share = _share(variant)
     yield f"measured an error of at most {error:.1e} on {count} {feeds}, with simulated float16 rounding{share}"
+    yield from (f"measured {line}" for line in describe_figures(result))
     if source is None:
         yield (
-            "warns: the result is not validated on other feeds, since the model does not run on generated ones. "
+            "warns: the result is not validated on other feeds, since generated ones do not suit this model. "
             "Give more real feeds"
         )

@@ -13,13 +13,13 @@ from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.analysis import Analysis
 from onnxchain.loaders.graph.ir import Node, Tensor, edits
 from onnxchain.runners.onnxrt import OnnxrtBackend
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 
 _FLOAT16, _FLOAT32 = int(TensorProto.FLOAT16), int(TensorProto.FLOAT)
 _OPS_WITHOUT_ROUNDING = {"BitCast", "Cast", "CastLike", "Constant", "ConstantOfShape", "Shape", "Size"}
 
 
-def simulation(converted: Graph) -> Side:
+def simulation(converted: Graph) -> ModelSide:
     """Return a side that computes what a float16 model would on float16 hardware. Tensors keep their names."""
     graph = converted.copy()
     analysis = Analysis(graph.index)
@@ -40,7 +40,7 @@ def simulation(converted: Graph) -> Side:
                 edits.set_output(node, position, exact)
                 edits.add_node(node.scope, "Cast", [exact], [tensor], {"to": _FLOAT16})
     # The optimizer would fuse some of the Casts away.
-    return Side("the float16 model", graph, OnnxrtBackend(optimization_level="none"))
+    return ModelSide("the float16 model", graph, OnnxrtBackend(optimization_level="none"))
 
 
 def _computes_in_fp16(node: Node, fp16_tensors: set[Tensor], analysis: Analysis) -> bool:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import io
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
-from typing import Any
 
-import numpy as np
-
-from onnxchain.comparators.baseline import Baseline, pack_baseline, record, unpack_baseline
-from onnxchain.comparators.compare import Recorder
+from onnxchain.comparators.baseline import Baseline
+from onnxchain.comparators.baseline_files import read_baseline, write_baseline
+from onnxchain.comparators.recording import Recorder, Request, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.loaders import hub
 from onnxchain.loaders.graph import Graph
@@ -25,13 +22,13 @@ from onnxchain.pipeline.cache.store import PendingEntry, Store
 from onnxchain.pipeline.config.binder import adapter
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.loaded_model import LoadedModel
-from onnxchain.runners.inputs.feeds import write_arrays
-from onnxchain.runners.inputs.spec import Inputs
 from onnxchain.runners.random_ops import noise_sources
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide, Side
 
 _log = logging.getLogger(__name__)
 _MAX_RECENT = 4
+_MAX_BASELINE_BYTES = 10**9
+"""The reference of a longer check runs beside the candidate each time, and needs no room on disk."""
 
 
 class Cache:
@@ -96,35 +93,27 @@ class Cache:
             return self.keys.check(check, digests) if len(digests) == len(models) else None
         return None
 
-    def _baseline(self, model: str | None, side: Side, inputs: Inputs, candidate: Graph) -> Baseline:
+    def _baseline(self, model: str | None, side: Side, request: Request) -> Baseline:
         """Return the reference's feeds and outputs from the cache, or record and store them."""
 
         def find_key() -> str | None:
             with suppress(NoKeyError):
-                return model and self.keys.baseline(model, side, inputs, candidate)
+                return self.keys.baseline(model, side, request) if model and isinstance(side, ModelSide) else None
             return None
 
         if not (key := find_key()):
-            return record(side, inputs, candidate)
-        with self.store.claimed(key):
+            return record(side, request)
+        with self.store.claimed(key), ExitStack() as stack:
             if entry := self.store.read(key):
                 with suppress(OSError, ValueError):
-                    return self._read_baseline(entry)
-            baseline = record(side, inputs, candidate)
-            if not baseline.unrepeatable and key == find_key():
-                self._write_baseline(key, baseline)
+                    return read_baseline(entry, self.store.open_blob(entry["arrays"]), entry["version"])
+            baseline = stack.enter_context(closing(record(side, request))).stored(_MAX_BASELINE_BYTES)
+            if not (baseline.is_live or baseline.unrepeatable) and key == find_key():
+                with self.writing() as draft:
+                    digest, data = draft.add_written(lambda file: write_baseline(baseline, file))
+                    draft.commit(key, {**data, "arrays": digest, "version": baseline.version})
+            stack.pop_all()
         return baseline
-
-    def _read_baseline(self, entry: dict[str, Any]) -> Baseline:
-        arrays = dict(np.load(io.BytesIO(self.store.read_blob(entry["arrays"])), allow_pickle=False))
-        return unpack_baseline(entry, arrays, entry["version"])
-
-    def _write_baseline(self, key: str, baseline: Baseline) -> None:
-        arrays: dict[str, Any] = {}
-        packed, archive = pack_baseline(baseline, arrays), io.BytesIO()
-        write_arrays(archive, arrays)
-        with self.writing() as draft:
-            draft.commit(key, {**packed, "arrays": draft.add([archive.getbuffer()]), "version": baseline.version})
 
 
 def _may_pass_by_chance(check: Check, models: Sequence[LoadedModel]) -> bool:

@@ -12,11 +12,12 @@ from typing import Any
 from onnxchain._lazy import is_built_in
 from onnxchain.arguments import takes_path
 from onnxchain.comparators.golden_files import golden_folder
+from onnxchain.comparators.metrics.tolerance import MetricScript
+from onnxchain.comparators.recording import Request
 from onnxchain.comparators.verify import TakeReference
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.evaluation import has_own_call_impl
-from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.invoke_from_script import InvokeFromScript
 from onnxchain.loaders.surgery.edit_graph import EditGraph
 from onnxchain.pipeline.cache.code import CodeDigests
@@ -26,10 +27,9 @@ from onnxchain.pipeline.config.declarations import parameters
 from onnxchain.pipeline.config.saved_files import SAVING_STEPS
 from onnxchain.runners.base import Backend
 from onnxchain.runners.hardware import needs_gpu
-from onnxchain.runners.inputs.feeds import find_feed_files, model_inputs
-from onnxchain.runners.inputs.spec import Inputs
+from onnxchain.runners.inputs.feeds import find_feed_files
 from onnxchain.runners.onnxrt_session import provider_settings
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 
 
 class CacheKeys:
@@ -54,10 +54,11 @@ class CacheKeys:
         positions |= {id(source.model): -1 for source in step.sources() if isinstance(source, TakeReference)}
         return digest_of("step", self._describe_dataclass(step, positions), sources)
 
-    def baseline(self, model: str, side: Side, inputs: Inputs, candidate: Graph) -> str:
+    def baseline(self, model: str, side: ModelSide, request: Request) -> str:
         """Return the key of a reference's feeds and outputs. The feeds also depend on the candidate's input shapes."""
-        shapes = [[name, spec.shape] for name, spec in model_inputs(candidate).items()]
-        return digest_of("baseline", model, side.outputs, self._describe([side.backend, inputs], {}), shapes)
+        shapes = [[name, spec.shape] for name, spec in (request.candidate_inputs or {}).items()]
+        wanted = self._describe([side.backend, vars(request) | {"candidate_inputs": shapes}], {})
+        return digest_of("baseline", model, side.outputs, wanted)
 
     def check(self, check: Check, models: Sequence[str]) -> str:
         """Return the key of a check's result. `models` are the digests of the check's targets."""
@@ -95,6 +96,8 @@ class CacheKeys:
             return [self._describe(item, sources, is_path) for item in value]
         if isinstance(value, Mapping):
             return {"map": [self._describe(pair, sources) for pair in value.items()]}
+        if isinstance(value, MetricScript):
+            raise NoKeyError("it has a metric from a script")
         if dataclasses.is_dataclass(value) and not callable(value):
             return {"declared": self._describe_dataclass(value, sources)}
         raise NoKeyError(f"a {type(value).__name__} has no stable key")

@@ -14,14 +14,15 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, TypeVar
 
 from onnxchain.loaders.graph.weights import locked
 
+_T = TypeVar("_T")
 FORMAT = 1
 ALIVE = "alive"
 CLAIM = "claim-"
@@ -52,10 +53,17 @@ class Store:
 
     def read_blob(self, digest: str) -> bytes:
         """Return a blob's data. Raise ValueError if it does not match its hash."""
-        data = self.blob(digest).read_bytes()
-        if hashlib.sha256(data).hexdigest() != digest:
+        with self.open_blob(digest) as file:
+            return file.read()
+
+    def open_blob(self, digest: str) -> IO[bytes]:
+        """Open a blob for reading. Raise ValueError if it does not match its hash."""
+        file = open(self.blob(digest), "rb")  # noqa: SIM115
+        if hashlib.file_digest(file, "sha256").hexdigest() != digest:
+            file.close()
             raise ValueError(f"the blob {digest} is damaged")
-        return data
+        file.seek(0)
+        return file
 
     @contextmanager
     def draft(self) -> Iterator[PendingEntry]:
@@ -93,6 +101,16 @@ class PendingEntry:
         path, digest = self._write(parts)
         self.blobs[digest] = path
         return digest
+
+    def add_written(self, write: Callable[[IO[bytes]], _T]) -> tuple[str, _T]:
+        """Add a blob that a function writes to a file. Return its hash, and what the function returned."""
+        path, _ = self._write([])
+        with open(path, "r+b") as file:
+            result = write(file)
+            file.seek(0)
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        self.blobs[digest] = path
+        return digest, result
 
     def commit(self, key: str, content: object) -> None:
         """Move the blobs and the entry into the store, under `key`."""

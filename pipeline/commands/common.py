@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import signal
 import sys
@@ -11,11 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from onnxchain.errors import OnnxchainError, one_line
+from onnxchain.pipeline import crashes
+from onnxchain.pipeline.commands.check_options import repeat_list_options
+from onnxchain.pipeline.commands.pending_reports import PendingReports
+
 if TYPE_CHECKING:
     from onnxchain.pipeline.reports.report import Report
 
 _Command = Callable[..., int]
 DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
+_REPORT_FLAGS = {"--json": "json", "--junit": "junit", "--markdown": "markdown", "--html": "html"}
 _INPUT_SUFFIXES = (".onnx", ".data", ".npz", ".yaml", ".yml", ".py")
 
 
@@ -43,38 +50,21 @@ _REPORTS = (
     _report_option("--markdown", help="Write a summary in Markdown."),
     _report_option("--html", help="Write the report as one web page."),
 )
-_CRITERIA = (
-    click.option(
-        "--inputs",
-        metavar="F.npz",
-        multiple=True,
-        help="Read input data from this file instead of generating it. Repeatable.",
-    ),
-    click.option(
-        "--dim", "dims", metavar="NAME=N[,N]", multiple=True, help="The sizes to test for a named dynamic dimension."
-    ),
-    click.option(
-        "--shape",
-        "shapes",
-        metavar="NAME[N,N]",
-        multiple=True,
-        help="The full shape of an input, such as 'x[1,3,224,224]'.",
-    ),
-    click.option(
-        "--range",
-        "ranges",
-        metavar="NAME=LOW,HIGH",
-        multiple=True,
-        help="The range of the values generated for an input.",
-    ),
-    click.option("--seed", type=int, help="The random seed for generated inputs. The default is 0."),
-    click.option(
-        "--tolerance",
-        metavar="T",
-        help="The allowed error: a preset (fp32, fp16, bf16, int8), a relative L2 error or limits like '{atol: 1e-3}'.",
-    ),
-    click.option("--mask", metavar="INPUT", help="Ignore output positions where this input is zero, such as padding."),
-)
+
+
+class _Parser(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        counts = [param.nargs for param in self.params if isinstance(param, click.Argument)]
+        if any(param.name == "inputs" for param in self.params):
+            args = list(repeat_list_options(args, None if -1 in counts else len(counts)))
+        words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
+        try:
+            return super().parse_args(ctx, args)
+        except click.UsageError as error:
+            paths = {_REPORT_FLAGS[flag]: path for flag, path in itertools.pairwise(words) if flag in _REPORT_FLAGS}
+            wanted = {kind: path for kind, path in paths.items() if not path.endswith(_INPUT_SUFFIXES)}
+            PendingReports(str(self.name), wanted).stop(error.format_message(), error.exit_code)
+            raise
 
 
 def command(function: _Command) -> click.Command:
@@ -82,35 +72,28 @@ def command(function: _Command) -> click.Command:
 
     @functools.wraps(function)
     def guarded(debug: bool, **arguments: Any) -> None:
-        from onnxchain.errors import OnnxchainError, one_line
         from onnxchain.pipeline.reports.terminal import print_problem, tracebacks
 
+        paths = {kind: arguments.get("json_path" if kind == "json" else kind) for kind in _REPORT_FLAGS.values()}
+        reports = PendingReports(function.__name__, {"json": paths["json"]} if arguments.get("plan") else paths)
         try:
-            with tracebacks(debug or click.get_current_context().find_root().params["debug"]):
-                code = function(**arguments)
+            with tracebacks(debug or click.get_current_context().find_root().params["debug"]), crashes.unit("command"):
+                reports.start()
+                sys.exit(function(**arguments))
         except KeyboardInterrupt as interrupt:
-            print_problem("error", "interrupted.")
-            code = 128 + next(iter(interrupt.args), signal.SIGINT)
+            message, code = "interrupted.", 128 + next(iter(interrupt.args), signal.SIGINT)
         except BrokenPipeError:  # click would exit with 1, which means a mismatch
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            code = 128 + signal.SIGPIPE
+            sys.exit(128 + signal.SIGPIPE)
         except Exception as error:
-            is_ours = isinstance(error, OnnxchainError)
-            print_problem(
-                "error",
-                str(error) if is_ours else f"{type(error).__name__}: {one_line(error)} (--debug shows the traceback)",
-            )
+            unexpected = f"{type(error).__name__}: {one_line(error)} (--debug shows the traceback)"
+            message = str(error) if isinstance(error, OnnxchainError) else unexpected
             code = getattr(error, "exit_code", OnnxchainError.exit_code)
+        print_problem("error", message)
+        reports.stop(message, code)
         sys.exit(code)
 
-    return click.command()(DEBUG(guarded))
-
-
-def with_criteria(function: _Command) -> _Command:
-    """Add the options that choose a comparison's input data, tolerance and mask."""
-    for option in reversed(_CRITERIA):
-        function = option(function)
-    return function
+    return click.command(cls=_Parser)(DEBUG(guarded))
 
 
 def with_reports(function: _Command) -> _Command:

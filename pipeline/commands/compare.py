@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, command, finish, with_criteria, with_reports
+from onnxchain.pipeline.commands.check_options import with_criteria
+from onnxchain.pipeline.commands.common import JSON, command, finish, with_reports
 
 
 @command

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, finish, parse_max_memory, with_criteria
+from onnxchain.pipeline.commands.check_options import with_criteria
+from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, finish, parse_max_memory
 
 
 @command

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import shlex
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, parse_max_memory, with_criteria
+from onnxchain.pipeline import crashes
+from onnxchain.pipeline.commands.check_options import with_criteria
+from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, parse_max_memory
 
 _MAX_OPS = 12
 
@@ -32,19 +34,26 @@ def reduce(
     DIR receives the reduced models, their input data and a config.yaml that reproduces the failure with `onnxchain
     run`. The exit code is 0 once these are written.
     """
-    from onnxchain.comparators.reduce.reduce import reduce_sides
+    from onnxchain.comparators.reduce.reduce import Reduction, reduce_sides
     from onnxchain.pipeline.config import command_line
     from onnxchain.pipeline.execution.run import local_run
     from onnxchain.pipeline.reports import terminal
     from onnxchain.pipeline.reports.json import FORMAT, write_json
+    from onnxchain.runners.side import ModelSide
 
     memory = parse_max_memory(max_memory)
     config = command_line.compare_config(reference, candidate or reference, **options)
     with terminal.progress():
-        reference_side, candidate_side = local_run(config).sides(config)
-        reduction = reduce_sides(
-            reference_side if candidate else None, candidate_side, config.checks[0].criteria, Path(folder), memory
-        )
+        sides = local_run(config).sides(config)
+
+        def search(first: ModelSide, second: ModelSide) -> Reduction:
+            return reduce_sides(first if candidate else None, second, config.checks[0].criteria, Path(folder), memory)
+
+        try:
+            with crashes.unit("in this process"):
+                reduction = search(*sides)
+        except crashes.CrashError:  # that crash is the failure to reduce, so each try needs a process of its own
+            reduction = search(*(replace(side, backend=replace(side.backend, isolate=True)) for side in sides))
     if json_path:
         write_json(Path(json_path), {"format": FORMAT, **asdict(reduction), "config": str(reduction.config)})
     ops = ", ".join(reduction.op_types[:_MAX_OPS]) + ", …" * (len(reduction.op_types) > _MAX_OPS)

@@ -7,7 +7,7 @@ import os
 import types
 import typing
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -69,7 +69,7 @@ class Binder:
             return self.find_runner(entry)
         if Tolerance in kinds:
             with entry.blamed():
-                return parse_tolerances(entry.plain())
+                return {name: self._with_script_paths(one) for name, one in parse_tolerances(entry.plain()).items()}
         if typing.get_origin(hint) in (Sequence, list) and (items := dataclasses_in(typing.get_args(hint)[0])):
             return [self.build(items[0], item, what) for item in entry.items()]
         nested = dataclasses_in(hint)
@@ -83,6 +83,9 @@ class Binder:
         if hub.is_address(text):
             return text
         return str(self.folder / os.path.expanduser(text)) + "/" * text.endswith("/")
+
+    def _with_script_paths(self, tolerance: Tolerance) -> Tolerance:
+        return replace(tolerance, metrics=[replace(m, script=self.path(str(m.script))) for m in tolerance.metrics])
 
     def _resolved(self, value: Any) -> Any:
         if isinstance(value, list | tuple):

@@ -6,18 +6,21 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from onnxchain.comparators.compare import Criteria
+from onnxchain.comparators.criteria import Criteria, OutputsLike
+from onnxchain.comparators.metrics.detections import Detections
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.results import check_title
+from onnxchain.loaders.graph.io import require_file
 from onnxchain.pipeline.config.binder import Binder
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.feeds import find_feed_files
+from onnxchain.runners.inputs.image_feeds import find_image_files
 from onnxchain.runners.inputs.spec import Inputs, file_patterns
 
 KINDS = {
-    "reference": ("candidate", "tolerance", "mask", "inputs", "max_slowdown", "locate"),
-    "golden": ("candidate", "tolerance", "mask", "inputs"),
+    "reference": ("candidate", "tolerance", "mask", "outputs", "detections", "inputs", "max_slowdown", "locate"),
+    "golden": ("candidate", "tolerance", "mask", "outputs", "detections", "inputs"),
     "builds": ("inputs",),
 }
 """The key that selects each kind of check, mapped to the other keys that the kind accepts."""
@@ -81,6 +84,12 @@ def read_inputs(entry: Entry, binder: Binder) -> Inputs:
     inputs = binder.build(Inputs, entry, "inputs")
     with entry.mapping("inputs").get("files", entry).blamed():
         find_feed_files(file_patterns(inputs))
+    if inputs.images:
+        with entry.mapping("inputs")["images"].blamed():
+            find_image_files(inputs.images)
+    if inputs.text:
+        with entry.mapping("inputs")["text"].blamed():
+            require_file(Path(inputs.text.file).expanduser())
     return inputs
 
 
@@ -110,5 +119,7 @@ def _read_criteria(keys: Mapping[str, Entry], binder: Binder, shared: Inputs) ->
     mask = keys["mask"].text("mask") if "mask" in keys and keys["mask"].value is not None else None
     limit = keys.get("max_slowdown", Entry(None, ""))
     max_slowdown = binder.convert(limit, float | None, "max_slowdown")
+    outputs = binder.convert(keys.get("outputs", Entry(None, "")), OutputsLike, "outputs") or ()
+    detections = binder.convert(keys.get("detections", Entry(None, "")), Detections | None, "detections")
     with limit.blamed():
-        return Criteria(inputs, tolerances, mask, max_slowdown)
+        return Criteria(inputs, tolerances, mask, max_slowdown, tuple(outputs), detections)

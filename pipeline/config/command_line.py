@@ -54,25 +54,45 @@ def compare_config(
 
 
 def criteria_entries(
+    tolerance: str | None, mask: str | None, outputs: Sequence[str], detections: str | None, **inputs: Any
+) -> dict[str, Entry]:
+    """Convert the command-line options to the entries of a check. `inputs` are those that go under that key."""
+    return {
+        "inputs": wrap(_inputs(**inputs), ""),
+        "tolerance": document.parse(tolerance or "", "--tolerance", with_lines=False),
+        "mask": Entry(mask, "--mask"),
+        "outputs": wrap([name for text in outputs for name in text.split(",")] or None, "--outputs"),
+        "detections": document.parse(detections or "", "--detections", with_lines=False),
+    }
+
+
+def _inputs(
     inputs: Sequence[str],
     dims: Sequence[str],
     shapes: Sequence[str],
     ranges: Sequence[str],
     seed: int | None,
-    tolerance: str | None,
-    mask: str | None,
-) -> dict[str, Entry]:
-    """Convert the command-line options to the `inputs`, `tolerance` and `mask` entries of a check."""
+    state: Sequence[str],
+    text: str | None,
+    tokenizer: str | None,
+    max_length: int | None,
+    images: Sequence[str],
+    **others: Any,
+) -> dict[str, Any]:
     sizes: dict[str, list[str]] = {}
     for name, value in _assignments("--dim", dims):
         sizes.setdefault(name, []).extend(value.split(","))
     spans = {name: value.split(",") for name, value in _assignments("--range", ranges)}
-    hints = {"files": list(inputs), "dims": sizes, "shapes": _shapes(shapes), "ranges": spans, "seed": seed or 0}
-    return {
-        "inputs": wrap(hints, ""),
-        "tolerance": document.parse(tolerance or "", "--tolerance", with_lines=False),
-        "mask": Entry(mask, "--mask"),
-    }
+    settings = {"files": list(inputs), "dims": sizes, "shapes": _shapes(shapes), "ranges": spans, "seed": seed or 0}
+    settings["state"] = dict(_assignments("--state", state))
+    if text or tokenizer or max_length is not None:
+        if not (text and tokenizer):
+            raise InputError("text needs both --text FILE and --tokenizer FILE.")
+        settings["text"] = {"file": text, "tokenizer": tokenizer, "max_length": max_length}
+    numbers = {key: given.split(",") for key in ("size", "mean", "std") if (given := others.pop(f"image_{key}"))}
+    if images or numbers:
+        settings["images"] = {"files": list(images), **numbers}
+    return settings | others
 
 
 def _shapes(specs: Sequence[str]) -> dict[str, list[int | None]]:

@@ -15,6 +15,8 @@ from onnx import ModelProto
 
 from onnxchain._lazy import is_built_in
 from onnxchain.arguments import members
+from onnxchain.comparators.criteria import OutputsLike
+from onnxchain.comparators.metrics.detections import Detections
 from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
 from onnxchain.pipeline.config.checks import KINDS
 from onnxchain.pipeline.config.declarations import dataclasses_in, field_docs, find_step, parameters, step_names
@@ -133,6 +135,10 @@ def _check() -> Schema:
             "or one of these for each output.",
             _type_schema(Tolerance),
         ),
+        "outputs": _described(
+            "The names or patterns of the outputs to judge. By default, all are.", _type_schema(OutputsLike)
+        ),
+        "detections": _described("For a detector, the outputs to match as sets.", _type_schema(Detections | None)),
         "mask": _described("An input whose zeros mark the output positions to ignore.", _type_schema(str | None)),
         "inputs": _described("The input data for this check, instead of the top-level `inputs`.", _ref("inputs")),
         "max_slowdown": _described(

@@ -6,25 +6,29 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from onnxchain.comparators.baseline import record
 from onnxchain.comparators.build_check import check_builds
-from onnxchain.comparators.compare import Criteria, Recorder, compare_sides
+from onnxchain.comparators.compare import compare_sides
+from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.goldens import check_golden
+from onnxchain.comparators.recording import Recorder, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
+from onnxchain.pipeline import crashes
 from onnxchain.pipeline.config.checks import Check, GoldenFile
 from onnxchain.pipeline.loaded_model import LoadedModel
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide, Side
 
 _HINTS = ("dims", "shapes", "ranges")
 
 
-def sides_of(check: Check, models: Sequence[LoadedModel]) -> list[Side]:
-    """Return a `Side` for each of a check's targets, given the targets' models."""
-    return [Side(str(target), model.graph, target.backend) for target, model in zip(check.targets, models, strict=True)]
+def sides_of(check: Check, models: Sequence[LoadedModel]) -> list[ModelSide]:
+    """Return a `ModelSide` for each of a check's targets, given the targets' models."""
+    return [
+        ModelSide(str(target), model.graph, target.backend) for target, model in zip(check.targets, models, strict=True)
+    ]
 
 
-def run_check(check: Check, sides: Sequence[Side], chain: Any, recorder: Recorder) -> CheckResult:
+def run_check(check: Check, sides: Sequence[ModelSide], chain: Any, recorder: Recorder) -> CheckResult:
     """Run a check of any kind. `chain` is the candidate's chain, which is searched for the step behind a mismatch."""
     if check.reference is None:
         return check_builds(sides[0], check.criteria.inputs)
@@ -47,7 +51,11 @@ def check_and_locate(
         return result
     from onnxchain.comparators.locate.locate import with_culprit  # imported late, as a pass does not need it
 
-    return with_culprit(sides[0], sides[1], criteria, result, chain, max_memory)
+    try:
+        with crashes.unit("locate"):
+            return with_culprit(sides[0], sides[1], criteria, result, chain, max_memory)
+    except crashes.CrashError as error:
+        return replace(result, warnings=(*result.warnings, f"could not name the node at fault: {error}"))
 
 
 def hinted_names(check: Check) -> set[str]:

@@ -14,14 +14,16 @@ from onnxchain.comparators.results import CheckResult
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.name_patterns import matching
 from onnxchain.pipeline.config.chains import Config
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.execution.checks import hinted_names, sides_of, without_hints
+from onnxchain.pipeline.execution.recovery import guarded_build, guarded_check, require_unchanged
 from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, Workspace, failed
 from onnxchain.pipeline.loaded_model import LoadedModel, input_names
 from onnxchain.pipeline.reports.report import Report
 from onnxchain.pipeline.reports.results import ModelResult, PipelineCheck, with_matrix_label
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 
 _log = logging.getLogger(__name__)
 BuildTask = Callable[[], Mapping[str, BuildResult[Any]]]
@@ -71,12 +73,13 @@ class KnownNames:
 
     def fit(self, config: Config, check: Check, own: Set[str]) -> Check:
         """Drop from a check the `inputs` settings meant for other models. `own` has the names of its first model."""
-        foreign, known, unread = hinted_names(check) - own, self._names[config.path], self._unread[config.path]
-        while unread and not foreign <= known:
+        known, unread = self._names[config.path], self._unread[config.path]
+        foreign = {name for name in hinted_names(check) if not matching(name, own)}
+        while unread and not all(matching(name, known) for name in foreign):
             loader, _ = unread.popitem()
             with suppress(OnnxchainError):  # the matrix entry that uses this model reports the error
                 known |= input_names(Evaluation([loader]).graph(loader))
-        return without_hints(check, foreign & known) if foreign else check
+        return without_hints(check, {name for name in foreign if matching(name, known)}) if foreign else check
 
 
 @dataclass
@@ -103,7 +106,7 @@ class Run:
                 checks += report.checks
         return Report(models=tuple(models), checks=tuple(checks))
 
-    def sides(self, config: Config) -> list[Side]:
+    def sides(self, config: Config) -> list[ModelSide]:
         """Build the models of a config with one check, and return that check's sides without running it."""
         (check,), results = config.checks, self._submit_build(config, is_alone=True)()
         return sides_of(check, [cast("LoadedModel", results[target.model].model) for target in check.targets])
@@ -125,6 +128,7 @@ class Run:
         if config.matrix:
             _log.info("%s", with_matrix_label("Entry", config.matrix))
         try:
+            require_unchanged(config)
             sources = {loader: self.executor.workspace.open(entry, loader) for entry, loader in config.sources}
         except OnnxchainError as error:
             if is_alone and not config.matrix:
@@ -133,11 +137,14 @@ class Run:
             return lambda: failures
         for source in sources.values():
             self.known.add(config, self.executor.workspace.input_names(source))
-        return self.executor.build(config, sources)
+        return functools.partial(guarded_build, config, self.executor.build(config, sources))
 
     def _submit_checks(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> list[CheckTask]:
         self._add_input_names(config, models)
-        return [self._submit_check(config, check, models) for check in config.checks]
+        return [
+            functools.partial(guarded_check, config, check, self._submit_check(config, check, models))
+            for check in config.checks
+        ]
 
     def _add_input_names(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> None:
         for model in models.values():

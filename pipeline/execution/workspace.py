@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from onnxchain.comparators.baseline import record
-from onnxchain.comparators.compare import Recorder
+from onnxchain.comparators.recording import Recorder, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import verdict_of
 from onnxchain.errors import InputError, OnnxchainError
@@ -17,6 +16,7 @@ from onnxchain.loaders.evaluation import Evaluation, StepHook, StepLog, StepReco
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.loaders.sources import to_graph
+from onnxchain.pipeline import crashes
 from onnxchain.pipeline.config.chains import Model
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
@@ -87,7 +87,8 @@ class Workspace:
         for name, model in models.items():
             outcome: dict[str, Any] = {}
             try:
-                value = evaluation.result(model.chain)
+                with crashes.unit(name):
+                    value = evaluation.result(model.chain)
                 if name in checked:
                     graph = to_graph(value)
                     loaded = LoadedModel(graph, digests.get(id(model.chain)) or self._identify(graph))

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
+from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance, metric_name
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.pipeline.reports.files import write_text
 
@@ -26,6 +26,7 @@ def to_jsonable(value: Any) -> Any:
         names = (field.name for field in dataclasses.fields(value) if field.metadata.get("in_json", True))
         plain = {name: to_jsonable(getattr(value, name)) for name in names}
         if isinstance(value, Tolerance):
+            plain["metrics"] = list(map(metric_name, value.metrics))
             plain["preset"] = str(value) if value in PRESETS.values() else None
         return plain
     if isinstance(value, Mapping):

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxchain.comparators.verdict import Verdict
 from onnxchain.loaders.base import FilePath
 from onnxchain.pipeline.reports.files import write_text
 from onnxchain.pipeline.reports.json import FORMAT, to_jsonable, write_json
-from onnxchain.pipeline.reports.results import RunResult
+from onnxchain.pipeline.reports.results import PipelineCheck, RunResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,3 +41,11 @@ class Report(RunResult):
         from onnxchain.pipeline.reports.html import render
 
         write_text(path, render(self))
+
+
+def stopped_report(name: str, reason: str, exit_code: int) -> Report:
+    """Return the report of a command that ended without a result: one check, with the verdict `error`."""
+    check = PipelineCheck(
+        name=name, reference="", candidate="", verdict=Verdict.ERROR, reason=reason, error_code=exit_code
+    )
+    return Report(checks=(check,))

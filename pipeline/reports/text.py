@@ -10,9 +10,9 @@ from typing import Any
 
 import click
 
-from onnxchain.comparators.metrics.output_result import OutputResult
-from onnxchain.comparators.results import CheckResult
+from onnxchain.comparators.results import CheckResult, describe_figures
 from onnxchain.comparators.verdict import Verdict
+from onnxchain.errors import listed
 from onnxchain.loaders.evaluation import StepRecord
 from onnxchain.pipeline.byte_sizes import file_size
 from onnxchain.pipeline.reports.results import (
@@ -96,11 +96,13 @@ def show_check(result: CheckResult) -> None:
     # If there are too many outputs to show, prefer those that failed.
     ranked = sorted(check.outputs, key=lambda name: check.outputs[name].verdict is Verdict.PASS)
     shown = set(ranked[:_MAX_OUTPUTS])
-    rows = [output_row(name, output) for name, output in check.outputs.items() if name in shown]
+    rows = [output_row(check, name) for name in check.outputs if name in shown]
     if rows:
         table(OUTPUT_HEADERS, rows, right=(1, 2, 3, 4))
     if len(ranked) > len(shown):
         print_line(f"  and {len(ranked) - len(shown)} more outputs, which --json lists")
+    for line in findings(check):
+        print_line(f"  {line}")
     for name in ranked[:_MAX_OUTPUTS]:
         output = check.outputs[name]
         line = f"output {name!r}: {output.reason}"
@@ -122,9 +124,8 @@ def show_check(result: CheckResult) -> None:
         from onnxchain.pipeline.reports.culprit_text import show_culprit
 
         show_culprit(check.culprit)
-    print_verdict(
-        check.verdict, check.reason or ("all outputs agree" if check.reference else "it builds; it was not run")
-    )
+    agreed = "the judged outputs agree" if check.not_judged else "all outputs agree"
+    print_verdict(check.verdict, check.reason or (agreed if check.reference else "it builds; it was not run"))
     if check.command:
         print_line(f"  to repeat it: {check.command}")
     print_line()
@@ -139,13 +140,44 @@ def describe_feeds(check: CheckResult) -> str:
     return count
 
 
-def output_row(name: str, output: OutputResult) -> tuple[str, ...]:
+def output_row(check: CheckResult, name: str) -> tuple[str, ...]:
     """Return the cells of an output's table row, in the order of `OUTPUT_HEADERS`."""
+    output = check.outputs[name]
     errors = map(format_error, (output.rel_l2, output.worst_row, output.max_abs))
     cosine = "" if output.cosine is None else f"{output.cosine:.6f}"
     tolerance = output.tolerance
     limit = f" ({tolerance.rel_l2:g})" if tolerance and "rel_l2" not in str(tolerance) and tolerance.rel_l2 else ""
-    return (name, *errors, cosine, f"{tolerance or 'exact'}{limit}", output.verdict.value)
+    if check.cache and name == list(check.outputs)[-1]:
+        return (f"{name} (cache of {len(check.cache)})", *errors, cosine, "by later outputs", output.verdict.value)
+    return (
+        name,
+        *errors,
+        cosine,
+        f"{tolerance or ('exact' if output.matched is None else 'as sets')}{limit}",
+        output.verdict.value,
+    )
+
+
+def findings(check: CheckResult) -> list[str]:
+    """Return what a check has found besides its table: task metrics, generated tokens, drift, and what it left out."""
+    lines = describe_figures(check)[:_MAX_OUTPUTS]
+    if (generation := check.generation) and generation.tokens:
+        line = f"generated tokens: {generation.same:,} of {generation.tokens:,} are the same"
+        if first := generation.first_difference:
+            line += (
+                f". The first that differs is token {first.token} after the prompt of feed {first.feed}: "
+                f"id {first.candidate} for {first.reference}, with a margin of {first.margin:.3g}"
+            )
+        lines.append(line)
+    if len(check.drift) > 1 and any(check.drift) and (check.generation or not check.cache):
+        steps = sorted({round(i * (len(check.drift) - 1) / 4) for i in range(5)})
+        lines.append(
+            "drift, as rel. L2 by iteration: "
+            + ", ".join(f"{step + 1}: {format_error(check.drift[step])}" for step in steps)
+        )
+    if check.not_judged:
+        lines.append(f"not judged, since no given limit fits: {listed(check.not_judged, 6)}")
+    return lines
 
 
 def check_text(check: CheckResult) -> str:

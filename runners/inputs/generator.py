@@ -3,20 +3,30 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from onnx import TypeProto, ValueInfoProto
 
-from onnxchain.errors import InputError, did_you_mean
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import Graph, dtypes, protos
-from onnxchain.runners.inputs.feeds import Feed, model_inputs
-from onnxchain.runners.inputs.roles import find_roles
+from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.loaders.tensor_metadata import TensorSpec
+from onnxchain.name_patterns import by_name
+from onnxchain.runners.inputs.decoder import Decoder
+from onnxchain.runners.inputs.feeds import Feed, feed_shapes, is_fixed, optional_inputs
+from onnxchain.runners.inputs.real_feeds import real_feeds
+from onnxchain.runners.inputs.recurrence import find_recurrence
+from onnxchain.runners.inputs.roles import analyze_for_feeds, find_roles
+from onnxchain.runners.inputs.size_constraints import Constraint, graph_constraints, name_constraints
+from onnxchain.runners.inputs.size_solver import Axis, Shapes, SizeSolver
 from onnxchain.runners.inputs.sizes import SIZE_STRATEGIES, ShapePlan, SizeStrategy
-from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs, given_feeds
+from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs, has_real_feeds
+from onnxchain.runners.inputs.special_values import find_categories
 from onnxchain.runners.inputs.values import ValueGenerator
 
 _MAX_BYTES = 8 << 30
@@ -30,62 +40,77 @@ class Attempt:
     sizes: SizeStrategy = SIZE_STRATEGIES[0]
     tame: bool = False
     """Use only small positive values, which nearly any model accepts."""
+    solve: Literal["usual", "built_in", "none"] = "usual"
+    """Which of the constraints between sizes to satisfy. `built_in` includes those of constant Reshapes."""
+    dummy_cache: bool = False
+    """For a decoder that fails on an empty cache, start with one masked position in it."""
 
     def __str__(self) -> str:
-        return self.sizes.description + (" and small positive values" if self.tame else "")
+        text = "the sizes that are built into it" if self.solve == "built_in" else self.sizes.description
+        return text + " and small positive values" * self.tame + " and a cache that is not empty" * self.dummy_cache
 
 
 class FeedGenerator:
     """Generates feeds for one model. The same seed gives the same feeds."""
 
-    def __init__(self, graph: Graph, inputs: Inputs) -> None:
-        self._inputs = inputs
-        self._roles = find_roles(graph)
+    def __init__(self, graph: Graph, inputs: Inputs, decoder: Decoder | None = None) -> None:
+        self.inputs, self.decoder = inputs, decoder
+        self.analysis = analyze_for_feeds(graph)
+        self.roles = find_roles(self.analysis)
         ports = [port for port in graph.index.main.input_ports if not port.tensor.is_stored]
         self._types = {port.tensor.name: _tensor_type(port.info) for port in ports}
-        for name in inputs.ranges:
-            if name not in self._types:
-                raise InputError(f"the model has no input {name!r} to give a range.{did_you_mean(name, self._types)}")
+        self.optional = [name for name in optional_inputs(graph) if name in self._types]
+        self.ranges = by_name(inputs.ranges, self._types, "the model has no input {} to give a range.")
+        self.categories = {
+            key: values for key, values in find_categories(self.analysis).items() if self.is_free(key[0])
+        }
         declared = {
             name: protos.declared_shape(ValueInfoProto(type=type_proto))
             for name, (type_proto, _) in self._types.items()
         }
-        self._switches = {name: self._roles[name].settings for name in self._types if self._roles[name].settings}
+        self._switches = {name: self.roles[name].settings for name in self._types if self.roles[name].settings}
         combinations = math.prod(map(len, self._switches.values()))
-        self._plan = ShapePlan(declared, inputs, min(max(combinations, _DEFAULT_FEED_COUNT), _MAX_FEEDS_FOR_SWITCHES))
-        for name in self._types:
-            if name not in inputs.shapes:
-                self._plan.require(name, self._roles[name].sizes)
+        self.plan = ShapePlan(declared, inputs, min(max(combinations, _DEFAULT_FEED_COUNT), _MAX_FEEDS_FOR_SWITCHES))
+        positions = [name for name, role in self.roles.items() if role.is_position]
+        # Exporters call a decoder's mask `past_sequence_length + 1` even though it takes a whole prompt.
+        named = [] if decoder else name_constraints(self.analysis)
+        self.solver = SizeSolver(self.analysis, graph_constraints(self.analysis, positions), named)
 
-    def suit(self, other: Graph) -> list[str]:
-        """Fix dynamic dimensions to the sizes that `other` requires, and return the names of the affected inputs."""
+    def is_free(self, name: str) -> bool:
+        """Return whether an input is a plain tensor whose values neither the user nor a decoder's logic sets."""
+        return name in self._types and not (self._types[name][1] or name in self.ranges or name in self.inputs.state)
+
+    def restrict_to(self, other: Mapping[str, TensorSpec]) -> list[str]:
+        """Fix dynamic dimensions to the sizes of another model's inputs, and return the names of those affected."""
         narrowed = []
-        for name, (_, shape) in model_inputs(other).items():
-            sizes = {axis: size for axis, size in enumerate(shape or ()) if isinstance(size, int)}
-            if name in self._types and shape is not None and self._plan.require(name, sizes, len(shape)):
+        for name, (_, shape) in other.items():
+            sizes = {axis: size for axis, size in enumerate(shape or ()) if is_fixed(size)}
+            if name in self._types and shape is not None and self.plan.require(name, sizes, len(shape)):
                 narrowed.append(name)
         return narrowed
 
     def attempts(self) -> Iterator[Attempt]:
         """Yield the attempts in the order to try them, since a model may reject some sizes or values.
 
-        A size strategy that gives the same shapes as an earlier one is skipped.
+        An attempt that gives the same shapes and values as an earlier one is skipped.
         """
-        distinct = {
-            repr([self._plan.shapes(strategy, n) for n in range(self._plan.count)]): strategy
-            for strategy in reversed(SIZE_STRATEGIES)
-        }
-        has_signal = any(role.is_signal for role in self._roles.values())
-        for tame in (False, True):
-            yield from (
-                Attempt(strategy, tame)
-                for strategy in SIZE_STRATEGIES
-                if strategy in distinct.values() and (has_signal or not strategy.for_signals)
+        has_signal = any(role.is_signal for role in self.roles.values())
+        strategies = [strategy for strategy in SIZE_STRATEGIES if has_signal or not strategy.for_signals]
+        attempts = [Attempt(), Attempt(dummy_cache=True), *map(Attempt, strategies), Attempt(solve="built_in")]
+        attempts += (Attempt(strategy, solve="none") for strategy in strategies)
+        distinct: dict[str, Attempt] = {}
+        for attempt in attempts:
+            key = repr(
+                [self.shapes(attempt, number) for number in range(min(self.plan.count, _MAX_FEEDS_FOR_SWITCHES))]
             )
+            if key not in distinct:
+                distinct[key] = attempt
+                yield attempt
+        yield from (replace(attempt, tame=True) for attempt in distinct.values())
 
-    def feeds(self, attempt: Attempt) -> list[Feed]:
-        """Generate all feeds of an attempt. Raise `InputError` if together they would exceed the size limit."""
-        shapes = [self._plan.shapes(attempt.sizes, number) for number in range(self._plan.count)]
+    def feeds(self, attempt: Attempt) -> Iterator[Feed]:
+        """Generate the usual feeds of an attempt. Raise `InputError` if together they would exceed the size limit."""
+        shapes = [self.shapes(attempt, number) for number in range(self.plan.count)]
         sizes = [(self._bytes(name, shape), name, shape) for feed in shapes for name, shape in feed.items()]
         if (total := sum(size for size, _, _ in sizes)) > _MAX_BYTES:
             _, name, shape = max(sizes)
@@ -93,14 +118,35 @@ class FeedGenerator:
                 f"the generated feeds would take {total / 1e9:,.0f} GB, with {name!r} as {list(shape)}. "
                 f"The limit is {_MAX_BYTES >> 30} GiB: give smaller sizes, a lower count or feed files."
             )
-        return [self.feed(attempt, number) for number in range(self._plan.count)]
+        return (self.feed(attempt, number, shapes=own) for number, own in enumerate(shapes))
 
-    def feed(self, attempt: Attempt, number: int, variant: int = 0) -> Feed:
+    def shapes(
+        self, attempt: Attempt, number: int, sizes: Mapping[Axis, int] | None = None, also: Constraint | None = None
+    ) -> Shapes:
+        """Return the input shapes of the feed with index `number`, starting from other `sizes` for some free axes."""
+        shapes = self.plan.resized(self.plan.shapes(attempt.sizes, number), sizes or {})
+        free = set(self.plan.free_axes())
+        if self.decoder:
+            empty = [axis for axis in self.decoder.length_axes.items() if axis in free]
+            shapes = self._with_decoder_lengths(
+                self.plan.resized(shapes, dict.fromkeys(empty, int(attempt.dummy_cache)))
+            )
+            free.difference_update(empty)
+        if attempt.solve == "none":
+            return shapes
+        fixed = [
+            (name, axis) for name, shape in shapes.items() for axis in range(len(shape)) if (name, axis) not in free
+        ]
+        prefer = next((axis for axis, size in (sizes or {}).items() if size > 1), None)
+        shapes = self.solver.solve(shapes, fixed, built_in=attempt.solve == "built_in", prefer=prefer, also=also)
+        return self._with_decoder_lengths(shapes) if self.decoder else shapes
+
+    def feed(self, attempt: Attempt, number: int, variant: int = 0, shapes: Shapes | None = None) -> Feed:
         """Generate the feed with index `number`. Another `variant` has the same shapes and different values."""
-        shapes = self._plan.shapes(attempt.sizes, number)
-        data_shapes = [shape for name, shape in shapes.items() if len(shape) > 1 and not self._roles[name].is_length]
+        shapes = self.shapes(attempt, number) if shapes is None else shapes
+        data_shapes = [shape for name, shape in shapes.items() if len(shape) > 1 and not self.roles[name].is_length]
         generator = ValueGenerator(
-            np.random.default_rng([self._inputs.seed, number, variant]),
+            np.random.default_rng([self.inputs.seed, number, variant]),
             number + variant,
             shortest=min((size for shape in shapes.values() for size in shape), default=1),
             steps=self._time_steps(data_shapes[0], shapes) if data_shapes else 1,
@@ -109,15 +155,41 @@ class FeedGenerator:
         )
         feed: Feed = {}
         for name, (type_proto, is_sequence) in self._types.items():
-            dtype, value_range = dtypes.to_numpy(type_proto.tensor_type.elem_type), self._inputs.ranges.get(name)
+            dtype, value_range = dtypes.to_numpy(type_proto.tensor_type.elem_type), self.ranges.get(name)
             items = [
                 generator.within(name, dtype, shapes[name], *value_range)
                 if value_range
-                else generator.values(name, dtype, shapes[name], self._roles[name])
+                else generator.values(name, dtype, shapes[name], self.roles[name])
                 for _ in range(2 + number % 2 if is_sequence else 1)
             ]
-            feed[name] = items if is_sequence else items[0]
-        return feed
+            is_initial_state = name in self.inputs.state and not (value_range or is_sequence)
+            feed[name] = items if is_sequence else np.zeros_like(items[0]) if is_initial_state else items[0]
+        for (name, column), categories in self.categories.items():
+            part = column_of(feed[name], column)
+            part[...] = np.array(categories, object)[generator.rng.integers(len(categories), size=part.shape)]
+        return self._as_prompt(feed, attempt) if self.decoder else feed
+
+    def _with_decoder_lengths(self, shapes: Shapes) -> Shapes:
+        """Make a decoder's positions as long as its new tokens, and its mask as long as past and new ones together."""
+        assert self.decoder is not None
+        new, past = shapes[self.decoder.tokens][1], self.decoder.past_length(shapes)
+        free, shapes = self.plan.free_axes(), dict(shapes)
+        for name in (*self.decoder.masks, *self.decoder.positions):
+            if (name, len(shapes[name]) - 1) in free:
+                has_past = name in self.decoder.masks and not (self.decoder.is_merged and past == 1)
+                shapes[name] = (*shapes[name][:-1], new + past * has_past)
+        return shapes
+
+    def _as_prompt(self, feed: Feed, attempt: Attempt) -> Feed:
+        """Replace the inputs of a decoder that follow from its tokens and its cache."""
+        assert self.decoder is not None
+        past = 0 if attempt.dummy_cache else self.decoder.past_length(feed_shapes(feed))
+        if attempt.dummy_cache:
+            feed |= {name: np.zeros_like(feed[name]) for name in self.decoder.cache}
+            for name in () if self.decoder.is_merged else self.decoder.masks:
+                feed[name] = np.concatenate([np.zeros_like(feed[name][..., :1]), feed[name][..., :-1]], -1)
+        given = {name: value for name, value in feed.items() if name in self.ranges or not self.decoder.derives(name)}
+        return feed | self.decoder.complete(given, past)
 
     def _switch_values(self, number: int) -> dict[str, int]:
         """Return the value of each switch (an input that selects a branch) for the feed with index `number`.
@@ -138,7 +210,7 @@ class FeedGenerator:
 
         Time is axis 1, unless the shapes of the length inputs show that axis 1 is the batch. Then it is axis 0.
         """
-        batches = {shape[0] for name, shape in shapes.items() if self._roles[name].is_length and shape}
+        batches = {shape[0] for name, shape in shapes.items() if self.roles[name].is_length and shape}
         return data[0] if data[1] in batches and data[0] not in batches else data[1]
 
     def _bytes(self, name: str, shape: tuple[int, ...]) -> int:
@@ -155,7 +227,17 @@ def _tensor_type(info: ValueInfoProto) -> tuple[TypeProto, bool]:
     return type_proto, is_sequence
 
 
+def column_of(values: Array, column: int | None) -> Array:
+    """Return a writable view of one column of an input, or of all of it."""
+    return values if column is None or not -values.shape[-1] <= column < values.shape[-1] else values[..., column]
+
+
 def generate_feeds(model: ModelSource, inputs: InputsLike = None) -> list[Feed]:
     """Return the feeds that a check of this model tries first: those given in `inputs`, or else generated ones."""
     graph, wanted = Evaluation([model]).graph(model), as_inputs(inputs)
-    return given_feeds(wanted, graph) or FeedGenerator(graph, wanted).feeds(Attempt())
+    decoder = find_recurrence(graph, wanted).decoder
+    if not has_real_feeds(wanted):
+        return list(FeedGenerator(graph, wanted, decoder).feeds(Attempt()))
+    return [
+        {name: v for name, v in feed.items() if name != wanted.labels} for feed in real_feeds(wanted, graph, decoder)
+    ]

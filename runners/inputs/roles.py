@@ -18,8 +18,8 @@ from onnxchain.loaders.graph.passes import inline_functions
 
 # Ops whose outputs contain values taken from any of their inputs, and from their first input only.
 _FORWARDS_ANY_INPUT = {"Concat", "Max", "Min", "Where"}
-_FORWARDS_FIRST_INPUT = {"Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
-_FORWARDS_FIRST_INPUT |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
+FORWARDS_FIRST_INPUT = {"Cast", "CastLike", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Split"}
+FORWARDS_FIRST_INPUT |= {"Squeeze", "Tile", "Transpose", "Unsqueeze"}
 # Maps (op type, position of the indices input) to the position of the table that is indexed.
 _LOOKUPS = {
     ("Gather", 1): 0,
@@ -34,8 +34,9 @@ _LOOKUPS = {
 _COUNTS = {("ConstantOfShape", 0), ("Expand", 1), ("Loop", 0), ("Range", 1), ("Range", 2), ("Tile", 1), ("TopK", 1)}
 _LENGTHS = {("GRU", 4), ("LSTM", 4), ("RNN", 4), ("ReverseSequence", 1)}
 _POSITIVE = {("Div", 1), ("Log", 0), ("Mod", 1), ("Reciprocal", 0), ("Sqrt", 0), ("BatchNormalization", 4)}
-_COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _LENGTH_NAME = re.compile(r"len(s|gths?)?(\b|_)", re.IGNORECASE)
+POSITION_NAME = re.compile(r"pos(ition)?_ids?$|^positions?$|^cache_position$|^input_pos$", re.IGNORECASE)
 _POSITIVE_NAME = re.compile(r"scale|speed|temperature|sigma", re.IGNORECASE)
 
 
@@ -48,6 +49,8 @@ class Role:
     indexes_dynamic_axis: bool = False
     """Whether the input is used as indices into an axis whose size is not known in advance."""
     is_mask: bool = False
+    is_position: bool = False
+    """Whether the input holds the position of each token, so that its values count up."""
     is_length: bool = False
     """Whether the input holds sequence lengths."""
     is_count: bool = False
@@ -58,47 +61,48 @@ class Role:
     settings: list[int | None] = field(default_factory=list)
     """For a switch (a single boolean or integer that selects a branch), values that together cover every branch. None
     means a random value."""
-    sizes: dict[int, int] = field(default_factory=dict)
-    """The sizes of dynamic axes that a weight's shape determines, by axis."""
 
 
-def find_roles(graph: Graph) -> dict[str, Role]:
+def analyze_for_feeds(graph: Graph) -> Analysis:
+    """Return the analysis from which feeds are derived. It looks through calls of local functions."""
+    if graph.header.functions:
+        graph = graph.copy()
+        with suppress(StepError):  # it yields only hints, and the main graph may give enough of them
+            inline_functions(graph)
+    return Analysis(graph.index, TRUST_DECLARATIONS)
+
+
+def find_roles(analysis: Analysis) -> dict[str, Role]:
     """Return the role of each input, inferred from its consumers and from its name, type and rank."""
-    graph = _without_functions(graph)
-    analysis, ports = Analysis(graph.index, TRUST_DECLARATIONS), graph.index.main.input_ports
+    main = analysis.index.main
+    ports = main.input_ports
     roles = {port.tensor.name: _role_of(analysis, port.tensor) for port in ports if port.tensor.is_fed}
     shapes = {port.tensor.name: protos.declared_shape(port.info) or () for port in ports}
     single_valued = {port.tensor.name for port in ports if analysis[port.tensor].static_shape in ((), (1,), (1, 1))}
     token_ranks = {len(shapes[name]) for name, role in roles.items() if role.rows}
     for name, role in roles.items():
-        dtype = analysis[graph.tensor(name)].dtype
+        dtype = analysis[main.tensors[name]].dtype
         is_integral = dtype == TensorProto.BOOL or (dtype != 0 and dtypes.is_integer(dtypes.to_numpy(dtype)))
         has_other_use = role.indexes_dynamic_axis or role.is_count or role.is_length or len(role.rows or ()) > 2
         rank = len(shapes[name])
         has_token_rank = is_integral and role.rows is None and rank >= 2 and rank in token_ranks
-        role.is_mask = not has_other_use and rank > 0 and ("mask" in name.lower() or has_token_rank)
+        role.is_position = is_integral and rank > 0 and bool(POSITION_NAME.search(name))
+        role.is_mask = (
+            not (has_other_use or role.is_position) and rank > 0 and ("mask" in name.lower() or has_token_rank)
+        )
         role.is_length |= is_integral and rank <= 1 and role.rows is None and bool(_LENGTH_NAME.search(name))
         is_switch = is_integral and role.rows is None and not (role.is_length or role.is_count or role.is_mask)
         if is_switch and name in single_valued and not role.indexes_dynamic_axis:
-            role.settings = [1, 0] if dtype == TensorProto.BOOL else _switch_settings(analysis, graph.tensor(name))
+            role.settings = [1, 0] if dtype == TensorProto.BOOL else _switch_settings(analysis, main.tensors[name])
         role.is_positive |= rank <= 1 and bool(_POSITIVE_NAME.search(name))
     return roles
 
 
-def _without_functions(graph: Graph) -> Graph:
-    if not graph.header.functions:
-        return graph
-    inlined = graph.copy()
-    with suppress(StepError):  # the roles are only hints, and the main graph may give enough of them
-        inline_functions(inlined)
-    return inlined
-
-
 def _role_of(analysis: Analysis, source: Tensor) -> Role:
-    role = Role(sizes=dict(_sizes_from_weights(analysis, source)))
+    role = Role()
     for node, position, offset in _uses(analysis, source):
         use = (node.op_type, position)
-        if (rows := _table_rows(analysis, node, position)) is not None:
+        if (rows := table_rows(analysis, node, position)) is not None:
             role.indexes_dynamic_axis |= rows == 0
             if rows:
                 known = role.rows or range(max(0, -offset), rows - offset)
@@ -106,7 +110,7 @@ def _role_of(analysis: Analysis, source: Tensor) -> Role:
         role.is_signal |= use in (("Conv", 0), ("STFT", 0))
         role.is_count |= use in _COUNTS
         role.is_positive |= use in _POSITIVE
-        role.is_length |= use in _LENGTHS or (node.op in _COMPARISONS and _is_range(node.inputs[1 - position]))
+        role.is_length |= use in _LENGTHS or (node.op in COMPARISONS and _is_range(node.inputs[1 - position]))
     return role
 
 
@@ -120,7 +124,7 @@ def _switch_settings(analysis: Analysis, source: Tensor) -> list[int | None]:
     for node, position, offset in _uses(analysis, source):
         if node.op == "Cast" and node.attribute("to") == TensorProto.BOOL:
             compared += [1 - offset, -offset]
-        elif node.op in _COMPARISONS or node.op == "Equal":
+        elif node.op in COMPARISONS or node.op == "Equal":
             numbers = [n - offset for n in analysis[node.inputs[1 - position]].elements or () if isinstance(n, int)]
             flips_below = node.op != "Equal" and (node.op in ("GreaterOrEqual", "Less")) == (position == 0)
             compared += numbers
@@ -155,7 +159,7 @@ def _uses(analysis: Analysis, source: Tensor) -> Iterator[tuple[Node, int, int]]
 def _forwarded_to(analysis: Analysis, node: Node, position: int) -> list[tuple[Tensor, int]]:
     """Return the tensors to which a node forwards the values of one input, each with the constant that it adds."""
     if (node.op in _FORWARDS_ANY_INPUT and (node.op, position) != ("Where", 0)) or (
-        node.op in _FORWARDS_FIRST_INPUT and position == 0
+        node.op in FORWARDS_FIRST_INPUT and position == 0
     ):
         return [(tensor, 0) for tensor in node.outputs if tensor]
     if node.op in ("Loop", "Scan") and node.subgraphs and (node.op, position) != ("Loop", 0):
@@ -167,7 +171,7 @@ def _forwarded_to(analysis: Analysis, node: Node, position: int) -> list[tuple[T
     return []
 
 
-def _table_rows(analysis: Analysis, node: Node, position: int) -> int | None:
+def table_rows(analysis: Analysis, node: Node, position: int) -> int | None:
     """Return the size of the axis that a node's input indexes: 0 if it is dynamic, None if the input is not indices."""
     use = (node.op_type, position)
     if use in _LOOKUPS and _LOOKUPS[use] < len(node.inputs):
@@ -190,26 +194,6 @@ def _table_rows(analysis: Analysis, node: Node, position: int) -> int | None:
 
 def _is_range(tensor: Tensor) -> bool:
     """Return whether a tensor comes from a Range op, possibly through ops that only move values."""
-    while tensor.producer is not None and tensor.producer.op in _FORWARDS_FIRST_INPUT:
+    while tensor.producer is not None and tensor.producer.op in FORWARDS_FIRST_INPUT:
         tensor = tensor.producer.inputs[0]
     return tensor.producer is not None and tensor.producer.op == "Range"
-
-
-def _sizes_from_weights(analysis: Analysis, source: Tensor) -> Iterator[tuple[int, int]]:
-    """Yield (axis, size) for each dynamic axis of an input whose size is determined by a weight.
-
-    Exporters sometimes declare an axis dynamic, such as the channels, although only one size can work.
-    """
-    shape = analysis[source].shape or ()
-    for node, position, _ in _uses(analysis, source):
-        if position or node.op not in ("Conv", "MatMul", "Gemm") or node.attribute("transA"):
-            continue
-        data, weight = (analysis[tensor].shape or () for tensor in node.inputs[:2])
-        if len(data) < 2 or len(weight) < 2:
-            continue
-        if node.op == "Conv":
-            dim, size = data[1], weight[1] * node.attribute("group", 1)
-        else:
-            dim, size = data[-1], weight[-1 if node.attribute("transB") else -2]
-        if dim in shape and not isinstance(dim, int) and isinstance(size, int):
-            yield shape.index(dim), size

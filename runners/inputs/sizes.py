@@ -8,13 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxchain.errors import InputError, did_you_mean
+from onnxchain.name_patterns import by_name
 from onnxchain.runners.inputs.feeds import fits, is_fixed
+from onnxchain.runners.inputs.size_solver import Axis, Shapes
 from onnxchain.runners.inputs.spec import Inputs, dim_choices
 
 Declared = Sequence[int | str | None]
-Shapes = dict[str, tuple[int, ...]]
 _Key = str | tuple[str, int]
-_DIMENSION_NAME = re.compile(r"[^\W\d].*")
+_DIMENSION_NAME = re.compile(r".*[^\W\d].*")
 _MAX_COMBINATIONS = 1000
 
 
@@ -63,9 +64,7 @@ class ShapePlan:
         for name in self._choices:
             if name not in names:
                 raise InputError(f"no input has a dynamic dimension {name!r}.{did_you_mean(name, names)}")
-        for name, shape in inputs.shapes.items():
-            if name not in declared:
-                raise InputError(f"the model has no input {name!r} to give a shape.{did_you_mean(name, declared)}")
+        for name, shape in by_name(inputs.shapes, declared, "the model has no input {} to give a shape.").items():
             if not fits(tuple(shape), declared[name]):
                 raise InputError(f"input {name!r} has the shape {list(declared[name] or ())}, not {list(shape)}.")
             for dim, size in zip(declared[name] or (), shape, strict=False):
@@ -98,17 +97,12 @@ class ShapePlan:
         """Return the shape of every input for the feed with index `number`."""
         chosen: dict[_Key, int] = dict(self._fixed)
         chosen.update(self._combinations[number % len(self._combinations)])
-        axes = [(name, axis) for name, shape in self._declared.items() for axis in range(len(shape))]
-        dynamic_axes = [(name, axis) for name, axis in axes if not is_fixed(self._declared[name][axis])]
         others = 0
-        # A dimension named as a sum comes last, so that its terms already have sizes.
-        for name, axis in sorted(dynamic_axes, key=lambda place: "+" in str(self._key(*place))):
+        for name, axis in self.free_axes():
             key, shape = self._key(name, axis), self._declared[name]
             if key in chosen:
                 continue
-            if (total := _sum_of(key, chosen)) is not None:
-                chosen[key] = total
-            elif axis == 0 and (len(shape) > 1 or "batch" in str(key).lower() or len(self._declared) > 1):
+            if self.is_batch((name, axis)):
                 chosen[key] = strategy.batch[number % len(strategy.batch)]
             elif len(shape) >= 4 and sum(not is_fixed(size) for size in shape[1:]) >= 2:
                 chosen[key] = strategy.spatial[(number + (axis if strategy.step else 0)) % len(strategy.spatial)]
@@ -120,16 +114,22 @@ class ShapePlan:
             for name, shape in self._declared.items()
         }
 
+    def free_axes(self) -> list[Axis]:
+        """Return the dynamic axes whose sizes neither the user nor `require` has set."""
+        axes = ((name, i) for name, shape in self._declared.items() for i, s in enumerate(shape) if not is_fixed(s))
+        return [axis for axis in axes if self._key(*axis) not in self._fixed and self._key(*axis) not in self._choices]
+
+    def is_batch(self, axis: Axis) -> bool:
+        shape, key = self._declared[axis[0]], self._key(*axis)
+        return "batch" in str(key).lower() or (axis[1] == 0 and (len(shape) > 1 or len(self._declared) > 1))
+
+    def resized(self, shapes: Shapes, sizes: Mapping[Axis, int]) -> Shapes:
+        """Return the shapes with new sizes for some free axes, and for all axes that share their names."""
+        new = {self._key(*axis): size for axis, size in sizes.items()}
+        return {n: tuple(new.get(self._key(n, i), s) for i, s in enumerate(shape)) for n, shape in shapes.items()}
+
     def _key(self, name: str, axis: int) -> _Key:
         """Return a dimension's symbolic name, which axes of equal size share, or (input, axis) if it has none."""
         size = self._declared[name][axis]
         is_named = isinstance(size, str) and (size in self._choices or _DIMENSION_NAME.fullmatch(size))
         return str(size) if is_named else (name, axis)
-
-
-def _sum_of(key: _Key, chosen: Mapping[_Key, int]) -> int | None:
-    """Return the size of a dimension named like `past_length + length`, or None if it is not a sum of known sizes."""
-    terms = [term.strip() for term in key.split("+")] if isinstance(key, str) else []
-    if len(terms) < 2 or not all(term.isdecimal() or term in chosen for term in terms):
-        return None
-    return sum(int(term) if term.isdecimal() else chosen[term] for term in terms)

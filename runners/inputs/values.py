@@ -37,6 +37,8 @@ class ValueGenerator:
         """Generate an array for an input, with values that suit its role."""
         if dtype.kind == "O":
             values = self.rng.choice(_WORDS, shape)
+        elif role.is_position:
+            values = self._positions(shape, role.rows or range(shape[-1]))
         elif name in self.switches and (dtype.kind == "b" or not self.tame):
             values = np.full(shape, self.switches[name])
         elif role.is_mask:
@@ -88,6 +90,11 @@ class ValueGenerator:
         lengths = self.rng.integers((full + 1) // 2, max(full - 1, (full + 1) // 2), count, endpoint=True)
         lengths[:1] = full
         return lengths
+
+    def _positions(self, shape: tuple[int, ...], rows: range) -> Array:
+        """Count up along the last axis. Every other feed ends at the last row of the position table."""
+        first = max(len(rows) - shape[-1], 0) if self.number % 2 else 0
+        return np.broadcast_to(rows.start + (first + np.arange(shape[-1])) % max(len(rows), 1), shape)
 
     def _mask(self, shape: tuple[int, ...]) -> Array:
         rows = math.prod(shape[:-1])

@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.analysis import UNKNOWN, Analysis, TensorInfo, forg
 from onnxchain.loaders.graph.ir import Node, Tensor, constant_node_value, stored_or_default_value
 from onnxchain.runners.inputs.feeds import Feed, feed_shapes
 from onnxchain.runners.random_ops import seeded
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 
 # Ops whose inputs after the first are shapes, axes or similar parameters.
 _TAKES_SIZES = {"CumSum", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK"}
@@ -34,7 +34,7 @@ class Submodel:
 class SubmodelExtractor:
     """Extracts and runs submodels of one side (a model on a backend), for one feed."""
 
-    def __init__(self, side: Side, feed: Feed, seed: int) -> None:
+    def __init__(self, side: ModelSide, feed: Feed, seed: int) -> None:
         self.side = replace(side, graph=seeded(side.graph, seed))
         self.feed = feed
         self._seed = seed

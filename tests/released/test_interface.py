@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import json
 from pathlib import Path
 
@@ -75,14 +76,24 @@ def still_callable(old, new):
     return new_places[: len(old_places)] == old_places and old_keys <= new_keys and is_optional
 
 
+def with_additions(record):
+    """The record only gains entries. So a signature that has grown is added as `name #2`, beside the earlier one."""
+    record = dict(record)
+    for name, signature in interface().items():
+        keys = (name if number == 1 else f"{name} #{number}" for number in itertools.count(1))
+        record[next(key for key in keys if record.get(key, signature) == signature)] = signature
+    return record
+
+
 def test_nothing_that_was_released_is_gone_or_changed():
     now = interface()
-    released = json.loads(RECORD.read_text())
-    assert [name for name, old in released.items() if name not in now or not still_callable(old, now[name])] == []
+    released = [(key.partition(" #")[0], old) for key, old in json.loads(RECORD.read_text()).items()]
+    assert [name for name, old in released if name not in now or not still_callable(old, now[name])] == []
 
 
 def test_all_that_is_public_is_on_record():
-    assert interface() == json.loads(RECORD.read_text()), f"if the change only adds, run: python {__file__}"
+    record = json.loads(RECORD.read_text())
+    assert with_additions(record) == record, f"if the change only adds, run: python {__file__}"
 
 
 def test_a_change_that_would_break_a_caller_is_noticed():
@@ -93,5 +104,8 @@ def test_a_change_that_would_break_a_caller_is_noticed():
 
 
 if __name__ == "__main__":
-    lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(interface().items()))
+    lines = (
+        f" {json.dumps(name)}: {json.dumps(value)}"
+        for name, value in sorted(with_additions(json.loads(RECORD.read_text())).items())
+    )
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")

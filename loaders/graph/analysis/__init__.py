@@ -7,6 +7,10 @@ from onnxchain import _lazy
 if TYPE_CHECKING:
     from onnxchain.loaders.graph.analysis.constant_evaluation import NotComputedError as NotComputedError
     from onnxchain.loaders.graph.analysis.control_flow import taken_branch as taken_branch
+    from onnxchain.loaders.graph.analysis.dim_evaluation import (
+        DimEvaluator as DimEvaluator,
+        underlying_symbols as underlying_symbols,
+    )
     from onnxchain.loaders.graph.analysis.incremental import IncrementalAnalysis as IncrementalAnalysis
     from onnxchain.loaders.graph.analysis.numpy_kernels import DATA_MOVEMENT_KERNELS as DATA_MOVEMENT_KERNELS
     from onnxchain.loaders.graph.analysis.shape_comparison import (
@@ -23,6 +27,7 @@ if TYPE_CHECKING:
     from onnxchain.loaders.graph.analysis.symbolic_dims import (
         Dim as Dim,
         Shape as Shape,
+        Symbols as Symbols,
         symbol_named as symbol_named,
         symbols_in as symbols_in,
         terms_of as terms_of,

@@ -134,6 +134,7 @@ class Symbols:
         self._inputs: set[Dim] = set()
         self._sizes: set[Dim] = set()
         self._derived: dict[Hashable, Expression] = {}
+        self._definitions: dict[Dim, Hashable] = {}
         self._broadcast_of: dict[Dim, frozenset[Dim]] = {}
 
     def fresh(self, stem: str = "", signed: bool = False) -> Expression:
@@ -152,7 +153,12 @@ class Symbols:
         """Return the symbol for a key, creating it on first use."""
         if key not in self._derived:
             self._derived[key] = self.fresh(stem, signed)
+            self._definitions[self._derived[key]] = key
         return self._derived[key]
+
+    def definition(self, symbol: Dim) -> Hashable:
+        """Return the key that a symbol was derived from, such as `("/", a, b)`, or None."""
+        return self._definitions.get(symbol)
 
     def declarable(self, dim: Dim) -> int | str | None:
         """Return a dimension as a number or an expression such as `2*batch`, or None if it has an unnamed symbol."""

@@ -92,6 +92,13 @@ def set_output(node: Node, position: int, tensor: Tensor) -> None:
     node.mark_edited()
 
 
+def add_output(node: Node, tensor: Tensor) -> None:
+    """Give a node one more output: a tensor that nothing defines yet."""
+    node.outputs.append(tensor)
+    node.proto.output.append(tensor.name)
+    set_output(node, len(node.outputs) - 1, tensor)
+
+
 def redirect(old: Tensor, new: Tensor, readers: Iterable[Node] | None = None) -> None:
     """Make all consumers of `old`, or only the given `readers`, read `new` instead."""
     for node in list(old.readers if readers is None else readers):

@@ -15,12 +15,13 @@ from onnxchain import (
     auto_fp16,
     compare,
 )
-from onnxchain.comparators.compare import Criteria, compare_sides
+from onnxchain.comparators.compare import compare_sides
+from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.metrics.tolerance import parse_tolerances
 from onnxchain.comparators.tuning.fp16_simulation import simulation
 from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.registry import as_backend
-from onnxchain.runners.side import Side
+from onnxchain.runners.side import ModelSide
 from support import DEMO, noise, parse
 
 W = noise(32, 32) / 6
@@ -68,7 +69,7 @@ def test_keeps_only_what_plain_conversion_breaks(body, k, names, why, caplog):
 def test_the_simulation_shows_what_the_cpu_hides():
     source = model(NORM, 1000)
     converted = ConvertToFp16(source)()
-    reference = Side("", to_graph(source), as_backend(None))
+    reference = ModelSide("", to_graph(source), as_backend(None))
     assert compare(source, converted)
     assert not compare_sides(reference, simulation(to_graph(converted)), Criteria(tolerances=parse_tolerances("fp16")))
 
@@ -132,7 +133,7 @@ def test_refuses_bad_options(options):
 def test_the_simulation_rounds_around_contrib_ops_too():
     body = "a = com.microsoft.FusedMatMul<alpha = 1e5>(x, w) y = com.microsoft.FusedMatMul<alpha = 1e-5>(a, w)"
     source = parse(f"g (float[N, 32] x) => (float[N, 32] y) {{ {body} }}", domains=["com.microsoft"], w=W)
-    reference, half = Side("", to_graph(source), as_backend(None)), simulation(to_graph(ConvertToFp16(source)()))
+    reference, half = ModelSide("", to_graph(source), as_backend(None)), simulation(to_graph(ConvertToFp16(source)()))
     assert not compare_sides(reference, half, Criteria(tolerances=parse_tolerances("fp16")))
     assert compare_sides(
         reference, simulation(to_graph(auto_fp16(source))), Criteria(tolerances=parse_tolerances("fp16"))

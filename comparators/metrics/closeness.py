@@ -1,0 +1,97 @@
+"""The metric behind the presets: on every feed, the values are close, or equal if they are no floats."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from onnxchain.comparators.metrics.columns import MIN_ROWS
+from onnxchain.comparators.metrics.metric import Metric, Observation
+from onnxchain.comparators.metrics.output_result import OutputResult, merge
+from onnxchain.comparators.metrics.tolerance import Tolerance
+from onnxchain.comparators.metrics.values import as_native, compare_columns, compare_values, kind_of, with_histogram
+from onnxchain.comparators.verdict import Verdict
+from onnxchain.loaders.graph import dtypes
+
+_FEW_VALUES, _POOL, _MAX_POOLED_VALUES = 16, 64, 4096
+
+
+class Closeness(Metric):
+    """Applies the limits of a tolerance that hold on each feed. Shapes, NaN and infinities must match in any case.
+
+    One feed says too little about an output with few rows, so such outputs are judged in pools of feeds. A value that
+    is near zero by chance is then measured against the others, and the columns get long enough to be judged.
+    """
+
+    def __init__(self, tolerance: Tolerance, *, exact: bool = True, columns: bool = True) -> None:
+        """Without `exact`, integers, booleans and strings may differ, since another metric counts that."""
+        self._tolerance, self._exact, self._columns = tolerance, exact, columns
+        self._result = OutputResult(verdict=Verdict.PASS)
+        self._pool: list[Observation] = []
+        self._typical = 0.0
+        self._worst_error, self.worst_feed = 0.0, 0
+        self.errors_by_step: dict[int, float] = {}
+        """The largest relative L2 error after each number of earlier runs."""
+        self.failed_steps: set[int] = set()
+
+    def update(self, observation: Observation) -> None:
+        a, b = observation.reference, observation.candidate
+        are_floats = all(isinstance(x, np.ndarray) and dtypes.is_float(x.dtype) for x in (a, b))
+        is_small = are_floats and 0 < a.size <= _MAX_POOLED_VALUES and a.shape == b.shape and observation.keep is None
+        if is_small and (a.size < _FEW_VALUES or a.size < a.shape[-1] * MIN_ROWS):
+            self._pool.append(replace(observation, feed={}, reference=a.copy(), candidate=b.copy()))
+            if len(self._pool) == _POOL:
+                self._judge_pool()
+        else:
+            self._judge(observation)
+
+    def result(self) -> OutputResult:
+        self._judge_pool()
+        return self._result
+
+    def _judge_pool(self) -> None:
+        pool, self._pool = self._pool, []
+        few = [as_native(o.reference).astype(float) for o in pool if o.reference.size < _FEW_VALUES]
+        with np.errstate(all="ignore"):
+            sizes = [size for values in few if np.isfinite(size := np.sqrt(np.mean(values**2)))]
+        if sizes and (len(sizes) >= MIN_ROWS or not self._typical):
+            self._typical = float(np.quantile(sizes, 0.75))
+        for observation in pool:
+            self._judge(observation)
+        rows = [o for o in pool if o.reference.ndim and o.reference.shape[-1:] == pool[0].reference.shape[-1:]]
+        if self._columns and len(rows) > 1:
+            width = rows[0].reference.shape[-1]
+            a = np.concatenate([as_native(o.reference).reshape(-1, width) for o in rows])
+            b = np.concatenate([as_native(o.candidate).reshape(-1, width) for o in rows])
+            self._add(compare_columns(a, b, self._tolerance), rows[0])
+
+    def _judge(self, observation: Observation) -> None:
+        a, b, keep = observation.reference, observation.candidate, observation.keep
+        typical = self._typical if isinstance(a, np.ndarray) and a.size < _FEW_VALUES else 0.0
+        result = compare_values(a, b, self._tolerance, keep, typical=typical, columns=self._columns)
+        error = result.rel_l2 or 0.0
+        if not self._exact and result.tolerance is None and _have_one_form(a, b):
+            error = float(result.verdict is not Verdict.PASS)
+            result = replace(result, verdict=Verdict.PASS, reason=None)
+        if error > self._worst_error:
+            self._worst_error, self.worst_feed = error, observation.number
+        if result.rel_l2 is not None:
+            self.errors_by_step[observation.step] = max(result.rel_l2, self.errors_by_step.get(observation.step, 0))
+        self._add(with_histogram(result, a, b, keep), observation)
+
+    def _add(self, result: OutputResult, observation: Observation) -> None:
+        if result.verdict is not Verdict.PASS:
+            result = replace(result, feed=observation.number, step=observation.step or None)
+            self.failed_steps.add(observation.step)
+        both = sorted([self._result, result], key=lambda one: (one.feed is None, one.feed or 0, one.step or 0))
+        self._result = merge(both)
+
+
+def _have_one_form(a: object, b: object) -> bool:
+    return (
+        isinstance(a, np.ndarray)
+        and isinstance(b, np.ndarray)
+        and a.shape == b.shape
+        and kind_of(a.dtype) == kind_of(b.dtype)
+    )

@@ -1,0 +1,110 @@
+"""A user's runner as one side of a comparison. It has no graph, so all that is known of it comes from running it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+
+from onnxchain.errors import InputError
+from onnxchain.loaders.graph import Graph, dtypes
+from onnxchain.loaders.tensor_metadata import TensorMetadata
+from onnxchain.runners.base import BaseRunner, needs_no_copies
+from onnxchain.runners.inputs.feeds import Feed, all_inputs
+
+
+@dataclass(frozen=True)
+class RunnerSide:
+    """A side that is a `BaseRunner`. The runner is left active or inactive, as it was found."""
+
+    runner: BaseRunner
+    inputs: TensorMetadata
+    optional_inputs: TensorMetadata
+    template: Graph
+
+    @classmethod
+    def describe(cls, runner: BaseRunner, other: Graph | None) -> RunnerSide:
+        """Ask a runner for its inputs. If the model on the `other` side has them all, it serves to derive feeds."""
+        required = TensorMetadata()
+        with _Borrowed(runner, resets=False):
+            with suppress(NotImplementedError):
+                required = _with_numpy_types(runner.get_input_metadata())
+            optional = _with_numpy_types(runner.get_optional_input_metadata())
+        is_described = other is not None and set(required) <= set(all_inputs(other))
+        return cls(runner, required, optional, other if other and is_described else _graph_of_inputs(required))
+
+    @property
+    def name(self) -> str:
+        return self.runner.name
+
+    @property
+    def outputs(self) -> list[str]:
+        return []
+
+    @property
+    def noise(self) -> list[str]:
+        return [type(self.runner).__name__]
+
+    @property
+    def builds_for_feeds(self) -> bool:
+        return False
+
+    def start(self, feeds: list[Feed], seed: int) -> BaseRunner:
+        borrowed = _Borrowed(self.runner, resets=True)
+        borrowed.activate()
+        return borrowed
+
+
+class _Borrowed(BaseRunner):
+    """Runs another runner, and deactivates it afterwards only if it was inactive before."""
+
+    def __init__(self, runner: BaseRunner, resets: bool) -> None:
+        super().__init__(runner.name)
+        self._runner, self._resets, self._was_active = runner, resets, runner.is_active
+
+    def activate_impl(self) -> None:
+        self._runner.activate()
+        if self._resets and (self._was_active or type(self._runner).reset is not BaseRunner.reset):
+            self._runner.reset()
+
+    def deactivate_impl(self) -> None:
+        if not self._was_active:
+            self._runner.deactivate()
+
+    @needs_no_copies
+    def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
+        outputs = self._runner.infer(feed_dict, check_inputs=False)
+        if not hasattr(outputs, "items"):
+            raise InputError(f"{self.name} must return its outputs as a dict by name, not a {type(outputs).__name__}.")
+        self.inference_time = self._runner.last_inference_time()
+        return {name: np.array(value) if _is_foreign_tensor(value) else value for name, value in outputs.items()}
+
+    def library_version(self) -> str | None:
+        return self._runner.library_version()
+
+
+def _is_foreign_tensor(value: object) -> bool:
+    return not isinstance(value, np.ndarray) and (hasattr(value, "__array__") or isinstance(value, int | float))
+
+
+def _with_numpy_types(metadata: TensorMetadata) -> TensorMetadata:
+    converted = TensorMetadata()
+    for name, (dtype, shape) in metadata.items():
+        known = None if dtype is None else dtypes.to_numpy(dtype) if isinstance(dtype, int) else np.dtype(dtype)
+        converted.add(name, known, shape)
+    return converted
+
+
+def _graph_of_inputs(inputs: TensorMetadata) -> Graph:
+    infos = [
+        ValueInfoProto(name=name)
+        if dtype is None
+        else helper.make_tensor_value_info(name, dtypes.from_numpy(dtype), None if shape is None else list(shape))
+        for name, (dtype, shape) in inputs.items()
+    ]
+    return Graph.from_onnx(
+        ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 18)], graph=GraphProto(input=infos))
+    )
