@@ -7,13 +7,13 @@ from dataclasses import replace
 
 from onnxchain._lazy import is_built_in
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
-from onnxchain.comparators.judging import Judgement
+from onnxchain.comparators.judging.judgement import Judgement
+from onnxchain.comparators.judging.near_ties import find_decisions
 from onnxchain.comparators.latency import with_latency
 from onnxchain.comparators.metrics.precision import presets_of
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
-from onnxchain.comparators.near_ties import find_decisions
 from onnxchain.comparators.pairing import Pairing, pair
-from onnxchain.comparators.recording import Recorder, Request, record
+from onnxchain.comparators.reference.recording import Recorder, Request, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import InputError

@@ -15,9 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from onnxchain.comparators.baseline import Baseline
-from onnxchain.comparators.baseline_files import read_baseline, write_baseline
 from onnxchain.comparators.metrics.tolerance import PRESETS
+from onnxchain.comparators.reference.baseline import Baseline
+from onnxchain.comparators.reference.baseline_files import read_baseline, write_baseline
 from onnxchain.errors import InputError, one_line
 from onnxchain.loaders.graph.weights import TEMPORARY_PREFIX, staging
 

@@ -14,15 +14,15 @@ import numpy as np
 import onnx
 
 from onnxchain._version import __version__
-from onnxchain.comparators.baseline import Baseline, Sample
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
 from onnxchain.comparators.golden_files import MANIFEST, Golden, golden_folder, read_golden, write_golden
-from onnxchain.comparators.judging import Judgement
+from onnxchain.comparators.judging.judgement import Judgement
 from onnxchain.comparators.metrics.precision import presets_of
 from onnxchain.comparators.metrics.tolerance import Tolerance, ToleranceLike
 from onnxchain.comparators.metrics.values import compare_values
 from onnxchain.comparators.pairing import Pairing
-from onnxchain.comparators.recording import Request, record
+from onnxchain.comparators.reference.baseline import Baseline, Sample
+from onnxchain.comparators.reference.recording import Request, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import InputError, listed

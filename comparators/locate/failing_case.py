@@ -8,16 +8,16 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
-from onnxchain.comparators.baseline import Sample
-from onnxchain.comparators.candidate_feeds import CandidateFeeds
 from onnxchain.comparators.compare import prepare_reference
 from onnxchain.comparators.criteria import Criteria
+from onnxchain.comparators.judging.candidate_feeds import CandidateFeeds
+from onnxchain.comparators.judging.masks import kept_positions, mask_applies
 from onnxchain.comparators.locate.layer_errors import error_of
-from onnxchain.comparators.masks import kept_positions, mask_applies
 from onnxchain.comparators.metrics.precision import lowest, presets_of
 from onnxchain.comparators.metrics.tolerance import CLOSENESS_LIMITS, PRESETS, Tolerance
 from onnxchain.comparators.metrics.values import compare_values, element_kind
-from onnxchain.comparators.recording import record
+from onnxchain.comparators.reference.baseline import Sample
+from onnxchain.comparators.reference.recording import record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import OnnxchainError

@@ -9,15 +9,15 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from onnxchain.comparators.candidate_feeds import CandidateFeeds
 from onnxchain.comparators.compare import compare_sides, open_sides, prepare_reference
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
+from onnxchain.comparators.judging.candidate_feeds import CandidateFeeds
 from onnxchain.comparators.locate.failing_case import NotLocatedError, open_case
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
-from onnxchain.comparators.recording import record
 from onnxchain.comparators.reduce.crashes import Crash, find_crash, reduce_crash
 from onnxchain.comparators.reduce.mismatches import reduce_mismatch
 from onnxchain.comparators.reduce.reproducer import CONFIG, Reproducer, require_safe_to_write, write_reproducer
+from onnxchain.comparators.reference.recording import record
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.comparators.verify import InconclusiveError
 from onnxchain.errors import BackendError, InputError

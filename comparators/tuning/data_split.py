@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 
-from onnxchain.comparators.baseline import Baseline, Sample
 from onnxchain.comparators.criteria import Criteria
-from onnxchain.comparators.recording import Request, record
+from onnxchain.comparators.reference.baseline import Baseline, Sample
+from onnxchain.comparators.reference.recording import Request, record
 from onnxchain.errors import BackendError, InputError
 from onnxchain.runners.inputs.feeds import feed_shapes
 from onnxchain.runners.inputs.spec import Inputs

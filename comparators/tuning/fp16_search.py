@@ -6,11 +6,11 @@ import logging
 import math
 from dataclasses import dataclass
 
-from onnxchain.comparators.baseline import Baseline
 from onnxchain.comparators.criteria import Criteria
-from onnxchain.comparators.judging import Judgement
+from onnxchain.comparators.judging.judgement import Judgement
 from onnxchain.comparators.metrics.output_result import OutputResult, task_figures
 from onnxchain.comparators.pairing import pair
+from onnxchain.comparators.reference.baseline import Baseline
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.tuning.fp16_diagnosis import Diagnosis
 from onnxchain.comparators.tuning.fp16_simulation import simulation

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict, replace
 
-from onnxchain.comparators.baseline import Baseline
-from onnxchain.comparators.baseline_files import read_baseline, write_baseline
-from onnxchain.comparators.recording import Recorder, Request, record
+from onnxchain.comparators.reference.baseline import Baseline
+from onnxchain.comparators.reference.baseline_files import read_baseline, write_baseline
+from onnxchain.comparators.reference.recording import Recorder, Request, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.loaders import hub
 from onnxchain.loaders.graph import Graph

@@ -13,7 +13,7 @@ from onnxchain._lazy import is_built_in
 from onnxchain.arguments import takes_path
 from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.comparators.metrics.tolerance import MetricScript
-from onnxchain.comparators.recording import Request
+from onnxchain.comparators.reference.recording import Request
 from onnxchain.comparators.verify import TakeReference
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import Loader

@@ -10,7 +10,7 @@ from onnxchain.comparators.build_check import check_builds
 from onnxchain.comparators.compare import compare_sides
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.goldens import check_golden
-from onnxchain.comparators.recording import Recorder, record
+from onnxchain.comparators.reference.recording import Recorder, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.pipeline import crashes

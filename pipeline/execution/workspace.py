@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from onnxchain.comparators.recording import Recorder, record
+from onnxchain.comparators.reference.recording import Recorder, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import verdict_of
 from onnxchain.errors import InputError, OnnxchainError

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnxchain.comparators.baseline import Baseline, Sample
+from onnxchain.comparators.reference.baseline import Baseline, Sample
 from onnxchain.runners.inputs.decoder import find_decoder
 from onnxchain.runners.inputs.feeds import Feed, adapt_to, check_feed, model_inputs
 from onnxchain.runners.inputs.recurrence import Recurrence, carried_state

@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 
 from onnxchain._lazy import is_built_in
-from onnxchain.comparators.baseline import Outputs, Sample
-from onnxchain.comparators.coverage import Coverage
 from onnxchain.comparators.generation import token_scores
+from onnxchain.comparators.reference.baseline import Outputs, Sample
+from onnxchain.comparators.reference.coverage import Coverage
 from onnxchain.errors import BackendError, InputError, did_you_mean
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.inputs.feeds import Feed, adapt_to, feed_shapes

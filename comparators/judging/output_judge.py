@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from onnxchain.comparators.judging.output_plan import OutputPlan
 from onnxchain.comparators.metrics.class_scores import ClassAgreement, PerplexityRatio
 from onnxchain.comparators.metrics.closeness import Closeness
 from onnxchain.comparators.metrics.metric import Metric, Observation, UserMetric
@@ -12,7 +13,6 @@ from onnxchain.comparators.metrics.output_result import OutputResult, merge
 from onnxchain.comparators.metrics.task_metrics import AccuracyDrop, Agreement, MeanCosine, Psnr
 from onnxchain.comparators.metrics.tolerance import TASK_LIMITS
 from onnxchain.comparators.metrics.values import is_blank
-from onnxchain.comparators.output_plan import OutputPlan
 from onnxchain.comparators.verdict import Verdict
 
 _LATER_SLACK = 3

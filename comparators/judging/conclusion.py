@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
-from onnxchain.comparators.baseline import Baseline
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.metrics.output_result import OutputResult
 from onnxchain.comparators.metrics.tolerance import QUANTIZED_SCORES
+from onnxchain.comparators.reference.baseline import Baseline
 from onnxchain.comparators.results import CheckResult, largest_error
 from onnxchain.comparators.verdict import Verdict, worst
 

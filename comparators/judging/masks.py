@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from onnxchain.comparators.baseline import Sample
+from onnxchain.comparators.reference.baseline import Sample
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import Graph, protos
 from onnxchain.loaders.graph.dtypes import Array

@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxchain.comparators.baseline import HEAD_FEEDS, Baseline, Outputs, Sample
 from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
-from onnxchain.comparators.reference_run import Redraw, ReferenceRun, RunError
+from onnxchain.comparators.reference.baseline import HEAD_FEEDS, Baseline, Outputs, Sample
+from onnxchain.comparators.reference.reference_run import Redraw, ReferenceRun, RunError
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError, InputError, listed
 from onnxchain.loaders.graph import dtypes

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from onnxchain.comparators.baseline import HEAD_FEEDS, Baseline, Sample
+from onnxchain.comparators.reference.baseline import HEAD_FEEDS, Baseline, Sample
 from onnxchain.errors import InputError, one_line
 from onnxchain.runners.array_json import pack, unpack
 from onnxchain.runners.inputs.feeds import write_arrays

@@ -12,22 +12,22 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxchain.comparators.baseline import Baseline, Outputs, Sample
-from onnxchain.comparators.candidate_feeds import CandidateFeeds
-from onnxchain.comparators.conclusion import UNREPEATABLE, conclude, tolerance_warnings
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.generation import Generation, token_scores, with_tokens
-from onnxchain.comparators.masks import kept_positions, mask_applies, require_mask_input
+from onnxchain.comparators.judging.candidate_feeds import CandidateFeeds
+from onnxchain.comparators.judging.conclusion import UNREPEATABLE, conclude, tolerance_warnings
+from onnxchain.comparators.judging.masks import kept_positions, mask_applies, require_mask_input
+from onnxchain.comparators.judging.near_ties import NearTies, find_decisions, outputs_after
+from onnxchain.comparators.judging.output_judge import OutputJudge
+from onnxchain.comparators.judging.output_plan import plan_outputs
 from onnxchain.comparators.metrics.detections import DetectionMatching
 from onnxchain.comparators.metrics.metric import Observation
 from onnxchain.comparators.metrics.output_result import OutputResult, merge
 from onnxchain.comparators.metrics.precision import lowest, presets_of
 from onnxchain.comparators.metrics.tolerance import PRESETS
 from onnxchain.comparators.metrics.values import compare_values
-from onnxchain.comparators.near_ties import NearTies, find_decisions, outputs_after
-from onnxchain.comparators.output_judge import OutputJudge
-from onnxchain.comparators.output_plan import plan_outputs
 from onnxchain.comparators.pairing import Pairing
+from onnxchain.comparators.reference.baseline import Baseline, Outputs, Sample
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError, InputError, did_you_mean, listed

@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, helper
 
-from onnxchain.comparators.baseline import Outputs
 from onnxchain.comparators.metrics.task_metrics import share_slack
 from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
+from onnxchain.comparators.reference.baseline import Outputs
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import Graph, dtypes

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from onnxchain.comparators.baseline import Sample
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.metrics.class_scores import are_probabilities, token_ids
 from onnxchain.comparators.metrics.output_kinds import (
@@ -26,6 +25,7 @@ from onnxchain.comparators.metrics.tolerance import (
     with_output_names,
 )
 from onnxchain.comparators.metrics.values import element_kind
+from onnxchain.comparators.reference.baseline import Sample
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import Graph
 from onnxchain.name_patterns import by_name, matching
