@@ -237,7 +237,8 @@ class Judgement:
         results = {name: judge.result() for name, judge in self._judges.items()}
         if self._matching:
             results |= dict.fromkeys(self._detected, self._matching.result())
-        if self._near_ties and self._near_ties.too_many(self._runs, self._explained):
+        preset = lowest(plan.preset for name, plan in self._plans.items() if name in self._decided and plan.preset)
+        if self._near_ties and self._near_ties.too_many(self._runs, self._explained, preset):
             reason = (
                 f"{sum(self._near_ties.flips.values()):,} decisions differ, which is too many to put down to near ties"
             )

@@ -36,8 +36,8 @@ _LABELS = {"ArgMax", "ArgMin", "Hardmax", *COMPARISONS}
 _DECISIONS = {*_LABELS, "Equal", "NonMaxSuppression", "TopK"}
 _CONSTANT_ROUNDING = Tolerance(rtol=4e-3, atol=1e-7)
 """A threshold may be rounded to 16 bits, but not changed."""
-_MIN_SAME_LABELS = 0.8
-"""If more labels than this leaves flip, the scores are all but flat, and the model has lost its meaning."""
+_MIN_SAME_LABELS = {"fp32": 0.97, "fp16": 0.97, "bf16": 0.8, "int8": 0.8, "int4": 0.6}
+"""If more labels flip than this leaves, the precision is too coarse for the gaps between the scores."""
 
 
 def find_decisions(graph: Graph) -> list[Node]:
@@ -82,10 +82,10 @@ class NearTies:
     def close(self) -> None:
         self._stack.close()
 
-    def too_many(self, runs: int, explained: int) -> bool:
+    def too_many(self, runs: int, explained: int, preset: str) -> bool:
         """Return whether more labels have flipped in `runs` runs, of which some were explained, than ties allow for."""
         flipped, total = sum(self.flips.get(op, 0) for op in _LABELS), self._labels * runs / max(explained, 1)
-        return bool(flipped) and 1 - flipped / total + share_slack(total - flipped, total) < _MIN_SAME_LABELS
+        return bool(flipped) and 1 - flipped / total + share_slack(total - flipped, total) < _MIN_SAME_LABELS[preset]
 
     def explain(self, feeds: tuple[Feed, Feed], actual: Outputs, tolerances: Mapping[str, Tolerance]) -> Outputs | None:
         """Return the outputs that the reference gives on the candidate's scores, if they match the `actual` ones.

@@ -57,16 +57,25 @@ class Closeness(Metric):
             sizes = [size for values in few if np.isfinite(size := np.sqrt(np.mean(values**2)))]
         if sizes and (len(sizes) >= MIN_ROWS or not self._typical):
             self._typical = float(np.quantile(sizes, 0.75))
-        for observation in pool:
-            self._judge(observation)
-        rows = [o for o in pool if o.reference.ndim and o.reference.shape[-1:] == pool[0].reference.shape[-1:]]
-        if self._columns and len(rows) > 1:
-            width = rows[0].reference.shape[-1]
-            a = np.concatenate([as_native(o.reference).reshape(-1, width) for o in rows])
-            b = np.concatenate([as_native(o.candidate).reshape(-1, width) for o in rows])
-            self._add(compare_columns(a, b, self._tolerance), rows[0])
+        passed = [o for o in pool if self._judge(o) and o.reference.ndim]
+        if (
+            self._columns
+            and len(runs := [o for o in passed if o.reference.shape[-1] == passed[0].reference.shape[-1]]) > 1
+        ):
+            self._judge_columns(runs)
 
-    def _judge(self, observation: Observation) -> None:
+    def _judge_columns(self, runs: list[Observation]) -> None:
+        """Judge the rows of several runs together. A mismatch is put down to the run that adds the most to it."""
+        width = runs[0].reference.shape[-1]
+        a = [as_native(run.reference).reshape(-1, width) for run in runs]
+        b = [as_native(run.candidate).reshape(-1, width) for run in runs]
+        with np.errstate(all="ignore"):
+            sizes = np.abs(np.concatenate(a)).mean(0) + np.abs(np.concatenate(b)).mean(0)
+            errors = [np.nan_to_num(np.abs(x - y) / sizes).max() for x, y in zip(a, b, strict=True)]
+        self._add(compare_columns(np.concatenate(a), np.concatenate(b), self._tolerance), runs[np.argmax(errors)])
+
+    def _judge(self, observation: Observation) -> bool:
+        """Judge one run, and return whether it passed."""
         a, b, keep = observation.reference, observation.candidate, observation.keep
         typical = self._typical if isinstance(a, np.ndarray) and a.size < _FEW_VALUES else 0.0
         result = compare_values(a, b, self._tolerance, keep, typical=typical, columns=self._columns)
@@ -79,6 +88,7 @@ class Closeness(Metric):
         if result.rel_l2 is not None:
             self.errors_by_step[observation.step] = max(result.rel_l2, self.errors_by_step.get(observation.step, 0))
         self._add(with_histogram(result, a, b, keep), observation)
+        return result.verdict is Verdict.PASS
 
     def _add(self, result: OutputResult, observation: Observation) -> None:
         if result.verdict is not Verdict.PASS:

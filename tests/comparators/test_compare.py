@@ -79,10 +79,11 @@ def test_random_ops_get_the_same_seed_on_both_sides():
 
 
 def test_other_sizes_are_tried_where_the_reference_refuses_the_usual_ones():
-    model = graph("y = Add(a, b)", "float[n, s] a, float[m, t] b")
+    model = graph("y = Det(x)", "float[n, s] x", "float y")
     result = oc.compare(model, model)
     assert result
     assert "failed on the usual generated inputs" in result.warnings[0]
+    assert "its error was" in result.warnings[0]
 
 
 def test_the_default_tolerance_follows_the_lowest_precision():
@@ -92,6 +93,8 @@ def test_the_default_tolerance_follows_the_lowest_precision():
     assert [output.verdict for output in result.outputs.values()] == ["mismatch", "pass"]
     with pytest.raises(oc.InputError, match="Did you mean 'hidden'"):
         oc.compare(DEMO, half, tolerance={"hiden": "fp32"})
+    with pytest.raises(oc.InputError, match="Did you mean 'rtol'"):
+        oc.compare(DEMO, half, tolerance={"atol": 1, "rtl": 1})
 
 
 def test_a_mask_ignores_padding():

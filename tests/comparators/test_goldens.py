@@ -91,7 +91,7 @@ def test_every_kind_of_value_is_stored_exactly(tmp_path):
     }
     assert compare_golden(tmp_path, model, update=True, inputs=feed, runner="reference")
     assert compare_golden(tmp_path, model, runner="reference")
-    for name, value in read_golden(tmp_path).baseline.feeds[0].items():
+    for name, value in read_golden(tmp_path).baseline.head[0].feed.items():
         assert_same_value(value, feed[name], 0, 0)
 
 

@@ -52,7 +52,7 @@ def test_apply_verifies_before_it_saves(tmp_path):
     result = command("apply", DEMO, tmp_path / "m.onnx", "ConvertToFp16", "--verify", "--tolerance", "fp32")
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
     result = command("apply", DEMO, tmp_path / "m.onnx", "ConvertToFp16", "--verify")
-    assert (result.exit_code, "Verify passed on 3 feeds" in result.stdout) == (0, True)
+    assert (result.exit_code, "Verify passed on 5 feeds" in result.stdout) == (0, True)
 
 
 def test_surgery_of_ones_own_is_not_verified_against_itself():

@@ -89,7 +89,7 @@ def test_masked_positions_are_ignored():
     assert (verdict(reference, candidate, keep=keep), verdict(reference, candidate)) == ("pass", "mismatch")
 
 
-@pytest.mark.parametrize("given", ["fp17", "nan", -1, {"atol": "x"}, {"atol": 1, "rtl": 1}, {}, {"cosine": 0}])
+@pytest.mark.parametrize("given", ["fp17", "nan", -1, {"atol": "x"}, {}, {"cosine": 0}])
 def test_a_tolerance_that_could_not_fail_or_be_read_is_refused(given):
     with pytest.raises(InputError):
         parse_tolerances(given)
