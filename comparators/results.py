@@ -91,5 +91,6 @@ def describe_figures(result: CheckResult) -> list[str]:
             for key, value in task_figures(output).items()
         ]
         if figures:
-            lines.setdefault(", ".join(figures), []).append(name)
+            is_cache = result.cache and name == list(result.outputs)[-1]
+            lines.setdefault(", ".join(figures), []).append("after the prompt" if is_cache else name)
     return [f"{', '.join(names)}: {figures}" for figures, names in lines.items()]

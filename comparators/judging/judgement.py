@@ -265,10 +265,10 @@ class Judgement:
                     reason=f"in {name!r} for the tokens after the prompt, {later.reason}",
                     worst_feed=judge.closeness.worst_feed,
                 )
-            elif min(judge.closeness.failed_steps, default=0):
-                later = replace(
-                    later, verdict=Verdict.MISMATCH, reason=f"{name!r} differs only in the runs that read the cache"
-                )
+            elif any(judge.closeness.failed_steps):
+                only = "also" if 0 in judge.closeness.failed_steps else "only"
+                reason = f"{name!r} differs {only} in the runs that read the cache"
+                later = replace(later, verdict=Verdict.MISMATCH, reason=reason)
             results.append(later)
         return merge(results)
 

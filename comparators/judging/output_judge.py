@@ -29,7 +29,9 @@ class OutputJudge(Metric):
         """
         tolerance, self._plan = plan.tolerance, plan
         is_homogeneous = plan.scores is not None and plan.scores.is_certain and tolerance.worst_column is None
-        self.closeness = Closeness(tolerance, exact=not self._has_task_limits, columns=not is_homogeneous)
+        self.closeness = Closeness(
+            tolerance, exact=not self._has_task_limits, columns=not is_homogeneous, shift_axis=plan.shift_axis
+        )
         self._metrics = self._task_metrics()
         self._later: list[Metric] | None = None if counts_later_runs else self._lenient_metrics()
         self.is_blank = True

@@ -39,6 +39,8 @@ _NEEDS = {
     "accuracy_drop": "class scores or labels",
     "perplexity_ratio": "scores for the tokens of an input",
 }
+_VOCABULARY = 4096
+"""Scores for at least this many classes are taken for those of a language model."""
 _EXACT = Tolerance(rel_l2=0)
 """Beside limits for floats, outputs of other types have to be equal."""
 
@@ -51,6 +53,8 @@ class OutputPlan:
     scores: ClassScores | None = None
     preset: str | None = None
     """The preset that the tolerance comes from, if the user gave no limits of their own."""
+    shift_axis: int | None = None
+    """For logits whose rows may be shifted by rounding, the axis of the classes."""
 
 
 def plan_outputs(
@@ -101,7 +105,22 @@ def plan_outputs(
         if scores and preset in QUANTIZED_SCORES and not is_generated:
             tolerance = _for_quantized_scores(preset, scores, first.outputs[name])
         plans[name] = OutputPlan(tolerance, scores, preset)
+        if scores and scores.is_certain and preset and preset != "fp32" and tolerance.rel_l2:
+            plans[name] = _for_rounded_scores(OutputPlan(tolerance, scores, preset), scores.axis, first.outputs[name])
     return plans
+
+
+def _for_rounded_scores(plan: OutputPlan, axis: int, value: Any) -> OutputPlan:
+    """Allow for what rounding does to logits: it shifts whole rows, and in a language model some tokens amplify it."""
+    is_vocabulary = not isinstance(value, list) and value.shape[axis] >= _VOCABULARY
+    if _are_probabilities(value, axis) or (plan.preset in QUANTIZED_SCORES and not is_vocabulary):
+        return plan
+    row_limit = plan.tolerance.worst_row or (3 * (plan.tolerance.rel_l2 or 0) if is_vocabulary else None)
+    return replace(plan, tolerance=replace(plan.tolerance, worst_row=row_limit), shift_axis=axis)
+
+
+def _are_probabilities(value: Any, axis: int) -> bool:
+    return isinstance(value, list) or bool(value.size and are_probabilities(np.moveaxis(value, axis, -1)))
 
 
 def _for_quantized_scores(preset: str, scores: ClassScores, value: Any) -> Tolerance:
@@ -110,8 +129,9 @@ def _for_quantized_scores(preset: str, scores: ClassScores, value: Any) -> Toler
     if not scores.is_certain:
         return replace(PRESETS[preset], top1=limits.top1)
     # Quantized probabilities round the tail of the distribution to zero, which makes any KL divergence large.
-    is_probability = isinstance(value, list) or (value.size and are_probabilities(np.moveaxis(value, scores.axis, -1)))
-    return replace(PRESETS[preset], top1=limits.top1, worst_row=2.0) if is_probability else limits
+    return (
+        replace(PRESETS[preset], top1=limits.top1, worst_row=2.0) if _are_probabilities(value, scores.axis) else limits
+    )
 
 
 class _Outputs:

@@ -13,8 +13,11 @@ from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import as_native, compare_columns, compare_values, kind_of, with_histogram
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.dtypes import Array
 
 _FEW_VALUES, _POOL, _MAX_POOLED_VALUES = 16, 64, 4096
+_MAX_SHIFT = 10
+"""A row of logits may be shifted by this many times the tolerance."""
 
 
 class Closeness(Metric):
@@ -24,9 +27,14 @@ class Closeness(Metric):
     is near zero by chance is then measured against the others, and the columns get long enough to be judged.
     """
 
-    def __init__(self, tolerance: Tolerance, *, exact: bool = True, columns: bool = True) -> None:
-        """Without `exact`, integers, booleans and strings may differ, since another metric counts that."""
-        self._tolerance, self._exact, self._columns = tolerance, exact, columns
+    def __init__(
+        self, tolerance: Tolerance, *, exact: bool = True, columns: bool = True, shift_axis: int | None = None
+    ) -> None:
+        """Without `exact`, integers, booleans and strings may differ, since another metric counts that.
+
+        With `shift_axis`, the values are logits along that axis. A small shift of a whole row is then no error.
+        """
+        self._tolerance, self._exact, self._columns, self._shift_axis = tolerance, exact, columns, shift_axis
         self._result = OutputResult(verdict=Verdict.PASS)
         self._pool: list[Observation] = []
         self._typical = 0.0
@@ -79,6 +87,11 @@ class Closeness(Metric):
         a, b, keep = observation.reference, observation.candidate, observation.keep
         typical = self._typical if isinstance(a, np.ndarray) and a.size < _FEW_VALUES else 0.0
         result = compare_values(a, b, self._tolerance, keep, typical=typical, columns=self._columns)
+        limit = _MAX_SHIFT * (self._tolerance.rel_l2 or 0)
+        if self._shift_axis and result.verdict is not Verdict.PASS and 0 < (result.worst_row or 0) <= limit:
+            aligned = _without_shift(a, b, self._shift_axis)
+            second = compare_values(a, aligned, self._tolerance, keep, typical=typical, columns=self._columns)
+            result = replace(second, warnings=result.warnings) if second.verdict is Verdict.PASS else result
         error = result.rel_l2 or 0.0
         if not self._exact and result.tolerance is None and _have_one_form(a, b):
             error = float(result.verdict is not Verdict.PASS)
@@ -105,3 +118,11 @@ def _have_one_form(a: object, b: object) -> bool:
         and a.shape == b.shape
         and kind_of(a.dtype) == kind_of(b.dtype)
     )
+
+
+def _without_shift(reference: Array, candidate: Array, axis: int) -> Array:
+    """Return the candidate's logits, with each row shifted onto the reference's. That changes no probability."""
+    candidate = candidate.astype(np.float32)
+    with np.errstate(all="ignore"):
+        gap = np.nan_to_num(candidate - reference.astype(np.float32), posinf=0, neginf=0)
+    return np.asarray(candidate - np.median(gap, axis, keepdims=True))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,18 +38,15 @@ def text_feeds(text: Text, graph: Graph, decoder: Decoder | None, spare: int) ->
         raise InputError(f"text needs an input for token ids, and the model has only {listed(inputs)}.")
     tokens = max(candidates, key=lambda name: (name.endswith("input_ids"), len(roles[name].rows or ())))
     batch, width = (size if isinstance(size, int) and is_fixed(size) else 0 for size in inputs[tokens].shape or (0, 0))
-    tokenizer, vocabulary = _open_tokenizer(text), roles[tokens].rows
-    own_limit = (tokenizer.truncation or {}).get("max_length", _DEFAULT_LENGTH)
+    settings, vocabulary = _read_settings(text), roles[tokens].rows
+    own_limit = (settings.get("truncation") or {}).get("max_length", _DEFAULT_LENGTH)
     room = position_limit(analysis, [name for name, role in roles.items() if role.is_position])
     length = text.max_length or (own_limit if room is None else max(min(own_limit, room - spare), 1))
-    tokenizer.enable_truncation(min(length, width or length))
-    pad_id = (tokenizer.padding or {}).get("pad_id", 0)
-    tokenizer.no_padding()
+    tokenizer = _tokenizer(text, settings, min(length, width or length))
+    pad_id = (settings.get("padding") or {}).get("pad_id", 0)
     for lines in full_batches(_lines(Path(text.file).expanduser()), batch or 1):
         label, encodings = f"{text.file}:{lines[0][0]}", [tokenizer.encode(line) for _, line in lines]
-        for encoding in encodings:
-            encoding.pad(width or max(map(len, encodings)), pad_id=pad_id)
-        ids = np.array([encoding.ids for encoding in encodings])
+        ids = _padded([encoding.ids for encoding in encodings], width, pad_id)
         if vocabulary and ids.max(initial=0) >= vocabulary.stop:
             raise InputError(
                 f"{label}: the tokenizer gives the id {ids.max()}, and the model knows only {vocabulary.stop} tokens. "
@@ -59,21 +57,38 @@ def text_feeds(text: Text, graph: Graph, decoder: Decoder | None, spare: int) ->
             if roles[name].is_position:
                 feed[name] = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
             elif "type" in name.lower() or "segment" in name.lower():
-                feed[name] = np.array([encoding.type_ids for encoding in encodings])
+                feed[name] = _padded([encoding.type_ids for encoding in encodings], width)
             elif roles[name].is_mask:
-                feed[name] = np.array([encoding.attention_mask for encoding in encodings]) ^ ("pad" in name.lower())
+                feed[name] = _padded([encoding.attention_mask for encoding in encodings], width) ^ (
+                    "pad" in name.lower()
+                )
         if ids.size:
             yield label, {name: value.astype(inputs[name].dtype) for name, value in feed.items()}
 
 
-def _open_tokenizer(text: Text) -> Any:
-    tokenizers = import_extra("tokenizers", "text")
+def _padded(rows: list[Sequence[int]], width: int, fill: int = 0) -> dtypes.Array:
+    width = max(width, *map(len, rows))
+    return np.array([[*row, *[fill] * (width - len(row))] for row in rows], np.int64)
+
+
+def _read_settings(text: Text) -> dict[str, Any]:
     is_remote = hub.is_address(text.tokenizer)
     path = hub.fetch_model(str(text.tokenizer), with_data=False) if is_remote else Path(text.tokenizer).expanduser()
     path = path / "tokenizer.json" if path.is_dir() else path
     require_file(path)
     try:
-        return tokenizers.Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+        return dict(json.loads(path.read_bytes()))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{text.tokenizer} is not a tokenizer.json: {one_line(error)}") from error
+
+
+def _tokenizer(text: Text, settings: dict[str, Any], max_length: int) -> Any:
+    """Return a tokenizer that truncates and does not pad. That is set in its JSON, which all versions read alike."""
+    tokenizers = import_extra("tokenizers", "text")
+    truncation = {"direction": "Right", "max_length": max_length, "strategy": "LongestFirst", "stride": 0}
+    try:
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(settings | {"truncation": truncation, "padding": None}))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from version 1.0 on
     except Exception as error:  # the library raises no narrower type
         raise InputError(f"{text.tokenizer} is not a tokenizer.json: {one_line(error)}") from error
 

@@ -79,7 +79,7 @@ def test_random_ops_get_the_same_seed_on_both_sides():
 
 
 def test_other_sizes_are_tried_where_the_reference_refuses_the_usual_ones():
-    model = graph("y = Det(x)", "float[n, s] x", "float y")
+    model = graph("y = Det(x)", "float[n, s, t] x", "float[n] y")
     result = oc.compare(model, model)
     assert result
     assert "failed on the usual generated inputs" in result.warnings[0]
