@@ -31,17 +31,20 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/make_steps.py
 
-# About half an hour. It downloads the other tools and the models, and needs 8 GB of disk.
+# About an hour. It downloads the other tools and the models, and needs 8 GB of disk.
 bench: extras $(MODELS)/.ready
 	$(BIN)/python benchmarks/peers.py --peers $(PEERS)/python $(MODELS)/corpus/*.onnx $(MODELS)/big/*.onnx
 	$(BIN)/python benchmarks/overheads.py --peers $(PEERS)/python $(MODELS)/corpus/*.onnx
 	$(BIN)/python benchmarks/inference.py $(MODELS)/corpus/*.onnx
+	$(BIN)/python benchmarks/streaming.py
+	$(BIN)/python benchmarks/verdicts.py $(MODELS)/corpus $(MODELS)/workloads
 
 $(MODELS)/.ready:
 	$(PYTHON) -m venv $(MODELS)/peers
 	$(PEERS)/python -m pip install --quiet torch==2.13.0
-	$(PEERS)/python -m pip install --quiet onnx-graphsurgeon onnxruntime onnxscript onnxsim onnxslim polygraphy transformers
+	$(PEERS)/python -m pip install --quiet onnx-graphsurgeon onnxruntime onnxscript onnxsim onnxslim polygraphy scikit-image scikit-learn transformers
 	$(PEERS)/python benchmarks/corpus.py $(MODELS)/corpus
+	$(PEERS)/python benchmarks/workloads.py $(MODELS)/workloads
 	$(PEERS)/python benchmarks/make_big.py $(MODELS)/big/one_file_1gb.onnx --layers 20
 	$(PEERS)/python benchmarks/make_big.py $(MODELS)/big/external_2.5gb.onnx --layers 50 --external
 	touch $@

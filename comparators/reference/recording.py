@@ -208,7 +208,9 @@ class _Recording:
         probes = Probes(generator, attempt)
         has_edges = self._request.edge_sizes and not self._side.builds_for_feeds
         spare = self._recurrence.further_runs if self._is_cache else 0
-        planned = itertools.chain(probes.of_sizes(spare) if has_edges else (), probes.of_values(has_edges))
+        planned = itertools.chain(
+            probes.of_sizes(spare, self.run.longest_seconds) if has_edges else (), probes.of_values(has_edges)
+        )
         if self._is_long:
             return planned
         is_disturbed = False

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -45,6 +46,8 @@ class ReferenceRun:
         self._state: Feed = {}
         self._step = 0
         self.version: str | None = None
+        self.longest_seconds = 0.0
+        """The time of the slowest run so far, apart from the first, which warms the runner up."""
 
     def prepare(self, feeds: Iterable[Feed]) -> None:
         """Announce the feeds to come. They are read only if the backend has to know their shapes in advance."""
@@ -65,19 +68,23 @@ class ReferenceRun:
 
     def once(self, feed: Feed) -> Outputs:
         """Run a complete feed, and return all outputs, also those that `coverage` observes."""
+        is_warm = self._runner is not None
         if self._runner is None:
             _log.info("Loading %s", self._side.name)
             self._runner = self._side.start(self._spanning or [self._adapted(feed)], self._seed)
             self.version = self._runner.library_version()
             _log.info("Running %s", self._side.name)
         _log.debug("Running %s", self._side.name)
+        started = time.perf_counter()
         try:
-            return self._runner.infer(self._adapted(feed), check_inputs=False)
+            outputs = self._runner.infer(self._adapted(feed), check_inputs=False)
         except WorkerLostError as error:
             error.step = self._side.name
             raise
         except BackendError as error:
             raise RunError(f"{self._side.name}: {error}") from error
+        self.longest_seconds = max(self.longest_seconds, (time.perf_counter() - started) * is_warm)
+        return outputs
 
     def kept(self, outputs: Outputs) -> Outputs:
         return {n: value for n, value in outputs.items() if self._keeps(n) and n not in self.coverage.extra_outputs}

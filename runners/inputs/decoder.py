@@ -48,6 +48,11 @@ class Decoder:
         """Whether the model has one branch for the prompt and one for later tokens."""
         return _SWITCH in self.inputs
 
+    @property
+    def growing_axes(self) -> dict[str, int]:
+        """The length axes of the decoder's own cache. The part for an encoder's states is as long as those are."""
+        return {name: axis for name, axis in self.length_axes.items() if not _ENCODER_NAME.search(name)}
+
     def derives(self, name: str) -> bool:
         """Return whether an input's values follow from the numbers of past and new tokens."""
         return name in (*self.positions, _SWITCH, *_COUNTERS)
@@ -62,8 +67,7 @@ class Decoder:
 
     def past_length(self, shapes: Mapping[str, Sequence[int]]) -> int:
         """Return the number of tokens in the cache of a feed with these shapes."""
-        own = (name for name in self.length_axes if name in shapes and not _ENCODER_NAME.search(name))
-        return next((shapes[name][self.length_axes[name]] for name in own), 0)
+        return next((shapes[name][axis] for name, axis in self.growing_axes.items() if name in shapes), 0)
 
     def complete(self, feed: Feed, past: int | None = None) -> Feed:
         """Add what a feed lacks: an empty cache, a mask of ones, positions that count up, and the branch switch.

@@ -127,7 +127,7 @@ class FeedGenerator:
         shapes = self.plan.resized(self.plan.shapes(attempt.sizes, number), sizes or {})
         free = set(self.plan.free_axes())
         if self.decoder:
-            empty = [axis for axis in self.decoder.length_axes.items() if axis in free]
+            empty = [axis for axis in self.decoder.growing_axes.items() if axis in free]
             shapes = self._with_decoder_lengths(
                 self.plan.resized(shapes, dict.fromkeys(empty, int(attempt.dummy_cache)))
             )

@@ -59,10 +59,11 @@ class Probes:
         """Return one more feed like the usual ones."""
         return self._generator.feed(self._attempt, next(self._numbers))
 
-    def of_sizes(self, spare: int) -> Iterator[Probe]:
+    def of_sizes(self, spare: int, seconds: float) -> Iterator[Probe]:
         """Yield feeds of size 1, of the greatest length, and on both sides of each size that is compared with a number.
 
-        The longest feed leaves `spare` positions for the tokens that a decoder generates after it.
+        The longest feed leaves `spare` positions for the tokens that a decoder generates after it. `seconds` is
+        the time of the slowest run on a usual feed.
         """
         roles, seen = self._generator.roles, list(self._usual)
         axes = [axis for axis in self._free if axis in self._batch or not roles[axis[0]].is_signal]
@@ -70,7 +71,7 @@ class Probes:
         for dim, number in size_thresholds(self._generator.analysis)[:_MAX_SIZE_THRESHOLDS]:
             for size in (number - 1, number, number + 1):
                 wanted.append((self._shapes({}, Constraint(dim, size)), f"where {dim} is {size}", ""))
-        for shapes, purpose, limitation in [*wanted, *self._longest(spare)]:
+        for shapes, purpose, limitation in [*wanted, *self._longest(spare, seconds)]:
             is_new = any(
                 size not in (other[name][i] for other in seen) for name in shapes for i, size in enumerate(shapes[name])
             )
@@ -117,7 +118,7 @@ class Probes:
         has_role = role.is_mask or role.is_length or role.is_count or role.is_position or bool(role.settings)
         return self._generator.is_free(name) and not has_role and not (decoder and name in decoder.cache)
 
-    def _longest(self, spare: int) -> Iterator[tuple[Shapes, str, str]]:
+    def _longest(self, spare: int, seconds: float) -> Iterator[tuple[Shapes, str, str]]:
         """Yield the shapes in which a sequence is as long as its position table, or as long as the budget allows."""
         roles, decoder, done = self._generator.roles, self._generator.decoder, set[Axis]()
         for name, i in [(decoder.tokens, 1)] if decoder else self._free:
@@ -130,7 +131,10 @@ class Probes:
             if not has_table and not (decoder or (roles[name].rows and i == 1)):
                 continue
             length = limit = limit if has_table else _LONG_WITHOUT_TABLE
-            while length > usual and not self._generator.solver.is_affordable(self._shapes({(name, i): length})):
+            solver = self._generator.solver
+            while length > usual and not solver.is_affordable(
+                self._shapes({(name, i): length}), seconds * length / usual
+            ):
                 length = length * 3 // 4
             if length > usual:
                 is_short = has_table and length < limit

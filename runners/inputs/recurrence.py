@@ -51,9 +51,9 @@ class Recurrence:
             following = self.decoder.next_feed(following, past + run, None)
             if run in (0, self.further_runs - 1):
                 cache = {
-                    name: _resized(feed[name], axis, past + run) for name, axis in self.decoder.length_axes.items()
+                    name: _resized(feed[name], axis, past + run) for name, axis in self.decoder.growing_axes.items()
                 }
-                yield following | cache
+                yield {name: feed[name] for name in self.decoder.cache} | following | cache
 
 
 def find_recurrence(graph: Graph, inputs: Inputs, other: TensorMetadata | None = None) -> Recurrence:

@@ -23,6 +23,7 @@ _MAX_MULTIPLY_ADDS = 1.2e11
 _MAX_TENSOR_BYTES = 256 << 20
 _MAX_OPAQUE_SIZE = 2048
 """The limit for a model whose cost is not known, since attention grows with the square of the length."""
+_MAX_SECONDS = 4.0
 _HIDDEN_SIZE = 5
 """The first value for a symbol that occurs only inside names, such as the `n` of `2*n`."""
 
@@ -43,7 +44,12 @@ class SizeSolver:
         self._hidden = sorted(in_names.difference(self._axes.values()), key=str)
         known = {*self._axes.values(), *self._hidden}
         involved = ((c, underlying_symbols(self._symbols, c.left, c.right)) for c in (*named, *constraints))
-        self._constraints = {constraint: symbols for constraint, symbols in involved if symbols <= known}
+        large = DimEvaluator(self._symbols, dict.fromkeys(known, 1024))
+        self._constraints = {
+            constraint: symbols
+            for constraint, symbols in involved
+            if symbols <= known and not _broadcasts(constraint, large)
+        }
 
     def solve(
         self,
@@ -72,8 +78,12 @@ class SizeSolver:
             for name, shape in shapes.items()
         }
 
-    def is_affordable(self, shapes: Shapes) -> bool:
-        """Return whether a run on these shapes is estimated to fit the budgets for time and memory."""
+    def is_affordable(self, shapes: Shapes, seconds: float = 0.0) -> bool:
+        """Return whether a run on these shapes is estimated to fit the budgets for time and memory.
+
+        `seconds` is an estimate from measured runs. It counts only if the graph does not tell the cost, as in a speech
+        model, where the sizes of most tensors depend on values.
+        """
         sizes = self._sizes(shapes)
         evaluate, longest = DimEvaluator(self._symbols, sizes), max(sizes.values(), default=1)
         multiply_adds, is_opaque = 0.0, False
@@ -95,7 +105,9 @@ class SizeSolver:
                 is_opaque |= is_product
                 if is_product and len(infos) > 1 and infos[1].static_shape:
                     multiply_adds += longest * math.prod(infos[1].static_shape)
-        return multiply_adds <= _MAX_MULTIPLY_ADDS and not (is_opaque and longest > _MAX_OPAQUE_SIZE)
+        return multiply_adds <= _MAX_MULTIPLY_ADDS and not (
+            is_opaque and (longest > _MAX_OPAQUE_SIZE or seconds > _MAX_SECONDS)
+        )
 
     def _sizes(self, shapes: Shapes) -> dict[Dim, int]:
         return {dim: shapes[name][axis] for (name, axis), dim in self._axes.items()}
@@ -152,3 +164,11 @@ class SizeSolver:
                 left, right = evaluate(constraint.left), evaluate(constraint.right)
                 holds = holds & (left <= right if constraint.kind == "at_most" else left == right)
         return holds
+
+
+def _broadcasts(constraint: Constraint, large: DimEvaluator) -> bool:
+    """Return whether a side is 1 even for large inputs, as `min(n, 1)` is. It then fits any size of the other side."""
+    with suppress(RecursionError, OverflowError):
+        sides = (side for side in (constraint.left, constraint.right) if not isinstance(side, int))
+        return constraint.kind == "equal" and any(large(side) == 1 for side in sides)
+    return False
