@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CASES = ROOT / "tests" / "cases"
 PEER_MODELS = ROOT.parent / "shared" / "peer-models"
 DEMO = ROOT / "configs" / "models" / "demo.onnx"
+ML = "ai.onnx.ml"
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 
 needs_peer_models = pytest.mark.skipif(
@@ -28,10 +29,15 @@ needs_peer_models = pytest.mark.skipif(
 
 def parse(graph, opset=18, ir=8, domains=(), **weights):
     """A model from a graph in ONNX's text syntax. Keyword arguments become initializers."""
-    imports = ", ".join([f'"": {opset}', *(f'"{domain}": 1' for domain in domains)])
+    imports = ", ".join([f'"": {opset}', *(f'"{domain}": {3 if domain == ML else 1}' for domain in domains)])
     model = parser.parse_model(f"<ir_version: {ir}, opset_import: [{imports}]> {graph}")
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items())
     return model
+
+
+def twins(graph, right, wrong, **options):
+    """Two models from one text, in which `@` stands for what differs."""
+    return parse(graph.replace("@", right), **options), parse(graph.replace("@", wrong), **options)
 
 
 def noise(*shape, seed=0):
