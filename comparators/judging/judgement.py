@@ -190,11 +190,8 @@ class Judgement:
         for name, judge in self._judges.items():
             if name in actual:
                 keep = kept_positions(sample, name, self._criteria.mask) if name in self._masked else None
-                judge.update(
-                    Observation(
-                        expected[name], actual[name], sample.feed, sample.labels, keep, sample.number, sample.step
-                    )
-                )
+                run = sample.number, sample.step, sample.is_probe
+                judge.update(Observation(expected[name], actual[name], sample.feed, sample.labels, keep, *run))
         if self._matching and all(name in actual for name in self._detected):
             self._matching.update(Observation(sample.outputs, actual, number=sample.number))
 

@@ -9,13 +9,15 @@ import numpy as np
 from onnxchain.comparators.metrics.columns import MIN_ROWS
 from onnxchain.comparators.metrics.metric import Metric, Observation
 from onnxchain.comparators.metrics.output_result import OutputResult, merge
-from onnxchain.comparators.metrics.tolerance import Tolerance
+from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
 from onnxchain.comparators.metrics.values import as_native, compare_columns, compare_values, kind_of, with_histogram
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 
 _FEW_VALUES, _POOL, _MAX_POOLED_VALUES = 16, 64, 4096
+_INT8_PROBE = replace(PRESETS["int8"], worst_row=0.9)
+"""Among hundreds of random tokens, a correctly quantized model has a few that are far off."""
 _MAX_SHIFT = 10
 """A row of logits may be shifted by this many times the tolerance."""
 
@@ -86,11 +88,12 @@ class Closeness(Metric):
         """Judge one run, and return whether it passed."""
         a, b, keep = observation.reference, observation.candidate, observation.keep
         typical = self._typical if isinstance(a, np.ndarray) and a.size < _FEW_VALUES else 0.0
-        result = compare_values(a, b, self._tolerance, keep, typical=typical, columns=self._columns)
+        tolerance = _INT8_PROBE if observation.is_probe and self._tolerance == PRESETS["int8"] else self._tolerance
+        result = compare_values(a, b, tolerance, keep, typical=typical, columns=self._columns)
         limit = _MAX_SHIFT * (self._tolerance.rel_l2 or 0)
         if self._shift_axis and result.verdict is not Verdict.PASS and 0 < (result.worst_row or 0) <= limit:
             aligned = _without_shift(a, b, self._shift_axis)
-            second = compare_values(a, aligned, self._tolerance, keep, typical=typical, columns=self._columns)
+            second = compare_values(a, aligned, tolerance, keep, typical=typical, columns=self._columns)
             result = replace(second, warnings=result.warnings) if second.verdict is Verdict.PASS else result
         error = result.rel_l2 or 0.0
         if not self._exact and result.tolerance is None and _have_one_form(a, b):

@@ -29,6 +29,8 @@ class Observation:
     """The index of the feed."""
     step: int = 0
     """If state is fed back, the number of runs that came before on this feed."""
+    is_probe: bool = False
+    """Whether the feed was generated for an edge case, such as the greatest length."""
 
 
 class Metric:
