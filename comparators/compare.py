@@ -7,22 +7,24 @@ from dataclasses import replace
 
 from onnxchain._lazy import is_built_in
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
+from onnxchain.comparators.freed_sizes import COPIES, InBatch, at_other_sizes, freed_axes
 from onnxchain.comparators.judging.judgement import Judgement
 from onnxchain.comparators.judging.near_ties import find_decisions
 from onnxchain.comparators.latency import with_latency
 from onnxchain.comparators.metrics.precision import presets_of
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.pairing import Pairing, pair
+from onnxchain.comparators.reference.baseline import Baseline
 from onnxchain.comparators.reference.recording import Recorder, Request, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
-from onnxchain.errors import InputError
+from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.decoder import find_decoder
 from onnxchain.runners.inputs.feeds import adapt_to
-from onnxchain.runners.inputs.spec import InputsLike
+from onnxchain.runners.inputs.spec import Inputs, InputsLike
 from onnxchain.runners.registry import as_backend
 from onnxchain.runners.runner_side import RunnerSide
 from onnxchain.runners.side import ModelSide, Side, label
@@ -93,12 +95,43 @@ def compare_sides(reference: Side, candidate: Side, criteria: Criteria, recorder
             baseline = replace(baseline, unrepeatable=baseline.noisy)
         judgement = Judgement(reference, baseline, candidate, pairing, criteria, presets_of(reference, baseline.state))
         result = judgement.run()
+        if result and isinstance(candidate, ModelSide):
+            result = _with_freed_sizes(result, reference, baseline, candidate, criteria)
     if criteria.max_slowdown is None or result.verdict is Verdict.MISMATCH:
         return result
     taken = reference.inputs | reference.optional_inputs
     ours = [adapt_to(feed, taken) if taken else feed for feed, _ in judgement.timed_feeds]
     theirs = [feed for _, feed in judgement.timed_feeds]
     return with_latency(result, (reference, ours), (candidate, theirs), criteria.max_slowdown, criteria.inputs.seed)
+
+
+def _with_freed_sizes(
+    result: CheckResult, reference: Side, baseline: Baseline, candidate: ModelSide, criteria: Criteria
+) -> CheckResult:
+    """Check the sizes that only the candidate frees. Within a batch, each sample must give the reference's result."""
+    batch, others = freed_axes(reference, candidate)
+    if batch and not baseline.noisy:
+        side = InBatch(candidate.name, candidate.graph, candidate.backend, batch)
+        try:
+            # The candidate is judged against its own single runs, which have passed, whatever the limits were.
+            stacked = _within_a_batch(candidate, side, baseline, criteria)
+            reason = stacked.reason if stacked.verdict is Verdict.MISMATCH else None
+        except BackendError as error:
+            reason = str(error)
+        if reason:
+            return replace(
+                result,
+                verdict=Verdict.MISMATCH,
+                reason=f"the candidate frees the batch, but within a batch of {COPIES} feeds, {reason}",
+            )
+    return at_other_sizes(result, candidate, others, criteria.inputs.seed) if others else result
+
+
+def _within_a_batch(candidate: ModelSide, batched: InBatch, baseline: Baseline, criteria: Criteria) -> CheckResult:
+    names = candidate.inputs | candidate.optional_inputs
+    feeds = [adapt_to(sample.outputs | sample.feed, names) for sample in baseline.first_runs()]
+    same = Criteria(Inputs(feeds=feeds, seed=criteria.inputs.seed), mask=criteria.mask, outputs=criteria.outputs)
+    return compare_sides(candidate, batched, same)
 
 
 def prepare_reference(reference: Side, candidate: Side, criteria: Criteria) -> tuple[Side, Pairing, Request]:

@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from onnxchain.loaders.graph.passes import RULES, SHARE_WEIGHTS
+from onnxchain.loaders.graph.passes import PASSES, RULES
 from onnxchain.pipeline.config.declarations import field_docs, find_step, parameters, step_names, takes_input
 
 HEAD = """\
@@ -31,8 +31,7 @@ def section(name: str) -> str:
 
 
 def rules() -> str:
-    summaries = {name: rule.summary for name, rule in RULES.items()}
-    summaries[SHARE_WEIGHTS] = "Replace initializers that have the same values with a single one."
+    summaries = {name: rule.summary for name, rule in RULES.items()} | PASSES
     rows = "".join(f"| `{name}` | {summary} |\n" for name, summary in summaries.items())
     return f"\n## The rules of Simplify\n\n| Rule | What it does |\n| --- | --- |\n{rows}"
 

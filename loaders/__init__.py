@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from onnxchain.loaders.bytes_from_onnx import BytesFromOnnx as BytesFromOnnx, bytes_from_onnx as bytes_from_onnx
     from onnxchain.loaders.bytes_from_path import BytesFromPath as BytesFromPath, bytes_from_path as bytes_from_path
     from onnxchain.loaders.check_model import CheckModel as CheckModel, check_model as check_model
+    from onnxchain.loaders.compose import Compose as Compose, compose as compose
     from onnxchain.loaders.convert_opset import ConvertOpset as ConvertOpset, convert_opset as convert_opset
     from onnxchain.loaders.convert_to_fp16 import ConvertToFp16 as ConvertToFp16, convert_to_fp16 as convert_to_fp16
     from onnxchain.loaders.evaluation import Upstream as Upstream
@@ -29,11 +30,21 @@ if TYPE_CHECKING:
         extract_subgraph as extract_subgraph,
     )
     from onnxchain.loaders.fold_constants import FoldConstants as FoldConstants, fold_constants as fold_constants
+    from onnxchain.loaders.freeze_defaults import FreezeDefaults as FreezeDefaults, freeze_defaults as freeze_defaults
+    from onnxchain.loaders.fuse import Fuse as Fuse, fuse as fuse
     from onnxchain.loaders.gs_from_onnx import GsFromOnnx as GsFromOnnx, gs_from_onnx as gs_from_onnx
     from onnxchain.loaders.infer_shapes import InferShapes as InferShapes, infer_shapes as infer_shapes
+    from onnxchain.loaders.inline_functions import (
+        InlineFunctions as InlineFunctions,
+        inline_functions as inline_functions,
+    )
     from onnxchain.loaders.invoke_from_script import (
         InvokeFromScript as InvokeFromScript,
         invoke_from_script as invoke_from_script,
+    )
+    from onnxchain.loaders.make_batch_dynamic import (
+        MakeBatchDynamic as MakeBatchDynamic,
+        make_batch_dynamic as make_batch_dynamic,
     )
     from onnxchain.loaders.modify_outputs import (
         MARK_ALL as MARK_ALL,

@@ -4,16 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
+from onnx import TensorProto
+
+from onnxchain.errors import InputError
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.ir import Node
-from onnxchain.loaders.graph.passes import apply_plan, inline_functions, plan_fp16, select_nodes
+from onnxchain.loaders.graph.passes import (
+    apply_plan,
+    inline_functions,
+    plan_fp16,
+    raise_opset,
+    select_nodes,
+    widen_bfloat16,
+)
 
 
 @dataclass(frozen=True)
 class ConvertToFp16(Transform):
-    """Convert float32 weights and computation to float16.
+    """Convert float32 or bfloat16 weights and computation to float16, or float32 ones to bfloat16.
 
     A node stays in float32 if its op does not support float16, if it uses a constant outside float16's range (such as a
     mask value or an epsilon), or if sizes or integers are computed from its result. The step does not run the model, so
@@ -28,11 +39,21 @@ class ConvertToFp16(Transform):
     """Op types to keep in float32."""
     keep_nodes: Sequence[str] | None = None
     """Nodes to keep in float32. Each entry is a name or glob pattern, matched against node names and output names."""
+    dtype: Literal["float16", "bfloat16"] = "float16"
+    """The 16-bit type. bfloat16 has the range of float32, and raises the opset to 22. It is for GPUs: ONNX Runtime's
+    CPU provider has few kernels for it."""
 
     def transform(self, graph: Graph) -> None:
+        if self.dtype not in ("float16", "bfloat16"):
+            raise InputError(f"dtype must be 'float16' or 'bfloat16', not {self.dtype!r}.")
         graph.validate()
         inline_functions(graph)
-        plan = plan_fp16(graph, select_nodes(graph, self.keep_ops, self.keep_nodes))
+        if self.dtype == "bfloat16":
+            raise_opset(graph, 22, "from which on all ops take bfloat16")
+        else:
+            widen_bfloat16(graph, self.keep_io_types is not False)
+        dtype = TensorProto.BFLOAT16 if self.dtype == "bfloat16" else TensorProto.FLOAT16
+        plan = plan_fp16(graph, select_nodes(graph, self.keep_ops, self.keep_nodes), dtype)
         by_reason: dict[str, list[Node]] = {}
         for node, reason in plan.kept.items():
             by_reason.setdefault(reason, []).append(node)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Literal
@@ -10,16 +11,16 @@ from onnxchain.errors import InputError, StepError
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.analysis import Assumptions
-from onnxchain.loaders.graph.passes import ConstantFolder, is_foldable, note_unfolded_nodes
+from onnxchain.loaders.graph.passes import ConstantFolder, function_bodies, is_foldable, note_unfolded_nodes
 
 
 @dataclass(frozen=True)
 class FoldConstants(Transform):
     """Precompute the values that do not depend on the inputs, and remove dead code.
 
-    The step folds constant nodes and arithmetic on known dimensions, including in subgraphs, and inlines an If whose
-    condition is constant. It does not fold random ops, quantized weights, custom ops or inputs that have a default
-    value.
+    The step folds constant nodes and arithmetic on known dimensions, including in subgraphs and local functions, and
+    inlines an If whose condition is constant. It does not fold random ops, quantized weights, custom ops or inputs that
+    have a default value.
     """
 
     num_passes: int | None = None
@@ -48,11 +49,12 @@ class FoldConstants(Transform):
         assumptions = Assumptions(
             shapes=self.do_shape_inference is not False, shape_values=self.fold_shapes is not False
         )
-        folder = ConstantFolder(graph, assumptions, self.size_threshold)
-        folder.fold(self.num_passes or math.inf)
-        for node, reason in folder.failures.items() if self.error_ok is False else ():
-            raise StepError(f"cannot compute {node}: {reason}. Without error_ok=False it is left in place.")
-        note_unfolded_nodes(graph, folder)
+        for each in itertools.chain([graph], function_bodies(graph)):
+            folder = ConstantFolder(each, assumptions, self.size_threshold)
+            folder.fold(self.num_passes or math.inf)
+            for node, reason in folder.failures.items() if self.error_ok is False else ():
+                raise StepError(f"cannot compute {node}: {reason}. Without error_ok=False it is left in place.")
+            note_unfolded_nodes(each, folder)
 
     def _check_arguments(self) -> None:
         limit = self.size_threshold

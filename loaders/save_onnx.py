@@ -22,7 +22,8 @@ class SaveOnnx(Transform):
     """
 
     path: FilePath
-    """The file to write. It may be the file that the model was loaded from."""
+    """The file to write. It may be the file that the model was loaded from. The suffixes `.textproto`, `.json` and
+    `.onnxtxt` give ONNX's text formats."""
     external_data_path: str | None = None
     """Save the weights as external data in this file, relative to the model's folder. `""` means the model's file name
     plus `.data`, which is also the default for a model that is above 2 GB or already had external data."""

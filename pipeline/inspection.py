@@ -1,19 +1,21 @@
-"""The summary of a model that `onnxchain inspect` shows. No weight data is read."""
+"""The summary of a model that `onnxchain inspect` shows. Weights are read only if they look like copies."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx import ValueInfoProto
 
 from onnxchain.errors import InputError, listed
 from onnxchain.loaders.graph import Graph, dtypes, protos
 from onnxchain.loaders.graph.ir import constant_node_value, find_faults, is_dead
-from onnxchain.loaders.graph.passes import checker_error, type_conflict
+from onnxchain.loaders.graph.passes import blocked_folding, checker_error, transposed_copies, type_conflict
 from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES
 from onnxchain.loaders.sources import open_model
+from onnxchain.runners.registry import as_backend
+from onnxchain.runners.support import Unsupported, unsupported_nodes
 
 FORMAT = 1
 
@@ -58,6 +60,11 @@ class Inspection:
     weights: list[Weight]
     """Initializers and large Constant nodes, the largest first."""
     problems: list[str]
+    advice: list[str] = field(default_factory=list)
+    """What a step could improve."""
+    target: str | None = None
+    unsupported: list[Unsupported] = field(default_factory=list)
+    """What the runner `target` cannot run."""
 
 
 def open_leniently(location: str) -> tuple[Graph, list[str]]:
@@ -71,9 +78,9 @@ def open_leniently(location: str) -> tuple[Graph, list[str]]:
         return without_data, [str(error)]
 
 
-def inspect_model(location: str) -> Inspection:
-    """Summarize the model at a path or an `hf://` address."""
-    graph, problems = open_leniently(location)
+def inspect_model(location: str, target: str | None = None) -> Inspection:
+    """Summarize the model at a path or an `hf://` address. With a `target`, also load it on that runner."""
+    graph, problems = (open_model(location), []) if target else open_leniently(location)
     model, main = graph.header, graph.index.main
     ops = Counter(f"{n.domain}::{n.op_type}" if n.domain else n.op_type for n in protos.all_nodes(model))
     fed_ports = (port for port in main.input_ports if port.tensor.is_fed)
@@ -88,6 +95,9 @@ def inspect_model(location: str) -> Inspection:
         functions=[f"{function.domain}::{function.name}" for function in model.functions],
         weights=sorted(_weights(graph), key=lambda weight: -weight.bytes),
         problems=problems + list(_problems(graph)),
+        advice=list(_advice(graph)),
+        target=target,
+        unsupported=unsupported_nodes(graph, as_backend(target)) if target else [],
     )
 
 
@@ -123,3 +133,10 @@ def _problems(graph: Graph) -> Iterator[str]:
         "unused node outputs": [node.outputs[0].name for node in main.nodes if is_dead(node)],
     }
     yield from (f"{finding}: {listed(found, 4)}." for finding, found in findings.items() if found)
+
+
+def _advice(graph: Graph) -> Iterator[str]:
+    if blocked := blocked_folding(graph):
+        yield f"Simplify {blocked}."
+    for table, copy in transposed_copies(graph.index):
+        yield f"{copy.name!r} is a transposed copy of the embedding {table.name!r}. Simplify stores it once."

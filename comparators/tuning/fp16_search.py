@@ -96,7 +96,8 @@ class MixedPrecisionSearch:
     def _has_enough_fp16(self, variant: Variant) -> bool:
         """Return whether enough of a variant is float16. A float32 model meets any tolerance, but gains nothing."""
         share = variant.fp16_share
-        return bool(variant.fp16_nodes or share) and (share is None or share >= self._min_fp16_share)
+        is_any = bool(variant.fp16_nodes or share) or not self._min_fp16_share
+        return is_any and (share is None or share >= self._min_fp16_share)
 
     def _try(self, baseline: Baseline, keeps: KeptNodes) -> Trial:
         variant = convert(self._graph, keeps, self._keep_io_types)

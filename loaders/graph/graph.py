@@ -12,7 +12,18 @@ from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.edit_methods import EditMethods
 from onnxchain.loaders.graph.edit_session import EditSession
-from onnxchain.loaders.graph.ir import Index, Node, Port, Tensor, build_index, edits, export_model, find_faults, to_dot
+from onnxchain.loaders.graph.ir import (
+    Index,
+    Node,
+    Port,
+    Tensor,
+    build_index,
+    edits,
+    export_model,
+    find_faults,
+    mend,
+    to_dot,
+)
 from onnxchain.loaders.graph.weights import WeightStore
 
 
@@ -66,7 +77,11 @@ class Graph(EditMethods):
         return to_dot(self.index)
 
     def validate(self) -> None:
-        """Raise `InputError` for a cycle, a tensor defined twice or never, or data that does not match its shape."""
+        """Raise `InputError` for a cycle, a tensor defined twice or never, or data that does not match its shape.
+
+        Harmless flaws, such as a weight that is listed twice, are mended instead, with a note.
+        """
+        self.notes += mend(self.index)
         for fault in find_faults(self.index):
             raise InputError(fault)
 

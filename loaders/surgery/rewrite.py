@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import astuple, dataclass, fields
 from typing import Any, ClassVar
 
 from onnxchain.arguments import as_list
@@ -12,7 +13,7 @@ from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import EditSession, Graph
 from onnxchain.loaders.graph.analysis import Analysis, Assumptions, DeclarationChecker
 from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.passes import new_type_conflict
+from onnxchain.loaders.graph.passes import function_bodies, new_type_conflict
 from onnxchain.loaders.graph.protos import type_text
 from onnxchain.loaders.graph.rewriter import (
     DagPattern,
@@ -62,7 +63,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Rewrite(Transform):
-    """Find patterns in a model and replace them, including in subgraphs.
+    """Find patterns in a model and replace them, including in subgraphs and local functions.
 
     The rules are applied in order, with one pass each. A match is skipped if it overlaps an earlier match, or if
     replacing it would create a cycle. The step does not prove that a replacement is equivalent, so add a check such as
@@ -74,25 +75,49 @@ class Rewrite(Transform):
     the exact number of matches that must be replaced, and a `name` for reports."""
 
     def __post_init__(self) -> None:
-        _as_rules(self.rules)
+        as_rules(self.rules)
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
         original = graph.copy()
-        for number, rule in enumerate(_as_rules(self.rules), 1):
-            label = f"rule {rule.name!r}" if rule.name else f"rule {number}"
-            try:
-                replaced, report = _CompiledRule(rule, graph).run()
-            except InputError as error:
-                raise InputError(f"{label}: {error}") from error
-            if rule.expect not in (None, replaced):
-                raise StepError(f"{label} expects {_format_match_count(rule.expect or 0)}, but {report}.")
-            graph.notes.append(f"{label} {report}")
-        if mismatch := new_type_conflict(original, graph) or _changed_output(original, graph):
-            raise StepError(f"the replacements do not fit the model's types or shapes: {mismatch}")
+        for number, rule in enumerate(as_rules(self.rules), 1):
+            replaced, report = apply_rule(graph, rule, number)
+            require_expected(rule, number, replaced, report)
+            graph.notes.append(f"{_label(rule, number)} {report}")
+        require_same_types(original, graph)
 
 
 rewrite = immediate(Rewrite)
+
+
+def apply_rule(graph: Graph, rule: Rule, number: int) -> tuple[int, str]:
+    """Apply a rule once, in the local functions too. Return the number of matches replaced, and a summary."""
+    totals, misses = [0, 0, 0, 0], []
+    try:
+        for each in itertools.chain([graph], function_bodies(graph)):
+            compiled = _CompiledRule(rule, each)
+            totals = [a + b for a, b in zip(totals, astuple(compiled.run()), strict=True)]
+            if totals[0] < (1 if rule.expect is None else rule.expect):
+                misses.append(compiled.nearest_miss())
+            each.finish_editing()
+    except InputError as error:
+        raise InputError(f"{_label(rule, number)}: {error}") from error
+    too_few = totals[0] < (1 if rule.expect is None else rule.expect)
+    return totals[0], _report(MatchCounts(*totals)) + (max(misses)[1] if too_few else "")
+
+
+def require_expected(rule: Rule, number: int, replaced: int, report: str) -> None:
+    if rule.expect not in (None, replaced):
+        raise StepError(f"{_label(rule, number)} expects {_format_match_count(rule.expect or 0)}, but {report}.")
+
+
+def require_same_types(original: Graph, graph: Graph) -> None:
+    if mismatch := new_type_conflict(original, graph) or _changed_output(original, graph):
+        raise StepError(f"the replacements do not fit the model's types or shapes: {mismatch}")
+
+
+def _label(rule: Rule, number: int) -> str:
+    return f"rule {rule.name!r}" if rule.name else f"rule {number}"
 
 
 def _changed_output(original: Graph, graph: Graph) -> str | None:
@@ -134,13 +159,11 @@ class _CompiledRule:
         if snippet is not None:
             self._text = TextReplacement(snippet, self._matcher.template, graph.index, *shared)
 
-    def run(self) -> tuple[int, str]:
-        """Apply the rule. Return the number of matches replaced, and a summary for the user."""
+    def run(self) -> MatchCounts:
         counts = replace_matches(self._graph.index, self._matcher, self._objection, self._build)
         for scope in self._graph.index.main.walk() if self._text is None else ():
             scope.sorted_nodes()  # raises on a cycle, which a replacement function can create by using any tensor
-        too_few = counts.replaced < (1 if self._rule.expect is None else self._rule.expect)
-        return counts.replaced, _report(counts) + (self._nearest_miss() if too_few else "")
+        return counts
 
     def _objection(self, match: Match) -> str | None:
         return self._text.objection(match) if self._text else None
@@ -158,18 +181,18 @@ class _CompiledRule:
         outputs = [tensor for item in items for tensor in (item.outputs if isinstance(item, Node) else [item])]
         return [EditSession.of(self._graph.index).tensor(tensor, root.scope) for tensor in outputs]
 
-    def _nearest_miss(self) -> str:
-        """Describe the partial match that came closest to succeeding, as a clause to append to the summary."""
+    def nearest_miss(self) -> tuple[float, str]:
+        """Return how far the best partial match got, and a clause about it to append to the summary."""
         root = self._matcher.template.specs[self._matcher.template.root].ops
         candidates = [node for node in self._graph.nodes() if root.admits(node)]
         misses = [(miss, node) for node in candidates if (miss := self._matcher.miss(node, False, self._objection))]
         if not misses:
-            return "" if candidates else f"; the model has no {root.text} node"
+            return (-1, "") if candidates else (-2, f"; the model has no {root.text} node")
         miss, node = max(misses, key=lambda pair: pair[0].depth)
-        return f"; the nearest miss ends at {node}: {miss.reason}"
+        return miss.depth, f"; the nearest miss ends at {node}: {miss.reason}"
 
 
-def _as_rules(given: Any) -> list[Rule]:
+def as_rules(given: Any) -> list[Rule]:
     return [_as_rule(item) for item in as_list(given)]
 
 

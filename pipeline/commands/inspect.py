@@ -13,13 +13,14 @@ from onnxchain.pipeline.commands.common import JSON, command
 @click.argument("model")
 @click.option("--all", "all_weights", is_flag=True, help="List every weight, not only the largest.")
 @click.option("--dot", is_flag=True, help="Print the graph in Graphviz's DOT language instead.")
+@click.option("--target", metavar="RUNNER", help="List every node that this runner cannot run, and exit with 3 if any.")
 @JSON
-def inspect(model: str, all_weights: bool, dot: bool, json_path: str | None) -> int:
+def inspect(model: str, all_weights: bool, dot: bool, target: str | None, json_path: str | None) -> int:
     """Show a model's inputs, outputs, ops, weights and problems.
 
-    The data of the weights is not read.
+    The weights are not loaded, except by the runner that --target names.
     """
-    from onnxchain.errors import InputError
+    from onnxchain.errors import BackendError, InputError
     from onnxchain.pipeline.inspection import inspect_model, open_leniently
     from onnxchain.pipeline.reports.inspection_text import show_inspection
     from onnxchain.pipeline.reports.json import write_json
@@ -29,8 +30,8 @@ def inspect(model: str, all_weights: bool, dot: bool, json_path: str | None) -> 
     if dot:
         click.echo(open_leniently(model)[0].to_dot())
         return 0
-    inspection = inspect_model(model)
+    inspection = inspect_model(model, target)
     if json_path:
         write_json(Path(json_path), inspection)
     show_inspection(inspection, all_weights)
-    return 0
+    return BackendError.exit_code if inspection.unsupported else 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from onnxchain.errors import listed
 from onnxchain.loaders.graph.dtypes import shape_text
 from onnxchain.pipeline.byte_sizes import file_size
 from onnxchain.pipeline.inspection import Inspection, Value
@@ -46,6 +47,18 @@ def show_inspection(inspection: Inspection, all_weights: bool) -> None:
     _heading("problems" if inspection.problems else "no problems found")
     for problem in inspection.problems:
         print_line(f"  {problem}", fg="yellow")
+    for advice in inspection.advice:
+        print_line(f"  {advice}")
+    if inspection.target:
+        _heading(f"{inspection.target} {'cannot run' if inspection.unsupported else 'loads the model'}")
+    for found in inspection.unsupported:
+        what = (
+            f"{len(found.nodes):,} {found.op}: {listed(found.nodes, len(found.nodes) if all_weights else 20)}"
+            if found.nodes
+            else "the model"
+        )
+        print_line(f"  {what}", fg="yellow")
+        print_line(f"    {found.reason}")
 
 
 def _heading(text: str) -> None:

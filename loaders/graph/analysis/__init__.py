@@ -28,6 +28,7 @@ if TYPE_CHECKING:
         Dim as Dim,
         Shape as Shape,
         Symbols as Symbols,
+        divide_exactly as divide_exactly,
         symbol_named as symbol_named,
         symbols_in as symbols_in,
         terms_of as terms_of,

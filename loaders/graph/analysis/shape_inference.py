@@ -17,7 +17,7 @@ from onnxchain.loaders.graph.analysis.control_flow import infer_control_flow
 from onnxchain.loaders.graph.analysis.large_constants import LargeConstants
 from onnxchain.loaders.graph.analysis.numpy_kernels import EXPANDING_OPS, KERNELS
 from onnxchain.loaders.graph.analysis.onnx_inference import OnnxInference, Types
-from onnxchain.loaders.graph.analysis.shape_rules import RULES
+from onnxchain.loaders.graph.analysis.shape_rules import RULES, RUNTIME_RULES
 from onnxchain.loaders.graph.analysis.spatial_rules import CORRECTIONS
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, contradicts
 from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, NotKnownError, TensorInfo
@@ -237,13 +237,17 @@ class Analysis:
 
     def _types(self, ctx: NodeContext, schema: OpSchema | None) -> list[TensorInfo]:
         op = ctx.node.op
-        if schema is not None and op in RULES and len(ctx.node.outputs) == 1:
+        rules = RULES if schema is not None else RUNTIME_RULES
+        if op in rules and len(ctx.node.outputs) == 1 and (schema or not self._onnx_inference.defines(ctx.node.proto)):
             with suppress(*_RULE_ERRORS):
-                return [RULES[op](ctx)]
+                return [rules[op](ctx)]
         infos = self._onnx_inference.infer(ctx, schema)
         if schema is None and not self.assumptions.declared_shapes and not self._onnx_inference.defines(ctx.node.proto):
             # For a contrib op's extra outputs, such as caches, ONNX Runtime reports shapes that do not always hold.
             return infos[:1] + [TensorInfo(info.dtype) for info in infos[1:]]
+        if op == "SplitToSequence" and ctx.has(1) and not ctx.node.attribute("keepdims", 1):
+            # PyTorch exports `unbind` like this. Backends drop the axis, although the standard says to keep it.
+            return [info.type_alone() for info in infos]
         if schema is not None and op in CORRECTIONS and infos and (inferred := infos[0].shape) is not None:
             try:
                 shape = CORRECTIONS[op](ctx, inferred)

@@ -260,3 +260,16 @@ RULES: dict[str, Rule] = {
     "Where": _broadcasting(typed_like=1),
 }
 """The shape rule of each op. A rule applies only to a node with one output."""
+
+
+def _multi_head_attention(ctx: NodeContext) -> TensorInfo:
+    (batch, length, _), value = ctx.shape(0), ctx.shape(2)
+    return _like_input(ctx, [batch, length, value[2] if len(value) == 3 else value[1] * value[3]])
+
+
+RUNTIME_RULES: dict[str, Rule] = {
+    **_for_each("com.microsoft::FastGelu com.microsoft::Gelu com.microsoft::RotaryEmbedding", _same_as_input),
+    "SimplifiedLayerNormalization": _same_as_input,
+    "com.microsoft::MultiHeadAttention": _multi_head_attention,
+}
+"""The rules for the ops of ONNX Runtime that steps add. Asking the runtime itself is slower, and loses sizes."""

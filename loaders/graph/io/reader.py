@@ -14,6 +14,7 @@ from onnxchain.errors import InputError, did_you_mean, one_line
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.graph import Graph, Origin
 from onnxchain.loaders.graph.io import wire_format
+from onnxchain.loaders.graph.io.text_formats import parse_text, text_format
 from onnxchain.loaders.graph.weights import (
     DOUBLE_DATA,
     FLOAT_DATA,
@@ -32,7 +33,7 @@ from onnxchain.loaders.graph.weights import (
 _TYPE_OF_PACKED = {FLOAT_DATA: TensorProto.FLOAT, DOUBLE_DATA: TensorProto.DOUBLE}
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the model with `git lfs pull`",
-    b"<ir_version": "the text of one. Convert it with onnx.parser.parse_model",
+    b"<ir_version": "the text of one. Give the file the suffix .onnxtxt",
     b"<": "an HTML or XML page. Download the file itself, not the page about it",
     b"PK\x03\x04": "a zip archive, such as a PyTorch checkpoint. Export or unpack the model first",
     b"\x80\x02": "a pickle, such as a PyTorch checkpoint. Export the model with torch.onnx.export",
@@ -49,7 +50,12 @@ def read_model(path: Path, external_data_dir: Path | None = None, ignore_externa
         if not file.size:
             raise InputError(f"{path} is empty, not an ONNX model.")
         with file.opened() as descriptor, mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ) as buffer:
-            skeleton = _parse(buffer, file, weights, str(path))
+            # No text starts with the tag of the IR version, so a binary model opens under any name.
+            if (name := text_format(path)) and buffer[:1] != b"\x08":
+                parsed = Graph.from_onnx(parse_text(path, name))
+                skeleton, weights = parsed.header, parsed.weights
+            else:
+                skeleton = _parse(buffer, file, weights, str(path))
         file.check_unchanged()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from error
@@ -127,6 +133,8 @@ def _not_onnx_error(head: bytes, label: str, reason: str) -> InputError:
     for magic, kind in _OTHER_FORMATS.items():
         if re.sub(rb"^\s*(<)?\s*", rb"\1", head).startswith(magic):
             return InputError(f"{label} is not an ONNX model but {kind}.")
+    if head[4:8] == b"ORTM":
+        return InputError(f"{label} is in ONNX Runtime's own format, which only it can read. Use the original model.")
     if head.startswith(b"\x08"):  # a model starts with the tag of its IR version
         return InputError(f"{label} is cut off or damaged: {reason}. Copy or download it again.")
     return InputError(f"{label} is not an ONNX model.")

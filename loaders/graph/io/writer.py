@@ -18,6 +18,7 @@ from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.io.reader import data_locations
 from onnxchain.loaders.graph.io.serialization import PROTOBUF_LIMIT, serialize, serialized_size
+from onnxchain.loaders.graph.io.text_formats import text_format, to_text
 from onnxchain.loaders.graph.io.wire_format import Piece
 from onnxchain.loaders.graph.weights import (
     TEMPORARY_PREFIX,
@@ -49,6 +50,11 @@ class WeightLayout:
 
 def write_model(graph: Graph, path: Path, layout: WeightLayout) -> None:
     """Save a graph to `path` atomically, with its weights stored as `layout` says."""
+    if path.suffix.lower() == ".ort":
+        raise InputError(
+            f"cannot write {path}: .ort is ONNX Runtime's own format. Save an .onnx file, and convert that with "
+            "`python -m onnxruntime.tools.convert_onnx_models_to_ort`."
+        )
     skeleton = graph.skeleton()
     _warn_of_absent_data(graph, skeleton, path)
     # An fsync can take longer than the save itself, so it is done only when overwriting the source, the only copy.
@@ -56,6 +62,13 @@ def write_model(graph: Graph, path: Path, layout: WeightLayout) -> None:
     with staging(path, lambda: _referenced_data_files(path), durable=over_source) as stage:
         if path.suffix != ".onnx" and path.exists():
             _refuse_to_overwrite_data(path)
+        if name := text_format(path):
+            if layout.data_name is not None:
+                raise InputError(
+                    f"{path} is a text file, which holds its weights itself. Leave out external_data_path."
+                )
+            stage.publish(stage.write([to_text(graph.to_onnx(), name)]), path)
+            return
         if layout.data_name is None and not graph.origin.external_data:
             pieces = serialize(skeleton, graph.weights)
             if serialized_size(pieces) <= PROTOBUF_LIMIT:

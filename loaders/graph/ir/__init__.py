@@ -28,11 +28,13 @@ if TYPE_CHECKING:
     from onnxchain.loaders.graph.ir.dot import to_dot as to_dot
     from onnxchain.loaders.graph.ir.export import export_model as export_model
     from onnxchain.loaders.graph.ir.functions import inline_calls as inline_calls
+    from onnxchain.loaders.graph.ir.mending import mend as mend
     from onnxchain.loaders.graph.ir.schemas import (
         QUANTIZING_OPS as QUANTIZING_OPS,
         RANDOM_OPS as RANDOM_OPS,
         find_schema as find_schema,
     )
+    from onnxchain.loaders.graph.ir.splice import splice_nodes as splice_nodes
     from onnxchain.loaders.graph.ir.topological_sort import sort_topologically as sort_topologically
     from onnxchain.loaders.graph.ir.validation import find_faults as find_faults
 else:

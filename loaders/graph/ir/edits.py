@@ -82,6 +82,18 @@ def remove_input(node: Node, position: int) -> None:
     del node.inputs[position], node.proto.input[position]
 
 
+def set_node_inputs(node: Node, tensors: Sequence[Tensor | None]) -> None:
+    """Replace all inputs of a node. None stands for an optional input that is left out."""
+    omitted = node.scope.index.omitted
+    count = max((position + 1 for position, tensor in enumerate(tensors) if tensor), default=0)
+    while node.inputs:
+        remove_input(node, len(node.inputs) - 1)
+    for position, tensor in enumerate(tensors[:count]):
+        node.inputs.append(omitted)
+        node.proto.input.append("")
+        set_input(node, position, tensor or omitted)
+
+
 def set_output(node: Node, position: int, tensor: Tensor) -> None:
     """Replace the output of a node at `position`. The previous output tensor is left undefined."""
     node.outputs[position].producer = None

@@ -15,7 +15,7 @@ from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES, TOKEN_PREFIX, se
 def checker_error(graph: Graph) -> str | None:
     """Return the first structural error that `onnx.checker` finds, or None."""
     try:
-        checker.check_model(_checkable(graph))
+        checker.check_model(_with_runtime_domain(_checkable(graph)))
     except (checker.ValidationError, shape_inference.InferenceError) as error:
         return one_line(error)
     return None
@@ -49,6 +49,16 @@ def _checkable(graph: Graph) -> ModelProto:
             weight.span.length < LARGE_TENSOR_BYTES or not protos.may_be_external(tensor, holder)
         ):
             graph.weights.fill(tensor)
+    return model
+
+
+def _with_runtime_domain(model: ModelProto) -> ModelProto:
+    """Move the one op that ONNX Runtime has added to the standard domain into its own, where ONNX does not look."""
+    for node in protos.all_nodes(model):
+        if node.op_type == "SimplifiedLayerNormalization" and not node.domain:
+            node.domain = "com.microsoft"
+            if node.domain not in protos.opsets(model):
+                model.opset_import.add(domain=node.domain, version=1)
     return model
 
 

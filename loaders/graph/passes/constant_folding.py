@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from typing import Literal
 
+from onnxchain.errors import listed
 from onnxchain.loaders.graph.analysis import Analysis, Assumptions, NotComputedError, reconcile_declarations
 from onnxchain.loaders.graph.graph import Graph, graph_size
 from onnxchain.loaders.graph.ir import Node, edits, is_dead
@@ -122,4 +123,17 @@ def note_unfolded_nodes(graph: Graph, folder: ConstantFolder) -> None:
         graph.notes.append(f"left {large[0]}{others} unfolded, to keep the file small")
     if folder.stale_shapes:
         graph.notes.append(f"dropped the declared shapes of {folder.stale_shapes} tensors, which the inputs contradict")
+    if advice := blocked_folding(graph):
+        graph.notes.append(advice)
     warn_of_invalid_branch(graph)
+
+
+def blocked_folding(graph: Graph) -> str | None:
+    """Describe the weights that cannot be folded because they are also listed as inputs, if there are any."""
+    names = [tensor.name for tensor in graph.index.main.inputs if tensor.is_stored and tensor.is_fed and tensor.is_used]
+    if not names:
+        return None
+    return (
+        f"cannot fold {listed(names, 3)}: a weight that is listed as an input may be replaced by the caller. "
+        "FreezeDefaults makes constants of such weights"
+    )

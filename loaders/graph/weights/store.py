@@ -56,6 +56,10 @@ class WeightStore:
         self._weights[token] = weight
         set_external_data(tensor, token)
 
+    def include(self, other: WeightStore) -> None:
+        """Accept the stubs of another store too. Tokens are unique across all stores."""
+        self._weights |= other._weights
+
     def find(self, tensor: TensorProto) -> Weight | None:
         """Return the weight that a stub refers to, or None if the tensor is not a stub of this store."""
         return self._weights.get(tensor.external_data[0].value) if tensor.external_data else None

@@ -8,9 +8,9 @@ from onnx import TensorProto, ValueInfoProto, numpy_helper
 from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES, reconcile_declarations
 from onnxchain.loaders.graph.ir import Node, Port, Scope, Tensor, edits, stored_value
 from onnxchain.loaders.graph.passes.fp16.plan import Plan
-from onnxchain.loaders.graph.passes.fp16.weight_conversion import to_fp16
+from onnxchain.loaders.graph.passes.fp16.weight_conversion import MagnitudeRange, to_fp16
 
-_FP16, _FP32 = int(TensorProto.FLOAT16), int(TensorProto.FLOAT)
+_FP32 = int(TensorProto.FLOAT)
 _Use = tuple[Node, int] | Port
 
 
@@ -21,6 +21,7 @@ def apply_plan(plan: Plan, keep_io_types: bool) -> None:
     graph inputs and outputs always keep their names.
     """
     main = plan.analysis.index.main
+    _unshadow_weights(main)
     reconcile_declarations(plan.analysis)  # with the new Casts, stale shapes would misguide buffer reuse
     fp16_uses: dict[Tensor, list[_Use]] = {}
     fp32_uses: dict[Tensor, list[_Use]] = {}
@@ -40,6 +41,8 @@ def apply_plan(plan: Plan, keep_io_types: bool) -> None:
     half = plan.half | {t for t in main.inputs if not keep_io_types and plan.is_float(t) and not t.is_stored}
     tensors = [t for scope in main.walk() for t in scope.tensors.values() if t.is_defined and plan.is_float(t)]
 
+    if not (keep_io_types or main.index.opset("")):  # for the Casts in a model that has only ai.onnx.ml ops
+        main.index.model.opset_import.add(domain="", version=13)
     for node in plan.half_inputs:
         _set_result_type(plan, node)
     for tensor in tensors:
@@ -47,10 +50,10 @@ def apply_plan(plan: Plan, keep_io_types: bool) -> None:
         if stored_value(tensor) is not None:
             _convert_constant(plan, tensor, as_fp16, as_fp32)
         elif tensor in half:
-            _declare(tensor, _FP16)
+            _declare(tensor, plan.dtype)
             _insert_cast(tensor, _FP32, as_fp32)
         else:
-            _insert_cast(tensor, _FP16, _bypass_widening(plan, tensor, as_fp16))
+            _insert_cast(tensor, plan.dtype, _bypass_widening(plan, tensor, as_fp16))
 
 
 def _bypass_widening(plan: Plan, tensor: Tensor, uses: list[_Use]) -> list[_Use]:
@@ -59,9 +62,9 @@ def _bypass_widening(plan: Plan, tensor: Tensor, uses: list[_Use]) -> list[_Use]
     ONNX Runtime would remove a pair of Casts to float32 and back, and then fail to find the tensor in a subgraph.
     """
     producer = tensor.producer
-    if producer is None or producer.op != "Cast" or plan.analysis[producer.inputs[0]].dtype != _FP16:
+    if producer is None or producer.op != "Cast" or plan.analysis[producer.inputs[0]].dtype != plan.dtype:
         return uses
-    _connect(producer.inputs[0], _FP16, [use for use in uses if not isinstance(use, Port)])
+    _connect(producer.inputs[0], plan.dtype, [use for use in uses if not isinstance(use, Port)])
     return [use for use in uses if isinstance(use, Port)]
 
 
@@ -74,15 +77,16 @@ def _set_result_type(plan: Plan, node: Node) -> None:
     if node.outputs[0] not in plan.half:
         return
     if node.op == "Cast":
-        edits.set_attribute(node, "to", _FP16)
+        edits.set_attribute(node, "to", plan.dtype)
     elif node.op == "ConstantOfShape":
         fill = node.attribute("value", numpy_helper.from_array(np.zeros(1, np.float32)))
-        edits.set_attribute(node, "value", to_fp16(plan.analysis.index.weights, fill))
+        edits.set_attribute(node, "value", to_fp16(plan.analysis.index.weights, fill, plan.dtype))
 
 
 def _convert_constant(plan: Plan, tensor: Tensor, fp16_uses: list[_Use], fp32_uses: list[_Use]) -> None:
     """Give each use of a constant the type that it needs, by converting it, copying it or adding a Cast."""
-    stored, magnitudes = stored_value(tensor), plan.ranges.constants.range_of(tensor)
+    stored = stored_value(tensor)
+    magnitudes = plan.ranges.constants.range_of(tensor) if plan.is_narrow else MagnitudeRange(1)
     assert stored is not None
     assert magnitudes is not None
     is_weight = (plan.analysis[tensor].nbytes or 0) >= SMALL_CONSTANT_BYTES
@@ -90,14 +94,14 @@ def _convert_constant(plan: Plan, tensor: Tensor, fp16_uses: list[_Use], fp32_us
     may_round = all(not isinstance(use, Port) and not plan.needs_exact_weights(use[0]) for use in fp32_uses)
     if not (is_weight and fits and may_round and (fp32_uses or magnitudes.fill is None)):
         if fp32_uses and fp16_uses and not _is_used_as_graph_output(tensor, fp16_uses):
-            copy = to_fp16(plan.analysis.index.weights, stored)
-            _connect(edits.add_constant(tensor.scope, f"{tensor.name}_fp16", copy), _FP16, fp16_uses)
+            copy = to_fp16(plan.analysis.index.weights, stored, plan.dtype)
+            _connect(edits.add_constant(tensor.scope, f"{tensor.name}_fp16", copy), plan.dtype, fp16_uses)
             return
         if fp32_uses or not fp16_uses:
-            _insert_cast(tensor, _FP16, fp16_uses)
+            _insert_cast(tensor, plan.dtype, fp16_uses)
             return
-    edits.set_constant(tensor, to_fp16(plan.analysis.index.weights, stored))
-    _declare(tensor, _FP16)
+    edits.set_constant(tensor, to_fp16(plan.analysis.index.weights, stored, plan.dtype))
+    _declare(tensor, plan.dtype)
     widened = _insert_cast(tensor, _FP32, fp32_uses)
     if widened is not None and magnitudes.fill is not None:
         # In float16 a mask's huge fill value becomes an infinity. A Max or Min restores it after the Cast.
@@ -116,11 +120,12 @@ def _insert_cast(tensor: Tensor, dtype: int, uses: list[_Use]) -> Tensor | None:
     """Connect `uses` to a new Cast of the tensor to `dtype`. Returns the Cast's output, or None without any uses."""
     if not uses:
         return None
-    scope, suffix = tensor.scope, {_FP16: "fp16", _FP32: "fp32"}
-    copy = edits.new_tensor(scope, f"{tensor.name}_{suffix[dtype]}")
+    scope = tensor.scope
+    own, other = ("fp16", "fp32") if dtype == _FP32 else ("fp32", "fp16")
+    copy = edits.new_tensor(scope, f"{tensor.name}_{other}")
     if _is_used_as_graph_output(tensor, uses):
         name = tensor.name
-        edits.rename(tensor, scope.index.fresh_name(f"{name}_{suffix[_FP16 + _FP32 - dtype]}"))
+        edits.rename(tensor, scope.index.fresh_name(f"{name}_{own}"))
         edits.rename(copy, name)
     edits.add_node(scope, "Cast", [tensor], [copy], {"to": dtype})
     _connect(copy, dtype, uses)
@@ -149,3 +154,11 @@ def _declare(tensor: Tensor, dtype: int) -> None:
 def _retype(info: ValueInfoProto | None, dtype: int) -> None:
     if info is not None and info.type.HasField("tensor_type"):
         info.type.tensor_type.elem_type = dtype
+
+
+def _unshadow_weights(main: Scope) -> None:
+    """Rename the initializers of subgraphs that hide an outer tensor. ONNX's checker wants the two to have one type."""
+    for scope in main.walk():
+        for tensor in list(scope.stored) if scope.parent else ():
+            if scope.parent and scope.parent.find(tensor.name) and not tensor.is_input:
+                edits.rename(tensor, scope.index.fresh_name(tensor.name))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from onnx import TensorProto
 from onnx.defs import OpSchema
 
+from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis import DATA_MOVEMENT_KERNELS, Analysis, TensorInfo
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import QUANTIZING_OPS, RANDOM_OPS, Node, Tensor, constant_node_value
@@ -18,7 +19,8 @@ KEPT_BY_USER = "as asked"
 _EXACT = "sizes, positions or integers are computed from it"
 _OUT_OF_RANGE = "it works on values beyond the range of float16"
 _SMALL_DIVISOR = "some of its divisors are too small for float16"
-_NO_FP16 = "the op has no float16 form"
+_QUANTIZED = "backends fuse it with the quantization around it, which a Cast would prevent"
+_NO_FP16 = "the op has no 16-bit form"
 _FLOAT32_ONLY = RANDOM_OPS | {"BitCast", "Constant", "MeanVarianceNormalization"}
 """Ops that stay in float32 although their schemas allow float16.
 
@@ -38,10 +40,17 @@ class Plan:
     """For each converted node, the positions of the inputs that become float16."""
     half: set[Tensor] = field(default_factory=set)
     """The tensors that are produced in float16: outputs of converted nodes, and inputs of their subgraphs."""
+    dtype: int = TensorProto.FLOAT16
+    """The 16-bit type: float16 or bfloat16."""
     kept: dict[Node, str] = field(default_factory=dict)
     """The nodes that stay in float32, and why."""
     rounds_weights: set[Node] = field(default_factory=set)
     """Nodes that the caller keeps in float32, but whose weights may still be stored in float16."""
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the 16-bit type has a smaller range than float32. That is not so for bfloat16."""
+        return self.dtype == TensorProto.FLOAT16
 
     def is_float(self, tensor: Tensor) -> bool:
         return self.analysis[tensor].dtype == TensorProto.FLOAT
@@ -58,13 +67,14 @@ class Plan:
         return node not in self.rounds_weights and self.kept.get(node) not in (_OUT_OF_RANGE, _NO_FP16)
 
 
-def plan_fp16(graph: Graph, keep: Collection[Node] = ()) -> Plan:
+def plan_fp16(graph: Graph, keep: Collection[Node] = (), dtype: int = TensorProto.FLOAT16) -> Plan:
     """Plan the conversion of a graph without local functions. The nodes in `keep` stay in float32."""
     analysis = Analysis(graph.index)
-    plan = Plan(analysis, Ranges(analysis))
+    plan = Plan(analysis, Ranges(analysis), dtype=dtype)
     order = [node for node in graph.index.main.running_order() if constant_node_value(node) is None]
     exact = exact_nodes(analysis, order)
-    _propagate_ranges(plan, order)
+    if plan.is_narrow:
+        _propagate_ranges(plan, order)
     for node in order:
         if not any(map(plan.is_float, _inputs_and_outputs(node))):
             continue
@@ -106,8 +116,14 @@ def _reason_to_keep(plan: Plan, node: Node, schema: OpSchema | None) -> str | No
     infos = [plan.analysis[tensor] for tensor in _inputs_and_outputs(node) if tensor]
     if not all(info.is_typed for info in infos):
         return "the types of its inputs or outputs are not known"
+    if _is_in_quantized_group(plan, node):
+        return _QUANTIZED
+    if node.op.startswith("Scatter") and node.attribute("reduction", "none") != "none":
+        return "backends have no float16 form of its reduction"
     if node.op in _FLOAT32_ONLY or any(info.container is not None for info in infos):
         return _NO_FP16
+    if not plan.is_narrow:
+        return None
     if plan.ranges.constants.tiny_divisor(node):
         return _SMALL_DIVISOR
     if plan.ranges.out_of_range_input(node) or any(plan.ranges.out_of_range(tensor) for tensor in node.outputs):
@@ -115,9 +131,29 @@ def _reason_to_keep(plan: Plan, node: Node, schema: OpSchema | None) -> str | No
     return None
 
 
+def _is_in_quantized_group(plan: Plan, node: Node) -> bool:
+    """Whether a node reads a DequantizeLinear, or lies between a node that does and the next QuantizeLinear."""
+    producers = [tensor.producer for tensor in node.inputs if tensor.producer]
+    if any(producer.op_type == "DequantizeLinear" for producer in producers):
+        return True
+    grouped = [producer for producer in producers if plan.kept.get(producer) == _QUANTIZED]
+    readers = [reader for tensor in node.outputs for reader in tensor.readers]
+    readers += [last for first in readers if first.op in ("Clip", "Relu") for last in first.outputs[0].readers]
+    is_quantized = any(reader.op_type == "QuantizeLinear" for reader in readers)
+    return bool(grouped) and (is_quantized or any(p.op in ("Reshape", "Transpose") and _reads_dq(p) for p in grouped))
+
+
+def _reads_dq(node: Node) -> bool:
+    return node.inputs[0].producer is not None and node.inputs[0].producer.op_type == "DequantizeLinear"
+
+
 def _convert(plan: Plan, node: Node, schema: OpSchema) -> str | None:
     """Add a node to the plan if its schema allows float16. Otherwise, return the reason why it stays in float32."""
-    allowed = {c.type_param_str for c in schema.type_constraints if "tensor(float16)" in c.allowed_type_strs}
+    allowed = {
+        c.type_param_str
+        for c in schema.type_constraints
+        if f"tensor({dtypes.name_of(plan.dtype)})" in c.allowed_type_strs
+    }
 
     def slots(tensors: list[Tensor], formals: list[OpSchema.FormalParameter]) -> dict[int, str]:
         floats = (position for position, tensor in enumerate(tensors) if plan.is_float(tensor))
@@ -139,12 +175,12 @@ def _convert_contrib(plan: Plan, node: Node) -> str | None:
     """Like `_convert`, for a contrib op. It has no ONNX schema, so test whether ONNX Runtime accepts float16."""
     floats = {position for position, tensor in enumerate(node.inputs) if plan.is_float(tensor)}
     infos = [plan.analysis[tensor] for tensor in node.inputs]
-    fp16_infos = [TensorInfo(TensorProto.FLOAT16, info.shape) if i in floats else info for i, info in enumerate(infos)]
+    fp16_infos = [TensorInfo(plan.dtype, info.shape) if i in floats else info for i, info in enumerate(infos)]
     results = dict(zip(node.outputs, plan.analysis.types_if_fed(node, fp16_infos), strict=True))
     if not floats or not all(info.is_typed for tensor, info in results.items() if tensor):
         return _NO_FP16
     plan.half_inputs[node] = floats
-    plan.half.update(t for t, info in results.items() if plan.is_float(t) and info.dtype == TensorProto.FLOAT16)
+    plan.half.update(t for t, info in results.items() if plan.is_float(t) and info.dtype == plan.dtype)
     return None
 
 

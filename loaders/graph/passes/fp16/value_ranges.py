@@ -39,6 +39,8 @@ class Ranges:
         self._analysis = analysis
         self.constants = Constants(analysis)
         self._magnitudes: dict[Tensor, float] = {}
+        self._inverses: set[Tensor] = set()
+        """The inverses of values that an epsilon keeps from zero. They are huge only where what they scale is tiny."""
         self._in_other_types: dict[Tensor, float] = {}
         """The magnitudes of integer and double tensors beyond float16, which matter once they are cast to float."""
 
@@ -97,11 +99,42 @@ class Ranges:
             if any(len(symbols) > 1 for size in info.elements or () for symbols in terms_of(size)):
                 return _COUNT_OF_ELEMENTS
             return self._non_float32_peak(node.inputs[0])
+        if (inverse := self._guarded_inverse(node)) > FP16_MAX:
+            self._inverses.add(node.outputs[0])
+            return inverse
+        if not self._inverses.isdisjoint(node.inputs):
+            if node.op == "Mul" and not any(self._analysis[tensor].constant for tensor in node.inputs):
+                return None
+            self._inverses.update(node.outputs)
         if smallest := self.constants.tiny_divisor(node):
             return 1 / smallest if node.op == "Div" else None
         if any(map(self._is_clipped_near_integer, node.outputs + node.inputs * (node.op == "Sub"))):
             return _TINY
         return None if node.op in _BOUNDED or self.out_of_range_input(node) is None else self._propagated(node)
+
+    def _guarded_inverse(self, node: Node) -> float:
+        """Return the peak of `1 / x`, in any spelling, if an epsilon is all that keeps `x` from zero. Otherwise 0."""
+        if node.op == "Reciprocal":
+            numerator, power, x = 1.0, -1.0, node.inputs[0]
+        elif node.op == "Div":
+            numerator, power, x = self._number(node.inputs[0]), -1.0, node.inputs[1]
+        elif node.op == "Pow":
+            numerator, power, x = 1.0, self._number(node.inputs[1]), node.inputs[0]
+        else:
+            return 0
+        while power < 0 and (producer := x.producer) is not None and not self._analysis[x].constant:
+            if producer.op in _GUARDING:
+                epsilon = min((number for t in producer.inputs if (number := self._number(t)) > 0), default=1.0)
+                return abs(numerator) * math.exp(min(power * math.log(epsilon), 700)) if epsilon < 1 else 0
+            if producer.op not in {*_PASS_THROUGH, "Sqrt"}:
+                break
+            power, x = power / (2 if producer.op == "Sqrt" else 1), producer.inputs[0]
+        return 0
+
+    def _number(self, tensor: Tensor) -> float:
+        """Return the value of a constant with one element, or 0 for any other tensor."""
+        info = self._analysis[tensor]
+        return float(info.value.item()) if info.constant and info.value is not None and info.value.size == 1 else 0.0
 
     def _propagated(self, node: Node) -> float | None:
         """Estimate the output magnitude of a node with an out-of-range input. None means an ordinary magnitude."""

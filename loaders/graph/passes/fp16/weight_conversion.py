@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from onnx import TensorProto
 
+from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.weights import DataFile, Span, Weight, WeightStore
 
+_BF16_MAX = (2 - 2**-7) * 2.0**127
 FP16_MAX = 65504.0
 FP16_MIN_ACCURATE = 6e-6
 """Below this magnitude, the rounding error of float16 can exceed half a percent."""
@@ -50,45 +54,52 @@ def min_magnitude(weights: WeightStore, tensor: TensorProto) -> float:
     return min((float(np.abs(part).min(initial=np.inf)) for part in _chunks(weights, tensor)), default=np.inf)
 
 
-def to_fp16(weights: WeightStore, tensor: TensorProto) -> TensorProto:
-    """Return a float16 copy of a tensor, in which values that overflow become infinities.
+def to_fp16(weights: WeightStore, tensor: TensorProto, dtype: int = TensorProto.FLOAT16) -> TensorProto:
+    """Return a copy of a tensor in a 16-bit type, in which values that overflow become infinities.
 
     A single-element tensor is clamped to the finite range instead: it is usually a bound, and may be there to catch
-    infinities.
+    infinities. In bfloat16, the lowest float32 of a mask is clamped too.
     """
-    weight = weights.find(tensor)
-    if weight is None:
-        values = weights.read(tensor)
-        if values.size == 1 and np.isfinite(values).all():
-            values = np.asarray(values.clip(-FP16_MAX, FP16_MAX))
-        result = weights.make_tensor(_cast_to_fp16(values), tensor.name)
+    largest = _BF16_MAX if dtype == TensorProto.BFLOAT16 else FP16_MAX
+    clamps = dtype == TensorProto.BFLOAT16 or math.prod(tensor.dims) == 1
+    return converted(weights, tensor, dtype, largest if clamps else None)
+
+
+def converted(weights: WeightStore, tensor: TensorProto, dtype: int, largest: float | None = None) -> TensorProto:
+    """Return a copy of a tensor in another float type, with finite values clamped to `largest`."""
+    source, target = dtypes.to_numpy(tensor.data_type), dtypes.to_numpy(dtype)
+    if weight := weights.find(tensor):
+        result = TensorProto(name=tensor.name, data_type=dtype, dims=tensor.dims)
+        view = _ConvertedView(weight.span, source, target, largest)
+        weights.attach(result, Weight(Span(view, 0, dtypes.byte_size(dtype, tensor.dims))))
     else:
-        result = TensorProto(name=tensor.name, data_type=TensorProto.FLOAT16, dims=tensor.dims)
-        weights.attach(result, Weight(Span(_Fp16View(weight.span), 0, weight.span.length // 2)))
+        result = weights.make_tensor(_cast(weights.read(tensor), target, largest), tensor.name)
     if tensor.doc_string:
         result.doc_string = tensor.doc_string
     result.metadata_props.extend(tensor.metadata_props)
     return result
 
 
-class _Fp16View(DataFile):
-    """A float16 view of float32 data. Values are converted as they are read, so they need no storage."""
+class _ConvertedView(DataFile):
+    """Float data in another type. Values are converted as they are read, so they need no storage."""
 
-    def __init__(self, source: Span) -> None:
-        self._source = source
+    def __init__(self, span: Span, source: np.dtype[Any], target: np.dtype[Any], largest: float | None) -> None:
+        self._span, self._source, self._target, self._largest = span, source, target, largest
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        source, done = self._source, 0
-        target = np.frombuffer(buffer, np.float16)
-        for chunk in Span(source.file, source.offset + 2 * offset, 2 * buffer.nbytes).chunks():
-            part = np.frombuffer(chunk, np.float32)
-            target[done : done + part.size] = _cast_to_fp16(part)
+        target, size, done = np.frombuffer(buffer, self._target), self._source.itemsize, 0
+        start = self._span.offset + offset // self._target.itemsize * size
+        for chunk in Span(self._span.file, start, target.size * size).chunks():
+            part = np.frombuffer(chunk, self._source)
+            target[done : done + part.size] = _cast(part, self._target, self._largest)
             done += part.size
 
 
-def _cast_to_fp16(values: Array) -> Array:
+def _cast(values: Array, dtype: np.dtype[Any], largest: float | None) -> Array:
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(np.float16)
+        if largest is not None:
+            values = np.where(np.isinf(values), values, values.clip(-largest, largest))
+        return values.astype(dtype)
 
 
 def _chunks(weights: WeightStore, tensor: TensorProto) -> Iterator[Array]:

@@ -1,1 +1,1 @@
-"""Conversion of a model to another opset."""
+"""Conversion between opsets, one version at a time."""

@@ -18,6 +18,7 @@ from onnxchain.loaders.graph.analysis import (
 )
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor, edits
+from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 from onnxchain.loaders.graph.passes.size_budget import SizeBudget
 from onnxchain.loaders.graph.rewriter import RewriteDriver
 
@@ -117,13 +118,23 @@ class RuleContext:
         """Return the first small initializer seen in this tensor's scope that has the same value."""
         return self._seen.setdefault((tensor.scope, constant_key(self.value(tensor))), tensor)
 
-    def emit(self, op_type: str, *inputs: Tensor, **attributes: Any) -> Tensor:
+    def emit(self, op_type: str, *inputs: Tensor | None, **arguments: Any) -> Tensor:
         """Add a node before the root, and return its output for use as an input of the root's replacement."""
-        result = edits.new_tensor(self.node.scope, f"{self.result.name}_{op_type}")
-        node = edits.add_node(self.node.scope, op_type, inputs, [result], attributes)
-        self.analysis.visit(node)
-        self._driver.place([node], self._driver.ranks[self.node])
+        new = self.builder()
+        result = new.op(op_type, *inputs, **arguments)
+        self.adopt(new)
         return result
+
+    def builder(self) -> NodeBuilder:
+        """Return a builder for several nodes before the root. Pass it to `adopt` before the root is replaced."""
+        return NodeBuilder(self.node.scope, self.result.name)
+
+    def adopt(self, new: NodeBuilder) -> None:
+        """Take the nodes of a builder into the analysis and the pass."""
+        for node in new.added:
+            self.analysis.visit(node)
+        self._driver.place(new.added, self._driver.ranks[self.node])
+        new.added = []
 
     def replace_with(
         self,
@@ -142,7 +153,8 @@ class RuleContext:
         old_inputs = [tensor for old_node in replaced for tensor in old_node.inputs]
         for old_node in replaced:
             edits.remove_node(old_node)
-        node = edits.add_node(old.scope, op_type, inputs, outputs)
+        domain, _, op_type = op_type.rpartition("::")
+        node = edits.add_node(old.scope, op_type, inputs, outputs, domain=domain)
         node.proto.attribute.extend(_attributes(like))
         for name, value in attributes.items():
             edits.set_attribute(node, name, value)

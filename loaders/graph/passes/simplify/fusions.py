@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter import MatchResult, OpTypePattern
 
 
-def _is_near(ctx: RuleContext, match: MatchResult, **wanted: float) -> bool:
+def is_near(ctx: RuleContext, match: MatchResult, **wanted: float) -> bool:
     """Whether the named constants are close to the given values, and would not add axes to `x` by broadcasting."""
     for name, value in wanted.items():
         rank = len(ctx.shape(match[name]))
@@ -25,7 +25,7 @@ def _is_near(ctx: RuleContext, match: MatchResult, **wanted: float) -> bool:
     return True
 
 
-def _is_fusable(ctx: RuleContext, match: MatchResult, *leaves: str) -> bool:
+def is_fusable(ctx: RuleContext, match: MatchResult, *leaves: str) -> bool:
     """Whether the match is float32 and its intermediates have no other consumers. `leaves` names its inputs."""
     outside = {match[name].producer for name in leaves}
     nodes = [node for node in match.get_nodes() if node not in outside]
@@ -50,8 +50,8 @@ def fuse_layer_norm(ctx: RuleContext, match: MatchResult) -> bool:
     x = match["x"]
     if (
         ctx.opset < 17
-        or not _is_fusable(ctx, match, "x")
-        or (match.get_tensor("two") and not _is_near(ctx, match, two=2))
+        or not is_fusable(ctx, match, "x")
+        or (match.get_tensor("two") and not is_near(ctx, match, two=2))
     ):
         return False
     shape = ctx.shape(x)
@@ -78,28 +78,13 @@ def fold_norm_bias(ctx: RuleContext, match: MatchResult) -> bool:
     return ctx.replace_with(norm.op, match["x"], match["scale"], match["bias"], like=norm)
 
 
-_GATE = op("Add", op("Erf", op("Div|Mul", "x", "=root", name="scaled")), "=one")
-
-
-@rule(
-    op("Mul", op("Mul", "x", _GATE), "=half"),
-    op("Mul", op("Mul", "x", "=half"), _GATE),
-    op("Mul", op("Mul", _GATE, "=half"), "x"),
-)
-def fuse_gelu(ctx: RuleContext, match: MatchResult) -> bool:
-    """Replace `0.5 * x * (1 + Erf(x / sqrt(2)))` with a Gelu (opset 20 and later)."""
-    root = math.sqrt(2 if match.get_op("scaled").op == "Div" else 0.5)
-    fits = ctx.opset >= 20 and _is_near(ctx, match, root=root, one=1, half=0.5) and _is_fusable(ctx, match, "x")
-    return fits and ctx.replace_with("Gelu", match["x"])
-
-
 _RAMP = op("Clip", op("Add", "x", "=three"), "=zero", "=top")
 
 
 @rule(op("Div", _RAMP, "=six"), op("Div", op("Mul", _RAMP, "x", name="gated"), "=six"))
 def fuse_hard_sigmoid(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace `Clip(x + 3, 0, 6) / 6` with a HardSigmoid."""
-    if not (_is_near(ctx, match, three=3, zero=0, top=6, six=6) and _is_fusable(ctx, match, "x")):
+    if not (is_near(ctx, match, three=3, zero=0, top=6, six=6) and is_fusable(ctx, match, "x")):
         return False
     if match.get_op("gated") is None:
         return ctx.replace_with("HardSigmoid", match["x"], alpha=1 / 6, beta=0.5)
@@ -111,7 +96,7 @@ def fuse_hard_swish(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace `x * HardSigmoid(x)` with a HardSwish (opset 14 and later)."""
     gate = match.get_op("gate")
     fits = math.isclose(gate.attribute("alpha", 0.2), 1 / 6, rel_tol=1e-6) and gate.attribute("beta", 0.5) == 0.5
-    return fits and ctx.opset >= 14 and _is_fusable(ctx, match, "x") and ctx.replace_with("HardSwish", match["x"])
+    return fits and ctx.opset >= 14 and is_fusable(ctx, match, "x") and ctx.replace_with("HardSwish", match["x"])
 
 
 def _limits(ctx: RuleContext, node: Node) -> tuple[float, float]:

@@ -15,7 +15,6 @@ from onnxchain.loaders.graph.passes.simplify.shape_arithmetic import constant_ta
 from onnxchain.loaders.graph.rewriter import MatchResult
 
 _RESHAPING = "Reshape|Flatten|Squeeze|Unsqueeze|Transpose"
-_POINTWISE = "Abs|Cast|Clip|Elu|Erf|Exp|Gelu|HardSigmoid|HardSwish|LeakyRelu|Log|Neg|Relu|Sigmoid|Softplus|Sqrt|Tanh"
 _MAX_PARTS = 256
 
 
@@ -90,36 +89,6 @@ def merge_transposes(ctx: RuleContext, match: MatchResult) -> bool:
     inner = permutation(ctx, match.get_op("first"))
     order = [inner[axis] for axis in permutation(ctx, ctx.node)]
     return (order == sorted(order) and ctx.forward(match["x"])) or ctx.replace_with("Transpose", match["x"], perm=order)
-
-
-@rule(op("Transpose", op(_POINTWISE + "|Add|Sub|Mul|Div", name="middle")))
-def cancel_transposes(ctx: RuleContext, match: MatchResult) -> bool:
-    """Replace Transpose, an elementwise op and the inverse Transpose with the elementwise op alone."""
-    middle, order = match.get_op("middle"), permutation(ctx, ctx.node)
-    sources: list[Tensor | None] = []
-    for tensor in middle.inputs:
-        producer = tensor.producer
-        if producer is not None and producer.op == "Transpose":
-            inner = permutation(ctx, producer)
-            if len(inner) != len(order) or [inner[axis] for axis in order] != sorted(order):
-                return False
-            sources.append(producer.inputs[0])
-        elif not tensor or (set(ctx.shape(tensor)) <= {1} and len(ctx.shape(tensor)) <= len(order)):
-            sources.append(tensor)
-        elif ctx.info(tensor).value is not None and ctx.info(tensor).constant:
-            sources.append(None)
-        else:
-            return False
-    has_transpose = any(t.producer is not None and t.producer.op == "Transpose" for t in middle.inputs)
-    if not has_transpose or not ctx.is_single_use(match["middle"]) or ctx.opset < 7:
-        return False
-
-    def transposed(tensor: Tensor) -> Tensor:
-        value = ctx.value(tensor)
-        return ctx.constant(value.reshape((1,) * (len(order) - value.ndim) + value.shape).transpose(order), value.dtype)
-
-    inputs = [transposed(old) if new is None else new for old, new in zip(middle.inputs, sources, strict=True)]
-    return ctx.replace_with(middle.op, *inputs, like=middle)
 
 
 @rule(op("Cast", op("Cast", "x", name="first")))

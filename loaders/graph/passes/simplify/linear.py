@@ -115,6 +115,26 @@ def fold_scale(ctx: RuleContext, match: MatchResult) -> bool:
         return _absorb(ctx, layer, factor if ctx.node.op == "Mul" else 1 / factor, None)
 
 
+@rule(op("Conv", op("Mul|Div", "x", "=factor", name="scaled"), "=weight", *bias) for bias in ((), ("bias",)))
+def fold_input_scale(ctx: RuleContext, match: MatchResult) -> bool:
+    """Fold a Mul or Div by a constant, a single one or one for each channel, into the weights of the following Conv."""
+    x, weight, groups = match["x"], match["weight"], ctx.node.attribute("group", 1)
+    if ctx.info(weight).dtype != TensorProto.FLOAT or not ctx.is_single_use(match["scaled"]) or ctx.opset < 7:
+        return False
+    kernel, shape = ctx.shape(weight), ctx.shape(match["factor"])
+    others = [size for axis, size in enumerate(shape, len(kernel) - len(shape)) if axis != 1]
+    if ctx.shape(x) != ctx.shape(match["scaled"]) or set(others) - {1}:
+        return False
+    factor = ctx.value(match["factor"]).astype(np.float64).ravel()
+    if not np.all((abs(factor) > 1e-6) & (abs(factor) < 1e6)) or not ctx.may_replace(weight):
+        return False
+    value = ctx.value(weight)
+    by_group = np.resize(factor if match.get_op("scaled").op == "Mul" else 1 / factor, (groups, 1, value.shape[1], 1))
+    scaled = value.reshape(groups, -1, value.shape[1], value[0, 0].size) * by_group.astype(np.float32)
+    new = ctx.constant(scaled.reshape(value.shape), np.float32, like=weight)
+    return ctx.replace_with("Conv", x, new, *ctx.node.inputs[2:], like=ctx.node)
+
+
 @rule(op("Add|Sub", op(_LAYERS, name="layer"), "=term"))
 def fold_bias(ctx: RuleContext, match: MatchResult) -> bool:
     """Fold an Add or Sub of a per-channel constant into the bias of the preceding layer.

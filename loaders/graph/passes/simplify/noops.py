@@ -146,3 +146,20 @@ def drop_expand(ctx: RuleContext, match: MatchResult) -> bool:
             )
             return ctx.replace_with(ctx.node.op, *inputs[:position], unexpanded, *inputs[position + 1 :], like=ctx.node)
     return False
+
+
+@rule(op("GRU|LSTM|RNN"))
+def drop_zero_state(ctx: RuleContext, match: MatchResult) -> bool:
+    """Leave out an initial state of a GRU, LSTM or RNN that is all zeros, as it is by default."""
+    node = ctx.node
+    zeros = [t for t in node.inputs[5:7] if t and _is_all_zeros(ctx, t)]
+    inputs = [ctx.analysis.index.omitted if i in (5, 6) and t in zeros else t for i, t in enumerate(node.inputs)]
+    while not inputs[-1]:
+        inputs.pop()
+    return bool(zeros) and ctx.replace_with(node.op, *inputs, like=node, outputs=node.outputs)
+
+
+def _is_all_zeros(ctx: RuleContext, tensor: Tensor) -> bool:
+    while tensor.producer is not None and tensor.producer.op in ("Expand", "Reshape", "Slice", "Tile", "Unsqueeze"):
+        tensor = tensor.producer.inputs[0]
+    return uniform_value(ctx.analysis, tensor) == 0

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from types import ModuleType
 
-from onnxchain.loaders.graph.analysis import Analysis, NotKnownError, taken_branch
+from onnxchain.loaders.graph.analysis import Analysis, Assumptions, NotKnownError, taken_branch
+from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import Node
-from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder
+from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder, note_unfolded_nodes
 from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
+from onnxchain.loaders.graph.passes.function_bodies import function_bodies
 from onnxchain.loaders.graph.passes.simplify import (
     common_subexpressions,
     fusions,
@@ -18,8 +22,10 @@ from onnxchain.loaders.graph.passes.simplify import (
     linear,
     noops,
     projections,
+    reductions,
     sequences,
     shape_arithmetic,
+    transformer_ops,
 )
 from onnxchain.loaders.graph.passes.simplify.common_subexpressions import (
     SHARE_WEIGHTS,
@@ -27,43 +33,103 @@ from onnxchain.loaders.graph.passes.simplify.common_subexpressions import (
     share_small_weights,
 )
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
+from onnxchain.loaders.graph.passes.simplify.loops import unroll_loops
 from onnxchain.loaders.graph.passes.simplify.rule import SimplifyRule
+from onnxchain.loaders.graph.passes.simplify.transposes import cancel_transposes
+from onnxchain.loaders.graph.passes.tied_weights import share_transposed_weights
 from onnxchain.loaders.graph.rewriter import MatchResult, RewriteDriver, Tree
 
-RULES = {
-    found.name: found
-    for module in (noops, common_subexpressions, shape_arithmetic, layout, sequences, linear, projections, fusions)
-    for found in vars(module).values()
-    if isinstance(found, SimplifyRule)
+
+def rules_of(*modules: ModuleType) -> dict[str, SimplifyRule]:
+    """Return the rules that some modules define, by name, in the order in which they are tried on a node."""
+    return {rule.name: rule for module in modules for rule in vars(module).values() if isinstance(rule, SimplifyRule)}
+
+
+RULES = rules_of(
+    noops,
+    common_subexpressions,
+    shape_arithmetic,
+    layout,
+    sequences,
+    reductions,
+    linear,
+    projections,
+    fusions,
+    transformer_ops,
+)
+PASSES = {
+    "cancel_transposes": "Move Transposes through elementwise ops, reductions, Pad, Slice, Concat, Split and Resize, "
+    "wherever that leaves fewer of them.",
+    "unroll_loops": "Unroll a Loop of up to 8 iterations and 64 nodes in all, if its length is constant.",
+    SHARE_WEIGHTS: "Replace initializers that have the same values with a single one.",
+    "share_transposed_weights": "Replace a transposed copy of an embedding with a Transpose, which backends compute "
+    "once, as they load the model.",
 }
-"""All rules by name, in the order in which they are tried on a node."""
+"""The rewrites that look at more than a pattern, each with its summary. `skip` takes their names too."""
 
 
-def simplify_graph(folder: ConstantFolder, skip: Collection[str]) -> Counter[str]:
-    """Fold constants and apply the rules until nothing changes. Returns how often each rule was applied."""
+def simplify_model(graph: Graph, skip: Collection[str] = (), extra: Sequence[SimplifyRule] = ()) -> Counter[str]:
+    """Simplify a model and its local functions, with the built-in rules and `extra` ones. Count what has applied."""
     applied: Counter[str] = Counter()
+    for each in itertools.chain([graph], function_bodies(graph)):
+        folder = ConstantFolder(each, Assumptions(), "auto", small_file_allowance=0)
+        applied += _simplify(folder, skip, extra)
+        note_unfolded_nodes(each, folder)
+    return applied
+
+
+def _simplify(folder: ConstantFolder, skip: Collection[str], extra: Sequence[SimplifyRule]) -> Counter[str]:
+    """Fold constants and apply the rules, with `extra` ones, until nothing changes. Returns how often each applied."""
+    applied: Counter[str] = Counter()
+    rules = _RuleSet([rule for rule in (*RULES.values(), *extra) if rule.name not in skip])
     while True:
         analysis = folder.fold()
-        rule_pass = _RulePass(analysis, folder, skip)
+        rule_pass = _RulePass(analysis, folder, rules)
         if SHARE_WEIGHTS not in skip:
             scopes = analysis.index.main.walk()
             applied[SHARE_WEIGHTS] += sum(share_small_weights(rule_pass.context, scope) for scope in scopes)
         applied.update(rewrites := rule_pass.run())
-        if not (rewrites and rule_pass.has_more_to_fold()):
+        if rewrites and rule_pass.has_more_to_fold():
+            continue
+        wider = ((run.__name__, run(analysis)) for run in (unroll_loops, cancel_transposes) if run.__name__ not in skip)
+        if (changed := next((each for each in wider if each[1]), None)) is None:
             break
+        applied[changed[0]] += changed[1]
     # Large weights are shared last, since a weight that two layers share cannot absorb what follows either of them.
     if SHARE_WEIGHTS not in skip:
         applied[SHARE_WEIGHTS] += sum(share_large_weights(analysis, scope) for scope in analysis.index.main.walk())
     eliminate_dead_code(analysis.index.main)
+    if "share_transposed_weights" not in skip:
+        applied["share_transposed_weights"] += share_transposed_weights(analysis.index)
     return applied
+
+
+class _RuleSet:
+    """Some rules, indexed by the nodes that they could match."""
+
+    def __init__(self, rules: Sequence[SimplifyRule]) -> None:
+        self._rules = rules
+        self.candidates = functools.cache(self._candidates)
+
+    def _candidates(self, op_type: str, inputs: int, producer_ops: frozenset[str]) -> list[tuple[SimplifyRule, Tree]]:
+        """Return the patterns that could match a node, judging by its op, its input count and its producers' ops."""
+        found = []
+        for rule in self._rules:
+            for pattern in rule.patterns:
+                if pattern.op_type != "*" and op_type not in pattern.op_type.split("|"):
+                    continue
+                needed = [part.op_type.split("|") for part in pattern.inputs if part.op_type not in ("*", "Const")]
+                if len(pattern.inputs) in (0, inputs) and all(producer_ops.intersection(ops) for ops in needed):
+                    found.append((rule, _compiled(pattern)))
+        return found
 
 
 class _RulePass:
     """One pass of the rules over the graph. It also folds the small constants that the rules expose."""
 
-    def __init__(self, analysis: Analysis, folder: ConstantFolder, skip: Collection[str]) -> None:
+    def __init__(self, analysis: Analysis, folder: ConstantFolder, rules: _RuleSet) -> None:
         self._analysis = analysis
-        self._skip = skip
+        self._rules = rules
         self._driver = RewriteDriver(analysis.index.main.running_order(), to_fixed_point=True)
         self._too_large = set(folder.too_large)
         self._unvisited = set(self._driver.ranks) - self._too_large
@@ -83,9 +149,8 @@ class _RulePass:
         if node in self._unvisited and self._try_fold(node):
             return
         if node.outputs and not node.domain:
-            for rule, tree in _candidates(node.op_type, len(node.inputs), _producer_ops(node)):
-                if rule.name not in self._skip:
-                    yield _BoundRule(rule, tree, self.context)
+            for rule, tree in self._rules.candidates(node.op_type, len(node.inputs), _producer_ops(node)):
+                yield _BoundRule(rule, tree, self.context)
 
     def _try_fold(self, node: Node) -> bool:
         """Fold a node if possible, after analysing it again: earlier rewrites may reveal more about its shapes."""
@@ -126,20 +191,6 @@ class _BoundRule:
 
 def _producer_ops(node: Node) -> frozenset[str]:
     return frozenset(tensor.producer.op for tensor in node.inputs if tensor.producer is not None)
-
-
-@functools.cache
-def _candidates(op_type: str, inputs: int, producer_ops: frozenset[str]) -> list[tuple[SimplifyRule, Tree]]:
-    """Return the patterns that could match a node, judging by its op, its input count and its producers' ops."""
-    found = []
-    for rule in RULES.values():
-        for pattern in rule.patterns:
-            if pattern.op_type != "*" and op_type not in pattern.op_type.split("|"):
-                continue
-            needed = [part.op_type.split("|") for part in pattern.inputs if part.op_type not in ("*", "Const")]
-            if len(pattern.inputs) in (0, inputs) and all(producer_ops.intersection(ops) for ops in needed):
-                found.append((rule, _compiled(pattern)))
-    return found
 
 
 _compiled = functools.cache(Tree)

@@ -1,0 +1,1 @@
+"""Fusing the layers of a transformer into single ops."""

@@ -1,0 +1,78 @@
+"""The rules of `Fuse`, which run together with those of `Simplify`."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from onnxchain.errors import listed
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.passes.fusion.attention import replace_attention
+from onnxchain.loaders.graph.passes.fusion.attention_matching import NearMissError, match_attention, softmax_before
+from onnxchain.loaders.graph.passes.simplify import transformer_ops
+from onnxchain.loaders.graph.passes.simplify.context import RuleContext
+from onnxchain.loaders.graph.passes.simplify.rule import op, rule
+from onnxchain.loaders.graph.passes.simplify.simplifier import simplify_model
+from onnxchain.loaders.graph.rewriter import MatchResult
+
+_KINDS = {
+    "attention": ("Attention", "MultiHeadAttention"),
+    "RMS norm": ("RMSNormalization", "SimplifiedLayerNormalization"),
+    "rotary embedding": ("RotaryEmbedding",),
+    "GELU": ("Gelu", "FastGelu"),
+    "layer norm": ("LayerNormalization",),
+}
+
+
+def fuse_layers(graph: Graph, for_runtime: bool) -> None:
+    """Fuse a graph that has opset 23, or 17 if it is for ONNX Runtime. Add notes on what fused and what nearly did."""
+    before, misses = Counter(node.op_type for node in graph.nodes()), dict[str, str]()
+
+    @rule(op("MatMul", "weights", "value"))
+    def fuse_attention(ctx: RuleContext, match: MatchResult) -> bool:
+        if (start := softmax_before(ctx, match["weights"])) is None:
+            return False
+        try:
+            found = match_attention(ctx, *start)
+        except NearMissError as error:
+            misses[start[0].outputs[0].name] = str(error)
+            return False
+        return replace_attention(ctx, found, for_runtime)
+
+    simplify_model(graph)  # so that shapes and scales are constants, whichever exporter made them
+    simplify_model(graph, extra=[fuse_attention, *([_gelu, _rms_norm, _rotary_embedding] if for_runtime else [])])
+    gained = Counter(node.op_type for node in graph.nodes()) - before
+    counts = [f"{kind} {count}" for kind, ops in _KINDS.items() if (count := sum(gained[name] for name in ops))]
+    graph.notes[:] = [*dict.fromkeys(graph.notes), f"fused {', '.join(counts)}" if counts else "found nothing to fuse"]
+    by_reason: dict[str, list[str]] = {}
+    for node in (node for node in graph.nodes() if node.op == "Softmax" and not node.outputs[0].is_output):
+        reader = next(iter(node.outputs[0].readers), None)
+        reason = misses.get(node.outputs[0].name, f"its weights go to {reader and reader.op_type}, and not to a MatMul")
+        by_reason.setdefault(reason, []).append(node.name or node.outputs[0].name)
+    for reason, names in list(by_reason.items())[:6]:
+        graph.notes.append(f"did not fuse the attention at {listed(names, 2)}: {reason}")
+
+
+@rule(transformer_ops.GELUS)
+def _gelu(ctx: RuleContext, match: MatchResult) -> bool:
+    kind = transformer_ops.gelu_approximation(ctx, match)
+    return bool(kind) and ctx.replace_with("com.microsoft::" + ("FastGelu" if kind == "tanh" else "Gelu"), match["x"])
+
+
+@rule(transformer_ops.RMS_NORMS)
+def _rms_norm(ctx: RuleContext, match: MatchResult) -> bool:
+    epsilon = transformer_ops.rms_epsilon(ctx, match)
+    return epsilon is not None and ctx.replace_with(
+        "SimplifiedLayerNormalization", match["x"], match["scale"], axis=-1, epsilon=epsilon, stash_type=1
+    )
+
+
+@rule(transformer_ops.ROTARY)
+def _rotary_embedding(ctx: RuleContext, match: MatchResult) -> bool:
+    """ONNX Runtime's op looks its angles up by position, so each token gets a row of its own in the tables."""
+    if (found := transformer_ops.rotation(ctx, match)) is None:
+        return False
+    sizes = ctx.emit("Slice", ctx.emit("Shape", found.cos), starts=[0], ends=[2])
+    count = ctx.emit("ReduceProd", sizes, keepdims=0)
+    positions = ctx.emit("Reshape", ctx.emit("Range", ctx.constant(0), count, ctx.constant(1)), sizes)
+    tables = (ctx.emit("Flatten", table, axis=2) for table in (found.cos, found.sin))
+    return ctx.replace_with("com.microsoft::RotaryEmbedding", found.x, positions, *tables)
