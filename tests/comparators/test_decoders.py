@@ -2,9 +2,9 @@ import json
 
 import numpy as np
 import pytest
-from decoders import POSITIONS, decoder, prompts
 
 import onnxchain as oc
+from decoders import POSITIONS, decoder, prompts
 from support import command, noise, parse, save
 
 BOTH_FORMS = pytest.mark.parametrize("merged", [False, True], ids=["plain", "merged"])

@@ -16,13 +16,17 @@ _NEWEST_GUESS = {"": 21, "ai.onnx.ml": 3}
 
 
 def mend(index: Index) -> Iterator[str]:
-    """Drop second copies of initializers, and import the domains that nodes use. Yield a note for each kind."""
+    """Drop second copies of initializers, import the domains that nodes use, and so on. Yield a note for each."""
     if repeated := list(_repeated_initializers(index)):
         for name in repeated:
             index.defined_twice.remove(name)
         index.edited = True
         yield f"kept one copy of {listed(dict.fromkeys(repeated), 4)}, which the model lists twice with the same values"
     opsets = protos.opsets(index.model)
+    for node in (node for node in index.nodes() if node.op == "Squeeze") if 0 < opsets.get("", 0) < 11 else ():
+        if (axes := node.attribute("axes", [])) != sorted(axes):
+            node.attrs["axes"] = sorted(axes)
+            yield f"sorted the axes of {node}, since ONNX infers a wrong shape otherwise"
     missing = [node for node in index.nodes() if node.domain not in opsets]
     for domain in dict.fromkeys(node.domain for node in missing):
         nodes = [node for node in missing if node.domain == domain]

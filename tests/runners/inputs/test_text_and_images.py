@@ -2,9 +2,9 @@ import json
 
 import numpy as np
 import pytest
-from decoders import decoder
 
 import onnxchain as oc
+from decoders import decoder
 from support import command, noise, parse, save
 
 Image = pytest.importorskip("PIL.Image")

@@ -89,7 +89,7 @@ def _scores(ctx: RuleContext, scores: Tensor, found: Attention) -> Attention:
     """Follow the scores back to the product of query and key, and collect the scale and the masks on the way."""
     while (node := scores.producer) is not None:
         if len([reader for reader in scores.readers if reader.op != "Shape"]) > 1 or scores.is_output:
-            raise NearMissError(f"its scores, {scores.name!r}, are used elsewhere too")
+            raise NearMissError("its scores are used elsewhere too")
         if node.op == "MatMul":
             (found.query, a), (found.transposed_key, b) = (unscaled(ctx, tensor) for tensor in node.inputs)
             found.scale *= a * b
@@ -108,7 +108,7 @@ def _scores(ctx: RuleContext, scores: Tensor, found: Attention) -> Attention:
         elif node.op == "Max" and not found.masks and found.scale == 1:
             found.floor = _fill(ctx, node, other)
         elif node.op != "Cast":
-            raise NearMissError(f"its scores go through {node}")
+            raise NearMissError(f"its scores go through a {node.op_type}")
     raise NearMissError("its scores are no product of a query and a key")
 
 
@@ -126,7 +126,7 @@ def _fill(ctx: RuleContext, node: Node, tensor: Tensor) -> float:
     fill = uniform_value(ctx.analysis, tensor)
     if fill is None or not float(fill) <= _ABSORBING.get(ctx.info(tensor).dtype, -1e9):  # type: ignore[arg-type]
         raise NearMissError(
-            f"{node} masks with {'a tensor' if fill is None else fill}, which is not low enough to be added"
+            f"a {node.op_type} masks with {'a tensor' if fill is None else fill}, which is not low enough to be added"
         )
     return float(fill)  # type: ignore[arg-type]
 

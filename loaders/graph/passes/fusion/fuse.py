@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import Counter
 
 from onnxchain.errors import listed
+from onnxchain.loaders.graph.analysis import Analysis, Assumptions
 from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.passes.fusion.attention import replace_attention
 from onnxchain.loaders.graph.passes.fusion.attention_matching import NearMissError, match_attention, softmax_before
+from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 from onnxchain.loaders.graph.passes.simplify import transformer_ops
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
@@ -39,6 +42,7 @@ def fuse_layers(graph: Graph, for_runtime: bool) -> None:
         return replace_attention(ctx, found, for_runtime)
 
     simplify_model(graph)  # so that shapes and scales are constants, whichever exporter made them
+    _state_head_counts(graph)
     simplify_model(graph, extra=[fuse_attention, *([_gelu, _rms_norm, _rotary_embedding] if for_runtime else [])])
     gained = Counter(node.op_type for node in graph.nodes()) - before
     counts = [f"{kind} {count}" for kind, ops in _KINDS.items() if (count := sum(gained[name] for name in ops))]
@@ -50,6 +54,26 @@ def fuse_layers(graph: Graph, for_runtime: bool) -> None:
         by_reason.setdefault(reason, []).append(node.name or node.outputs[0].name)
     for reason, names in list(by_reason.items())[:6]:
         graph.notes.append(f"did not fuse the attention at {listed(names, 2)}: {reason}")
+
+
+def _state_head_counts(graph: Graph) -> None:
+    """Replace the -1 of a Reshape to four axes by its number, where the model's names of dimensions tell that.
+
+    If inputs were fed that belie those names, the Reshape would fail. So this cannot give a wrong result in silence.
+    """
+    reshapes = [node for node in graph.nodes() if node.op == "Reshape"]
+    analyses = [Analysis(graph.index, Assumptions(names_are_sizes=trusts)) for trusts in (False, True)]
+    for node in reshapes:
+        certain, named = (analysis[node.outputs[0]].shape or () for analysis in analyses)
+        sizes = analyses[0][node.inputs[1]].elements or []
+        if len(certain) == len(named) == 4 and -1 in sizes:
+            axis = sizes.index(-1)
+            if isinstance(size := named[axis], int) and size and certain[axis] != size:
+                new = NodeBuilder(node.scope, node.outputs[0].name)
+                before, after = (
+                    new.op("Slice", node.inputs[1], starts=[a], ends=[b]) for a, b in ((0, axis), (axis + 1, 4))
+                )
+                edits.set_input(node, 1, new.joined(before, size, after))
 
 
 @rule(transformer_ops.GELUS)

@@ -276,8 +276,9 @@ def _slice_attributes(c: Conversion) -> None:
 def _axes_from_the_front(c: Conversion) -> None:
     if (axis := c.old.attribute("axis", 0)) < 0:
         c.set(axis=c.axis(axis))
-    if min(axes := c.old.attribute("axes", []), default=0) < 0:
-        c.set(axes=[axis % (len(c.shape()) + len(axes) * (c.old.op == "Unsqueeze")) for axis in axes])
+    if axes := c.old.attribute("axes"):
+        added = len(axes) * (c.old.op == "Unsqueeze")
+        c.set(axes=sorted(axis if axis >= 0 else axis + len(c.shape()) + added for axis in axes))
 
 
 @downgrade("OneHot Scan", 11)

@@ -24,7 +24,7 @@ def _no_symmetric_coordinates(c: Conversion) -> None:
 def _all_axes(c: Conversion) -> None:
     axes, policy = c.take("axes"), c.take("keep_aspect_ratio_policy", "stretch")
     scales, sizes = _given(c, 2), _given(c, 3)
-    refuse_if(sizes and policy != "stretch" and len(axes or c.shape()) > 1, "keeps the aspect ratio")
+    refuse_if(sizes and policy != "stretch", "keeps the aspect ratio")
     if not axes:
         return
     refuse_if(c.old.attribute("coordinate_transformation_mode") == "tf_crop_and_resize", "crops some of the axes")

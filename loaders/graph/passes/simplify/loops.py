@@ -37,6 +37,13 @@ def _trip_count(analysis: Analysis, loop: Node) -> int | None:
     starts = not loop.inputs[1] or constant(loop.inputs[1]) is True
     if not (isinstance(trips, int) and starts and (goes_on is body.inputs[1] or constant(goes_on) is True)):
         return None
+    # Backends stack a scanned output even if its shape changes, which a Concat does not.
+    keeps_shapes = all(
+        analysis[a].shape == analysis[b].shape is not None
+        for a, b in zip(body.inputs[2:], loop.inputs[2:], strict=True)
+    )
+    if any(analysis[t].static_shape is None for t in body.outputs[len(loop.inputs) - 1 :]) and not keeps_shapes:
+        return None
     has_containers = any(analysis[tensor].container for tensor in loop.outputs)
     is_plain = not any(node.subgraphs or node.op in RANDOM_OPS or node.op == "Dropout" for node in body.nodes)
     is_plain &= not any(tensor.sparse or tensor.is_input for tensor in body.stored) and not has_containers

@@ -1,0 +1,10 @@
+from differential.steps import run
+
+
+def test_random_graphs_keep_their_meaning():
+    failures = []
+    tally = run(range(250), failures.append)
+    assert failures == []
+    assert tally["Simplify", "passed"] > 230
+    assert tally["ConvertOpset", "passed"] > 20 * tally["ConvertOpset", "refused"]
+    assert tally["MakeBatchDynamic", "passed"] > 20
