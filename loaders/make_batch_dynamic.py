@@ -37,7 +37,8 @@ class MakeBatchDynamic(Transform):
             graph.notes.append(f"left the model alone, since the batch of {listed(axes, 3)} is dynamic already")
             return
         inline_functions(graph)
-        raise_opset(graph, 11, "which shapes computed at run time need")
+        least = 12 if any(node.op == "GatherND" for node in graph.nodes()) else 11
+        raise_opset(graph, least, "which a dynamic batch needs")
         ConstantFolder(graph, Assumptions(), "auto").fold()
         free_batch(graph, {graph.tensor(name): axis for name, axis in axes.items()}, size, self.name)
         graph.notes.append(f"freed the batch of {listed(axes, 4)}, which was {size}")

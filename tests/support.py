@@ -3,6 +3,7 @@
 import importlib.util
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -56,6 +57,16 @@ def names(items):
 def infer(model, **feed):
     """The outputs that ONNX Runtime gives with its optimizer off, by way of none of our loaders."""
     return ort.run(ort.plain_session(model.SerializeToString()), feed)
+
+
+def kernels(model):
+    """The ops that ONNX Runtime really runs."""
+    options = ort.quiet_options()
+    options.graph_optimization_level = ort.runtime().GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        ort.runtime().InferenceSession(model.SerializeToString(), options)
+        return ops(onnx.load(options.optimized_model_filepath))
 
 
 def assert_same_outputs(original, changed, *feeds, rtol=1e-5, atol=1e-6):

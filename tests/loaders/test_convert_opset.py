@@ -1,8 +1,9 @@
 import numpy as np
+import onnx
 import pytest
 
 import onnxchain as oc
-from support import assert_same_outputs, noise, parse
+from support import assert_same_outputs, infer, noise, parse
 
 
 def graph(body, opset, **weights):
@@ -34,7 +35,70 @@ def test_descriptions_survive():
     assert oc.convert_opset(model, 21).graph == model.graph
 
 
-@pytest.mark.parametrize("body", ["y = Softmax<axis = 1>(x)", "y = LayerNormalization(x, s)"])
-def test_what_the_other_opset_cannot_say_is_an_error(body):
-    with pytest.raises(oc.StepError, match=r"Softmax|LayerNormalization"):
-        oc.convert_opset(graph(body, 17, s=noise(6)), 11)
+@pytest.mark.parametrize("opset", [11, 13, 17, 21])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "n = RMSNormalization(x, s) a = Attention<is_causal = 1>(n, n, n) l = LayerNormalization(a, s) y = Gelu(l)",
+        "y = RotaryEmbedding(x, angles, angles)",
+        "y = RotaryEmbedding<interleaved = 1>(x, angles, angles)",
+        "y = GroupNormalization<num_groups = 2>(x, c, c)",
+        "f = Flatten<axis = 0>(x) m = Softmax(f) z = Shape(x) y = Reshape<allowzero = 1>(m, z)",
+        "a = Softmax<axis = 1>(x) b = Trilu(a) y = HardSwish(b)",
+        'y = Pad<mode = "wrap">(x, pads, "", last)',
+        "y, rest = Split<axis = 1, num_outputs = 2>(x)",
+        """k = Constant<value = bool {1}>() y = If(k) <then_branch = t () => (float[] a) { a = ReduceMean(x, last) },
+        else_branch = e () => (float[] b) { b = ReduceMax(x, last) }>""",
+    ],
+)
+def test_newer_ops_are_spelt_out(body, opset):
+    model = graph(body, 23, s=noise(6), c=noise(4), angles=noise(2, 6, 3), pads=[1, 2], last=[-1])
+    converted = oc.convert_opset(model, opset)
+    assert_same_outputs(model, converted, {"x": noise(2, 4, 6, 6)}, rtol=1e-4, atol=1e-4)
+
+
+def test_a_softmax_of_an_empty_tensor():
+    model = parse("g (float[2, 3, n] x) => (float[2, 3, n] y) { y = Softmax<axis = 1>(x) }", 11)
+    assert_same_outputs(model, oc.convert_opset(model, 17), {"x": noise(2, 3, 0)}, {"x": noise(2, 3, 4)})
+
+
+def test_the_broadcasting_of_opset_6():
+    model, x = graph("y = Add<broadcast = 1, axis = 1>(x, b)", 6, b=noise(4)), noise(2, 4, 6, 6)
+    np.testing.assert_allclose(infer(oc.convert_opset(model, 13), x=x)["y"], x + noise(4)[:, None, None])
+
+
+@pytest.mark.parametrize("opset", [12, 17])
+def test_the_layer_norm_that_onnx_runtime_writes_at_any_opset(opset):
+    model = graph("y = LayerNormalization<axis = -1>(x, s, s)", 14, s=noise(6))
+    assert_same_outputs(model, oc.convert_opset(model, opset), {"x": noise(2, 4, 6, 6)}, atol=1e-5)
+
+
+def test_a_sparse_weight_is_carried_over():
+    model = graph("y = Add(x, bias)", 17)
+    parts = onnx.numpy_helper.from_array(noise(2), "bias"), onnx.numpy_helper.from_array(np.array([0, 3]))
+    model.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [6]))
+    assert oc.convert_opset(model, 18).graph.sparse_initializer == model.graph.sparse_initializer
+
+
+@pytest.mark.parametrize(
+    ("body", "old", "new", "reason"),
+    [
+        ('i = ArgMax(x) y = ScatterElements<reduction = "add">(x, i, x)', 17, 13, "sets reduction to add"),
+        ("a = Shape(x) y = ReduceSum(x, a) ", 13, 12, "computes 'a' at run time"),
+        ("y = DFT(x)", 17, 16, "cannot be spelt out"),
+        ("h = Cast<to = 16>(x) y = Cast<to = 1>(h)", 13, 12, "does not take the type bfloat16"),
+    ],
+)
+def test_a_refusal_names_the_node_and_the_reason(body, old, new, reason):
+    model = parse(f"g (float[n, 4, 6, 2] x) => (float[?, ?, ?, ?] y) {{ {body} }}", old)
+    with pytest.raises(oc.StepError, match=f"node that makes '[hy]' .*{reason}"):
+        oc.convert_opset(model, new)
+
+
+def test_the_ir_version_is_the_lowest_that_fits():
+    model = graph("y = Relu(x)", 20)
+    model.ir_version = 10
+    assert [oc.convert_opset(model, opset).ir_version for opset in (11, 17, 20, 21)] == [6, 8, 9, 10]
+    assert oc.convert_opset(model, 17, ir_version=9).ir_version == 9
+    with pytest.raises(oc.InputError, match="from 8 to"):
+        oc.convert_opset(model, 17, ir_version=7)

@@ -15,6 +15,8 @@ def test_a_model_is_loaded_and_saved_unchanged(path, tmp_path):
     folder = path.parent / "data" if path == PEER_MODELS / "polygraphy" / "ext_weights.onnx" else path.parent
     original = onnx.load(path, load_external_data=False)
     onnx.load_external_data_for_model(original, str(folder))
+    if path.name == "custom_op_node.onnx":  # it does not import its op's domain, which is mended
+        original.opset_import.add(domain="ai.onnx.contrib", version=1)
     assert oc.save_onnx(oc.OnnxFromPath(path, folder), tmp_path / "out.onnx") == original
     assert onnx.load(tmp_path / "out.onnx") == original
 

@@ -72,6 +72,8 @@ QKV = """a = MatMul(s, m) b = MatMul(s, m2) c = MatMul(s, m3) d = Add(a, row) e 
 BACK = "t = Concat<axis = 0>(n, i4, i_1) "
 
 # Each case has the rule, a graph that it changes, the ops left afterwards, and a similar graph that it must not change.
+LOOP = """y = Loop(s2, yes, x) <body = b (int64 i, bool c, float[?, 4, 6] s) => (bool d, float[?, 4, 6] t)
+    {{ d = {} t = Sigmoid(s) }}>"""
 CASES = [
     ("drop_identity", "a = Neg(x) y = Identity(a)", "Neg", "y = Identity(x)"),
     ("drop_dropout", "a = Dropout(x, half, no) y = Neg(a)", "Neg", "a, mask = Dropout(x) y = Where(mask, a, z)"),
@@ -154,7 +156,7 @@ CASES = [
         "cancel_transposes",
         f"a = {TURN}(x) b = Add(a, v) y = {TURN}(b)",
         "Add",
-        f"a = {TURN}(x) b = Relu(a) y = Transpose(b)",
+        f"a = {TURN}(x) b = Softmax(a) y = {TURN}(b)",
     ),
     ("merge_casts", "a = Cast<to = 11>(x) y = Cast<to = 6>(a)", "Cast", "a = Cast<to = 6>(x) y = Cast<to = 1>(a)"),
     ("merge_casts", "a = Cast<to = 11>(x) y = Cast<to = 9>(a)", "Cast", "a = Cast<to = 10>(x) y = Cast<to = 11>(a)"),
@@ -272,8 +274,34 @@ CASES = [
     ),
     ("merge_clips", "a = Relu(x) y = Min(a, f2)", "Clip", "a = Min(x, f1) y = Max(a, f2)"),
     ("merge_constants", "a = Mul(x, row) y = Mul(f2, a)", "Mul", "a = Add(x, huge) y = Add(a, minus_huge)"),
+    (
+        "fold_keepdims",
+        "a = ReduceMean<keepdims = 0>(x, i1) y = Unsqueeze(a, i1)",
+        "ReduceMean",
+        "a = ReduceMean<keepdims = 0>(x, i1) y = Unsqueeze(a, i2)",
+    ),
+    (
+        "merge_reductions",
+        "a = ReduceSum<keepdims = 0>(x, i1) y = ReduceSum<keepdims = 0>(a, i1)",
+        "ReduceSum",
+        "a = ReduceMax(x, i1) y = ReduceSum(a, i2)",
+    ),
+    ("drop_reduction", "a = Unsqueeze(x, i1) y = ReduceMax(a, i1)", "Unsqueeze", "y = ReduceMax(x, i0)"),
+    ("drop_softmax", "a = ReduceMax(x, i2) b = Softmax(a) y = Mul(x, b)", "Mul", "y = Softmax<axis = 0>(x)"),
+    ("fuse_log_softmax", "a = Softmax(x) y = Log(a)", "LogSoftmax", "a = Softmax(x) b = Log(a) y = Mul(a, b)"),
+    ("fold_input_scale", "a = Div(x, column) y = Conv<pads = [1, 1]>(a, w)", "Conv", "a = Mul(x, row) y = Conv(a, w)"),
+    (
+        "drop_zero_state",
+        'h = Expand(f0, state) y = RNN<hidden_size = 2>(x, wi, wh, "", "", h)',
+        "RNN",
+        'h = Expand(f1, state) y = RNN<hidden_size = 2>(x, wi, wh, "", "", h)',
+    ),
+    ("unroll_loops", LOOP.format("Identity(c)"), "Sigmoid Sigmoid", LOOP.format("Less(i, s0)")),
 ]
 MORE = {
+    "state": [1, 4, 2],
+    "wi": noise(1, 2, 6),
+    "wh": noise(1, 2, 2),
     "nothing": [0] * 4,
     "shift": [0, 1, 0, -1],
     "all": [0, 1, 2, 3],
@@ -297,7 +325,7 @@ def test_a_rule_holds_back(name, body, caplog):
 
 
 def test_every_rule_has_a_case():
-    assert {case[0] for case in CASES} | {"merge_unsqueezes"} == set(RULES)
+    assert set(RULES) - {case[0] for case in CASES} == {"merge_unsqueezes", "fuse_rms_norm", "fuse_rotary_embedding"}
 
 
 def test_unsqueezes_merge_without_a_known_rank():

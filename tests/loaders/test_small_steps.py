@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 import onnxchain as oc
-from support import DEMO, assert_same_outputs, infer, names, noise, ops, parse
+from support import DEMO, assert_same_outputs, command, infer, names, noise, ops, parse, save
 
 BRANCHY = parse(
     """g (float[2] x, bool c) => (float[2] y) { h = Mul(x, w)
@@ -110,3 +110,49 @@ def test_weights_that_are_listed_as_inputs_are_quantized(ir, caplog):
     with caplog.at_level("INFO"):
         assert "MatMulInteger" in ops(oc.quantize_dynamic(model))
     assert ("'w', which can no longer be fed" in caplog.text) == (ir > 3)
+
+
+def test_frozen_defaults_fold(caplog, tmp_path):
+    text = "g (float[2] x, float[2] a, float[2] b) => (float[2] y) { n = Neg(a) s = Add(x, n) y = Mul(s, b) }"
+    model = parse(text, a=noise(2), b=noise(2))
+    with caplog.at_level("INFO"):
+        assert "Neg" in ops(oc.simplify(model))
+    assert "FreezeDefaults" in caplog.text
+    assert "FreezeDefaults" in command("inspect", save(model, tmp_path / "m.onnx")).stdout
+    frozen = oc.simplify(oc.FreezeDefaults(model, ["a"]))
+    assert (names(frozen.graph.input), ops(frozen)) == (["x", "b"], ["Add", "Mul"])
+    with pytest.raises(oc.InputError, match="no input 'x' with a default"):
+        oc.freeze_defaults(model, ["x"])
+
+
+def test_a_function_of_another_opset_is_converted_as_it_is_inlined():
+    model = parse(
+        """g (float[2, 3, 4] x) => (float[2, 3, 4] y) { y = local.Act(x) }
+        <domain: "local", opset_import: ["": 11]> Act (i) => (o) { r = Relu(i) o = Softmax(r) }""",
+        domains=["local"],
+    )
+    inlined = oc.inline_functions(model)
+    assert not inlined.functions
+    np.testing.assert_allclose(infer(inlined, x=noise(2, 3, 4))["y"].sum((1, 2)), 1, rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:The onnxtxt format")
+@pytest.mark.parametrize("suffix", [".textproto", ".json", ".onnxtxt"])
+def test_a_suffix_says_the_format(suffix, tmp_path):
+    model = parse("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=noise(64, 64))
+    oc.SaveOnnx(model, tmp_path / f"m{suffix}").run()
+    for again in onnx.load(tmp_path / f"m{suffix}"), oc.onnx_from_path(tmp_path / f"m{suffix}"):
+        assert_same_outputs(model, again, {"x": noise(2, 64)}, rtol=0, atol=0)
+    (tmp_path / f"binary{suffix}").write_bytes(model.SerializeToString())
+    assert oc.onnx_from_path(tmp_path / f"binary{suffix}") == model
+    with pytest.raises(oc.InputError, match="convert_onnx_models_to_ort"):
+        oc.SaveOnnx(model, tmp_path / "m.ort").run()
+
+
+def test_inspect_lists_all_that_a_target_cannot_run(tmp_path):
+    text = "g (double[2] x) => (double[2] y) { a = Acosh(x) b = Neg(a) c = Asinh(b) y = Acosh(c) }"
+    result = command("inspect", save(parse(text), tmp_path / "m.onnx"), "--target", "onnxruntime")
+    assert result.exit_code == 3
+    assert "2 Acosh: 'a', 'y'" in result.stdout
+    assert "1 Asinh: 'c'" in result.stdout
+    assert command("inspect", tmp_path / "m.onnx", "--target", "reference").exit_code == 0

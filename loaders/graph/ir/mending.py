@@ -23,10 +23,9 @@ def mend(index: Index) -> Iterator[str]:
         index.edited = True
         yield f"kept one copy of {listed(dict.fromkeys(repeated), 4)}, which the model lists twice with the same values"
     opsets = protos.opsets(index.model)
-    for node in (node for node in index.nodes() if node.op == "Squeeze") if 0 < opsets.get("", 0) < 11 else ():
-        if (axes := node.attribute("axes", [])) != sorted(axes):
-            node.attrs["axes"] = sorted(axes)
-            yield f"sorted the axes of {node}, since ONNX infers a wrong shape otherwise"
+    if 0 < opsets.get("", 0) < 11 and _sort_squeezed_axes(index):
+        index.edited = True
+        yield "sorted the axes of a Squeeze, since ONNX infers a wrong shape otherwise"
     missing = [node for node in index.nodes() if node.domain not in opsets]
     for domain in dict.fromkeys(node.domain for node in missing):
         nodes = [node for node in missing if node.domain == domain]
@@ -34,6 +33,15 @@ def mend(index: Index) -> Iterator[str]:
         version = next((v for v in versions if all(_fits(node, v) for node in nodes)), versions[0])
         index.model.opset_import.add(domain=domain, version=version)
         yield f"imported the domain {domain or 'ai.onnx'!r} at version {version}, which {nodes[0]} uses"
+
+
+def _sort_squeezed_axes(index: Index) -> bool:
+    inner = (node for function in index.model.functions for node in protos.walk_nodes(function.node))
+    squeezes = (node for node in (*(node.proto for node in index.nodes()), *inner) if node.op_type == "Squeeze")
+    unsorted = [axes.ints for node in squeezes for axes in node.attribute if list(axes.ints) != sorted(axes.ints)]
+    for axes in unsorted:
+        axes.sort()
+    return bool(unsorted)
 
 
 def _repeated_initializers(index: Index) -> Iterator[str]:

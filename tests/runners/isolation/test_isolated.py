@@ -10,7 +10,16 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from onnxchain import BackendError, InputError, Isolated, OnnxrtBackend, OnnxrtRunner, SessionFromOnnx, compare
+from onnxchain import (
+    BackendError,
+    ConvertOpset,
+    InputError,
+    Isolated,
+    OnnxrtBackend,
+    OnnxrtRunner,
+    SessionFromOnnx,
+    compare,
+)
 from onnxchain.runners import registry
 from support import DEMO, command, noise, parse, save
 
@@ -207,6 +216,12 @@ def test_two_real_versions_of_onnx_runtime_are_compared(tmp_path):
         "reference": f"onnxruntime {onnxruntime.__version__}",
         "candidate": f"onnxruntime {OTHER_VERSION}",
     }
+    new = parse(
+        "g (float[N, 64] x) => (float[N, 64] y) { n = RMSNormalization(x, s) y = Swish(n) }", 24, 12, s=noise(64)
+    )
+    with pytest.raises(BackendError, match="IR version"):
+        compare(new, new, candidate_runner=OnnxrtBackend(python=python))
+    assert compare(new, ConvertOpset(new, 21), candidate_runner=OnnxrtBackend(python=python))
     level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with Isolated(OnnxrtRunner(SessionFromOnnx(tmp_path / "wrong.onnx", None, level)), python=python) as runner:
         np.testing.assert_array_equal(runner.infer({"x": noise(1, 64)})["y"], -noise(1, 64))

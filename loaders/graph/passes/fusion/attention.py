@@ -41,6 +41,8 @@ def replace_attention(ctx: RuleContext, found: Attention, for_runtime: bool) -> 
         and any(_may_be_infinite(ctx, m) for m in found.masks)
     ):
         mask, visible = _without_infinity(ctx, mask)
+    if mask is not None and not for_runtime:
+        mask = _above_lowest(ctx, mask)
     is_flat = all(_comes_from_rows(ctx, tensor) for tensor in (k, v))
     options = {"scale": scale} | ({} if for_runtime else {"q_num_heads": heads, "kv_num_heads": ctx.shape(k)[1]})
     width = ctx.shape(v)[3]
@@ -159,3 +161,10 @@ def _without_infinity(ctx: RuleContext, mask: Tensor) -> tuple[Tensor, Tensor]:
     lowest = ctx.constant(np.finfo(dtypes.to_numpy(dtype)).min, dtypes.to_numpy(dtype))
     is_hidden = ctx.emit("Less", ctx.emit("ReduceMax", mask, axes=[3]), lowest)
     return ctx.emit("Max", mask, lowest), ctx.emit("Cast", ctx.emit("Not", is_hidden), to=dtype)
+
+
+def _above_lowest(ctx: RuleContext, mask: Tensor) -> Tensor:
+    """Halve the lowest values. For a row of those, ONNX Runtime's Attention gives zeros and a Softmax a mean."""
+    dtype = dtypes.to_numpy(ctx.info(mask).dtype)
+    is_lowest = ctx.emit("Less", mask, ctx.constant(np.finfo(dtype).min / 2, dtype))
+    return ctx.emit("Where", is_lowest, ctx.emit("Mul", mask, ctx.constant(0.5, dtype)), mask)

@@ -177,6 +177,13 @@ def _unshifted_regions(c: Conversion) -> None:
     c.set(coordinate_transformation_mode="output_half_pixel")
 
 
+@upgrade("AveragePool", 19)
+def _no_negative_padding(c: Conversion) -> None:
+    skips = any(np.greater(c.old.attribute("strides", 1), c.old.attribute("kernel_shape")))
+    is_same = c.old.attribute("auto_pad", "NOTSET").startswith("SAME")
+    refuse_if(skips and is_same, "has SAME padding and strides above its kernel, which backends then refuse")
+
+
 @upgrade("DFT", 20)
 def _axis_input(c: Conversion) -> None:
     c.set_inputs(c.x, c.input(1), c.constant(c.take("axis", 1)))

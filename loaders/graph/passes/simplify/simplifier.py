@@ -57,12 +57,13 @@ RULES = rules_of(
     fusions,
     transformer_ops,
 )
+_TIED = "share_transposed_weights"
 PASSES = {
     "cancel_transposes": "Move Transposes through elementwise ops, reductions, Pad, Slice, Concat, Split and Resize, "
     "wherever that leaves fewer of them.",
     "unroll_loops": "Unroll a Loop of up to 8 iterations and 64 nodes in all, if its length is constant.",
     SHARE_WEIGHTS: "Replace initializers that have the same values with a single one.",
-    "share_transposed_weights": "Replace a transposed copy of an embedding with a Transpose, which backends compute "
+    _TIED: "Replace a transposed copy of an embedding with a Transpose, which backends compute "
     "once, as they load the model.",
 }
 """The rewrites that look at more than a pattern, each with its summary. `skip` takes their names too."""
@@ -99,8 +100,8 @@ def _simplify(folder: ConstantFolder, skip: Collection[str], extra: Sequence[Sim
     if SHARE_WEIGHTS not in skip:
         applied[SHARE_WEIGHTS] += sum(share_large_weights(analysis, scope) for scope in analysis.index.main.walk())
     eliminate_dead_code(analysis.index.main)
-    if "share_transposed_weights" not in skip:
-        applied["share_transposed_weights"] += share_transposed_weights(analysis.index)
+    if _TIED not in skip and (count := share_transposed_weights(analysis.index)):
+        applied += Counter({_TIED: count}) + _simplify(folder, [*skip, _TIED], extra)
     return applied
 
 

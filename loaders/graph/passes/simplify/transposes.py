@@ -58,7 +58,8 @@ def cancel_transposes(analysis: Analysis) -> int:
                 touched |= region.switch()
                 count += 1
                 break
-    return count
+    # Only a real decrease counts, so that repeating the pass ends.
+    return count if count and sum(node.op == "Transpose" for node in analysis.index.nodes()) < len(transposes) else 0
 
 
 class _Region:
@@ -117,7 +118,8 @@ class _Region:
             for reader in readers:
                 if (order := self._merged(reader, after=False)) is not None:
                     edits.set_input(reader, 0, new[tensor])
-                    reader.attrs["perm"] = order
+                    edits.set_attribute(reader, "perm", None if _is_identity(order) else order)
+                    reader.op_type = "Identity" if _is_identity(order) else "Transpose"
         changed = {*self.moves, *list(self._scope.nodes)[count:], *(node for each in others.values() for node in each)}
         border = [tensor.producer for tensor in (*self._inner, *self._sources) if tensor.producer]
         remove_dead_nodes(border)
