@@ -20,7 +20,7 @@ _LEVELS = {
 
 def open_session(
     runtime: Any,
-    model: bytes,
+    model: bytes | str,
     folder: str,
     explain: Callable[[BaseException], str],
     providers: Sequence[Provider] | None,

@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Hashable
 from dataclasses import dataclass
 
+import numpy as np
 from onnx import ModelProto, TensorProto, ValueInfoProto, helper
 
 from onnxchain.errors import BackendError, OnnxchainError
-from onnxchain.loaders.graph import Graph, protos
-from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis
+from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, DimEvaluator, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.ir import Node, stored_value
 from onnxchain.loaders.graph.passes import inline_functions
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.generator import generate_feeds
+
+_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,30 @@ def unsupported_nodes(graph: Graph, backend: Backend) -> list[Unsupported]:
             kinds.setdefault((node.op, str(node.proto.attribute), forms, len(node.outputs)), []).append(node)
     found: dict[tuple[str, str], list[str]] = {}
     for nodes in kinds.values():
-        if (reason := _refusal(_single_node_model(graph, analysis, nodes[0]), backend)) is not None:
+        infos = [analysis[tensor] for tensor in nodes[0].inputs]
+        try:
+            infos = _at_one_size(analysis, infos) if backend.builds_for_feeds else infos
+        except NotKnownError:
+            continue
+        if (reason := _refusal(_single_node_model(graph, analysis, nodes[0], infos), backend)) is not None:
             found.setdefault((nodes[0].op, reason), []).extend(node.name or node.outputs[0].name for node in nodes)
     return [Unsupported(op, names, reason) for (op, reason), names in found.items()] or [Unsupported("", [], whole)]
+
+
+def _at_one_size(analysis: Analysis, infos: list[TensorInfo]) -> list[TensorInfo]:
+    """Give a node's inputs sizes that fit together. Raise `NotKnownError` if the graph does not tell any."""
+    evaluate, sized = DimEvaluator(analysis.symbols, dict.fromkeys(analysis.free_sizes, _SIZE)), []
+    for info in infos:
+        if info.constant or not info.dtype:
+            sized.append(info)
+        elif info.elements is not None:
+            values = np.array([evaluate(size) for size in info.elements], dtypes.to_numpy(info.dtype))
+            sized.append(TensorInfo.of(values.reshape(info.static_shape or ())))
+        elif info.shape is None or (info.dtype == TensorProto.INT64 and len(info.shape) < 2):
+            raise NotKnownError  # it may be a shape, for which random values would not do
+        else:
+            sized.append(TensorInfo(info.dtype, tuple(int(evaluate(size)) for size in info.shape)))
+    return sized
 
 
 def _refusal(graph: Graph, backend: Backend) -> str | None:
@@ -74,14 +98,14 @@ def _identity_model(graph: Graph) -> Graph:
     return Graph(model, graph.weights)
 
 
-def _single_node_model(graph: Graph, analysis: Analysis, node: Node) -> Graph:
+def _single_node_model(graph: Graph, analysis: Analysis, node: Node, infos: list[TensorInfo]) -> Graph:
     model = _empty_model(graph)
     model.graph.node.append(node.proto)
     model.graph.node[0].ClearField("name")
-    for tensor in dict.fromkeys(filter(None, node.inputs)):
-        info = analysis[tensor]
+    for tensor, info in {tensor: info for tensor, info in zip(node.inputs, infos, strict=True) if tensor}.items():
         if info.constant and (info.value is not None or stored_value(tensor) is not None):
-            model.graph.initializer.append(analysis.message(tensor))
+            value = analysis.message(tensor) if info.value is None else graph.weights.make_tensor(info.value)
+            model.graph.initializer.append(value)
             model.graph.initializer[-1].name = tensor.name
         else:
             model.graph.input.append(ValueInfoProto(name=tensor.name, type=info.to_type()))

@@ -6,6 +6,7 @@ functions.
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -82,7 +83,14 @@ class _BareOnnxrt:
         options, model, previous_folder = spec["options"], Path(spec["model"]).read_bytes(), os.getcwd()
         options["custom_op_libraries"] = list(map(os.path.abspath, options["custom_op_libraries"] or ()))
         os.chdir(spec["folder"])  # where older versions look for external data
-        self._session = open_session(onnxruntime, model, spec["folder"], one_line, **options)
+        with contextlib.ExitStack() as stack:
+            source: bytes | str = model
+            if [int(part) for part in onnxruntime.__version__.split(".")[:2]] < [1, 17] and os.access(".", os.W_OK):
+                # These versions optimize external data only for a model that is a file beside it.
+                source = os.path.abspath(f".onnxchain-{os.urandom(8).hex()}.onnx")
+                Path(source).write_bytes(model)
+                stack.callback(os.remove, source)
+            self._session = open_session(onnxruntime, source, spec["folder"], one_line, **options)
         os.chdir(previous_folder)
         self.version = f"onnxruntime {onnxruntime.__version__}"
         self.inference_time = 0.0

@@ -160,7 +160,7 @@ def assorted(b, x):
     return b.pick(
         lambda: b.op(b.pick("DepthToSpace", "SpaceToDepth"), x, blocksize=2),
         lambda: b.op(b.pick("GlobalAveragePool", "GlobalMaxPool", "EyeLike", "Softsign"), x),
-        lambda: b.op("Einsum", x, b.operand(x), equation=b.pick("...i,...i->...", "...ij,...kj", "ij,ij->ji", "i,...")),
+        lambda: einsum(b, x, b.operand(x)),
         lambda: b.op("Compress", x, b.const(b.numbers([b.pick(1, 2)], bool), bool), axis=b.pick(None, axis)),
         lambda: b.op("OneHot", b.op("Shape", x), b.pick(b.const([3]), b.size(x, 0)), b.const([0, 1], "f4"), axis=axis),
         lambda: b.op("GatherND", x, b.const(b.pick([0], [[0]], [[0], [-1]], [[0, 0]])), batch_dims=b.pick(None, 1)),
@@ -178,6 +178,11 @@ def assorted(b, x):
         lambda: sequence(b, x),
         lambda: scan(b, x),
     )()
+
+
+def einsum(b, x, other):
+    b.narrow(lambda *arrays: all(map(np.size, arrays)), x, other)  # ONNX Runtime can crash on an empty operand
+    return b.op("Einsum", x, other, equation=b.pick("...i,...i->...", "...ij,...kj", "ij,ij->ji", "i,..."))
 
 
 def recurrent(b, x):

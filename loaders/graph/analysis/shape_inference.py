@@ -17,7 +17,7 @@ from onnxchain.loaders.graph.analysis.control_flow import infer_control_flow
 from onnxchain.loaders.graph.analysis.large_constants import LargeConstants
 from onnxchain.loaders.graph.analysis.numpy_kernels import EXPANDING_OPS, KERNELS
 from onnxchain.loaders.graph.analysis.onnx_inference import OnnxInference, Types
-from onnxchain.loaders.graph.analysis.shape_rules import RULES, RUNTIME_RULES
+from onnxchain.loaders.graph.analysis.shape_rules import OPEN_END, RULES, RUNTIME_RULES
 from onnxchain.loaders.graph.analysis.spatial_rules import CORRECTIONS
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, contradicts
 from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, NotKnownError, TensorInfo
@@ -233,6 +233,9 @@ class Analysis:
         if op == "Dropout":
             training = ctx.has(2) and (ctx.inputs[2].value is None or ctx.inputs[2].value.any())
             return ctx.opset >= 7 and not training
+        if op == "Slice" and ctx.has(4):  # backends and the standard disagree on stepping back towards an open end
+            bounds = zip(ctx.inputs[2].elements or (), ctx.inputs[4].elements or (), strict=False)
+            return not any(end >= OPEN_END and step < 0 for end, step in bounds)  # type: ignore[operator]
         return op not in ("Shape", "Size")
 
     def _types(self, ctx: NodeContext, schema: OpSchema | None) -> list[TensorInfo]:

@@ -262,6 +262,8 @@ def _expand(batch: Batch, node: Node) -> BatchAxis:
 def _reshape(batch: Batch, node: Node) -> BatchAxis:
     x, place, new = node.inputs[0], _data(batch, node), batch.new
     before, after = batch.shape(x), batch.shape(node.outputs[0])
+    if 0 in after:
+        raise MixesSamplesError("makes an empty tensor")
     moved = _place_in(after, math.prod(before[: place.axis]) * place.outer, batch.size)
     is_same = (after[moved.axis], moved.outer) == (before[place.axis], place.outer)
     if node.op == "Flatten" and moved.axis == (place.axis >= len(before[: node.attribute("axis", 1)])):
