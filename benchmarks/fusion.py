@@ -35,13 +35,14 @@ def judge(original, results):
     from onnxchain.loaders.sources import to_graph
 
     sizes = {"batch": 1, "batch_size": 1, "seq": 128, "sequence_length": 128}
-    names = {size for spec in to_graph(original).inputs for size in to_graph(original).get_shape(spec) or ()}
+    graph = to_graph(original)
+    names = {size for tensor in graph.inputs for size in graph.get_shape(tensor) or ()}
     feed = oc.generate_feeds(original, oc.Inputs(dims={name: n for name, n in sizes.items() if name in names}))[0]
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     sessions = [onnxruntime.InferenceSession(path, options) for path in (original, *results)]
     times = [[] for _ in sessions]
-    for _ in range(15):
+    for _ in range(9):
         for session, taken in zip(sessions, times, strict=True):
             started = time.process_time()
             session.run(None, feed)

@@ -35,6 +35,14 @@ if TYPE_CHECKING:
     from onnxchain.comparators.reduce.reduce import Reduction as Reduction, reduce as reduce
     from onnxchain.comparators.results import CheckResult as CheckResult, Latency as Latency
     from onnxchain.comparators.tuning.auto_fp16 import AutoFp16 as AutoFp16, auto_fp16 as auto_fp16
+    from onnxchain.comparators.tuning.quantize_static import (
+        QuantizeStatic as QuantizeStatic,
+        quantize_static as quantize_static,
+    )
+    from onnxchain.comparators.tuning.quantize_weights import (
+        QuantizeWeights as QuantizeWeights,
+        quantize_weights as quantize_weights,
+    )
     from onnxchain.comparators.verdict import Verdict as Verdict
     from onnxchain.comparators.verify import (
         InconclusiveError as InconclusiveError,

@@ -36,6 +36,37 @@ if TYPE_CHECKING:
         set_ir_version as set_ir_version,
     )
     from onnxchain.loaders.graph.passes.opsets.ir_version import lowest_ir_version as lowest_ir_version
+    from onnxchain.loaders.graph.passes.quantize.dynamic import FUSED_OPS as FUSED_OPS, Dynamic as Dynamic
+    from onnxchain.loaders.graph.passes.quantize.exposure import expose as expose
+    from onnxchain.loaders.graph.passes.quantize.layers import (
+        Layer as Layer,
+        Target as Target,
+        find_layers as find_layers,
+        nothing_to_quantize as nothing_to_quantize,
+        prepare_for_quantizing as prepare_for_quantizing,
+    )
+    from onnxchain.loaders.graph.passes.quantize.qdq import (
+        Calibration as Calibration,
+        Static as Static,
+        activations as activations,
+        nodes_between as nodes_between,
+    )
+    from onnxchain.loaders.graph.passes.quantize.quantizer import (
+        Quantizer as Quantizer,
+        Scheme as Scheme,
+        least_opset as least_opset,
+        weight_grids as weight_grids,
+    )
+    from onnxchain.loaders.graph.passes.quantize.rounding import Grid as Grid
+    from onnxchain.loaders.graph.passes.quantize.smoothing import find_groups as find_groups, smooth as smooth
+    from onnxchain.loaders.graph.passes.quantize.statistics import (
+        METHODS as METHODS,
+        Channels as Channels,
+        Hessian as Hessian,
+        Histogram as Histogram,
+        Method as Method,
+    )
+    from onnxchain.loaders.graph.passes.quantize.weight_store import QuantizedWeights as QuantizedWeights
     from onnxchain.loaders.graph.passes.simplify.simplifier import (
         PASSES as PASSES,
         RULES as RULES,

@@ -76,9 +76,10 @@ class WeightStore:
 
     def spill(self, data: memoryview) -> Span:
         """Write bytes to the store's scratch file, and return their span."""
-        return self._spill([data], data.nbytes)
+        return self.spill_parts([data], data.nbytes)
 
-    def _spill(self, parts: Iterable[memoryview], length: int) -> Span:
+    def spill_parts(self, parts: Iterable[memoryview], length: int) -> Span:
+        """Like `spill`, for `length` bytes that come in parts."""
         scratch = self._scratch = self._scratch or ScratchFile()
         return scratch.append(parts, length)
 
@@ -99,7 +100,7 @@ class WeightStore:
         tensor = TensorProto(name=name, data_type=dtype, dims=value.shape)
         # In blocks, so that a transposed or broadcast view is never copied whole.
         blocks = np.array_split(value, min(len(value), value.nbytes // _BLOCK_BYTES + 1))
-        self.attach(tensor, Weight(self._spill(map(dtypes.raw_bytes, blocks), value.nbytes)))
+        self.attach(tensor, Weight(self.spill_parts(map(dtypes.raw_bytes, blocks), value.nbytes)))
         return tensor
 
     def join_columns(self, matrices: Sequence[TensorProto]) -> TensorProto:

@@ -1,0 +1,203 @@
+"""Static quantization: QuantizeLinear and DequantizeLinear around layers, placed so that the target fuses them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from onnx import TensorProto
+
+from onnxchain.loaders.graph.analysis import Analysis
+from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.loaders.graph.graph import Graph
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, stored_value
+from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
+from onnxchain.loaders.graph.passes.quantize.layers import Layer
+from onnxchain.loaders.graph.passes.quantize.rounding import Grid
+from onnxchain.loaders.graph.passes.quantize.weight_only import write_dequantized
+from onnxchain.loaders.graph.passes.quantize.weight_store import Constants, QuantizedWeights
+
+_MOVING = {"Flatten", "MaxPool", "Reshape", "Resize", "Squeeze", "Transpose", "Unsqueeze"}
+"""Ops that stay in integers if their input and their output have the same range."""
+_BETWEEN = {*_MOVING, "Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid"}
+"""Ops without weights that have integer kernels. They are quantized where they lie between quantized convolutions."""
+_MAX_BIAS = 2**30
+
+
+@dataclass(frozen=True)
+class Static:
+    """The scheme of a node that is quantized with calibrated ranges."""
+
+    reduce_range: bool = False
+
+
+@dataclass
+class Calibration:
+    """What is known about the activations of a graph, by tensor name."""
+
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    means: dict[str, Array] = field(default_factory=dict)
+    """The mean of each channel, for the inputs of layers."""
+
+
+def nodes_between(graph: Graph, layers: Collection[Layer], target: str) -> list[Node]:
+    """Return the nodes without weights that should run in integers too, so that data stays in 8 bits between layers."""
+    analysis, order = Analysis(graph.index), list(graph.index.main.running_order())
+    quantized = {result_of(layer.node) for layer in layers if layer.kind == "conv"}
+    candidates = []
+    for node in (node for node in order if node.op in ({"Add"} if target == "tensorrt" else _BETWEEN)):
+        inputs = data_inputs(node)
+        is_float = all(analysis[t].dtype == TensorProto.FLOAT and stored_value(t) is None for t in inputs)
+        is_plain = len(node.outputs) == 1 and node.attribute("mode", "nearest") == "nearest"
+        if is_float and is_plain and (any if node.op == "Add" else all)(tensor in quantized for tensor in inputs):
+            candidates.append(node)
+            quantized.add(result_of(node))
+    useful = {layer.node for layer in layers if layer.kind == "conv"}
+    for node in reversed(candidates):
+        useful.update([node] if not useful.isdisjoint(result_of(node).readers) else [])
+    return [node for node in candidates if node in useful]
+
+
+def data_inputs(node: Node) -> list[Tensor]:
+    return node.inputs if node.op in ("Add", "Concat", "Mul") else node.inputs[:1]
+
+
+def result_of(node: Node) -> Tensor:
+    """Return a node's output, or that of a Relu or Clip after it, which the range of the integers then stands for."""
+    result = node.outputs[0]
+    reader = next(iter(result.readers)) if len(result.readers) == 1 and not result.is_output else None
+    if reader is None or reader.scope is not node.scope or node.op in _MOVING or reader.op not in ("Clip", "Relu"):
+        return result
+    return reader.outputs[0] if all(not t or stored_value(t) is not None for t in reader.inputs[1:]) else result
+
+
+def activations(nodes: Collection[Node], target: str) -> Iterator[Tensor]:
+    """Yield the tensors that need a range."""
+    for node in nodes:
+        yield from data_inputs(node)
+        if _needs_quantized_result(node, target):
+            yield result_of(node)
+
+
+def _needs_quantized_result(node: Node, target: str) -> bool:
+    return target != "tensorrt" and node.op not in ("Gemm", "MatMul")
+
+
+class StaticWriter:
+    """Writes the QDQ form of some nodes of one graph."""
+
+    def __init__(self, calibration: Calibration, target: str, weights: QuantizedWeights, constants: Constants) -> None:
+        self._ranges, self._means = dict(calibration.ranges), calibration.means
+        self._target, self._weights, self._constants = target, weights, constants
+        self._quantized: dict[tuple[Tensor, object], list[Tensor]] = {}
+
+    def write(self, nodes: Mapping[Node, Static], layers: Mapping[Node, Layer]) -> None:
+        """Quantize nodes, which come in running order. Those that are `layers` get quantized weights too."""
+        for node in (node for node in nodes if node.op in _MOVING):
+            self._ranges[node.outputs[0].name] = self._ranges[node.inputs[0].name]
+        results = {result_of(node): None for node in nodes if _needs_quantized_result(node, self._target)}
+        for node, scheme in nodes.items():
+            if node in layers:
+                self._write_weights(layers[node], Grid(8 - scheme.reduce_range))
+        readers = {tensor: [reader for reader in tensor.readers if reader not in nodes] for tensor in results}
+        for node in nodes:
+            for position, tensor in enumerate(list(data_inputs(node))):
+                # TensorRT fuses a residual Add into the convolution before it, and quantizes only the other input.
+                is_fused = self._target == "tensorrt" and node.op == "Add" and tensor is self._main_branch(node, layers)
+                if not is_fused:
+                    edits.set_input(node, position, self._rounded(tensor, node))
+        for tensor, others in readers.items():
+            for reader in others:
+                edits.redirect(tensor, self._rounded(tensor, reader), [reader])
+            if tensor.is_output:
+                self._round_output(tensor)
+
+    @staticmethod
+    def _main_branch(add: Node, layers: Mapping[Node, Layer]) -> Tensor | None:
+        return next((tensor for tensor in add.inputs if tensor.producer in layers and len(tensor.readers) == 1), None)
+
+    def _parameters(self, name: str) -> tuple[np.float32, Array]:
+        """Return the scale and the zero point of an activation."""
+        low, high = self._ranges[name]
+        if self._target == "tensorrt":
+            return np.float32(max(-low, high, 1e-10) / 127), np.array(0, np.int8)
+        scale = np.float32(max(high - low, 1e-10) / 255)
+        return scale, np.array(np.clip(np.rint(-low / scale), 0, 255), np.uint8)
+
+    def _rounded(self, tensor: Tensor, reader: Node) -> Tensor:
+        """Return a tensor after a round trip through integers. Backends want a DequantizeLinear for each consumer."""
+        # A subgraph quantizes for itself, since a backend fuses only within one graph.
+        new, key = NodeBuilder(reader.scope, tensor.name), (tensor, reader.scope)
+        if key not in self._quantized:
+            scale, zero = self._parameters(tensor.name)
+            given = [new.constant(scale, np.float32), new.constant(zero, zero.dtype)]
+            self._quantized[key] = [new.op("QuantizeLinear", tensor, *given), *given]
+        return new.op("DequantizeLinear", *self._quantized[key])
+
+    def _round_output(self, tensor: Tensor) -> None:
+        producer, inner = tensor.producer, edits.new_tensor(tensor.scope, f"{tensor.name}_unrounded")
+        assert producer is not None
+        rounded = self._rounded(tensor, producer)
+        edits.set_output(producer, 0, inner)
+        edits.redirect(tensor, inner)
+        edits.alias(tensor, rounded)
+
+    def _write_weights(self, layer: Layer, grid: Grid) -> None:
+        node, source = layer.node, layer.node.inputs[0].name
+        # A Gemm with a float bias stays in floats, and ONNX Runtime makes a Gemm of a MatMul and an Add.
+        holder, position = _bias_of(layer)
+        write_dequantized(
+            layer,
+            grid,
+            self._weights,
+            self._constants,
+            by_columns=node.op == "MatMul" or (node.op == "Gemm" and layer.is_transposed),
+        )
+        if holder is None:
+            return
+        rounded, store = self._weights.rounded(layer, grid), node.scope.index.weights
+        stored = (
+            stored_value(holder.inputs[position]) if position < len(holder.inputs) and holder.inputs[position] else None
+        )
+        bias = np.zeros(layer.shape[0]) + (0 if stored is None else store.read(stored).ravel())
+        if (mean := self._means.get(source)) is not None:
+            bias += _mean_effect(layer, layer.rows() - rounded.values(layer.shape[1]), mean)
+        new, scales = NodeBuilder(node.scope, f"{layer.key}_bias"), rounded.scales[:, 0] * self._parameters(source)[0]
+        with np.errstate(all="ignore"):
+            codes = np.rint(bias / scales)
+        if self._target == "tensorrt" or not np.all(np.abs(codes) < _MAX_BIAS):
+            value = new.constant(bias, np.float32)
+        else:
+            parts = new.constant(codes, np.int32), new.constant(scales, np.float32), new.constant(0 * codes, np.int32)
+            value = new.op("DequantizeLinear", *parts, axis=0)
+        edits.set_node_inputs(holder, [*holder.inputs[:position], value, *holder.inputs[position + 1 :]])
+
+
+def _bias_of(layer: Layer) -> tuple[Node | None, int]:
+    """Return the node that adds a layer's constant bias, or could add one, and the position of that input."""
+    node, result = layer.node, layer.node.outputs[0]
+
+    def is_bias(tensor: Tensor) -> bool:
+        stored = stored_value(tensor)
+        return (
+            stored is not None
+            and list(stored.dims)[-1:] == [layer.shape[0]] == [np.prod(stored.dims)]
+            and len(stored.dims) <= 1 + (node.op == "Gemm")
+        )
+
+    if node.op != "MatMul":
+        is_plain = node.attribute("alpha", 1) == node.attribute("beta", 1) == 1
+        return node if is_plain and (len(node.inputs) < 3 or not node.inputs[2] or is_bias(node.inputs[2])) else None, 2
+    for add in result.readers if len(result.readers) == 1 and not result.is_output else ():
+        position = int(add.inputs[0] is result)
+        if add.op == "Add" and add.scope is node.scope and is_bias(add.inputs[position]):
+            return add, position
+    return None, 0
+
+
+def _mean_effect(layer: Layer, rows: Array, mean: Array) -> Array:
+    """Return what some rows of weights give on average, for inputs whose channels have the given means."""
+    groups = layer.node.attribute("group", 1)
+    by_channel = rows.reshape(groups, len(rows) // groups, len(mean) // groups, -1).sum(-1)
+    return np.asarray(np.einsum("gnc,gc->gn", by_channel, mean.reshape(groups, -1)).ravel())
