@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from onnxchain.comparators.reduce.reduce import Reduction as Reduction, reduce as reduce
     from onnxchain.comparators.results import CheckResult as CheckResult, Latency as Latency
     from onnxchain.comparators.tuning.auto_fp16 import AutoFp16 as AutoFp16, auto_fp16 as auto_fp16
+    from onnxchain.comparators.tuning.auto_quantize import AutoQuantize as AutoQuantize, auto_quantize as auto_quantize
     from onnxchain.comparators.tuning.quantize_static import (
         QuantizeStatic as QuantizeStatic,
         quantize_static as quantize_static,

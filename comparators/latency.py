@@ -33,10 +33,7 @@ def with_latency(result: CheckResult, reference: _Timed, candidate: _Timed, limi
     # Memory placement can make one session of a model consistently slower than another. So a slowdown counts only
     # if it recurs with new sessions.
     for trial in range(_TRIALS):
-        with ExitStack() as stack:
-            sides = [reference, candidate][:: -1 if trial % 2 else 1]
-            timers = [_timer(stack.enter_context(side.start(feeds, seed)), feeds) for side, feeds in sides]
-            latency = _measure(timers[trial % 2], timers[1 - trial % 2], limit)
+        latency = measure_latency(reference, candidate, limit, seed, swaps=bool(trial % 2))
         if latency.low <= limit:
             break
     figure = f"{latency.ratio:.3g} times as long ({latency.low:.3g} to {latency.high:.3g})"
@@ -45,6 +42,14 @@ def with_latency(result: CheckResult, reference: _Timed, candidate: _Timed, limi
         return replace(result, latency=latency, verdict=Verdict.MISMATCH, reason=reason)
     unsure = f"the timing is too noisy to show that max_slowdown {limit:g} holds: the candidate takes {figure}"
     return replace(result, latency=latency, warnings=result.warnings + ((unsure,) if latency.high > limit else ()))
+
+
+def measure_latency(reference: _Timed, candidate: _Timed, limit: float, seed: int, swaps: bool = False) -> Latency:
+    """Load both sides, the candidate first if it `swaps` them, and time them in turns."""
+    with ExitStack() as stack:
+        sides = [reference, candidate][:: -1 if swaps else 1]
+        timers = [_timer(stack.enter_context(side.start(feeds, seed)), feeds) for side, feeds in sides]
+        return _measure(timers[swaps], timers[not swaps], limit)
 
 
 def summarize(pairs: list[tuple[float, float]], limit: float) -> Latency:

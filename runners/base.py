@@ -16,6 +16,7 @@ from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.inputs.feeds import Feed, check_feed
+from onnxchain.runners.kernels import Kernel
 
 _serial = itertools.count()
 _T = TypeVar("_T")
@@ -174,6 +175,10 @@ class Backend:
     def preset(self) -> str:
         """Return the tolerance preset for the lowest precision in which these options may run a float32 model."""
         return "fp32"
+
+    def profile(self, model: Graph, feeds: Sequence[Feed], runs: int) -> list[Kernel]:
+        """Run a model on each feed, `runs` times after a warm-up, and return the time of each kernel."""
+        raise InputError("this runner has no profiler. Use onnxruntime or openvino.")
 
     def check_build(self, model: Graph, feeds: Sequence[Feed]) -> str | None:
         """Load or compile the model without running it, and return the inference library's version."""

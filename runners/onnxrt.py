@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from onnxchain.errors import BackendError
@@ -14,6 +16,7 @@ from onnxchain.loaders.graph.io import hand_off
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.kernels import Kernel, read_onnxrt_profile
 from onnxchain.runners.onnxrt_session import Provider, open_session, provider_settings
 
 
@@ -140,3 +143,17 @@ class OnnxrtBackend(Backend):
             model, self.providers, self.optimization_level, self.threads, self.custom_op_libraries
         )
         return OnnxrtRunner(session)
+
+    def profile(self, model: Graph, feeds: Sequence[Feed], runs: int) -> list[Kernel]:
+        options = self.providers, self.optimization_level, self.threads, self.custom_op_libraries
+        with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder:
+            with hand_off(model) as files:
+                prefix = str(Path(folder, "profile"))
+                session = open_session(ort.runtime(), files.model, str(files.folder), ort.error_text, *options, prefix)
+            try:
+                with OnnxrtRunner(session) as runner:
+                    for feed in [*feeds] * (runs + 1):
+                        runner.infer(feed, check_inputs=False)
+            finally:
+                trace = Path(session.end_profiling())
+            return read_onnxrt_profile(trace, len(feeds))

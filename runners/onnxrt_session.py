@@ -27,6 +27,7 @@ def open_session(
     optimization_level: Any,
     threads: int | None,
     custom_op_libraries: Sequence[Any] | None,
+    profile_prefix: str | None = None,
 ) -> Any:
     """Create a session with the requested execution providers, and raise if one of them is unavailable.
 
@@ -43,6 +44,8 @@ def open_session(
     if optimization_level is not None:
         options.graph_optimization_level = optimization_level
     options.log_severity_level = 4
+    if profile_prefix:
+        options.enable_profiling, options.profile_file_prefix = True, profile_prefix
     options.intra_op_num_threads = threads or 0
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     try:

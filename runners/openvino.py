@@ -22,9 +22,11 @@ from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.passes import inline_functions
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.inputs.feeds import Feed, model_inputs
+from onnxchain.runners.kernels import Kernel, median_times
 from onnxchain.runners.model_runner import ModelRunner
 
 _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
+_PRODUCTS = ("Convolution", "FullyConnected", "GroupConvolution", "MatMul")
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
 _NOT_IN_NUMPY = {
     "bf16": ml_dtypes.bfloat16,
@@ -60,6 +62,24 @@ class OpenVinoBackend(Backend):
 
     def preset(self) -> str:
         return self.precision
+
+    def profile(self, model: Graph, feeds: Sequence[Feed], runs: int) -> list[Kernel]:
+        properties, times = {**self.properties, "PERF_COUNT": "YES"}, []
+        with OpenVinoRunner(model, None, self.device, self.precision, self.threads, properties) as runner:
+            for feed in [*feeds] * (runs + 1):
+                runner.infer(feed, check_inputs=False)
+                times.append(runner.kernel_times())
+            compressed = runner.compressed_kernels()
+        return [
+            Kernel(
+                name,
+                op,
+                seconds,
+                self.device,
+                op in _PRODUCTS and (kind.lower().endswith(("i8", "u8")) or name in compressed),
+            )
+            for (name, op, kind), seconds in median_times(times[len(feeds) :])
+        ]
 
 
 class OpenVinoRunner(ModelRunner):
@@ -104,6 +124,7 @@ class OpenVinoRunner(ModelRunner):
             self._inputs = [next(n for n in self._inputs if n in port.get_names()) for port in compiled.inputs]
         if len(compiled.outputs) != len(self._outputs):
             raise BackendError(f"OpenVINO gives {len(compiled.outputs)} outputs, not {len(self._outputs)}.")
+        self._compiled = compiled
         self._request, self._overridden = compiled.create_infer_request(), overridden
 
     def _compile(self, graph: Graph) -> Any:
@@ -134,7 +155,7 @@ class OpenVinoRunner(ModelRunner):
                 )
 
     def deactivate_impl(self) -> None:
-        self._request = None
+        self._request = self._compiled = None
 
     @needs_no_copies
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
@@ -152,6 +173,16 @@ class OpenVinoRunner(ModelRunner):
         except RuntimeError as error:
             raise BackendError(f"OpenVINO failed: {_explain(error)}") from error
         return {name: _to_array(self._request.get_output_tensor(i)) for i, name in enumerate(self._outputs)}
+
+    def kernel_times(self) -> dict[tuple[str, str, str], float]:
+        """Return the seconds of the last run by node, op and implementation. It needs the property `PERF_COUNT`."""
+        ran = (info for info in self._request.profiling_info if info.status.name == "EXECUTED")
+        return {(info.node_name, info.node_type, info.exec_type): info.real_time.total_seconds() for info in ran}
+
+    def compressed_kernels(self) -> set[str]:
+        """Return the names of the kernels that read their weights as integers."""
+        ops = (op for op in self._compiled.get_runtime_model().get_ordered_ops() if len(op.inputs()) > 1)
+        return {op.get_friendly_name() for op in ops if op.input(1).get_element_type().bitwidth <= 8}
 
     def library_version(self) -> str:
         return f"openvino {_library().__version__.split('-')[0]}"

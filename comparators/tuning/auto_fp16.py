@@ -10,8 +10,9 @@ from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.results import CheckResult, describe_figures
 from onnxchain.comparators.tuning.data_split import DataSplit
 from onnxchain.comparators.tuning.fp16_search import MixedPrecisionSearch
-from onnxchain.comparators.tuning.fp16_variants import KeepReason, KeptNodes, Variant, node_key
-from onnxchain.comparators.verify import InconclusiveError, MismatchError
+from onnxchain.comparators.tuning.fp16_variants import Variant, node_key
+from onnxchain.comparators.tuning.search import Budget, KeepReason, KeptNodes
+from onnxchain.comparators.verify import MismatchError
 from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import Transform, immediate
 from onnxchain.loaders.graph import Graph
@@ -50,12 +51,16 @@ class AutoFp16(Transform):
     """The names or patterns of the outputs to judge. By default, all are."""
     detections: DetectionsLike = None
     """For a detector, the outputs to match as sets: `{boxes, scores, labels, iou, min_score, matched}`."""
+    budget: float | None = None
+    """The seconds after which the search ends with the best result so far. Confirming that takes a little longer."""
 
     def __post_init__(self) -> None:
+        Budget.require_valid(self.budget)
         if not 0 <= self.min_fp16_share <= 1:
             raise InputError(f"min_fp16_share must be between 0 and 1, not {self.min_fp16_share}.")
 
     def transform(self, graph: Graph) -> None:
+        budget = Budget(self.budget)
         graph.validate()
         inline_functions(graph)
         criteria = make_criteria(self.inputs, self.tolerance, self.mask, self.outputs, self.detections)
@@ -63,35 +68,13 @@ class AutoFp16(Transform):
         reference = ModelSide("the float32 model", seeded(graph.copy(), criteria.inputs.seed), as_backend(None))
         requested = select_nodes(graph, self.keep_ops, self.keep_nodes)
         keeps: KeptNodes = {node_key(node): KeepReason(KEPT_BY_USER, with_weights=True) for node in requested}
-        tuner = MixedPrecisionSearch(graph, reference, criteria, self.keep_io_types is not False, self.min_fp16_share)
-        data = DataSplit(reference, criteria)
-        tuning, unvalidated = data.tuning, None
-        trial = tuner.tune(tuning, keeps)
-        if not trial.result:
-            raise self._failure(trial.variant, trial.result, "cannot reach the tolerance")
-        if not data.has_held_out_feeds:
-            unvalidated = trial.variant
-        for validation in data.validation_sets():
-            try:
-                result = tuner.validate(validation, trial.variant)
-                if result:
-                    return _adopt(graph, trial.variant, result, "generated" if validation.is_generated else "given")
-                tuning = tuning.with_samples(data.joined(tuning, validation))
-                trial = tuner.tune(tuning, trial.variant.keeps)
-            except InconclusiveError:
-                if unvalidated is None:
-                    raise
-                break
-            if not trial.result:
-                break
-        # With a single real feed, generated ones are only a second opinion, and they may be nothing like real data.
-        if unvalidated is not None:
-            if result := tuner.validate(data.tuning, unvalidated):
-                return _adopt(graph, unvalidated, result, None)
-            raise self._failure(unvalidated, result, "cannot reach the tolerance")
-        if not trial.result:
-            raise self._failure(trial.variant, trial.result, "cannot reach the tolerance")
-        raise self._failure(trial.variant, result, "reaches the tolerance on the tuning feeds, but not on new ones")
+        search = MixedPrecisionSearch(
+            graph, reference, criteria, budget, self.keep_io_types is not False, self.min_fp16_share
+        )
+        outcome = search.run(DataSplit(reference, criteria), keeps)
+        if outcome.failure:
+            raise self._failure(outcome.trial.variant, outcome.trial.result, outcome.failure)
+        _adopt(graph, outcome.trial.variant, outcome.trial.result, outcome.confirmed_on)
 
     def _failure(self, variant: Variant, result: CheckResult, what: str) -> MismatchError:
         count = sum(map(len, variant.kept.values()))

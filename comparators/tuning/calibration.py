@@ -8,7 +8,17 @@ from collections.abc import Collection, Mapping
 from onnxchain.comparators.tuning.observation import Watcher, observe
 from onnxchain.loaders.graph import Graph, passes
 from onnxchain.loaders.graph.ir import Node
-from onnxchain.loaders.graph.passes import Calibration, Channels, Grid, Hessian, Histogram, Layer, QuantizedWeights
+from onnxchain.loaders.graph.passes import (
+    Calibration,
+    Channels,
+    Grid,
+    Hessian,
+    Histogram,
+    Layer,
+    QuantizedWeights,
+    Quantizer,
+    Static,
+)
 from onnxchain.runners.inputs.spool import Spool
 
 _MAX_ROWS_AT_ONCE = 1 << 23
@@ -16,16 +26,25 @@ _MAX_ROWS_AT_ONCE = 1 << 23
 
 
 def compensate_weights(graph: Graph, feeds: Spool, grids: Mapping[str, Grid], weights: QuantizedWeights) -> None:
-    """Round the matrices that have fewer than 8 bits so that their errors cancel on the real inputs of their layers."""
-    by_input: dict[tuple[str, object, Grid], list[Layer]] = {}
+    """Round the weights that have fewer than 8 bits so that their errors cancel on the real inputs of their layers."""
+    if watchers := _compensators(graph, {key: grid for key, grid in grids.items() if grid.bits < 8}, weights):
+        observe(graph, feeds, watchers)
+
+
+def _compensators(graph: Graph, grids: Mapping[str, Grid], weights: QuantizedWeights) -> list[Watcher]:
+    by_input: dict[tuple[str, object, Grid, tuple[int, ...]], list[Layer]] = {}
     done: set[object] = set()
     for key, layer in passes.find_layers(graph).items():
-        is_wanted = (
-            key in grids and grids[key].bits < 8 and layer.kind == "matrix" and not layer.node.attribute("transA")
+        node = layer.node
+        is_plain = node.attribute("group", 1) == max(node.attribute("dilations", [1])) == 1 and not node.attribute(
+            "transA"
         )
-        if is_wanted and (layer.weight, layer.node.scope) not in done:
-            by_input.setdefault((layer.node.inputs[0].name, layer.node.scope, grids[key]), []).append(layer)
-            done.add((layer.weight, layer.node.scope))
+        is_visible = layer.kind == "matrix" or (layer.kind == "conv" and node.scope.owner is None)
+        if key in grids and is_plain and is_visible and (layer.weight, node.scope) not in done:
+            by_input.setdefault((node.inputs[0].name, node.scope, grids[key], tuple(layer.stored.dims[2:])), []).append(
+                layer
+            )
+            done.add((layer.weight, node.scope))
     counts: dict[object, int] = {}
 
     def finish(hessian: Hessian, layers: list[Layer], grid: Grid) -> None:
@@ -39,19 +58,21 @@ def compensate_weights(graph: Graph, feeds: Spool, grids: Mapping[str, Grid], we
         hessian.blocks = []
 
     watchers = []
-    for (name, _, grid), layers in by_input.items():
-        hessian = Hessian(layers[0].shape[1])
+    for (name, _, grid, kernel), layers in by_input.items():
+        hessian = Hessian(layers[0].shape[1], kernel)
         watchers.append(
             Watcher(
                 name, hessian.update, hessian.nbytes, functools.partial(finish, hessian, layers, grid), layers[0].key
             )
         )
-    if watchers:
-        observe(graph, feeds, watchers)
+    return watchers
 
 
-def calibrate(graph: Graph, feeds: Spool, keys: Collection[str], method: passes.Method, target: str) -> Calibration:
-    """Smooth a graph for the static quantization of the nodes with some keys, and return the ranges of its tensors."""
+def calibrate(
+    graph: Graph, feeds: Spool, schemes: Mapping[str, Static], method: passes.Method, target: str
+) -> Quantizer:
+    """Prepare the static quantization of some nodes: smooth the graph, find the ranges and round the weights."""
+    keys = list(schemes)
     layers = passes.find_layers(graph)
     chosen = [layer for key, layer in layers.items() if key in keys]
     channels: dict[str, Channels] = {}
@@ -74,10 +95,17 @@ def calibrate(graph: Graph, feeds: Spool, keys: Collection[str], method: passes.
             passes.smooth(group, channels)
     names = [t.name for t in dict.fromkeys(passes.activations(_nodes(graph, keys), target)) if channels[t.name].count]
     histograms = {name: Histogram(float(channels[name].low.min()), float(channels[name].high.max())) for name in names}
-    if method != "minmax":
-        observe(graph, feeds, [Watcher(name, histogram.update) for name, histogram in histograms.items()])
-    ranges = {name: histogram.best_range(method, target == "tensorrt") for name, histogram in histograms.items()}
-    return Calibration(ranges, {name: channels[name].mean for name in names if channels[name].axis is not None})
+    quantizer = Quantizer(target, QuantizedWeights(graph.weights))
+    watchers = [Watcher(name, histogram.update) for name, histogram in histograms.items() if method != "minmax"]
+    watchers += _compensators(graph, {key: scheme.grid for key, scheme in schemes.items()}, quantizer.weights)
+    if watchers:
+        observe(graph, feeds, watchers)
+    multiplied = {layer.node.inputs[0].name for layer in chosen if layer.kind == "matrix"}
+    ranges = {
+        name: each.best_range(method, target == "tensorrt", name in multiplied) for name, each in histograms.items()
+    }
+    quantizer.calibration = Calibration(ranges, {n: channels[n].mean for n in names if channels[n].axis is not None})
+    return quantizer
 
 
 def _nodes(graph: Graph, keys: Collection[str]) -> list[Node]:

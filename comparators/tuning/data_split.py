@@ -33,11 +33,14 @@ class DataSplit:
         """Whether there are fresh feeds of the kind that is tuned on. That is not so for a single real feed."""
         return self._is_split or self._all.is_generated
 
+    def held_out(self) -> Baseline | None:
+        """Return the real feeds that are not tuned on."""
+        return self._all.with_samples(_alternate(self._all, 1)) if self._is_split else None
+
     def validation_sets(self) -> Iterator[Baseline]:
         """Yield the held-out feeds, and then generated ones, as long as the reference runs on them."""
         inputs = self._inputs
-        if self._is_split:
-            yield self._all.with_samples(_alternate(self._all, 1))
+        yield from filter(None, [self.held_out()])
         if not self._all.is_generated:
             shapes = {
                 name: s for name, s in feed_shapes(self._all.head[0].feed).items() if name in self._reference.inputs

@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from onnxchain.comparators.locate.layer_errors import is_float, own_errors, relative_error
-from onnxchain.comparators.tuning.fp16_variants import KeepReason, Variant, node_key
+from onnxchain.comparators.tuning.fp16_variants import Variant, node_key
+from onnxchain.comparators.tuning.search import KeepReason
 from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes import FP16_MAX

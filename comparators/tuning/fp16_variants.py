@@ -7,25 +7,11 @@ from dataclasses import dataclass
 
 from onnx import TensorProto
 
+from onnxchain.comparators.tuning.search import KeptNodes
 from onnxchain.loaders.graph import Graph, dtypes, protos
 from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES
 from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.passes import apply_plan, plan_fp16, select_nodes
-
-
-@dataclass(frozen=True)
-class KeepReason:
-    """Why a node stays in float32."""
-
-    reason: str
-    with_weights: bool = False
-    """Whether the node's weights stay in float32 too. If not, they are stored in float16 and cast to float32."""
-    is_for_range: bool = False
-    """Whether the node is kept because its values overflow float16, or nearly do."""
-
-
-KeptNodes = Mapping[str, KeepReason]
-"""The nodes of the main graph to keep in float32, by `node_key`."""
 
 
 def node_key(node: Node) -> str:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxchain.comparators.tuning.calibration import calibrate
@@ -21,7 +21,7 @@ class QuantizeStatic(Transform):
     """Quantize weights and activations to 8 bits, as QuantizeLinear and DequantizeLinear nodes that the target fuses.
 
     This is what makes a convolutional network fast. The step folds constants and batch norms, moves the outliers of
-    activations into the weights, measures each range on real feeds, and corrects biases for the rounding of weights.
+    activations into the weights, measures each range on real feeds, and rounds weights so that their errors cancel.
     Local functions are inlined.
     """
 
@@ -50,16 +50,10 @@ class QuantizeStatic(Transform):
             return
         if not has_real_feeds(inputs := as_inputs(self.inputs)):
             graph.notes.append("warns: the ranges come from generated feeds, and will not suit real data")
-        quantizer, schemes = calibrated(graph, calibration_feeds(graph, inputs), keys, self.method, self.target)
-        schemes = dict.fromkeys(schemes, Static(self.reduce_range))
+        wanted = dict.fromkeys(keys, Static(self.reduce_range))
+        quantizer, schemes = calibrated(graph, calibration_feeds(graph, inputs), wanted, self.method, self.target)
         layers = passes.find_layers(graph)
-        tables = [layer for key, layer in layers.items() if layer.kind == "table" and key not in kept]
-        shared = {layer.weight for layer in layers.values() if layer.kind != "table" and layer.key not in schemes}
-        schemes |= {
-            t.key: passes.Grid()
-            for t in tables
-            if t.weight not in shared and t.dtype.itemsize == 4 and not is_small_table(t)
-        }
+        schemes |= {key: passes.Grid() for key in table_keys(graph, kept)}
         quantizer.apply(graph, schemes)
         graph.notes.append(f"quantized {len(layers.keys() & schemes)} layers")
 
@@ -95,18 +89,23 @@ def static_keys(graph: Graph, kept: Collection[str], target: str) -> list[str]:
     return [*(layer.key for layer in layers), *(key for key in between if key not in kept)]
 
 
+def table_keys(graph: Graph, kept: Collection[str]) -> list[str]:
+    """Return the keys of the embeddings that are worth storing in 8 bits beside statically quantized layers."""
+    tables = (layer for key, layer in passes.find_layers(graph).items() if layer.kind == "table" and key not in kept)
+    return [layer.key for layer in tables if layer.dtype.itemsize == 4 and not is_small_table(layer)]
+
+
 def calibrated(
-    graph: Graph, feeds: Spool, keys: Collection[str], method: Method, target: str
+    graph: Graph, feeds: Spool, wanted: Mapping[str, Static], method: Method, target: str
 ) -> tuple[Quantizer, dict[str, Scheme]]:
-    """Smooth and calibrate a graph. Return its quantizer, and a scheme for each node that the feeds have reached."""
-    calibration = calibrate(graph, feeds, keys, method, target)
-    nodes = [node for node in graph.nodes() if node.outputs and node.outputs[0].name in keys]
-    missed = [
-        node for node in nodes if any(t.name not in calibration.ranges for t in passes.activations([node], target))
-    ]
+    """Smooth and calibrate a graph. Return its quantizer, and the `wanted` schemes of the nodes that a feed reached."""
+    quantizer = calibrate(graph, feeds, wanted, method, target)
+    nodes, ranges = (
+        [n for n in graph.nodes() if n.outputs and n.outputs[0].name in wanted],
+        quantizer.calibration.ranges,
+    )
+    missed = [node for node in nodes if any(t.name not in ranges for t in passes.activations([node], target))]
     if missed:
-        graph.notes.append(
-            f"left {listed([node.name or node.outputs[0].name for node in missed], 3)} in floats, since no feed ran there"
-        )
-    schemes: dict[str, Scheme] = {node.outputs[0].name: Static() for node in nodes if node not in missed}
-    return Quantizer(target, passes.QuantizedWeights(graph.weights), calibration), schemes
+        names = [node.name or node.outputs[0].name for node in missed]
+        graph.notes.append(f"left {listed(names, 3)} in floats, since no feed ran there")
+    return quantizer, {node.outputs[0].name: wanted[node.outputs[0].name] for node in nodes if node not in missed}

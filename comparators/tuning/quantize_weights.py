@@ -18,8 +18,8 @@ from onnxchain.runners.inputs.spec import InputsLike, as_inputs
 class QuantizeWeights(Transform):
     """Store the weights of MatMul, Gemm and embeddings in 4 or 8 bits, with a scale for each block of a row.
 
-    This is what makes a language model small and fast. An embedding that is tied to the head is stored once, and a large
-    one in 8 bits. Local functions are inlined.
+    This is what makes a language model small and fast. An embedding that is tied to the head is stored once, and a
+    large one in 8 bits. Local functions are inlined.
     """
 
     bits: int = 4

@@ -31,6 +31,10 @@ class Static:
 
     reduce_range: bool = False
 
+    @property
+    def grid(self) -> Grid:
+        return Grid(8 - self.reduce_range)
+
 
 @dataclass
 class Calibration:
@@ -99,7 +103,7 @@ class StaticWriter:
         results = {result_of(node): None for node in nodes if _needs_quantized_result(node, self._target)}
         for node, scheme in nodes.items():
             if node in layers:
-                self._write_weights(layers[node], Grid(8 - scheme.reduce_range))
+                self._write_weights(layers[node], scheme.grid)
         readers = {tensor: [reader for reader in tensor.readers if reader not in nodes] for tensor in results}
         for node in nodes:
             for position, tensor in enumerate(list(data_inputs(node))):

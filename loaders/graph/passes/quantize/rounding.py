@@ -48,8 +48,8 @@ class Rounded:
 def round_rows(rows: Array, grid: Grid, dtype: np.dtype[np.floating], hessian: list[Array] | None = None) -> Rounded:
     """Round rows of weights. Scales are exact in `dtype`.
 
-    `hessian` has the diagonal blocks of `X'X`, for the inputs `X` of the layer. With it, the error of each weight is made
-    up for by those that are rounded after it (Frantar et al., GPTQ), so that the layer's outputs change the least.
+    `hessian` has the diagonal blocks of `X'X`, for the inputs `X` of the layer. With it, each weight's error is
+    made up for by those that are rounded after it (Frantar et al., GPTQ), so that the layer's outputs change the least.
     """
     width = rows.shape[1]
     size = grid.block or width
@@ -114,7 +114,7 @@ def _feedback(hessian: Array) -> Array:
 
 
 def _round_in_turn(columns: Array, feedback: Array, scales: Array, zeros: Array, blocks: Array, grid: Grid) -> Array:
-    """Round one input channel after the other. `columns` has a row for each, and `blocks` says which scales it takes."""
+    """Round the input channels in turn. `columns` has a row for each, and `blocks` says which scales it takes."""
     errors, codes = np.zeros_like(columns), np.empty(columns.shape, np.uint8)
     for start in range(0, len(columns), _BATCH):
         wanted = columns[start : start + _BATCH] + feedback[start : start + _BATCH, :start] @ errors[:start]

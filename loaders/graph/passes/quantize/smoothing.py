@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir import Node, Tensor, edits, stored_value
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, remove_unused_initializers, stored_value
 from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 from onnxchain.loaders.graph.passes.quantize.layers import Layer
 from onnxchain.loaders.graph.passes.quantize.statistics import Channels
@@ -123,6 +123,7 @@ def smooth(group: Group, channels: dict[str, Channels]) -> bool:
         for bias in filter(None, layer.node.inputs[2:]):
             new = NodeBuilder(layer.node.scope, bias.name)
             edits.set_input(layer.node, 2, new.constant(bias.get_tensor_value(as_list=False) / factors, np.float32))
+            remove_unused_initializers([bias])
     names = [tensor.name for tensor in group.tensors]
     if not group.producers:
         new = NodeBuilder(group.consumers[0].node.scope, names[0])

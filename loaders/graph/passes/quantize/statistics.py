@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -13,6 +14,9 @@ METHODS = ("mse", "percentile", "minmax")
 _BINS = 2048
 _MAX_HESSIAN_WIDTH = 4096
 _PERCENTILE = 1e-5
+_OUTLIER_WEIGHT = 6
+"""Before a MatMul, clipping does more harm than its squared error says, since a transformer relies on its outliers."""
+_CONV_HESSIAN_WIDTH, _PATCHES = 1152, 256
 
 
 class Channels:
@@ -61,7 +65,7 @@ class Histogram:
         )
         self._counts += np.bincount(np.clip(places, 0, _BINS, out=places).astype(np.intp), minlength=_BINS + 1)
 
-    def best_range(self, method: Method, is_symmetric: bool) -> tuple[float, float]:
+    def best_range(self, method: Method, is_symmetric: bool, keeps_outliers: bool) -> tuple[float, float]:
         """Return the range to quantize to. It includes zero."""
         values, total = np.linspace(self._low, self._high, _BINS + 1), self._counts.sum()
         if method == "minmax" or not total:
@@ -75,30 +79,31 @@ class Histogram:
         lows, highs = self._low * shares, self._high * shares
         if is_symmetric:
             lows = -(highs := np.maximum(-lows, highs))
-        # Clipping is far worse than its squared error says, since the largest values tend to carry the meaning.
         below = np.maximum(lows[:, None] - values, 0) ** 2 @ self._counts
         above = np.maximum(values - highs[:, None], 0) ** 2 @ self._counts
         rounded = total - self._counts[np.abs(values).argmin()]  # zero is exact
-        errors = CLIP * (below[:, None] + above) + rounded * ((highs - lows[:, None]) / 255) ** 2 / 12
+        errors = (_OUTLIER_WEIGHT if keeps_outliers else 1) * (below[:, None] + above) + rounded * (
+            (highs - lows[:, None]) / 255
+        ) ** 2 / 12
         i, j = (np.diag(errors).argmin(),) * 2 if is_symmetric else np.unravel_index(errors.argmin(), errors.shape)
         return float(lows[i]), float(highs[j])
-
-
-CLIP = 1.0
 
 
 class Hessian:
     """`X'X` for the inputs `X` of a layer. Of a very wide one, only blocks along the diagonal are kept."""
 
-    def __init__(self, width: int) -> None:
-        self._edges = np.linspace(0, width, -(-width // _MAX_HESSIAN_WIDTH) + 1).astype(int)
+    def __init__(self, width: int, kernel: Sequence[int] = ()) -> None:
+        """With the `kernel` of a convolution, the rows of `X` are a sample of the patches that it sees."""
+        self._kernel, self._random = tuple(kernel), np.random.default_rng(0)
+        widest = _CONV_HESSIAN_WIDTH if kernel else _MAX_HESSIAN_WIDTH
+        self._edges = np.linspace(0, width, -(-width // widest) + 1).astype(int)
         self.blocks: list[Array] = []
         self.nbytes = int(4 * (np.diff(self._edges) ** 2).sum())
         self.count = 0
         self._pending: list[Array] = []
 
     def update(self, value: Array) -> None:
-        self._pending.append(value.reshape(-1, self._edges[-1]))
+        self._pending.append((self._patches(value) if self._kernel else value).reshape(-1, self._edges[-1]))
         self.count += len(self._pending[-1])
         if sum(map(len, self._pending)) >= 512:  # a few rows at a time would be bound by the speed of memory
             self.flush()
@@ -112,3 +117,18 @@ class Hessian:
                     self.blocks[number] += product
                 else:
                     self.blocks.append(product)
+
+    def _patches(self, value: Array) -> Array:
+        padded = (
+            np.pad(value, [(0, 0), (0, 0), *((size // 2, size // 2) for size in self._kernel)])
+            if max(self._kernel) > 1
+            else value
+        )
+        windows = np.moveaxis(
+            np.lib.stride_tricks.sliding_window_view(padded, self._kernel, tuple(range(2, value.ndim))),
+            1,
+            value.ndim - 1,
+        )  # type: ignore[call-overload]
+        places = windows.shape[: value.ndim - 1]
+        chosen = self._random.permutation(int(np.prod(places)))[: _PATCHES * len(value)]
+        return np.asarray(windows[np.unravel_index(chosen, places)])

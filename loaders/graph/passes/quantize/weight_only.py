@@ -15,7 +15,7 @@ from onnxchain.loaders.graph.passes.quantize.weight_store import Constants, Quan
 
 _RUNTIME = "com.microsoft"
 _INT8_ACTIVATIONS = 4
-"""The accuracy level at which ONNX Runtime rounds activations block by block. Without it, it is no faster than floats."""
+"""The accuracy level at which ONNX Runtime rounds activations by block. Without that, it is no faster than floats."""
 
 
 def grid_for(layer: Layer, bits: int, block_size: int, target: str) -> Grid | None:

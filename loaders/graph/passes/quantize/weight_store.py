@@ -95,7 +95,7 @@ class QuantizedWeights:
 
 
 class Constants:
-    """Adds quantized tensors to one graph, beside the weight that they replace. Layers that share a weight share them."""
+    """Adds quantized tensors to one graph, beside the weight that they replace, once for all layers that share it."""
 
     def __init__(self) -> None:
         self._added: dict[tuple[_Key, str], Tensor] = {}
