@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ONNXCHAIN = [str(Path(sys.executable).with_name("onnxchain"))]
-_ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+_ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1"}
 
 
 @dataclass(frozen=True)

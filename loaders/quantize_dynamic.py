@@ -29,7 +29,7 @@ class QuantizeDynamic(Transform):
     per_channel: bool | None = None
     """If False, use one scale per tensor instead of one per output channel, which is less accurate."""
     reduce_range: bool | None = None
-    """If True, quantize weights to 7 bits, which avoids saturation on CPUs without VNNI."""
+    """Whether weights get only 7 bits, which x86 CPUs without VNNI need. The default suits this CPU."""
     op_types: Sequence[str] | None = None
     """The op types to quantize. The default is all that the step supports."""
     keep_nodes: Sequence[str] | None = None
@@ -51,7 +51,11 @@ class QuantizeDynamic(Transform):
             return
         passes.raise_opset(graph, 11, "which dynamic quantization needs")
         nodes = self._nodes(graph)
-        scheme = passes.Dynamic(self.per_channel is not False, self.weight_type == "uint8", bool(self.reduce_range))
+        is_unsigned = self.weight_type == "uint8"  # such weights never overflow
+        is_narrow = (
+            bool(self.reduce_range) if is_unsigned else passes.reduces_range(graph, self.reduce_range, self.target)
+        )
+        scheme = passes.Dynamic(self.per_channel is not False, is_unsigned, is_narrow)
         self._warn_of_slow_layers(graph, nodes)
         passes.Quantizer(self.target, passes.QuantizedWeights(graph.weights)).apply(graph, dict.fromkeys(nodes, scheme))
 

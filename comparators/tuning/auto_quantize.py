@@ -45,7 +45,7 @@ class AutoQuantize(Transform):
     """
 
     inputs: InputsLike = None
-    """Real feeds, at least two. Every other one is held out to confirm the result."""
+    """Real feeds, at least two. Half of them are held out to confirm the result."""
     tolerance: ToleranceLike = None
     """The allowed error, in any form that a check accepts, such as `{kl: 0.03}`. The default is `int8`."""
     goal: Literal["speed", "size"] = "speed"
@@ -64,6 +64,8 @@ class AutoQuantize(Transform):
     """The names or patterns of the outputs to judge. By default, all are."""
     detections: DetectionsLike = None
     """For a detector, the outputs to match as sets: `{boxes, scores, labels, iou, min_score, matched}`."""
+    reduce_range: bool | None = None
+    """Whether weights get only 7 bits, which x86 CPUs without VNNI need. The default suits this CPU."""
 
     def __post_init__(self) -> None:
         Budget.require_valid(self.budget)
@@ -92,7 +94,8 @@ class AutoQuantize(Transform):
         meter = _Meter(graph, self.target, self.goal, timed)
         best: tuple[float, Plan, Outcome[Quantized]] | None = None
         failed: Outcome[Quantized] | None = None
-        for make in Planner(graph, kept, feeds, self.target, self.goal == "size").plans(data.tuning.is_cache):
+        planner = Planner(graph, kept, feeds, self.target, self.goal == "size", self.reduce_range)
+        for make in planner.plans(data.tuning.is_cache):
             if (best or failed) and not budget.left:
                 break
             plan = make()

@@ -48,14 +48,13 @@ def _compensators(graph: Graph, grids: Mapping[str, Grid], weights: QuantizedWei
     counts: dict[object, int] = {}
 
     def finish(hessian: Hessian, layers: list[Layer], grid: Grid) -> None:
-        hessian.flush()
+        blocks = hessian.estimate()
         # Of the branches that share a weight, the one that has seen the most rows decides.
         layers = [layer for layer in layers if hessian.count > counts.get(layer.weight, 0)]
         counts.update({layer.weight: hessian.count for layer in layers})
         fit_together = sum(layer.shape[0] * layer.shape[1] for layer in layers) <= _MAX_ROWS_AT_ONCE
         for group in [layers] if layers and fit_together else ([layer] for layer in layers):
-            weights.compensate(group, grid, hessian.blocks)
-        hessian.blocks = []
+            weights.compensate(group, grid, blocks)
 
     watchers = []
     for (name, _, grid, kernel), layers in by_input.items():

@@ -19,14 +19,14 @@ _GENERATED_SETS = 3
 
 
 class DataSplit:
-    """Records the reference once, on disk. Every other real feed is held out."""
+    """Records the reference once, on disk. Of each two real feeds, one is held out."""
 
     def __init__(self, reference: ModelSide, criteria: Criteria) -> None:
         self._reference, self._inputs = reference, criteria.inputs
         self._needs_labels = any(tolerance.accuracy_drop is not None for tolerance in criteria.tolerances.values())
         self._all = self._record(criteria.inputs)
-        self._is_split = not self._all.is_generated and any(_alternate(self._all, 1))
-        self.tuning = self._all.with_samples(_alternate(self._all, 0)) if self._is_split else self._all
+        self._is_split = not self._all.is_generated and any(_half(self._all, 1))
+        self.tuning = self._all.with_samples(_half(self._all, 0)) if self._is_split else self._all
 
     @property
     def has_held_out_feeds(self) -> bool:
@@ -35,7 +35,7 @@ class DataSplit:
 
     def held_out(self) -> Baseline | None:
         """Return the real feeds that are not tuned on."""
-        return self._all.with_samples(_alternate(self._all, 1)) if self._is_split else None
+        return self._all.with_samples(_half(self._all, 1)) if self._is_split else None
 
     def validation_sets(self) -> Iterator[Baseline]:
         """Yield the held-out feeds, and then generated ones, as long as the reference runs on them."""
@@ -64,10 +64,13 @@ class DataSplit:
             return baseline.stored()
 
 
-def _alternate(baseline: Baseline, parity: int) -> Iterator[Sample]:
-    """Yield every other series of runs. A run that continues from the state of an earlier one stays with it."""
+def _half(baseline: Baseline, parity: int) -> Iterator[Sample]:
+    """Yield half of the series of runs. A run that continues from the state of an earlier one stays with it.
+
+    The choice has no period (it is the Thue-Morse sequence), so that both halves see each class of feeds that take turns.
+    """
     series = -1
     for sample in baseline:
         series += not sample.step
-        if series % 2 == parity:
+        if series.bit_count() % 2 == parity:
             yield sample

@@ -17,7 +17,10 @@ from onnxchain.runners.inputs.spool import Spool
 class Planner:
     """Makes the plans for one prepared graph. Each is made only when it is needed, since it takes a calibration."""
 
-    def __init__(self, graph: Graph, kept: Collection[str], feeds: Spool, target: str, for_size: bool) -> None:
+    def __init__(
+        self, graph: Graph, kept: Collection[str], feeds: Spool, target: str, for_size: bool, reduce_range: bool | None
+    ) -> None:
+        self._reduce_range = reduce_range
         self._graph, self._kept, self._feeds, self._target, self._for_size = graph, kept, feeds, target, for_size
         layers = [layer for key, layer in passes.find_layers(graph).items() if key not in kept]
         self._layers = [layer for layer in layers if not is_small_table(layer)]
@@ -54,8 +57,9 @@ class Planner:
         return Plan(f"{bits}-bit weights", graph, Quantizer(self._target, weights), grids, self._fallbacks(grids))
 
     def _dynamic(self) -> Plan:
-        schemes: dict[str, Scheme] = {layer.key: Dynamic() for layer in self._layers if layer.kind != "conv"}
-        graph = self._copy(schemes)
+        graph = self._copy({})
+        scheme = Dynamic(reduce_range=passes.reduces_range(graph, self._reduce_range, self._target))
+        schemes: dict[str, Scheme] = {layer.key: scheme for layer in self._layers if layer.kind != "conv"}
         return Plan(
             "dynamic int8",
             graph,
@@ -66,7 +70,8 @@ class Planner:
 
     def _static(self) -> Plan:
         graph = self._copy({})
-        wanted = dict.fromkeys(static_keys(graph, self._kept, self._target), Static())
+        scheme = Static(passes.reduces_range(graph, self._reduce_range, self._target))
+        wanted = dict.fromkeys(static_keys(graph, self._kept, self._target), scheme)
         quantizer, schemes = calibrated(graph, self._feeds, wanted, "mse", self._target)
         schemes |= dict.fromkeys(table_keys(graph, self._kept), Grid())
         keys = (node.outputs[0].name for node in graph.index.main.running_order() if node.outputs)

@@ -35,8 +35,8 @@ class QuantizeStatic(Transform):
     """Nodes to leave unquantized. Each entry is a name or pattern that matches a node or one of its outputs."""
     keep_ops: Sequence[str] | None = None
     """Op types to leave unquantized."""
-    reduce_range: bool = False
-    """If True, quantize weights to 7 bits, which avoids saturation on CPUs without VNNI."""
+    reduce_range: bool | None = None
+    """Whether weights get only 7 bits, which x86 CPUs without VNNI need. The default suits this CPU."""
 
     def transform(self, graph: Graph) -> None:
         if self.method not in passes.METHODS:
@@ -50,7 +50,7 @@ class QuantizeStatic(Transform):
             return
         if not has_real_feeds(inputs := as_inputs(self.inputs)):
             graph.notes.append("warns: the ranges come from generated feeds, and will not suit real data")
-        wanted = dict.fromkeys(keys, Static(self.reduce_range))
+        wanted = dict.fromkeys(keys, Static(passes.reduces_range(graph, self.reduce_range, self.target)))
         quantizer, schemes = calibrated(graph, calibration_feeds(graph, inputs), wanted, self.method, self.target)
         layers = passes.find_layers(graph)
         schemes |= {key: passes.Grid() for key in table_keys(graph, kept)}

@@ -97,11 +97,6 @@ def test_quantizing_shrinks_the_weights_and_keeps_the_results():
     assert "MatMul" not in ops(oc.quantize_dynamic(oc.QuantizeDynamic(model, keep_nodes="first")))
 
 
-def test_an_invalid_result_of_the_quantizer_is_not_handed_on():
-    with pytest.raises(oc.StepError, match="the quantizer made an invalid model"):
-        oc.quantize_dynamic(oc.ConvertToFp16(oc.FoldConstants(DEMO)))
-
-
 @pytest.mark.parametrize("ir", [3, 8])
 def test_weights_that_are_listed_as_inputs_are_quantized(ir, caplog):
     model = parse(

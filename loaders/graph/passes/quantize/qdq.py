@@ -148,9 +148,11 @@ class StaticWriter:
         edits.alias(tensor, rounded)
 
     def _write_weights(self, layer: Layer, grid: Grid) -> None:
-        node, source = layer.node, layer.node.inputs[0].name
+        node, source, key = layer.node, layer.node.inputs[0].name, layer.key
         # A Gemm with a float bias stays in floats, and ONNX Runtime makes a Gemm of a MatMul and an Add.
         holder, position = _bias_of(layer)
+        if holder is None and node.op == "MatMul" and any(reader.op == "Add" for reader in node.outputs[0].readers):
+            holder, position = _add_zero_bias(layer), 1
         write_dequantized(
             layer,
             grid,
@@ -167,7 +169,7 @@ class StaticWriter:
         bias = np.zeros(layer.shape[0]) + (0 if stored is None else store.read(stored).ravel())
         if (mean := self._means.get(source)) is not None:
             bias += _mean_effect(layer, layer.rows() - rounded.values(layer.shape[1]), mean)
-        new, scales = NodeBuilder(node.scope, f"{layer.key}_bias"), rounded.scales[:, 0] * self._parameters(source)[0]
+        new, scales = NodeBuilder(node.scope, f"{key}_bias"), rounded.scales[:, 0] * self._parameters(source)[0]
         with np.errstate(all="ignore"):
             codes = np.rint(bias / scales)
         if self._target == "tensorrt" or not np.all(np.abs(codes) < _MAX_BIAS):
@@ -198,6 +200,14 @@ def _bias_of(layer: Layer) -> tuple[Node | None, int]:
         if add.op == "Add" and add.scope is node.scope and is_bias(add.inputs[position]):
             return add, position
     return None, 0
+
+
+def _add_zero_bias(layer: Layer) -> Node:
+    """Put an Add after a MatMul, so that a backend does not take a residual connection for the bias."""
+    node, result = layer.node, layer.node.outputs[0]
+    product = edits.new_tensor(node.scope, f"{result.name}_product")
+    edits.set_output(node, 0, product)
+    return edits.add_node(node.scope, "Add", [product, node.scope.index.omitted], [result])
 
 
 def _mean_effect(layer: Layer, rows: Array, mean: Array) -> Array:

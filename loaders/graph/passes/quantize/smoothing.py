@@ -21,6 +21,8 @@ from onnxchain.loaders.graph.passes.quantize.statistics import Channels
 _KEEPS_FACTORS = {"Add", "AveragePool", "GlobalAveragePool", "Identity", "LeakyRelu", "MaxPool", "Relu"}
 _POWERS = (0.25, 0.4, 0.5, 0.6, 0.75, 1.0)
 _MIN_GAIN_FOR_A_NODE = 0.7
+_QUIET_PEAK = 0.05
+"""A channel counts as at least this share of the largest, since it may be louder on other data."""
 
 
 @dataclass
@@ -104,7 +106,7 @@ def smooth(group: Group, channels: dict[str, Channels]) -> bool:
     sizes = np.max(
         [np.abs(w / np.maximum(np.abs(w).max((2, 3), keepdims=True), 1e-30)).max((1, 3)).ravel() for w in weights], 0
     )
-    peaks, sizes = np.maximum(peaks, 1e-2), np.maximum(sizes, 1e-2)
+    peaks, sizes = np.maximum(peaks, _QUIET_PEAK), np.maximum(sizes, 1e-2)
     options = [
         np.ones_like(peaks),
         *(peaks**power / sizes ** (1 - power) for power in _POWERS),

@@ -13,7 +13,7 @@ Method = Literal["mse", "percentile", "minmax"]
 METHODS = ("mse", "percentile", "minmax")
 _BINS = 2048
 _MAX_HESSIAN_WIDTH = 4096
-_PERCENTILE = 1e-5
+_PERCENTILE, _SHRINKAGE = 1e-5, 0.5
 _OUTLIER_WEIGHT = 6
 """Before a MatMul, clipping does more harm than its squared error says, since a transformer relies on its outliers."""
 _CONV_HESSIAN_WIDTH, _PATCHES = 1152, 256
@@ -118,17 +118,19 @@ class Hessian:
                 else:
                     self.blocks.append(product)
 
+    def estimate(self) -> list[Array]:
+        """Return the blocks, and forget them. The fewer rows there were, the less their correlations are believed."""
+        self.flush()
+        blocks, self.blocks = self.blocks, []
+        for block in blocks:
+            doubt = _SHRINKAGE * len(block) / self.count
+            block[np.diag_indices_from(block)] += doubt * (np.diag(block) + np.median(np.diag(block)))
+        return blocks
+
     def _patches(self, value: Array) -> Array:
-        padded = (
-            np.pad(value, [(0, 0), (0, 0), *((size // 2, size // 2) for size in self._kernel)])
-            if max(self._kernel) > 1
-            else value
-        )
-        windows = np.moveaxis(
-            np.lib.stride_tricks.sliding_window_view(padded, self._kernel, tuple(range(2, value.ndim))),
-            1,
-            value.ndim - 1,
-        )  # type: ignore[call-overload]
+        margins = [(0, 0), (0, 0), *((size // 2, size // 2) for size in self._kernel)]
+        padded, axes = np.pad(value, margins) if max(self._kernel) > 1 else value, tuple(range(2, value.ndim))
+        windows = np.moveaxis(np.lib.stride_tricks.sliding_window_view(padded, self._kernel, axes), 1, value.ndim - 1)
         places = windows.shape[: value.ndim - 1]
         chosen = self._random.permutation(int(np.prod(places)))[: _PATCHES * len(value)]
         return np.asarray(windows[np.unravel_index(chosen, places)])
