@@ -42,7 +42,7 @@ bench: extras $(MODELS)/.ready
 $(MODELS)/.ready:
 	$(PYTHON) -m venv $(MODELS)/peers
 	$(PEERS)/python -m pip install --quiet torch==2.13.0
-	$(PEERS)/python -m pip install --quiet onnx-graphsurgeon onnxruntime onnxscript onnxsim onnxslim polygraphy scikit-image scikit-learn transformers
+	$(PEERS)/python -m pip install --quiet 'ml_dtypes!=0.7.0' nncf onnx-graphsurgeon onnxruntime onnxscript onnxsim onnxslim polygraphy scikit-image scikit-learn transformers
 	$(PEERS)/python benchmarks/corpus.py $(MODELS)/corpus
 	$(PEERS)/python benchmarks/workloads.py $(MODELS)/workloads
 	$(PEERS)/python benchmarks/make_big.py $(MODELS)/big/one_file_1gb.onnx --layers 20
