@@ -43,7 +43,11 @@ def quantize(peer, workload, folder):
             command = [*ONNXCHAIN, "apply", source, result, step.replace("CALIB", repr(str(calib)))]
         else:
             command = [peer, Path(__file__).with_name("rivals.py"), source, calib, tool, result]
-        yield tool, measure(command, timeout=900), result
+        if (cost := measure(command, timeout=900)) is None and not step:  # NNCF cannot read a tied embedding
+            command[2], tool = folder / "unsimplified.onnx", f"{tool}, without Simplify"
+            measure([*ONNXCHAIN, "apply", workload / "model.onnx", command[2], "ConvertOpset: 17"])
+            cost = measure(command, timeout=900)
+        yield tool, cost, result
 
 
 def main(peer, workloads, *names):

@@ -6,7 +6,12 @@ from onnxchain import _lazy
 
 if TYPE_CHECKING:
     from onnxchain.comparators.compare import compare as compare
-    from onnxchain.comparators.culprit import Culprit as Culprit, CulpritInput as CulpritInput, LayerError as LayerError
+    from onnxchain.comparators.culprit import (
+        Culprit as Culprit,
+        CulpritInput as CulpritInput,
+        LayerCost as LayerCost,
+        LayerError as LayerError,
+    )
     from onnxchain.comparators.diff.changes import Change as Change
     from onnxchain.comparators.diff.diff import diff as diff
     from onnxchain.comparators.generation import Generation as Generation, TokenDifference as TokenDifference

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from onnxchain._lazy import is_built_in
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
@@ -21,10 +22,12 @@ from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.frameworks.torch_module import as_torch_module
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.decoder import find_decoder
 from onnxchain.runners.inputs.feeds import adapt_to
 from onnxchain.runners.inputs.spec import Inputs, InputsLike
+from onnxchain.runners.pytorch.side import TorchSide
 from onnxchain.runners.registry import as_backend
 from onnxchain.runners.runner_side import RunnerSide
 from onnxchain.runners.side import ModelSide, Side, label
@@ -43,7 +46,7 @@ def compare(
     outputs: OutputsLike = None,
     detections: DetectionsLike = None,
 ) -> CheckResult:
-    """Run two models, or runners, on the same inputs, and check whether their outputs agree.
+    """Run two models, runners or PyTorch modules on the same inputs, and check whether their outputs agree.
 
     A model runs on its own runner, by default ONNX Runtime. An output's default tolerance follows the lowest precision
     that it is computed in. `outputs` has the names or patterns of the outputs to judge, and `detections` names those to
@@ -66,7 +69,10 @@ def open_sides(
     given = {"reference": (reference, reference_runner), "candidate": (candidate, candidate_runner)}
     models: dict[str, tuple[str, ModelSource, Backend]] = {}
     for role, (source, runner) in given.items():
-        if not isinstance(source, BaseRunner):
+        if as_torch_module(source):
+            if runner is not None:
+                raise InputError(f"the {role} is a PyTorch module, so leave out {role}_runner.")
+        elif not isinstance(source, BaseRunner):
             models[role] = label(source, role), source, as_backend(runner)
         elif runner is not None:
             raise InputError(f"the {role} is a runner already, so leave out {role}_runner.")
@@ -77,8 +83,12 @@ def open_sides(
         role: ModelSide(name, evaluation.graph(model), backend) for role, (name, model, backend) in models.items()
     }
     other = next((side.graph for side in loaded.values()), None)
-    first, second = (loaded.get(role) or RunnerSide.describe(given[role][0], other) for role in given)  # type: ignore[arg-type]
-    return first, second
+
+    def side(source: Any) -> Side:
+        module = as_torch_module(source)
+        return TorchSide.open(module, other) if module else RunnerSide.describe(source, other)
+
+    return loaded.get("reference") or side(reference), loaded.get("candidate") or side(candidate)
 
 
 def compare_sides(reference: Side, candidate: Side, criteria: Criteria, recorder: Recorder = record) -> CheckResult:

@@ -1,4 +1,4 @@
-"""The results of `locate`: the node where two sides diverge, and the error of each tensor."""
+"""The results of `locate`: the node where two sides diverge, and the error of each tensor, and what layers cost."""
 
 from __future__ import annotations
 
@@ -46,9 +46,10 @@ class Culprit:
     """The node's name, which is empty if it has none."""
     op_type: str
     tensor: str
-    kind: Literal["node", "drift", "fusion"] = "node"
+    kind: Literal["node", "drift", "fusion", "decision"] = "node"
     """`node`: this node's own error is enough to fail the check. `drift`: no single node's error is enough, and this
-    node contributes the most. `fusion`: the nodes in `among` go wrong only when the backend runs them together."""
+    node contributes the most. `fusion`: the nodes in `among` go wrong only when the backend runs them together.
+    `decision`: the node, such as an ArgMax, turns harmless rounding into another result."""
     reason: str = ""
     step: str | None = None
     """The step of the candidate's chain after which the check first fails."""
@@ -75,3 +76,26 @@ class Culprit:
     """Tensors that differ because of their producer's own error, but whose error does not reach an output."""
     layers: tuple[LayerError, ...] = field(default=(), repr=False)
     """The errors of every tensor that has a counterpart in the reference, in topological order."""
+    path: tuple[str, ...] = ()
+    """The branches, loop iterations and function calls that lead to the node, outermost first."""
+    margin: float | None = None
+    """For a decision, the widest gap between the reference's choice and the candidate's, in the reference's scores."""
+    module: str | None = None
+    """If the reference is a PyTorch module, the name of the first submodule whose own result differs."""
+    module_class: str | None = None
+    module_nodes: tuple[str, ...] = ()
+    """The nodes that were made from that submodule."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerCost:
+    """What one layer costs: the error of the outputs if it is the only one in the candidate's precision."""
+
+    node: str
+    """The name by which `keep_nodes` finds the layer."""
+    op_type: str
+    metric: str
+    """`kl`, `mean_cosine` or `rel_l2`, as the check judges the outputs."""
+    value: float
+    share: float
+    """The layer's share of the error of all layers."""

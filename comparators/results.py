@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from onnxchain.comparators.culprit import Culprit
+from onnxchain.comparators.culprit import Culprit, LayerCost
 from onnxchain.comparators.generation import Generation
 from onnxchain.comparators.metrics.output_result import OutputResult, task_figures
 from onnxchain.comparators.verdict import Verdict
@@ -66,6 +66,8 @@ class CheckResult:
     """With `generate`, how the tokens that the two sides chose compare."""
     drift: tuple[float, ...] = ()
     """If state is fed back, the largest relative L2 error of any output in the first run, the second, and so on."""
+    ranking: tuple[LayerCost, ...] = ()
+    """With `rank`, the layers that cost the most accuracy, worst first."""
 
     def __bool__(self) -> bool:
         return self.verdict is Verdict.PASS

@@ -14,12 +14,15 @@ from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import InputError, OnnxchainError
 from onnxchain.loaders.base import Loader, ModelSource, Transform, immediate
 from onnxchain.loaders.evaluation import Upstream, has_own_call_impl
+from onnxchain.loaders.frameworks.onnx_from_torch import OnnxFromTorch
+from onnxchain.loaders.frameworks.torch_module import TorchModule, as_torch_module
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.onnx_from_gs import OnnxFromGs
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.spec import InputsLike
+from onnxchain.runners.pytorch.side import TorchSide
 from onnxchain.runners.registry import as_backend
-from onnxchain.runners.side import ModelSide
+from onnxchain.runners.side import ModelSide, Side
 
 
 class _FailedCheckError(OnnxchainError):
@@ -49,7 +52,7 @@ class Verify(Transform):
     """
 
     reference: ModelSource | None = None
-    """The model to compare with. The default is the model that the chain starts from."""
+    """The model or PyTorch module to compare with. The default is the one that the chain starts from."""
     inputs: InputsLike = None
     """An `Inputs` object, feeds, or `.npz` files. By default, feeds are generated."""
     tolerance: ToleranceLike = None
@@ -70,12 +73,17 @@ class Verify(Transform):
 
     @functools.cached_property
     def _reference(self) -> Loader[Any]:
-        return TakeReference(_chain_source(self.model) if self.reference is None else self.reference)
+        source = _chain_source(self.model) if self.reference is None else self.reference
+        return as_torch_module(source) or TakeReference(source)
 
     def load(self, upstream: Upstream) -> Graph:
         graph, backend = upstream.graph(self.model), as_backend(self.runner)
+        if isinstance(self._reference, TorchModule):
+            reference: Side = TorchSide("the module", upstream.value(self._reference), graph)
+        else:
+            reference = ModelSide("the reference", upstream.graph(self._reference), backend)
         result = compare_sides(
-            ModelSide("the reference", upstream.graph(self._reference), backend),
+            reference,
             ModelSide("the model", graph, backend),
             make_criteria(self.inputs, self.tolerance, self.mask, self.outputs, self.detections),
         )
@@ -110,6 +118,8 @@ def _chain_source(model: Any) -> Any:
     source = first = model
     while isinstance(source, Loader) and source.continues_model and source.sources():
         first, source = source, source.model if isinstance(source, Transform) else source.sources()[0]
+    if isinstance(source, OnnxFromTorch):
+        return source.module
     # Changes made inside a custom `call_impl`, or to a GraphSurgeon graph, are invisible here and would go unchecked.
     is_opaque = isinstance(first, OnnxFromGs) or (isinstance(source, Loader) and has_own_call_impl(source))
     if source is model or is_opaque:

@@ -30,6 +30,11 @@ if TYPE_CHECKING:
         extract_subgraph as extract_subgraph,
     )
     from onnxchain.loaders.fold_constants import FoldConstants as FoldConstants, fold_constants as fold_constants
+    from onnxchain.loaders.frameworks.onnx_from_torch import (
+        OnnxFromTorch as OnnxFromTorch,
+        onnx_from_torch as onnx_from_torch,
+    )
+    from onnxchain.loaders.frameworks.torch_module import TorchModule as TorchModule
     from onnxchain.loaders.freeze_defaults import FreezeDefaults as FreezeDefaults, freeze_defaults as freeze_defaults
     from onnxchain.loaders.fuse import Fuse as Fuse, fuse as fuse
     from onnxchain.loaders.gs_from_onnx import GsFromOnnx as GsFromOnnx, gs_from_onnx as gs_from_onnx

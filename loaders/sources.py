@@ -10,6 +10,7 @@ from onnx import ModelProto
 
 from onnxchain.errors import InputError
 from onnxchain.loaders import hub
+from onnxchain.loaders.frameworks.torch_values import is_module
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.io import from_surgeon, is_surgeon_graph, read_bytes, read_model
 
@@ -29,6 +30,8 @@ def to_graph(value: object) -> Graph:
         return read_bytes(bytes(value))
     if is_surgeon_graph(value):
         return from_surgeon(value)
+    if is_module(value):
+        raise InputError("a PyTorch module can be the reference of a check. To get a model, add OnnxFromTorch.")
     raise InputError(
         f"expected a model, not {type(value).__name__}. Give a loader, a callable, a path, a ModelProto or a gs.Graph."
     )

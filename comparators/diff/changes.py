@@ -10,6 +10,7 @@ from onnx import AttributeProto, TensorProto, helper
 
 from onnxchain.comparators.diff.alignment import Alignment, computing_nodes
 from onnxchain.comparators.diff.constants import StoredTensor, constant_change
+from onnxchain.comparators.diff.trees import tree_change
 from onnxchain.errors import listed
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor, attributes, stored_or_default_value
 
@@ -20,7 +21,7 @@ _MAX_TEXT_LENGTH = 80
 class Change:
     """One difference between two models."""
 
-    kind: Literal["model", "input", "output", "node", "attribute", "weight", "name"]
+    kind: Literal["model", "input", "output", "node", "attribute", "weight", "name", "quantization"]
     action: Literal["added", "removed", "changed"]
     name: str
     """The name of the input, output, node or weight, taken from the second model if it exists there. An unnamed node is
@@ -219,6 +220,8 @@ def _attribute_change(old: Node, a: AttributeProto, new: Node, b: AttributeProto
         return (
             None if a.ref_attr_name == b.ref_attr_name else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"
         )
+    if new.op_type.startswith("TreeEnsemble") and (change := tree_change(old, new, b.name)):
+        return change
     before, after = helper.get_attribute_value(a), helper.get_attribute_value(b)
     if a.type == b.type and a.type in (AttributeProto.TENSOR, AttributeProto.TENSORS):
         lists: list[list[TensorProto]] = [value if isinstance(value, list) else [value] for value in (before, after)]

@@ -9,24 +9,31 @@ from onnx import FunctionProto, GraphProto, ModelProto, ValueInfoProto
 
 from onnxchain.comparators.diff.alignment import Alignment
 from onnxchain.comparators.diff.changes import Change, Differ
+from onnxchain.comparators.diff.quantization import is_quantized_form, summarize
+from onnxchain.comparators.diff.quantizers import bypass_quantization
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import Graph, dtypes, protos
 from onnxchain.loaders.graph.ir import Index, Port, build_index
 
 
-def diff(old: ModelSource, new: ModelSource) -> list[Change]:
+def diff(old: ModelSource, new: ModelSource, *, summary: bool = False) -> list[Change]:
     """List the changes from one model to another. The list is empty if the models are the same.
 
     Nothing is run, and weights are streamed. These are ignored: the order of nodes, where and how a weight is stored,
-    `value_info`, doc strings and the model's producer.
+    `value_info`, doc strings and the model's producer. With `summary`, a few changes of the kind `quantization` stand
+    for all that quantizing a float model has done.
     """
     evaluation = Evaluation([old, new])
     before, after = evaluation.graph(old), evaluation.graph(new)
     before.validate()
     after.validate()
+    quantized = after.copy() if summary and is_quantized_form(before, after) else None
+    original = before.copy() if quantized else before
+    if quantized:
+        bypass_quantization(before, after)
     a, b, differ = before.index.main, after.index.main, Differ(Alignment())
-    return [
+    changes = [
         *_entries("model", _header(before), _header(after)),
         *_ports("input", *([port for port in scope.input_ports if port.tensor.is_fed] for scope in (a, b))),
         *_ports("output", a.output_ports, b.output_ports),
@@ -34,6 +41,7 @@ def diff(old: ModelSource, new: ModelSource) -> list[Change]:
         *_functions(before, after),
         *differ.renamings(),
     ]
+    return list(summarize(original, quantized, changes)) if quantized else changes
 
 
 def _entries(

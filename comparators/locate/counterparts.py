@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from onnxchain.comparators.diff.alignment import Alignment
+from onnxchain.comparators.diff.quantizers import align_through_quantizers
+from onnxchain.comparators.locate.channel_scales import find_channel_scales
 from onnxchain.comparators.locate.layer_errors import is_float, relative_error
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.runners.tracing.trace import Trace
 
 _SKETCH_SIZE, _MAX_FULL_COMPARISONS = 64, 3
-_MAX_MATCH_ERROR = 0.05
-"""Two tensors with a larger relative error are never paired by value."""
+_MAX_MATCH_ERROR, _MAX_QUANTIZED_ERROR = 0.05, 0.3
+"""Two tensors with a larger relative error are never paired by value: in floats, and if one is quantized."""
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,20 @@ class Counterparts:
     pairs: dict[Tensor, Tensor]
     """Maps the candidate's tensors to the reference's, in topological order."""
     errors: dict[Tensor, float]
+    scales: dict[Tensor, Array] = field(default_factory=dict)
+    """The factors that a quantizer has put on the channels of some tensors."""
+    scales_end: Tensor | None = None
+    """The tensor after which those factors are unknown."""
 
 
-def find_counterparts(reference: Trace, candidate: Trace, limit: float) -> Counterparts:
+def find_counterparts(reference: Trace, candidate: Trace, limit: float, is_quantized: bool) -> Counterparts:
     """Pair the tensors of two runs and measure their errors. `limit` is the relative error that the check allows."""
     alignment, main = Alignment(), candidate.cutter.main
-    alignment.align(reference.cutter.main, main)
+    if is_quantized:
+        alignment = align_through_quantizers(reference.cutter.side.graph, candidate.cutter.side.graph)
+        _pair_by_name(reference, candidate, alignment)
+    else:
+        alignment.align(reference.cutter.main, main)
     tensors = [tensor for tensor in main.inputs if tensor.name in candidate.cutter.feed]
     tensors += candidate.cutter.results(candidate.cutter.nodes)
     errors: dict[Tensor, float] = {}
@@ -43,50 +55,90 @@ def find_counterparts(reference: Trace, candidate: Trace, limit: float) -> Count
                 errors[new] = relative_error(reference[old], candidate[new])
 
     measure()
-    near = min(10 * limit, _MAX_MATCH_ERROR)
+    near = _MAX_QUANTIZED_ERROR if is_quantized else min(10 * limit, _MAX_MATCH_ERROR)
     settled = {alignment.pairs[tensor] for tensor, error in errors.items() if error <= near}
     settled |= {old for new, old in alignment.pairs.items() if new.producer and alignment.fits(new.producer)}
-    by_value = _ValueIndex(reference)
+    old_tensors = [tensor for tensor in reference.cutter.main.inputs if tensor.name in reference.cutter.feed]
+    by_value = ValueIndex(reference, old_tensors + reference.cutter.results(reference.cutter.nodes))
     for new in tensors:
         if errors.get(new, np.inf) <= near or not is_float(candidate, new) or (new in errors and new.is_output):
             continue
         # A fused node often has the name of the first node that it replaced and the value of the last, so search by
         # value. Exclude tensors that are already well paired, or a broken node could match one of them by chance.
-        if found := by_value.nearest(candidate, new, near, settled if new in errors else set()):
+        if found := by_value.nearest(candidate[new], near, settled if new in errors else set()):
             alignment.force_pair(new, found[0])
             errors[new] = found[1]
     alignment.spread_forwards(main)
     measure()
-    return Counterparts(alignment, {t: alignment.pairs[t] for t in tensors if t in errors}, errors)
+    pairs = {tensor: alignment.pairs[tensor] for tensor in tensors if tensor in errors}
+    if not is_quantized:
+        return Counterparts(alignment, pairs, errors)
+    pairs = {
+        new: old
+        for new, old in pairs.items()
+        if new.is_output or is_float(candidate, new) or not is_float(reference, old)
+    }
+    scales, broken = find_channel_scales(reference, candidate, pairs)
+    errors = {
+        t: relative_error(reference[old], candidate[t] / scales[t]) if t in scales else errors[t]
+        for t, old in pairs.items()
+    }
+    return Counterparts(alignment, pairs, errors, scales, broken)
 
 
-class _ValueIndex:
-    """Finds a tensor of the reference by its value. A small sample of each tensor narrows the search."""
+def _pair_by_name(reference: Trace, candidate: Trace, alignment: Alignment) -> None:
+    """Pair the remaining tensors by name, if names still hold. Integer ops keep those of the results they replace."""
+    old_tensors, new_tensors = (side.cutter.main.tensors for side in (reference, candidate))
+    named = {
+        new: old_tensors[name]
+        for name, new in new_tensors.items()
+        if new in candidate and old_tensors.get(name) in reference
+    }
+    alike = {new: old for new, old in named.items() if candidate.form(new) == reference.form(old)}
+    for new, old in alike.items() if len(alike) > 0.9 * len(named) else ():
+        if new not in alignment.pairs:
+            alignment.force_pair(new, old)
 
-    def __init__(self, reference: Trace) -> None:
-        self._reference = reference
-        self._by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
+
+class ValueIndex:
+    """Finds a float tensor of a trace by its value. A small sample of each tensor narrows the search."""
+
+    def __init__(self, trace: Trace, tensors: Iterable[Tensor], any_shape: bool = False) -> None:
+        """With `any_shape`, a tensor also matches a value that has the same elements in another shape."""
+        self._trace = trace
+        self._key: Callable[[tuple[int, ...]], object] = math.prod if any_shape else tuple
+        self._by_shape: dict[object, list[Tensor]] = defaultdict(list)
         self._sketches: dict[Tensor, Array] = {}
-        cutter = reference.cutter
-        for tensor in [t for t in cutter.main.inputs if t.name in cutter.feed] + cutter.results(cutter.nodes):
-            if (form := reference.form(tensor)) and is_float(reference, tensor):
-                self._by_shape[form[1]].append(tensor)
+        for tensor in tensors:
+            if (form := trace.form(tensor)) and is_float(trace, tensor):
+                self._by_shape[self._key(form[1])].append(tensor)
 
-    def nearest(self, trace: Trace, tensor: Tensor, limit: float, taken: set[Tensor]) -> tuple[Tensor, float] | None:
-        """Return the closest reference tensor that is within `limit` and not in `taken`, with its error, or None."""
-        form = trace.form(tensor)
-        others = [other for other in self._by_shape[form[1]] if other not in taken] if form else []
-        if not others or not (value := trace[tensor]).size:
+    def like(self, shape: tuple[int, ...]) -> list[Tensor]:
+        """Return the tensors that a value of this shape could match."""
+        return self._by_shape[self._key(shape)]
+
+    def nearest(
+        self, value: Array, limit: float, taken: Container[Tensor] = (), keep: Array | None = None
+    ) -> tuple[Tensor, float] | None:
+        """Return the closest tensor that is within `limit` and not in `taken`, with its error, or None.
+
+        `keep` marks the positions to compare, over the value's leading axes.
+        """
+        others = [other for other in self.like(value.shape) if other not in taken]
+        if not others or not value.size:
             return None
         for other in others:
             if other not in self._sketches:
-                self._sketches[other] = _sketch(self._reference[other])
-        sketch = _sketch(value)
-        distances = np.linalg.norm(np.stack([self._sketches[other] for other in others]) - sketch, axis=1)
-        close = [
-            others[i] for i in distances.argsort(kind="stable") if distances[i] <= 4 * limit * np.linalg.norm(sketch)
+                self._sketches[other] = _sketch(self._trace[other])
+        sketch, counts = _sketch(value), 1.0 if keep is None else _sketch(np.broadcast_to(keep.T, value.T.shape).T)
+        distances = np.linalg.norm((np.stack([self._sketches[other] for other in others]) - sketch) * counts, axis=1)
+        reach = 4 * limit * np.linalg.norm(sketch * counts)
+        close = [others[i] for i in distances.argsort(kind="stable") if distances[i] <= reach]
+        kept = ... if keep is None else keep
+        found = [
+            (other, relative_error(self._trace[other].reshape(value.shape)[kept], value[kept]))
+            for other in close[:_MAX_FULL_COMPARISONS]
         ]
-        found = [(other, relative_error(self._reference[other], value)) for other in close[:_MAX_FULL_COMPARISONS]]
         return min((pair for pair in found if pair[1] <= limit), key=lambda pair: pair[1], default=None)
 
 

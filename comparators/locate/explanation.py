@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxchain.comparators.culprit import Culprit, CulpritInput, LayerError
-from onnxchain.comparators.diff.changes import Differ, attribute_text, stored
+from onnxchain.comparators.culprit import Culprit, CulpritInput, LayerCost, LayerError
+from onnxchain.comparators.diff.changes import Differ, attribute_text, node_name, stored
 from onnxchain.comparators.diff.constants import StoredTensor, constant_change
+from onnxchain.comparators.diff.quantizers import is_qdq
 from onnxchain.comparators.locate.layer_errors import is_float
+from onnxchain.comparators.locate.ranking import Ranking, is_layer, layer_of
 from onnxchain.comparators.locate.search import CulpritSearch, Divergence
+from onnxchain.comparators.locate.unfolding import original_name, place_of
 from onnxchain.errors import listed
 from onnxchain.loaders.graph.ir import Node, Tensor
 
@@ -25,13 +29,15 @@ def make_culprit(search: CulpritSearch, divergence: Divergence) -> Culprit:
     diverging = search.diverging_tensors() if divergence.kind != "fusion" else []
     entries = search.candidate.cutter.entries(divergence.nodes)
     return Culprit(
-        node=node.name,
+        node=place_of(node).node,
         op_type=node.op_type,
-        tensor=tensor.name,
+        tensor=original_name(tensor),
+        path=tuple(place_of(node).path),
+        margin=divergence.margin,
         kind=divergence.kind,
         reason=_reason(search, divergence, diverging),
         feed=search.case.number,
-        reference_tensor=search.pairs[tensor].name if tensor in search.pairs else None,
+        reference_tensor=original_name(search.pairs[tensor]) if tensor in search.pairs else None,
         own_error=divergence.own_error,
         inherited_error=max((search.errors.get(entry, 0.0) for entry in entries), default=0.0),
         output_error=divergence.output_error,
@@ -56,6 +62,21 @@ def make_culprit(search: CulpritSearch, divergence: Divergence) -> Culprit:
     )
 
 
+def layer_costs(search: CulpritSearch, ranking: Ranking) -> tuple[LayerCost, ...]:
+    """Describe the ranked layers by names that the reference has, since that is the model which `keep_nodes` is for."""
+    layers, cutter, costs = search.layers(), search.reference.cutter, []
+    named, paired = {node.name: node for node in cutter.nodes if node.name}, set(search.pairs.values())
+    for layer, cost in ranking.costs.items():
+        own = [old for new, old in layers[layer].items() if new.producer and not is_qdq(new.producer)]
+        old = own[-1] if own else search.alignment.pairs.get(layer.outputs[0], next(iter(layers[layer].values())))
+        nodes = cutter.behind([old], paired)
+        node = named.get(layer.name) or (layer_of(cutter, old, nodes) if nodes else layer)
+        value = {"kl": cost, "mean_cosine": 1 - cost, "rel_l2": math.sqrt(cost)}[ranking.metric]
+        name, share = place_of(node).node or node_name(node), cost / (ranking.total or 1)
+        costs.append(LayerCost(node=name, op_type=node.op_type, metric=ranking.metric, value=value, share=share))
+    return tuple(costs)
+
+
 def _blamed(search: CulpritSearch, divergence: Divergence) -> Node:
     """Choose the node to report from a group whose inner tensors have no counterparts.
 
@@ -66,6 +87,8 @@ def _blamed(search: CulpritSearch, divergence: Divergence) -> Node:
     assert last is not None
     if divergence.kind == "fusion":
         return last
+    if divergence.share is not None and any(map(is_layer, divergence.nodes)):
+        return layer_of(search.candidate.cutter, divergence.tensor, divergence.nodes)
     trace = search.candidate
     for node in divergence.nodes:
         reads_data = any(tensor in search.pairs and is_float(trace, tensor) for tensor in node.dependencies())
@@ -77,6 +100,9 @@ def _blamed(search: CulpritSearch, divergence: Divergence) -> Node:
 def _differences(search: CulpritSearch, divergence: Divergence, node: Node) -> Iterator[str]:
     """Yield a sentence for each way in which the blamed node differs from the reference."""
     counterpart = search.alignment.counterpart(node)
+    if divergence.share is not None:
+        yield from _quantized_differences(search, node, counterpart)
+        return
     if counterpart is not None and (counterpart.op == node.op or len(divergence.nodes) == 1):
         changes = list(Differ(search.alignment).nodes(counterpart, node))
         if counterpart.op == node.op or sum(change.kind == "node" for change in changes) == 1:
@@ -99,6 +125,25 @@ def _differences(search: CulpritSearch, divergence: Divergence, node: Node) -> I
             yield f"the weight {name!r} {description or 'equals none of ' + listed(weight_changes)}"
 
 
+def _quantized_differences(search: CulpritSearch, node: Node, counterpart: Node | None) -> Iterator[str]:
+    """Yield how a quantized node differs from the reference in more than rounding."""
+    if is_qdq(node):
+        rounded, exact = search.candidate[node.outputs[0]], search.reference[search.pairs[node.outputs[0]]]
+        yield (
+            f"it gives {len(np.unique(rounded))} different values from {rounded.min():.3g} to {rounded.max():.3g}, "
+            f"where the reference's lie between {exact.min():.3g} and {exact.max():.3g}"
+        )
+    elif counterpart is not None and counterpart.op != node.op and not is_layer(node):
+        yield f"{node} was {counterpart.op}"
+    elif counterpart is not None and counterpart.op == node.op:
+        yield from (c.detail for c in Differ(search.alignment).nodes(counterpart, node) if c.kind == "attribute")
+        for old, new in zip(counterpart.inputs, node.inputs, strict=False):
+            if stored(old) is not None and new in search.candidate and is_float(search.candidate, new):
+                sizes = np.linalg.norm(search.candidate[new]), np.linalg.norm(search.reference[old])
+                if sizes[1] and not search.scales and not 0.8 < (ratio := sizes[0] / sizes[1]) < 1.25:
+                    yield f"the weight {old.name!r} dequantizes to {ratio:.2g} times the reference's values"
+
+
 def _weights(nodes: Sequence[Node]) -> dict[str, StoredTensor]:
     return {tensor.name: weight for node in nodes for tensor in node.inputs if (weight := stored(tensor))}
 
@@ -113,6 +158,24 @@ def _reason(search: CulpritSearch, divergence: Divergence, diverging: list[Tenso
         return (
             f"the {side}'s backend gives a different result for {ops} when the intermediate tensors are marked as "
             "outputs, so a fusion or another optimization is at fault"
+        )
+    if divergence.kind == "decision":
+        error = max(search.errors.get(tensor, 0.0) for tensor in divergence.nodes[0].inputs)
+        return (
+            f"this node decides otherwise on a near tie, with a margin of {divergence.margin:.2g}. Its inputs are "
+            f"within the tolerance, at an error of {error:.1e}, so no node computes a wrong result"
+        )
+    if divergence.kind == "node" and divergence.share is not None:
+        usual = statistics.median_low(search.own[t] for tensors in search.layers().values() for t in tensors)
+        cause = "far more than rounding gives" if divergence.own_error > 5 * usual else "which rounding may explain"
+        return (
+            f"this layer causes {divergence.share:.0%} of the error. Its own error is {divergence.own_error:.1e}, "
+            f"{cause}: that of the median layer is {usual:.1e}"
+        )
+    if divergence.kind == "drift" and divergence.share is not None:
+        return (
+            f"no single layer is at fault: the rounding of all adds up. This one causes the most, "
+            f"{divergence.share:.0%}, and `locate --rank` lists the next"
         )
     if divergence.kind == "drift":
         first = next((tensor.name for tensor in diverging if search.errors[tensor] > search.case.limit), None)

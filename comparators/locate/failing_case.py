@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnxchain.comparators.compare import prepare_reference
@@ -13,6 +13,7 @@ from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.judging.candidate_feeds import CandidateFeeds
 from onnxchain.comparators.judging.masks import kept_positions, mask_applies
 from onnxchain.comparators.locate.layer_errors import error_of
+from onnxchain.comparators.metrics.output_result import OutputResult
 from onnxchain.comparators.metrics.precision import lowest, presets_of
 from onnxchain.comparators.metrics.tolerance import CLOSENESS_LIMITS, PRESETS, Tolerance
 from onnxchain.comparators.metrics.values import compare_values, element_kind
@@ -25,7 +26,7 @@ from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.runners.inputs.decoder import find_decoder
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.inputs.spec import Inputs
-from onnxchain.runners.side import ModelSide
+from onnxchain.runners.side import ModelSide, Side
 
 
 class NotLocatedError(OnnxchainError):
@@ -36,7 +37,7 @@ class NotLocatedError(OnnxchainError):
 class FailingCase:
     """The two sides of a failed check, with one feed on which they disagree."""
 
-    reference: ModelSide
+    reference: Side
     """The reference, whose outputs include every tensor that the candidate is compared with or takes as an input."""
     candidate: ModelSide
     number: int
@@ -51,6 +52,19 @@ class FailingCase:
     """The tolerance of each output that failed. The key `""` covers all other tensors."""
     mask: str | None
     seed: int
+    metrics: Mapping[str, str] = field(default_factory=dict)
+    """The task metric, `kl` or `mean_cosine`, of each output that is judged by one."""
+
+    @property
+    def reference_model(self) -> ModelSide:
+        if not isinstance(self.reference, ModelSide):
+            raise NotLocatedError("that takes the graphs of both sides, and the reference has none")
+        return self.reference
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether the candidate is quantized and the reference is not, so that every layer differs a little."""
+        return [presets_of(side)[""].startswith("int") for side in (self.reference, self.candidate)] == [False, True]
 
     @property
     def limit(self) -> float:
@@ -87,9 +101,12 @@ def failed_outputs(result: CheckResult) -> list[str]:
     return [name for name, output in result.outputs.items() if output.verdict is Verdict.MISMATCH]
 
 
-def open_case(reference: ModelSide, candidate: ModelSide, criteria: Criteria, result: CheckResult) -> FailingCase:
-    """Rerun the reference, and build the case for the first feed on which the first mismatching output failed."""
-    mismatching = failed_outputs(result)
+def open_case(reference: Side, candidate: ModelSide, criteria: Criteria, result: CheckResult) -> FailingCase:
+    """Rerun the reference, and build the case for the first feed on which the first mismatching output failed.
+
+    If no output mismatches, the case has all judged outputs, on the feed where the first one has its largest error.
+    """
+    mismatching = failed_outputs(result) or list(result.outputs)
     failed = [name for name in mismatching if name in candidate.outputs]
     if not failed and result.cache and mismatching and set(result.cache) <= set(candidate.outputs):
         failed = [name for name in result.outputs if name in candidate.outputs]
@@ -98,7 +115,6 @@ def open_case(reference: ModelSide, candidate: ModelSide, criteria: Criteria, re
     first = result.outputs[failed[0] if failed[0] in mismatching else mismatching[0]]
     number = first.feed or first.worst_feed or 0
     exposed, pairing, request = prepare_reference(reference, candidate, criteria)
-    assert isinstance(exposed, ModelSide)
     with closing(record(exposed, replace(request, cache_by_value=["*"], first=number))) as baseline:
         presets = presets_of(exposed, baseline.state), presets_of(candidate, baseline.state)
         defaults = {n: PRESETS[lowest(side.get(n, side[""]) for side in presets)] for n in ("", *exposed.outputs)}
@@ -120,6 +136,7 @@ def open_case(reference: ModelSide, candidate: ModelSide, criteria: Criteria, re
                 {name: tolerances[name] for name in ("", *names)},
                 criteria.mask,
                 criteria.inputs.seed,
+                {name: metric for name in names if (metric := _task_metric(result.outputs.get(name)))},
             )
 
         runs = itertools.takewhile(lambda run: run[0].number <= number, baseline.with_state())
@@ -152,6 +169,12 @@ def _first_failing(runs: Iterator[tuple[FailingCase, FailingCase | None]]) -> Fa
     if wrong_state is None and not error:
         raise NotLocatedError("no single run shows a difference when both sides are given the same state")
     return wrong_state or replace(case, tolerances=dict.fromkeys(case.tolerances, Tolerance(rel_l2=error / 2)))
+
+
+def _task_metric(output: OutputResult | None) -> str | None:
+    if output is None or output.tolerance is None:
+        return None
+    return "mean_cosine" if output.tolerance.mean_cosine is not None else "kl" if output.kl is not None else None
 
 
 def _per_feed(tolerance: Tolerance | None) -> Tolerance | None:

@@ -14,6 +14,7 @@ from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.runners.tracing.trace import Trace
 
@@ -62,12 +63,17 @@ def interchangeable(reference: Trace, old: Tensor, candidate: Trace, new: Tensor
 
 
 def own_errors(
-    reference: Trace, candidate: Trace, pairs: Mapping[Tensor, Tensor], errors: Mapping[Tensor, float]
+    reference: Trace,
+    candidate: Trace,
+    pairs: Mapping[Tensor, Tensor],
+    errors: Mapping[Tensor, float],
+    scales: Mapping[Tensor, Array],
 ) -> tuple[dict[Tensor, float], Trace]:
     """Run each node of the candidate on the reference's values for its inputs. Return the errors and the values.
 
     Feeding the nodes this way makes them independent, so a whole window of them runs in one session. A tensor without a
-    counterpart keeps the value that the candidate's node computes for it.
+    counterpart keeps the value that the candidate's node computes for it. `scales` has the factors by which some
+    of the candidate's tensors are meant to differ from the reference's.
     """
     _log.info("Running each node of %s on the reference's inputs", candidate.cutter.side.name)
     fed = {new: old for new, old in pairs.items() if interchangeable(reference, old, candidate, new)}
@@ -91,13 +97,18 @@ def own_errors(
     values = Trace(candidate.cutter, candidate.memory, base=candidate)
 
     def value(tensor: Tensor) -> Any:
-        return in_type_of(candidate, tensor, reference[fed[tensor]]) if tensor in fed else values[tensor]
+        if tensor not in fed:
+            return values[tensor]
+        exact = reference[fed[tensor]]
+        return in_type_of(candidate, tensor, exact * scales[tensor] if tensor in scales else exact)
 
     for window in values.windows(nodes):
         for results in values.run(window, value, pairs, fed):
             for tensor, result in results.items():
                 if tensor in pairs:
-                    own[tensor] = relative_error(reference[pairs[tensor]], result)
+                    own[tensor] = relative_error(
+                        reference[pairs[tensor]], result / scales[tensor] if tensor in scales else result
+                    )
                 if tensor in pairs and not own[tensor]:
                     continue
                 values[tensor] = result

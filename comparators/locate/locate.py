@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 
 from onnxchain.comparators.compare import compare_sides, open_sides
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
-from onnxchain.comparators.locate.explanation import make_culprit
-from onnxchain.comparators.locate.failing_case import NotLocatedError, failed_outputs, open_case
+from onnxchain.comparators.culprit import Culprit
+from onnxchain.comparators.locate.explanation import layer_costs, make_culprit
+from onnxchain.comparators.locate.failing_case import FailingCase, NotLocatedError, failed_outputs, open_case
+from onnxchain.comparators.locate.loop_bodies import body_case
 from onnxchain.comparators.locate.search import CulpritSearch
 from onnxchain.comparators.locate.step_bisect import breaking_step
+from onnxchain.comparators.locate.unfolding import unfold
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.results import CheckResult
-from onnxchain.errors import one_line
+from onnxchain.errors import InputError, OnnxchainError, one_line
 from onnxchain.loaders.base import ModelSource
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.spec import InputsLike
+from onnxchain.runners.pytorch.side import TorchSide
 from onnxchain.runners.side import ModelSide, Side
 from onnxchain.runners.tracing.trace import memory_budget
 
 _log = logging.getLogger(__name__)
+_RANKING_SECONDS = 60.0
 
 
 def locate(
@@ -35,17 +41,20 @@ def locate(
     max_memory: int | None = None,
     outputs: OutputsLike = None,
     detections: DetectionsLike = None,
+    rank: int = 0,
 ) -> CheckResult:
     """Compare two models as `compare` does, and on a mismatch find the node where they diverge.
 
     The node is the result's `culprit`. If the candidate is a chain, the culprit also names the step that broke it.
     Comparing the intermediate tensors uses about `max_memory` bytes (by default 1 GB), and tensors beyond that are kept
-    on disk.
+    on disk. With `rank`, the result's `ranking` has that many layers that cost the most accuracy, even after a pass.
     """
     memory = memory_budget(max_memory)
+    if rank < 0:
+        raise InputError(f"rank must be a number of layers, not {rank}.")
     criteria = make_criteria(inputs, tolerance, mask, outputs, detections)
     sides = open_sides(reference, candidate, reference_runner, candidate_runner)
-    return with_culprit(*sides, criteria, compare_sides(*sides, criteria), candidate, memory)
+    return with_culprit(*sides, criteria, compare_sides(*sides, criteria), candidate, memory, rank)
 
 
 def with_culprit(
@@ -55,23 +64,53 @@ def with_culprit(
     result: CheckResult,
     chain: object = None,
     max_memory: int | None = None,
+    rank: int = 0,
 ) -> CheckResult:
     """Return a check's result with its culprit added, or with a warning that says why none was found.
 
     The verdict never changes. `chain` is the loader that produced the candidate, and is bisected to find the step.
     """
-    if not failed_outputs(result):
+    has_failed, memory, goal = bool(failed_outputs(result)), memory_budget(max_memory), "name the node at fault"
+    if not (has_failed or (rank and result)):
         return result
     try:
-        if not (isinstance(reference, ModelSide) and isinstance(candidate, ModelSide)):
+        if not (isinstance(reference, ModelSide | TorchSide) and isinstance(candidate, ModelSide)):
             raise NotLocatedError("that takes the graphs of both sides, and a runner has none")
-        case = open_case(reference, candidate, criteria, result)
-        search = CulpritSearch(case, memory_budget(max_memory))
-        culprit = make_culprit(search, search.find())
+        goal = goal if has_failed else "rank the layers"
+        case, search = open_case(reference, candidate, criteria, result), None
+        if has_failed:
+            culprit, search = _find_culprit(case, memory)
+            result = replace(result, culprit=culprit)
+        if rank:
+            goal, search = "rank the layers", search or CulpritSearch(unfold(case, memory), memory)
+            result = replace(result, ranking=layer_costs(search, search.rank(rank, _RANKING_SECONDS)))
         del search
-        result = replace(result, culprit=culprit)
-        return replace(result, culprit=replace(culprit, step=breaking_step(case, chain)))
+        goal = "name the step at fault"
+        return replace(result, culprit=result.culprit and replace(result.culprit, step=breaking_step(case, chain)))
     except Exception as error:  # a failure to explain the mismatch must not hide the mismatch itself
         _log.debug("Locating failed", exc_info=error)
-        warning = f"could not name the {'step' if result.culprit else 'node'} at fault: {one_line(error)}"
-        return replace(result, warnings=(*result.warnings, warning))
+        return replace(result, warnings=(*result.warnings, f"could not {goal}: {one_line(error)}"))
+
+
+def _find_culprit(case: FailingCase, memory: int) -> tuple[Culprit, CulpritSearch | None]:
+    """Search the unfolded models. If the mismatch then disappears, the backend's If or function call is at fault."""
+    with suppress(OnnxchainError):
+        if (unfolded := unfold(case, memory)) is not case:
+            return _search(unfolded, memory)
+    return _search(case, memory)
+
+
+def _search(case: FailingCase, memory: int) -> tuple[Culprit, CulpritSearch | None]:
+    if isinstance(case.reference, TorchSide):
+        from onnxchain.comparators.locate.submodules import find_submodule
+
+        return find_submodule(case, case.reference, memory), None
+    search = CulpritSearch(case, memory)
+    culprit = make_culprit(search, divergence := search.find())
+    loop = divergence.tensor.producer
+    with suppress(OnnxchainError):  # the loop itself is then the best answer
+        if loop and divergence.kind != "fusion" and (body := body_case(search, loop)):
+            inner = _find_culprit(body[0], memory)[0]
+            path = (*culprit.path, f"iteration {body[1]} of {loop.op} {culprit.node or culprit.tensor!r}", *inner.path)
+            culprit = replace(inner, path=path, output_error=culprit.output_error)
+    return culprit, search

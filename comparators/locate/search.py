@@ -6,14 +6,20 @@ import logging
 import math
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import numpy as np
+
+from onnxchain.comparators.diff.quantizers import is_qdq
 from onnxchain.comparators.locate.counterparts import find_counterparts
 from onnxchain.comparators.locate.failing_case import FailingCase, NotLocatedError
-from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable, own_errors, relative_error
+from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable, is_float, own_errors, relative_error
+from onnxchain.comparators.locate.margins import DECISIONS, margin
 from onnxchain.comparators.locate.minimize import minimize_nodes, shortest_prefix
+from onnxchain.comparators.locate.ranking import Ranking, layer_of, rank_layers
 from onnxchain.errors import BackendError
+from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import Trace, trace
@@ -21,13 +27,14 @@ from onnxchain.runners.tracing.trace import Trace, trace
 _log = logging.getLogger(__name__)
 _MAX_LARGE, _MAX_SMALL = 12, 4
 """How many nodes with an own error above the tolerance, and below it, are tested for their effect on the outputs."""
+_SEARCH_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Divergence:
     """Where and how the two sides diverge. `kind` and the errors have the same meaning as in `Culprit`."""
 
-    kind: Literal["node", "drift", "fusion"]
+    kind: Literal["node", "drift", "fusion", "decision"]
     tensor: Tensor
     """The candidate's tensor at which the fault shows."""
     nodes: Sequence[Node]
@@ -39,6 +46,9 @@ class Divergence:
     """Whether it is the reference's backend that changes its result when it fuses nodes."""
     is_dynamic: bool = False
     """Whether the fault appears only when the input shapes are dynamic."""
+    margin: float | None = None
+    share: float | None = None
+    """In a quantized candidate, the share of the output error that the tensor's layer causes."""
 
 
 class CulpritSearch:
@@ -49,19 +59,22 @@ class CulpritSearch:
     """
 
     def __init__(self, case: FailingCase, memory: int) -> None:
-        self.case = case
-        self.reference = trace(SubmodelExtractor(case.reference, case.feed, case.seed), memory)
+        self.case, self.is_quantized = case, case.is_quantized
+        self.reference = trace(SubmodelExtractor(case.reference_model, case.feed, case.seed), memory)
         self.candidate = trace(SubmodelExtractor(case.candidate, case.candidate_feed, case.seed), memory)
-        found = find_counterparts(self.reference, self.candidate, case.limit)
+        found = find_counterparts(self.reference, self.candidate, case.limit, self.is_quantized)
         self.alignment, self.pairs, self.errors = found.alignment, found.pairs, found.errors
-        self.own, self._own_values = own_errors(self.reference, self.candidate, self.pairs, self.errors)
+        self.own, self._own_values = own_errors(self.reference, self.candidate, self.pairs, self.errors, found.scales)
+        self.scales, self._scales_end = found.scales, found.scales_end
 
     def find(self) -> Divergence:
         """Return the divergence that explains the mismatch. Raise `NotLocatedError` if no node explains it."""
         case = self.case
         fails, output_error = case.judge(_reader(self.reference), _reader(self.candidate))
         if fails:
-            return self._find_among_tensors(output_error)
+            found = self._find_among_layers() if self.is_quantized else None
+            found = found or self._find_among_tensors(output_error)
+            return self._find_decision(found) or found
         # The sides agree when every tensor is an output, so one backend must change its result when it fuses nodes.
         in_reference = case.judge(case.expected.__getitem__, _reader(self.reference))[0]
         return self._find_fusion(self.reference if in_reference else self.candidate)
@@ -77,6 +90,74 @@ class CulpritSearch:
                     reached.add(source)
                     pending.append(source)
         return [tensor for tensor in self.pairs if tensor in reached and tensor in self.candidate]
+
+    def layers(self) -> dict[Node, dict[Tensor, Tensor]]:
+        """Return the layers that have an own error in floats, each with its tensors and their counterparts."""
+        finite = {t: e for t, e in self.own.items() if t.producer and e < math.inf and is_float(self.candidate, t)}
+        floor, cutter = max(finite.values(), default=0) * 1e-4, self.candidate.cutter
+        layers: dict[Node, dict[Tensor, Tensor]] = {}
+        unknown = set(cutter.after([self._scales_end] if self._scales_end else []))
+        for tensor in (
+            tensor for tensor in self.pairs if finite.get(tensor, 0) > floor and tensor.producer not in unknown
+        ):
+            layer = layer_of(cutter, tensor, cutter.behind([tensor], self.pairs))
+            layers.setdefault(layer, {})[tensor] = self.pairs[tensor]
+        return layers
+
+    def rank(self, count: int, seconds: float) -> Ranking:
+        if not (layers := self.layers()):
+            return Ranking("rel_l2", {}, 0)
+        return rank_layers(self.case, self.reference, layers, self._own_difference, count, seconds)
+
+    def _for_reference(self, tensor: Tensor, values: Trace) -> Any:
+        """Return a value of the candidate in the type and scale of its counterpart."""
+        value = values[tensor] / self.scales[tensor] if tensor in self.scales else values[tensor]
+        return in_type_of(self.reference, self.pairs[tensor], value)
+
+    def _own_difference(self, tensor: Tensor) -> Array:
+        exact = self.reference[self.pairs[tensor]]
+        with np.errstate(all="ignore"):
+            difference = self._for_reference(tensor, self._own_values) - exact
+        return np.asarray(np.nan_to_num(difference, posinf=0, neginf=0))
+
+    def _find_among_layers(self) -> Divergence | None:
+        """Find the layer of a quantized model that costs the most. They all round, so the first one means nothing."""
+        broken = (t for t in self.diverging_tensors() if self.own[t] == math.inf and is_float(self.candidate, t))
+        if any(broken) or not (ranking := self.rank(1, _SEARCH_SECONDS)).total:
+            return None
+        ((layer, cost),) = ranking.costs.items()
+        tensor, share = max(self.layers()[layer], key=self.own.__getitem__), cost / ranking.total
+        nodes = self.candidate.cutter.behind([tensor], self.pairs)
+        kind: Literal["node", "drift"] = "node" if share > 0.5 else "drift"
+        # Only the scale of a Q/DQ pair can be at fault for it. Otherwise the layer is what a user can act on.
+        nodes = nodes if all(map(is_qdq, nodes)) else [node for node in nodes if not is_qdq(node)]
+        return Divergence(kind, tensor, nodes, self.own[tensor], self._effect(tensor)[1], share=share)
+
+    def _find_decision(self, found: Divergence) -> Divergence | None:
+        """Find the decision that turns rounding into the mismatch, unless the node that was found is wrong itself."""
+        limit, nodes = self.case.limit, dict.fromkeys(tensor.producer for tensor in self.diverging_tensors())
+        for node in (node for node in nodes if node and node.op in DECISIONS and node.outputs[-1] in self.pairs):
+            tensor, twin = node.outputs[-1], self.pairs[node.outputs[-1]].producer
+            scores = [source for source in node.inputs if source in self.pairs and is_float(self.candidate, source)]
+            if not scores or twin is None or twin.op != node.op or self.errors[tensor] <= limit:
+                continue
+            if node.op == "Cast" and is_float(self.candidate, tensor):
+                continue
+            if any(self.errors[t] > limit for t in scores) or (found.own_error > limit and node not in found.nodes):
+                return None
+            given = [self.reference[source] if source else None for source in twin.inputs]
+            gap = margin(twin, given, self.reference[self.pairs[tensor]], self.candidate[tensor])
+            largest = np.abs(np.nan_to_num(self.reference[self.pairs[scores[-1]]].astype(float), posinf=0, neginf=0))
+            # Rounding explains a margin only up to the error of the scores, and their precision in the candidate.
+            noise = max(self.errors[t] for t in scores) + float(np.spacing(self.candidate[scores[-1]].dtype.type(1)))
+            if gap is None or gap > 4 * noise * max(largest.max(initial=0), node.op == "NonMaxSuppression"):
+                return None
+            fails, error = self._effect(tensor, self.candidate)
+            if fails:
+                return replace(
+                    found, kind="decision", tensor=tensor, nodes=[node], own_error=0.0, output_error=error, margin=gap
+                )
+        return None
 
     def _find_among_tensors(self, output_error: float) -> Divergence:
         """Find the first suspect whose own error fails the check, or else the one that affects the outputs most."""
@@ -108,14 +189,17 @@ class CulpritSearch:
             kind, tensor, nodes, self.own[tensor], effects[tensor], [t for t in harmless if t is not tensor]
         )
 
-    def _effect(self, tensor: Tensor) -> tuple[bool, float]:
-        """Inject one node's own error into the reference. Return whether the outputs then fail, and their error."""
+    def _effect(self, tensor: Tensor, values: Trace | None = None) -> tuple[bool, float]:
+        """Inject one node's own error into the reference. Return whether the outputs then fail, and their error.
+
+        With `values`, the tensor's value there is injected instead.
+        """
         _log.info("Following the error of %s to the outputs", tensor.producer)
-        reference, old = self.reference, self.pairs[tensor]
-        if not interchangeable(reference, old, self._own_values, tensor):
+        reference, old, values = self.reference, self.pairs[tensor], values or self._own_values
+        if not interchangeable(reference, old, values, tensor):
             return True, math.inf
         changed = Trace(reference.cutter, reference.memory, base=reference)
-        changed[old] = in_type_of(reference, old, self._own_values[tensor])
+        changed[old] = self._for_reference(tensor, values)
         try:
             changed.compute(reference.cutter.after([old]), wanted=())
         except BackendError:  # the injected value led to an invalid size or index

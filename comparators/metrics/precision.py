@@ -8,10 +8,10 @@ from onnx import NodeProto, TensorProto
 
 from onnxchain.comparators.metrics.tolerance import PRESETS
 from onnxchain.loaders.graph import Graph, protos
-from onnxchain.loaders.graph.ir import QUANTIZING_OPS, Node, Tensor, stored_or_default_value
+from onnxchain.loaders.graph.ir import Node, Tensor, is_quantized_op, stored_or_default_value
+from onnxchain.runners.pytorch.side import TorchSide
 from onnxchain.runners.side import ModelSide, Side
 
-_QUANTIZED_HINTS = ("QLinear", "Integer", "Quantize", "QAttention", "QGemm", "QMoE", "NBits", "Bnb4")
 _FOUR_BIT_OPS = ("MatMulNBits", "MatMulBnb4", "GatherBlockQuantized")
 _PRESET_OF: dict[int, str] = {TensorProto.FLOAT16: "fp16", TensorProto.BFLOAT16: "bf16"}
 _PRESET_OF |= dict.fromkeys([TensorProto.INT4, TensorProto.UINT4, TensorProto.FLOAT4E2M1], "int4")
@@ -30,7 +30,7 @@ def presets_of(side: Side, state: Mapping[str, str] | None = None) -> dict[str, 
     includes what its fed-back inputs were computed from.
     """
     if not isinstance(side, ModelSide):
-        return {"": "fp32"}
+        return {"": lowest(side.presets if isinstance(side, TorchSide) else ())}
     presets = _output_presets(side.graph, {})
     if any(presets.get(source, "fp32") != "fp32" for source in (state or {}).values()):
         presets = _output_presets(
@@ -77,5 +77,6 @@ def _own_preset(node: NodeProto) -> str:
         return "int4"
     types = [attribute.t.data_type for attribute in node.attribute] + [numbers.get("to", 0)] * (node.op_type == "Cast")
     types += (tensor.data_type for _, body in protos.subgraphs(node) for tensor in body.initializer)
-    is_quantized = node.op_type in QUANTIZING_OPS or any(hint in node.op_type for hint in _QUANTIZED_HINTS)
-    return lowest(["int8" if is_quantized else "fp32", *(_PRESET_OF.get(dtype, "fp32") for dtype in types)])
+    return lowest(
+        ["int8" if is_quantized_op(node.op_type) else "fp32", *(_PRESET_OF.get(dtype, "fp32") for dtype in types)]
+    )

@@ -68,7 +68,7 @@ class _SubmodelPairs:
         criteria = case.criteria_for(
             feed, {name: search.candidate[tensor] for tensor, name in candidate.outputs.items()}
         )
-        sides = replace(case.reference, graph=reference.graph), replace(case.candidate, graph=candidate.graph)
+        sides = replace(case.reference_model, graph=reference.graph), replace(case.candidate, graph=candidate.graph)
         try:
             result = compare_sides(*sides, criteria)
         except OnnxchainError:

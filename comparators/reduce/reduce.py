@@ -102,7 +102,7 @@ def reduce_sides(
         case = open_case(reference, candidate, criteria, result)
     except NotLocatedError as error:
         raise InputError(f"there is nothing to reduce: {error}.") from error
-    whole = Reproducer(case.reference, candidate, case.criteria, result.reason or "")
+    whole = Reproducer(case.reference_model, candidate, case.criteria, result.reason or "")
     is_one_model = _is_one_model(reference, candidate)
     return _search(whole, Verdict.MISMATCH, folder, lambda offer: reduce_mismatch(case, memory, offer, is_one_model))
 

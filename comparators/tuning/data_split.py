@@ -67,7 +67,7 @@ class DataSplit:
 def _half(baseline: Baseline, parity: int) -> Iterator[Sample]:
     """Yield half of the series of runs. A run that continues from the state of an earlier one stays with it.
 
-    The choice has no period (it is the Thue-Morse sequence), so that both halves see each class of feeds that take turns.
+    It is the Thue-Morse sequence, which has no period, so both halves see each class of feeds that take turns.
     """
     series = -1
     for sample in baseline:

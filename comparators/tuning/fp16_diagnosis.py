@@ -66,7 +66,7 @@ class Diagnosis:
         pairs = {t: named[t.name] for t in simulation.results(simulation.nodes) if t.name in named}
         candidate = trace(simulation, self._reference.memory, pairs)
         errors = {new: relative_error(self._reference[old], candidate[new]) for new, old in pairs.items()}
-        own, _ = own_errors(self._reference, candidate, pairs, errors)
+        own, _ = own_errors(self._reference, candidate, pairs, errors, {})
         self._errors, self._own = ({pairs[t]: error for t, error in each.items()} for each in (errors, own))
 
     def wrong_integer(self, outputs: Iterable[str]) -> dict[str, KeepReason]:

@@ -22,7 +22,7 @@ from onnxchain.loaders.invoke_from_script import InvokeFromScript
 from onnxchain.loaders.surgery.edit_graph import EditGraph
 from onnxchain.pipeline.cache.code import CodeDigests
 from onnxchain.pipeline.cache.hashing import FileDigests, NoKeyError, digest_of
-from onnxchain.pipeline.config.checks import Check, GoldenFile
+from onnxchain.pipeline.config.checks import Check, GoldenFile, ModuleReference
 from onnxchain.pipeline.config.declarations import parameters
 from onnxchain.pipeline.config.saved_files import SAVING_STEPS
 from onnxchain.runners.base import Backend
@@ -64,6 +64,8 @@ class CacheKeys:
         """Return the key of a check's result. `models` are the digests of the check's targets."""
         if check.criteria.max_slowdown is not None:
             raise NoKeyError("it measures time")
+        if isinstance(check.reference, ModuleReference):
+            raise NoKeyError("its reference is a PyTorch module")
         golden = None
         if isinstance(check.reference, GoldenFile):
             golden = self._files.content(golden_folder(check.reference.path))

@@ -11,11 +11,13 @@ from onnx import ModelProto
 
 from onnxchain.comparators.verify import TakeReference
 from onnxchain.loaders.evaluation import StepResult
+from onnxchain.loaders.frameworks.torch_module import TorchModule
 from onnxchain.loaders.graph import Graph, GraphSize
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.cache import Cache
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.models import assemble, make_manifest
+from onnxchain.pipeline.cache.torch_modules import module_digest
 from onnxchain.pipeline.config.saved_files import SAVING_STEPS
 from onnxchain.pipeline.loaded_model import input_names
 from onnxchain.runners.random_ops import noise_sources
@@ -81,6 +83,8 @@ class StepCache:
         value, cache = result.value, self._cache
         if isinstance(value, ModelProto):
             self._digests[id(step)] = cache.identify(Graph.from_onnx(value))
+        if isinstance(step, TorchModule):
+            self._digests[id(step)] = module_digest(step, value, cache.files)
         if not isinstance(value, Graph):
             return result
         # Do not reuse the result if a file argument changed while the step ran, or if the step ran a model with

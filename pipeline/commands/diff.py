@@ -16,7 +16,10 @@ _SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "ye
 @click.argument("old", metavar="A")
 @click.argument("new", metavar="B")
 @click.option(
-    "--all", "show_all", is_flag=True, help=f"List every change, not only the first {_MAX_CHANGES} of each kind."
+    "--all",
+    "show_all",
+    is_flag=True,
+    help=f"List every change, in place of the first {_MAX_CHANGES} of each kind or a summary of quantization.",
 )
 @JSON
 def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
@@ -28,17 +31,20 @@ def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
     from onnxchain.pipeline.reports.json import FORMAT, write_json
     from onnxchain.pipeline.reports.terminal import print_line
 
-    changes = diff.diff(old, new)
+    changes = diff.diff(old, new, summary=not show_all)
     if json_path:
         write_json(Path(json_path), {"format": FORMAT, "same": not changes, "changes": changes})
     for kind in dict.fromkeys(change.kind for change in changes):
         of_kind = [change for change in changes if change.kind == kind]
-        print_line(f"{kind}{'s' * (kind != 'model')}", bold=True)
+        print_line(f"{kind}{'s' * (kind not in ('model', 'quantization'))}", bold=True)
         for change in of_kind if show_all else of_kind[:_MAX_CHANGES]:
             sign, colour = _SIGNS[change.action]
             print_line(f"  {sign} {change.detail}", fg=colour)
         if len(of_kind) > _MAX_CHANGES and not show_all:
             print_line(f"  and {len(of_kind) - _MAX_CHANGES:,} more, which --all lists")
+    if any(change.kind == "quantization" for change in changes):
+        print_line("B is quantized. --all lists each change.", bold=True)
+        return 1
     print_line(
         f"{len(changes):,} difference{'s' * (len(changes) > 1)}" if changes else "The models are the same.", bold=True
     )

@@ -15,13 +15,21 @@ from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, finish
 @click.argument("reference", metavar="REF")
 @click.argument("candidate")
 @with_criteria
+@click.option(
+    "--rank",
+    type=click.IntRange(0),
+    default=0,
+    metavar="N",
+    help="List the N layers that cost the most accuracy, even after a pass.",
+)
 @MAX_MEMORY
 @JSON
 def locate(reference: str, candidate: str, max_memory: str, json_path: str | None, **options: Any) -> int:
     """Find the first node where two models or backends diverge.
 
     REF (the reference) and CANDIDATE are each PATH or PATH@RUNNER. RUNNER is the backend that runs the model, and
-    defaults to onnxruntime. `onnxchain steps` lists the runners.
+    defaults to onnxruntime. `onnxchain steps` lists the runners. REF may also be FILE.py:FUNCTION, which returns a
+    PyTorch module.
     """
     from onnxchain.errors import BackendError
     from onnxchain.pipeline.config import command_line

@@ -16,6 +16,7 @@ from onnx import ModelProto
 from onnxchain.arguments import members
 from onnxchain.comparators.metrics.tolerance import Tolerance, parse_tolerances
 from onnxchain.loaders import hub
+from onnxchain.loaders.frameworks.torch_module import TorchModule
 from onnxchain.pipeline.config.declarations import dataclasses_in, parameters
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.runners.base import Backend
@@ -50,7 +51,8 @@ class Binder:
         else:
             given = entry.mapping(what, declared, "argument" if _is_step(declaration) else "key")
         for parameter in declared.values():
-            if parameter.is_required and parameter.name not in given:
+            is_previous_step = leading and parameter.name == getattr(declaration, "source_keyword", None)
+            if parameter.is_required and parameter.name not in given and not is_previous_step:
                 raise entry.error(f"{what} needs {parameter.name!r}.")
         arguments = {
             name: self.convert(item, declared[name].hint, f"{name!r} of {what}") for name, item in given.items()
@@ -63,7 +65,7 @@ class Binder:
         kinds = list(members(hint))
         if entry.value is None and type(None) in kinds:
             return None
-        if ModelProto in kinds:
+        if ModelProto in kinds or TorchModule in kinds:
             return self.find_model(entry)
         if Backend in kinds and not isinstance(entry.value, list):
             return self.find_runner(entry)

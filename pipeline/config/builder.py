@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from onnxchain.errors import did_you_mean
 from onnxchain.loaders import hub
+from onnxchain.loaders.frameworks.torch_module import TorchModule
 from onnxchain.loaders.graph.io import require_file
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.binder import Binder
 from onnxchain.pipeline.config.chains import Config, Model
-from onnxchain.pipeline.config.checks import Target, read_checks, read_inputs
+from onnxchain.pipeline.config.checks import ModuleReference, Target, read_checks, read_inputs
 from onnxchain.pipeline.config.declarations import find_step, takes_input, takes_input_optionally
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.pipeline.config.saved_files import SAVING_STEPS, SavedFiles
@@ -36,6 +38,7 @@ class ConfigBuilder:
         self._declared = section("models").mapping("models")
         self._building: list[str] = []
         self._files: dict[str, OnnxFromPath] = {}
+        self._modules: dict[TorchModule, TorchModule] = {}
         self._saved = SavedFiles()
         self._backends: dict[str, Backend] = {}
         for name, entry in section("runners").mapping("runners").items():
@@ -67,7 +70,9 @@ class ConfigBuilder:
 
     def _read_model(self, name: str, entry: Entry) -> Model:
         what = f"model {name!r}"
-        if isinstance(entry.value, dict):
+        if isinstance(entry.value, dict) and list(entry.value) == [TorchModule.__name__]:
+            origin, entries = None, [entry]
+        elif isinstance(entry.value, dict):
             keys = entry.mapping(what, ("from", "steps"))
             origin, entries = keys.get("from"), keys["steps"].items() if "steps" in keys else []
         else:
@@ -80,10 +85,14 @@ class ConfigBuilder:
             steps.append(chain)
         if chain is None:
             raise entry.error(f"{what} needs a path, `from` or a step that reads a model.")
-        return Model(chain, origin.text(what) if origin else None, tuple(steps))
+        return Model(chain, origin.text(what) if origin and not isinstance(origin.value, dict) else None, tuple(steps))
 
     def _chain_of(self, entry: Entry, what: str) -> object:
+        if isinstance(entry.value, dict) and entry.value.keys() & {TorchModule.__name__, "script"}:
+            return self._module(entry.value.get(TorchModule.__name__, entry))
         text = entry.text(what)
+        if text not in self._declared and (script := re.fullmatch(r"(.+\.py)(?::(\w+))?", text)):
+            return self._module(document.wrap({"script": script[1], "name": script[2] or "build"}, entry.place))
         # In `m.onnx: m.onnx`, the value means the file and not the model that is being defined.
         if text in self._declared and not ([text] == self._building[-1:] and Path(text).suffix):
             return self._model(text, entry).chain
@@ -95,6 +104,13 @@ class ConfigBuilder:
         if path not in self._files:
             self._files[path] = self._source(entry, OnnxFromPath(path))
         return self._files[path]
+
+    def _module(self, entry: Entry) -> TorchModule:
+        """Return the same object each time that a function is named, so that it builds its module only once."""
+        module = self._binder.build(TorchModule, entry, TorchModule.__name__)
+        with entry.blamed():
+            require_file(Path(module.script or ""))
+        return self._modules.setdefault(module, module)
 
     def _source(self, entry: Entry, loader: OnnxFromPath) -> OnnxFromPath:
         with entry.blamed():
@@ -119,6 +135,8 @@ class ConfigBuilder:
                 "needs a model. Give `from`, or start with OnnxFromPath" if chain is None else "can only come first"
             )
             raise entry.error(f"{name} {problem}.")
+        if step is TorchModule:
+            return self._module(arguments)
         loader: object = self._binder.build(step, arguments, name, *([] if chain is None else [chain]))
         if isinstance(loader, SAVING_STEPS):
             self._saved.add(entry, loader)
@@ -147,13 +165,26 @@ class ConfigBuilder:
             self._backends[name] = self._backend(name, Entry(None, entry.place))
         return self._backends[name]
 
-    def _target(self, entry: Entry) -> Target:
+    def _target(self, entry: Entry) -> Target | ModuleReference:
+        if isinstance(entry.value, dict) and isinstance(
+            module := self._chain_of(entry, "a side of a check"), TorchModule
+        ):
+            return ModuleReference(f"{Path(module.script or '').name}:{module.name}", module)
         text = entry.text("a side of a check")
         model, _, runner = text.rpartition("@")
         # The @ may be part of a path or of a model's name.
         if not model or "/" in runner or text in self._declared or Path(self._binder.path(text)).is_file():
             model, runner = text, DEFAULT
         backend = self._runner(Entry(runner, entry.place))
+        chain = (
+            self._chain_of(Entry(model, entry.place), "a model")
+            if model not in self._declared
+            else self._config.models[model].chain
+        )
+        if isinstance(chain, TorchModule):
+            if model != text:
+                raise entry.error(f"{model!r} is a PyTorch module, which takes no runner.")
+            return ModuleReference(model, chain)
         if model not in self._declared:
-            self._config.models[model] = Model(self._chain_of(Entry(model, entry.place), "a model"), model)
+            self._config.models[model] = Model(chain, model)
         return Target(model, runner, backend)

@@ -10,6 +10,7 @@ from onnxchain.comparators.criteria import Criteria, OutputsLike
 from onnxchain.comparators.metrics.detections import Detections
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.results import check_title
+from onnxchain.loaders.frameworks.torch_module import TorchModule
 from onnxchain.loaders.graph.io import require_file
 from onnxchain.pipeline.config.binder import Binder
 from onnxchain.pipeline.config.document import Entry
@@ -51,10 +52,21 @@ class GoldenFile:
 
 
 @dataclass(frozen=True)
+class ModuleReference:
+    """A PyTorch module that serves as a check's reference."""
+
+    name: str
+    module: TorchModule
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@dataclass(frozen=True)
 class Check:
     """One check of a config: a candidate, its reference and the criteria for passing."""
 
-    reference: Target | GoldenFile | None
+    reference: Target | GoldenFile | ModuleReference | None
     """None if the candidate only has to build."""
     candidate: Target
     criteria: Criteria
@@ -68,6 +80,8 @@ class Check:
     """The name that `-k` matches. It is unique within the config file."""
     records: bool = False
     """Whether updating goldens records this check's golden from its candidate."""
+    rank: int = 0
+    """How many of the layers that cost the most accuracy to list."""
 
     @property
     def title(self) -> str:
@@ -93,7 +107,9 @@ def read_inputs(entry: Entry, binder: Binder) -> Inputs:
     return inputs
 
 
-def read_checks(entry: Entry, binder: Binder, shared: Inputs, target: Callable[[Entry], Target]) -> list[Check]:
+def read_checks(
+    entry: Entry, binder: Binder, shared: Inputs, target: Callable[[Entry], Target | ModuleReference]
+) -> list[Check]:
     """Parse one item of `checks` into a check for each of its candidates."""
     keys = entry.mapping("a check", [*KINDS, *KINDS["reference"]])
     kind = next((key for key in KINDS if key in keys and keys[key].items()), None)
@@ -106,11 +122,16 @@ def read_checks(entry: Entry, binder: Binder, shared: Inputs, target: Callable[[
     if not candidates:
         raise entry.error("a check needs a candidate.")
     criteria = _read_criteria(keys, binder, shared)
-    reference: Target | GoldenFile | None = target(keys[kind]) if kind == "reference" else None
+    reference: Target | GoldenFile | ModuleReference | None = target(keys[kind]) if kind == "reference" else None
     if kind == "golden":
         reference = GoldenFile(keys[kind].text(kind), Path(binder.path(keys[kind].text(kind))))
     locate = binder.convert(keys.get("locate", Entry(None, "")), bool | None, "locate") is not False
-    return [Check(reference, target(candidate), criteria, "inputs" not in keys, locate) for candidate in candidates]
+    checks = []
+    for candidate in candidates:
+        if not isinstance(side := target(candidate), Target):
+            raise candidate.error("a PyTorch module can only be the reference. To get a model, add OnnxFromTorch.")
+        checks.append(Check(reference, side, criteria, "inputs" not in keys, locate))
+    return checks
 
 
 def _read_criteria(keys: Mapping[str, Entry], binder: Binder, shared: Inputs) -> Criteria:

@@ -43,13 +43,20 @@ def apply_config(source: str, target: str, steps: Sequence[str], verify: Mapping
 
 
 def compare_config(
-    reference: str, candidate: str, max_slowdown: float | None = None, max_memory: int | None = None, **options: Any
+    reference: str,
+    candidate: str,
+    max_slowdown: float | None = None,
+    max_memory: int | None = None,
+    rank: int = 0,
+    **options: Any,
 ) -> Config:
     """Return a config with one check. Each side is PATH or PATH@RUNNER. `options` go to `criteria_entries`."""
     keys = {"reference": Entry(reference, ""), "candidate": Entry(candidate, ""), **criteria_entries(**options)}
     config = ConfigBuilder(Path(), {"checks": Entry([Entry(keys, "")], "")}).build()
     (check,) = config.checks
-    config.checks = [replace(check, criteria=replace(check.criteria, max_slowdown=max_slowdown), max_memory=max_memory)]
+    config.checks = [
+        replace(check, criteria=replace(check.criteria, max_slowdown=max_slowdown), max_memory=max_memory, rank=rank)
+    ]
     return config
 
 

@@ -18,6 +18,7 @@ from onnxchain.arguments import members
 from onnxchain.comparators.criteria import OutputsLike
 from onnxchain.comparators.metrics.detections import Detections
 from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
+from onnxchain.loaders.frameworks.torch_module import TorchModule
 from onnxchain.pipeline.config.checks import KINDS
 from onnxchain.pipeline.config.declarations import dataclasses_in, field_docs, find_step, parameters, step_names
 from onnxchain.pipeline.config.files import FORMAT
@@ -56,7 +57,7 @@ def config_schema() -> Schema:
         "matrix": _described("Variables with several values. The config runs once for each combination.", _matrix()),
         "models": _described(
             "The models, by name. Each is a path, a list of steps, or {from, steps}.",
-            _mapping_of(_any_of(_TEXT, model, _steps_list())),
+            _mapping_of(_any_of(_TEXT, model, _ref("module"), _steps_list())),
         ),
         "inputs": _described("The input data for the checks: how to generate it, or files to read.", _ref("inputs")),
         "runners": _described(
@@ -75,6 +76,10 @@ def config_schema() -> Schema:
         **_object(sections),
         "definitions": {
             "step": _step(),
+            "module": _any_of(
+                module := _dataclass_schema(TorchModule) | {"required": ["script"]},
+                _object({"TorchModule": module}, ["TorchModule"]),
+            ),
             "steps": _any_of(_ref("step"), _steps_list(), _NULL),
             "inputs": _any_of(_dataclass_schema(Inputs), _NULL),
             "runner": _any_of({"enum": backend_names()}, *typed),
@@ -126,7 +131,10 @@ def _matrix() -> Schema:
 
 def _check() -> Schema:
     keys = {
-        "reference": _described("The MODEL@RUNNER whose outputs the candidates must agree with.", _TEXT),
+        "reference": _described(
+            "The MODEL@RUNNER, or the PyTorch module, whose outputs the candidates must agree with.",
+            _any_of(_TEXT, _ref("module")),
+        ),
         "golden": _described("A folder of stored inputs and outputs that the candidates must agree with.", _TEXT),
         "builds": _described("One or more MODEL@RUNNER that only have to build. They are not run.", _list(_TEXT)),
         "candidate": _described("One or more MODEL@RUNNER to check. The runner defaults to onnxruntime.", _list(_TEXT)),
@@ -189,15 +197,16 @@ def _dataclass_schema(declaration: type) -> Schema:
         properties[name] = _described(docs.get(name, ""), _type_schema(parameter.hint))
         if isinstance(parameter.default, bool | int | float | str):
             properties[name]["default"] = parameter.default
-    return _object(properties, [name for name, parameter in declared.items() if parameter.is_required])
+    previous = getattr(declaration, "source_keyword", None)
+    return _object(properties, [name for name, p in declared.items() if p.is_required and name != previous])
 
 
 def _type_schema(hint: Any) -> Schema:
     """Return the schema of the values that a config may give for a type hint. It mirrors `Binder.convert`."""
     kinds = list(members(hint))
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-    if ModelProto in kinds:
-        return _any_of(_TEXT, _NULL)
+    if ModelProto in kinds or TorchModule in kinds:
+        return _any_of(_TEXT, _ref("module"), _NULL)
     if Backend in kinds:
         return _any_of(_list(_any_of(_TEXT, _ref("runner"))), _NULL)
     if Tolerance in kinds:

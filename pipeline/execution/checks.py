@@ -14,8 +14,9 @@ from onnxchain.comparators.reference.recording import Recorder, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.pipeline import crashes
-from onnxchain.pipeline.config.checks import Check, GoldenFile
+from onnxchain.pipeline.config.checks import Check, GoldenFile, ModuleReference
 from onnxchain.pipeline.loaded_model import LoadedModel
+from onnxchain.runners.pytorch.side import TorchSide
 from onnxchain.runners.side import ModelSide, Side
 
 _HINTS = ("dims", "shapes", "ranges")
@@ -34,7 +35,10 @@ def run_check(check: Check, sides: Sequence[ModelSide], chain: Any, recorder: Re
         return check_builds(sides[0], check.criteria.inputs)
     if isinstance(check.reference, GoldenFile):
         return check_golden(check.reference.name, check.reference.path, sides[0], check.criteria, check.records)
-    return check_and_locate(sides, check.criteria, chain, check.locate, recorder, check.max_memory)
+    both: Sequence[Side] = sides
+    if isinstance(check.reference, ModuleReference):
+        both = TorchSide.open(check.reference.module, sides[0].graph, check.reference.name), sides[0]
+    return check_and_locate(both, check.criteria, chain, check.locate, recorder, check.max_memory, check.rank)
 
 
 def check_and_locate(
@@ -44,16 +48,17 @@ def check_and_locate(
     locate: bool,
     recorder: Recorder = record,
     max_memory: int | None = None,
+    rank: int = 0,
 ) -> CheckResult:
     """Compare two sides. If they mismatch and `locate` is true, add the node that causes it to the result."""
     result = compare_sides(sides[0], sides[1], criteria, recorder)
-    if not locate or result.verdict is not Verdict.MISMATCH:
+    if not locate or not (rank or result.verdict is Verdict.MISMATCH):
         return result
     from onnxchain.comparators.locate.locate import with_culprit  # imported late, as a pass does not need it
 
     try:
         with crashes.unit("locate"):
-            return with_culprit(sides[0], sides[1], criteria, result, chain, max_memory)
+            return with_culprit(sides[0], sides[1], criteria, result, chain, max_memory, rank)
     except crashes.CrashError as error:
         return replace(result, warnings=(*result.warnings, f"could not name the node at fault: {error}"))
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
+from collections.abc import Sequence
 
-from onnxchain.comparators.culprit import Culprit
+from onnxchain.comparators.culprit import Culprit, LayerCost
 from onnxchain.errors import listed
 from onnxchain.pipeline.reports.terminal import print_line, table
 
@@ -16,6 +18,8 @@ def show_culprit(culprit: Culprit) -> None:
     name = f"{culprit.op_type} node" + (f" {culprit.node!r}" if culprit.node else "")
     print_line()
     print_line(f"  culprit: {name}, which makes {culprit.tensor!r}", fg="red", bold=True)
+    if culprit.path:
+        print_line(f"  inside: {' > '.join(culprit.path)}", bold=True)
     print_line(f"  {culprit.reason}")
     if culprit.step:
         print_line(f"  the step that broke it: {culprit.step}", bold=True)
@@ -37,6 +41,7 @@ def show_culprit(culprit: Culprit) -> None:
         "attributes": ", ".join(f"{key} = {value}" for key, value in culprit.attributes.items()),
         "in the reference": culprit.reference_tensor != culprit.tensor
         and listed(filter(None, [culprit.reference_tensor])),
+        "nodes made from the submodule": listed(culprit.module_nodes, 6),
         "outputs of its node group": listed(culprit.among, 6),
         "first NaN or infinity": listed(filter(None, [culprit.first_non_finite])),
         "first integer or boolean that differs": listed(filter(None, [culprit.first_integer])),
@@ -47,6 +52,22 @@ def show_culprit(culprit: Culprit) -> None:
             print_line(f"  {what}: {text}")
     if culprit.kind == "drift":
         _show_growth(culprit)
+    print_line()
+
+
+def show_ranking(ranking: Sequence[LayerCost]) -> None:
+    """Print what each layer costs alone, and the argument that keeps them all in floats."""
+    rows = [
+        (
+            layer.node,
+            layer.op_type,
+            f"{layer.value:.6f}" if layer.metric == "mean_cosine" else _error(layer.value),
+            f"{layer.share:.0%}",
+        )
+        for layer in ranking
+    ]
+    table(("costliest layers", "op", f"{ranking[0].metric} alone", "share"), rows, right=(2, 3))
+    print_line(f"  keep_nodes: {json.dumps(list(dict.fromkeys(layer.node for layer in ranking)), ensure_ascii=False)}")
     print_line()
 
 

@@ -15,6 +15,7 @@ from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import listed
 from onnxchain.loaders.evaluation import StepRecord
 from onnxchain.pipeline.byte_sizes import file_size
+from onnxchain.pipeline.reports.culprit_text import show_culprit, show_ranking
 from onnxchain.pipeline.reports.results import (
     ModelResult,
     PipelineCheck,
@@ -121,9 +122,9 @@ def show_check(result: CheckResult) -> None:
     for warning in check.warnings:
         print_line(f"  warning: {warning}", fg="yellow")
     if check.culprit:
-        from onnxchain.pipeline.reports.culprit_text import show_culprit
-
         show_culprit(check.culprit)
+    if check.ranking:
+        show_ranking(check.ranking)
     agreed = "the judged outputs agree" if check.not_judged else "all outputs agree"
     print_verdict(check.verdict, check.reason or (agreed if check.reference else "it builds; it was not run"))
     if check.command:

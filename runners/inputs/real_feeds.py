@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from onnxchain.errors import InputError, did_you_mean
+from onnxchain.loaders.frameworks.torch_values import is_tensor, to_array
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.inputs.decoder import Decoder
@@ -68,7 +69,7 @@ def _labelled_feeds(
         if isinstance(item, str | os.PathLike):
             yield from from_files([Path(item)])
         elif isinstance(item, Mapping):
-            yield f"feed {number}", item
+            yield f"feed {number}", {name: to_array(v) if is_tensor(v) else v for name, v in item.items()}
         else:
             raise not_a_feed(item)
     yield from from_files(file_patterns(inputs))

@@ -4,20 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from onnxchain.errors import BackendError, InputError
-from onnxchain.loaders.graph.dtypes import raw_bytes
 from onnxchain.loaders.graph.ir import Node, Tensor, stored_or_default_value
-from onnxchain.loaders.graph.weights import ScratchFile, Span
 from onnxchain.runners.isolation.process import WorkerLostError
 from onnxchain.runners.tracing.submodels import SubmodelExtractor
+from onnxchain.runners.tracing.value_store import ValueStore
 
 _log = logging.getLogger(__name__)
-_NEVER_SPILL_BYTES = 4096
 
 
 def memory_budget(max_memory: int | None = None) -> int:
@@ -27,16 +22,7 @@ def memory_budget(max_memory: int | None = None) -> int:
     return max_memory or 10**9
 
 
-@dataclass(frozen=True)
-class _Spilled:
-    """An array that was written to the scratch file."""
-
-    span: Span
-    dtype: np.dtype[Any]
-    shape: tuple[int, ...]
-
-
-class Trace:
+class Trace(ValueStore[Tensor]):
     """The tensor values that one side computes. A value that is not in this trace is looked up in `base`.
 
     Nodes run in windows: groups of consecutive nodes, each extracted as a submodel. Half of the `memory` bytes go to a
@@ -44,43 +30,19 @@ class Trace:
     """
 
     def __init__(self, cutter: SubmodelExtractor, memory: int, base: Trace | None = None) -> None:
+        super().__init__(memory // 8)
         self.cutter = cutter
         self.memory = memory
         self._base = base
-        self._values: dict[Tensor, Any] = {}
-        self._free_bytes = memory // 8
-        self._scratch: ScratchFile | None = None
-
-    def __contains__(self, tensor: object) -> bool:
-        return tensor in self._values
 
     def __getitem__(self, tensor: Tensor) -> Any:
-        if tensor in self._values:
-            value = self._values[tensor]
-            if isinstance(value, _Spilled):
-                return np.frombuffer(value.span.read(), value.dtype).reshape(value.shape)
-            return value
+        if tensor in self:
+            return super().__getitem__(tensor)
         if self._base is not None:
             return self._base[tensor]
         if tensor.name not in self.cutter.feed and (message := stored_or_default_value(tensor)) is not None:
             return self.cutter.side.graph.weights.read(message)
         return self.cutter.feed.get(tensor.name)
-
-    def __setitem__(self, tensor: Tensor, value: Any) -> None:
-        if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":
-            if value.nbytes > max(self._free_bytes, _NEVER_SPILL_BYTES):
-                self._scratch = self._scratch or ScratchFile()
-                span = self._scratch.append([raw_bytes(np.asarray(value))], value.nbytes)
-                value = _Spilled(span, value.dtype, value.shape)
-            else:
-                value = np.array(value)  # the backend's array may keep all of its session's memory alive
-                self._free_bytes -= value.nbytes
-        self._values[tensor] = value
-
-    def form(self, tensor: Tensor) -> tuple[np.dtype[Any], tuple[int, ...]] | None:
-        """Return a tensor's dtype and shape without reading it from disk, or None if its value is not an array."""
-        value = self._values[tensor] if tensor in self._values else self[tensor]
-        return (value.dtype, value.shape) if isinstance(value, np.ndarray | _Spilled) else None
 
     def compute(self, nodes: Sequence[Node], wanted: Container[Tensor] | None = None) -> None:
         """Run `nodes` and record their outputs: all of them, or only those in `wanted` and those needed later."""

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         QUANTIZING_OPS as QUANTIZING_OPS,
         RANDOM_OPS as RANDOM_OPS,
         find_schema as find_schema,
+        is_quantized_op as is_quantized_op,
     )
     from onnxchain.loaders.graph.ir.splice import splice_nodes as splice_nodes
     from onnxchain.loaders.graph.ir.topological_sort import sort_topologically as sort_topologically

@@ -12,6 +12,12 @@ RANDOM_OPS = frozenset(
 """Ops whose output is always random. Dropout is not listed, since it is random only in training mode."""
 
 QUANTIZING_OPS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
+_QUANTIZED_WORDS = ("QLinear", "Integer", "Quantize", "QAttention", "QGemm", "QMoE", "NBits", "Bnb4")
+
+
+def is_quantized_op(op_type: str) -> bool:
+    """Return whether an op, of any domain, makes or reads quantized values."""
+    return any(word in op_type for word in _QUANTIZED_WORDS)
 
 
 @functools.cache

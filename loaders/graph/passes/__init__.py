@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from onnxchain.loaders.graph.passes.function_bodies import function_bodies as function_bodies
     from onnxchain.loaders.graph.passes.function_inlining import inline_functions as inline_functions
     from onnxchain.loaders.graph.passes.fusion.fuse import fuse_layers as fuse_layers
+    from onnxchain.loaders.graph.passes.if_inlining import inline_branches as inline_branches
     from onnxchain.loaders.graph.passes.invalid_branches import inline_invalid_branches as inline_invalid_branches
     from onnxchain.loaders.graph.passes.node_builder import NodeBuilder as NodeBuilder
     from onnxchain.loaders.graph.passes.node_selection import select_nodes as select_nodes

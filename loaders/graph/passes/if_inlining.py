@@ -21,10 +21,15 @@ def find_constant_ifs(analysis: Analysis) -> dict[Node, str]:
 def inline_constant_ifs(analysis: Analysis) -> int:
     """Replace each If whose condition is known with the branch that it takes, and return how many were replaced."""
     if branches := find_constant_ifs(analysis):
-        inliner = _BranchInliner(analysis.index)
-        for node, branch in reversed(branches.items()):  # innermost first, so that they move with the outer branch
-            inliner.inline(node, node.subgraph(branch))
+        inline_branches(analysis.index, branches)
     return len(branches)
+
+
+def inline_branches(index: Index, branches: dict[Node, str]) -> None:
+    """Replace some Ifs, given in the order of `index.nodes()`, each with the branch in the named attribute."""
+    inliner = _BranchInliner(index)
+    for node, branch in reversed(branches.items()):  # innermost first, so that they move with the outer branch
+        inliner.inline(node, node.subgraph(branch))
 
 
 class _BranchInliner:
@@ -38,6 +43,9 @@ class _BranchInliner:
     def inline(self, node: Node, branch: Scope) -> None:
         scope, results = node.scope, list(branch.output_ports)
         defined_inside = {port.tensor for port in results if port.tensor.scope is branch}
+        for dropped in (inner for other in node.subgraphs if other is not branch for inner in other.walk()):
+            self._tensor_names.subtract(iter(dropped.tensors))
+            self._node_names.subtract(inner.name for inner in dropped.nodes)
         edits.set_outputs(branch, [])
         self._move(branch, scope)
         edits.remove_node(node)

@@ -146,11 +146,11 @@ def test_pairs_fused_nodes_by_value(names, broken):
     assert locate(reference, candidate).culprit.tensor == names[broken]
 
 
-def test_names_the_node_that_holds_a_changed_subgraph():
+def test_names_the_node_inside_a_changed_subgraph():
     graph = """a = Tanh(x) b = If<then_branch = t () => (float[N, 16] p) { p = OP(a) },
         else_branch = e () => (float[N, 16] q) { q = Abs(a) }>(yes) y = Exp(b)"""
     culprit = locate(*(model(graph.replace("OP", op), yes=np.True_) for op in ("Neg", "Relu"))).culprit
-    assert culprit.op_type == "If"
+    assert (culprit.op_type, culprit.path) == ("Relu", ("then_branch of If 'b'",))
     assert culprit.differences == ("the Relu node that makes 'p' was Neg",)
 
 

@@ -13,7 +13,7 @@ from onnxchain.errors import InputError, listed
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import Node, Tensor, edits, stored_or_default_value
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, is_quantized_op, stored_or_default_value
 from onnxchain.loaders.graph.passes.function_inlining import inline_functions
 from onnxchain.loaders.graph.passes.tied_weights import share_transposed_weights
 from onnxchain.loaders.graph.weights import Span
@@ -21,7 +21,6 @@ from onnxchain.loaders.graph.weights import Span
 Target = Literal["onnxruntime", "openvino", "tensorrt"]
 TARGETS = ("onnxruntime", "openvino", "tensorrt")
 _KINDS = {"MatMul": "matrix", "Gemm": "matrix", "Conv": "conv", "Gather": "table"}
-_QUANTIZED_OPS = ("Integer", "NBits", "QLinear", "Quantize", "QGemm", "QAttention")
 _SLAB_BYTES = 4 << 20
 
 
@@ -125,6 +124,6 @@ def prepare_for_quantizing(graph: Graph, target: str) -> None:
 
 def nothing_to_quantize(graph: Graph) -> str:
     """Return the note for a model in which a step has found no layer."""
-    if any(word in node.op_type for node in graph.nodes() for word in _QUANTIZED_OPS):
+    if any(is_quantized_op(node.op_type) for node in graph.nodes()):
         return "found nothing to quantize, since the model is quantized already"
     return "found nothing to quantize"
