@@ -10,7 +10,7 @@ from onnxchain.comparators.generation import Generation
 from onnxchain.comparators.metrics.output_result import OutputResult, task_figures
 from onnxchain.comparators.verdict import Verdict
 
-_FIGURE_NAMES = {
+FIGURE_NAMES = {
     "top1": "top-1 agreement",
     "kl": "KL",
     "mean_cosine": "mean cosine",
@@ -88,7 +88,7 @@ def describe_figures(result: CheckResult) -> list[str]:
     lines: dict[str, list[str]] = {}
     for name, output in result.outputs.items():
         figures = [
-            f"{_FIGURE_NAMES.get(key, key)} {value:.4g}{' dB' * (key == 'psnr')}"
+            f"{FIGURE_NAMES.get(key, key)} {value:.4g}{' dB' * (key == 'psnr')}"
             + (f" ({output.basis[key]})" if key in output.basis else "")
             for key, value in task_figures(output).items()
         ]

@@ -8,7 +8,19 @@ import click
 
 from onnxchain._version import __version__
 from onnxchain.pipeline import crashes
-from onnxchain.pipeline.commands import apply, cache, compare, diff, inspect, locate, reduce, run, schema, steps
+from onnxchain.pipeline.commands import (
+    apply,
+    cache,
+    compare,
+    diff,
+    inspect,
+    locate,
+    profile,
+    reduce,
+    run,
+    schema,
+    steps,
+)
 from onnxchain.pipeline.commands.common import DEBUG
 
 
@@ -19,6 +31,7 @@ from onnxchain.pipeline.commands.common import DEBUG
         compare.compare,
         locate.locate,
         reduce.reduce,
+        profile.profile,
         diff.diff,
         inspect.inspect,
         steps.steps,

@@ -54,13 +54,13 @@ def _rest(output: OutputResult, result: CheckResult, baseline: Baseline) -> str:
     """Return the end of a check's reason: advice, or the run that the reason quotes."""
     if output.reason == UNREPEATABLE:
         return f". {_SUPPLY_FEEDS} that turn its randomness off, or compare a part of the model without random ops."
-    # The table shows the worst of all feeds, so the reason has to say which feed its own figures are from.
-    where = f", on feed {output.feed}" if len(result.feeds) > 1 and output.feed is not None else ""
-    if output.step:
-        where += (
-            f", at token {output.step} after the prompt" if baseline.is_cache else f", in iteration {output.step + 1}"
-        )
-    return where
+    is_later = output.feed is not None and output.worst_feed is not None
+    feed = output.worst_feed if is_later and not output.step else output.feed
+    where = f", on feed {feed}" if len(result.feeds) > 1 and feed is not None else ""
+    if not output.step:
+        return where
+    when = f"at token {output.step} after the prompt" if baseline.is_cache else f"in iteration {output.step + 1}"
+    return f"{' at worst, and it first fails' * is_later}{where}, {when}"
 
 
 def tolerance_warnings(

@@ -113,7 +113,7 @@ def open_case(reference: Side, candidate: ModelSide, criteria: Criteria, result:
     if not failed:
         raise NotLocatedError("the models differ in their inputs or outputs, which `onnxchain diff` lists")
     first = result.outputs[failed[0] if failed[0] in mismatching else mismatching[0]]
-    number = first.feed or first.worst_feed or 0
+    number = (first.worst_feed if first.feed is None else first.feed) or 0
     exposed, pairing, request = prepare_reference(reference, candidate, criteria)
     with closing(record(exposed, replace(request, cache_by_value=["*"], first=number))) as baseline:
         presets = presets_of(exposed, baseline.state), presets_of(candidate, baseline.state)

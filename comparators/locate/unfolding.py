@@ -66,6 +66,15 @@ def unfold(case: FailingCase, memory: int) -> FailingCase:
             inline_branches(side.graph.index, branches)
 
 
+def unfolded(side: ModelSide, feed: Feed, memory: int) -> ModelSide:
+    """Return one side with its local functions inlined, and each If replaced by the branch that `feed` takes."""
+    if side.graph.header.functions or _ifs(side.graph):
+        side = replace(side, graph=_inlined(side.graph, 0))
+        while branches := _taken_branches(side, feed, 0, memory):
+            inline_branches(side.graph.index, branches)
+    return side
+
+
 def _ifs(graph: Graph) -> list[Node]:
     return [node for node in graph.index.main.nodes if node.op == "If"]
 

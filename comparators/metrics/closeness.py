@@ -39,6 +39,7 @@ class Closeness(Metric):
         self._tolerance, self._exact, self._columns, self._shift_axis = tolerance, exact, columns, shift_axis
         self._result = OutputResult(verdict=Verdict.PASS)
         self._pool: list[Observation] = []
+        self._quoted: tuple[tuple[int, float], OutputResult | None] = (0, -1.0), None
         self._typical = 0.0
         self._worst_error, self.worst_feed = 0.0, 0
         self.errors_by_step: dict[int, float] = {}
@@ -57,8 +58,12 @@ class Closeness(Metric):
             self._judge(observation)
 
     def result(self) -> OutputResult:
+        """The reason is that of the worst run, so that it quotes the same figure as the result's fields."""
         self._judge_pool()
-        return self._result
+        first, worst = self._result, self._quoted[1]
+        if worst is None or worst.reason == first.reason:
+            return first
+        return replace(first, reason=worst.reason, worst_feed=worst.feed)
 
     def _judge_pool(self) -> None:
         pool, self._pool = self._pool, []
@@ -112,6 +117,25 @@ class Closeness(Metric):
             self.failed_steps.add(observation.step)
         both = sorted([self._result, result], key=lambda one: (one.feed is None, one.feed or 0, one.step or 0))
         self._result = merge(both)
+        if result.verdict is Verdict.MISMATCH and (severity := _severity(result)) > self._quoted[0]:
+            self._quoted = severity, result
+
+
+def _severity(result: OutputResult) -> tuple[int, float]:
+    """Order an output's mismatches: by form or NaN, then by the whole error, the worst row and the worst column."""
+    tolerance = result.tolerance
+    if result.differing is not None:
+        return 3, result.differing
+    if result.rel_l2 is None or tolerance is None:
+        return (4, 0) if result.worst_column is None else (0, result.worst_column)
+    if tolerance.rel_l2 is not None and result.rel_l2 > tolerance.rel_l2:
+        return 3, result.rel_l2
+    row_limit = tolerance.rel_l2 if tolerance.worst_row is None else tolerance.worst_row
+    if row_limit is not None and (result.worst_row or 0) > row_limit:
+        return 2, result.worst_row or 0
+    if tolerance.cosine is not None and result.cosine is not None and result.cosine < tolerance.cosine:
+        return 1, 1 - result.cosine
+    return 0, result.worst_column or result.max_abs or 0
 
 
 def _have_one_form(a: object, b: object) -> bool:

@@ -39,7 +39,7 @@ class OutputResult:
     step: int | None = None
     """If state is fed back, the number of runs on that feed before the one that did not pass."""
     worst_feed: int | None = None
-    """If a limit over all feeds does not hold, the index of the feed with the largest error."""
+    """The index of the feed with the largest error, if that is not `feed` or a limit over all feeds does not hold."""
     worst_column: float | None = None
     """The relative L2 error of the worst column."""
     top1: float | None = None
@@ -55,9 +55,11 @@ class OutputResult:
     """The figures of the user's own metrics, by name."""
     basis: Mapping[str, str] = field(default_factory=dict)
     """What backs each task metric or figure, such as `95 of 96 rows`."""
+    differing: float | None = None
+    """For integers, booleans and strings, the share of the values that differ, on the worst feed."""
 
 
-_WORST = {"rel_l2": max, "worst_row": max, "worst_column": max, "max_abs": max, "cosine": min}
+_WORST = {"rel_l2": max, "worst_row": max, "worst_column": max, "max_abs": max, "differing": max, "cosine": min}
 TASK_FIGURES = (*TASK_LIMITS, "matched")
 
 

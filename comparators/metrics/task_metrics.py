@@ -15,7 +15,7 @@ from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import InputError
 from onnxchain.loaders.graph.dtypes import Array
 
-_WORDS = {
+FIGURE_WORDS = {
     "top1": "the top-1 agreement",
     "kl": "the mean KL divergence",
     "mean_cosine": "the mean cosine",
@@ -33,13 +33,13 @@ def judged_figure(name: str, value: float | None, basis: str, limit: float | Non
     """Return the result for one task metric. It passes without a limit, or if `slack` makes up for what it lacks."""
     if value is None:
         nothing = OutputResult(
-            verdict=Verdict.INCONCLUSIVE, reason=f"no feed gave anything to measure {_WORDS[name]} on"
+            verdict=Verdict.INCONCLUSIVE, reason=f"no feed gave anything to measure {FIGURE_WORDS[name]} on"
         )
         return OutputResult(verdict=Verdict.PASS) if limit is None else nothing
     slack += 1e-12
     holds = limit is None or (value + slack >= limit if name in MINIMUMS else value - slack <= limit)
     side = "below" if name in MINIMUMS else "above"
-    reason = None if holds else f"{_WORDS[name]} is {value:.4g} ({basis}), {side} {limit:g}"
+    reason = None if holds else f"{FIGURE_WORDS[name]} is {value:.4g} ({basis}), {side} {limit:g}"
     figure: dict[str, Any] = {name: float(value)}
     return OutputResult(
         verdict=Verdict.PASS if holds else Verdict.MISMATCH, reason=reason, basis={name: basis}, **figure

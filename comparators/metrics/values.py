@@ -143,9 +143,11 @@ def _compare_exactly(a: Array, b: Array, place: _Place) -> OutputResult:
     wrong = np.flatnonzero(a != b)
     is_number = a.dtype.kind in "iu"
     if not wrong.size:
-        return OutputResult(verdict=Verdict.PASS, max_abs=0.0 if is_number else None)
+        return OutputResult(verdict=Verdict.PASS, max_abs=0.0 if is_number else None, differing=0.0)
     gap = float(max(np.abs(a[wrong].astype(np.float64) - b[wrong]).max(), 1)) if is_number else None
-    return replace(_mismatch(_describe_wrong_values(wrong, a, b, place, "differ")), max_abs=gap)
+    return replace(
+        _mismatch(_describe_wrong_values(wrong, a, b, place, "differ")), max_abs=gap, differing=wrong.size / a.size
+    )
 
 
 def _describe_wrong_values(wrong: Array, a: Array, b: Array, place: _Place, fault: str) -> str:

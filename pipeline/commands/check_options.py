@@ -12,7 +12,7 @@ _SUFFIXES = {
     "--inputs": (".npz", ".json"),
     "--images": (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 }
-_CRITERIA = (
+_INPUTS = (
     click.option(
         "--inputs",
         metavar="PATH...",
@@ -54,6 +54,8 @@ _CRITERIA = (
         help="The range of the values generated for an input.",
     ),
     click.option("--seed", type=int, help="The random seed for generated inputs. The default is 0."),
+)
+_JUDGING = (
     click.option(
         "--tolerance",
         metavar="T",
@@ -67,7 +69,14 @@ _CRITERIA = (
 
 def with_criteria(function: _Command) -> _Command:
     """Add the options that choose a comparison's input data, tolerance and mask."""
-    for option in reversed(_CRITERIA):
+    for option in reversed(_JUDGING):
+        function = option(function)
+    return with_inputs(function)
+
+
+def with_inputs(function: _Command) -> _Command:
+    """Add the options that choose the input data."""
+    for option in reversed(_INPUTS):
         function = option(function)
     return function
 

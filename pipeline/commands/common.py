@@ -38,6 +38,7 @@ def _report_path(context: click.Context, option: click.Parameter, path: str | No
 
 _report_option = functools.partial(click.option, metavar="FILE", callback=_report_path)
 JSON = _report_option("--json", "json_path", help="Write the report as JSON.")
+HTML = _report_option("--html", help="Write the report as one web page.")
 MAX_MEMORY = click.option(
     "--max-memory",
     metavar="SIZE",
@@ -48,7 +49,7 @@ MAX_MEMORY = click.option(
 _REPORTS = (
     _report_option("--junit", help="Write the report as JUnit XML."),
     _report_option("--markdown", help="Write a summary in Markdown."),
-    _report_option("--html", help="Write the report as one web page."),
+    HTML,
 )
 
 

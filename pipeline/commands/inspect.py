@@ -11,7 +11,7 @@ from onnxchain.pipeline.commands.common import JSON, command
 
 @command
 @click.argument("model")
-@click.option("--all", "all_weights", is_flag=True, help="List every weight, not only the largest.")
+@click.option("--all", "all_weights", is_flag=True, help="List every weight and every tensor of a cache.")
 @click.option("--dot", is_flag=True, help="Print the graph in Graphviz's DOT language instead.")
 @click.option("--target", metavar="RUNNER", help="List every node that this runner cannot run, and exit with 3 if any.")
 @JSON

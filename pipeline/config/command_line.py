@@ -61,7 +61,11 @@ def compare_config(
 
 
 def criteria_entries(
-    tolerance: str | None, mask: str | None, outputs: Sequence[str], detections: str | None, **inputs: Any
+    tolerance: str | None = None,
+    mask: str | None = None,
+    outputs: Sequence[str] = (),
+    detections: str | None = None,
+    **inputs: Any,
 ) -> dict[str, Entry]:
     """Convert the command-line options to the entries of a check. `inputs` are those that go under that key."""
     return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ WIDTH, HEIGHT = 900, 150
 """The size of the plot area in the chart of per-layer errors."""
 _MAX_DOTS = 400
 _MIN_EXPONENT = -9
+_ROUNDING = 1e-7
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Curve:
     dots: list[Dot]
     culprit: Dot | None
     ticks: list[tuple[str, float]]
+    jump: tuple[Dot, float] | None
+    """The layer at which the total error rises the most above all before it, and that earlier error."""
 
 
 def curve(culprit: Culprit) -> Curve:
@@ -72,11 +76,25 @@ def curve(culprit: Culprit) -> Curve:
         max(range(start, min(start + layers_per_dot, len(layers))), key=lambda n: layers[n].error) for start in starts
     }
     culprit_index = next((n for n, layer in enumerate(layers) if layer.tensor == culprit.tensor), None)
+    jump = _largest_jump([layer.error for layer in layers])
+    marked = {n for n in (culprit_index, jump and jump[0]) if n is not None}
     dots = {
         n: Dot(layers[n], round((n + 0.5) / len(layers) * WIDTH, 1), y(layers[n].error), y(layers[n].own_error))
-        for n in sorted(shown if culprit_index is None else shown | {culprit_index})
+        for n in sorted(shown | marked)
     }
     decades = [(f"1e{power}", level(power)) for power in range(high, low - 1, -math.ceil((high - low) / 5))]
     return Curve(
-        list(dots.values()), None if culprit_index is None else dots[culprit_index], [("∞", 0), *decades, ("0", HEIGHT)]
+        list(dots.values()),
+        None if culprit_index is None else dots[culprit_index],
+        [("∞", 0), *decades, ("0", HEIGHT)],
+        jump and (dots[jump[0]], jump[1]),
     )
+
+
+def _largest_jump(errors: list[float]) -> tuple[int, float] | None:
+    """Return where the error exceeds all earlier ones by the largest factor, and the largest earlier error."""
+    before = [0.0, *itertools.accumulate(errors, max)]
+    # The step from exactly 0 to the first rounding error is no jump.
+    factors = {n: error / max(before[n], _ROUNDING) for n, error in enumerate(errors) if error > before[n]}
+    position = max(factors, key=factors.__getitem__, default=None)
+    return None if position is None else (position, before[position])

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Any
 
 import jinja2
-from markupsafe import Markup
+from markupsafe import Markup, escape
 
 from onnxchain._version import __version__
 from onnxchain.comparators.metrics.output_result import OutputResult
@@ -16,10 +17,16 @@ from onnxchain.pipeline.reports.outline import outline
 from onnxchain.pipeline.reports.results import RunResult, with_matrix_label
 from onnxchain.pipeline.reports.terminal import printable
 
-_MAX_OUTPUTS = 100
+_MAX_OUTPUTS, _LONG_NAME = 100, 48
 
 
 def render(report: RunResult) -> str:
+    helpers = {"charts": charts, "display": text, "labelled": with_matrix_label, "shown_outputs": _shown_outputs}
+    return render_page("page.html", report=report, outline=outline(report), **helpers)
+
+
+def render_page(template: str, **values: Any) -> str:
+    """Fill in one of the templates beside this module. All text is escaped."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -28,9 +35,13 @@ def render(report: RunResult) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = {"charts": charts, "display": text, "labelled": with_matrix_label, "shown_outputs": _shown_outputs}
-    template = environment.get_template("page.html")
-    return template.render(report=report, outline=outline(report), version=__version__, **helpers)
+    environment.filters["breakable"] = _breakable
+    return environment.get_template(template).render(version=__version__, **values)
+
+
+def _breakable(name: str) -> Markup:
+    """Let a name that is too long for a line break after a slash, and nowhere else."""
+    return Markup("/<wbr>").join(printable(name).split("/")) if len(name) > _LONG_NAME else escape(printable(name))
 
 
 def _shown_outputs(check: CheckResult) -> list[tuple[str, OutputResult]]:

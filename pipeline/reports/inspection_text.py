@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
+from collections.abc import Sequence
 
 from onnxchain.errors import listed
 from onnxchain.loaders.graph.dtypes import shape_text
@@ -10,7 +12,7 @@ from onnxchain.pipeline.byte_sizes import file_size
 from onnxchain.pipeline.inspection import Inspection, Value
 from onnxchain.pipeline.reports.terminal import print_line, table
 
-_MAX_WEIGHTS = 20
+_MAX_WEIGHTS, _MIN_FOLDED = 20, 4
 
 
 def show_inspection(inspection: Inspection, all_weights: bool) -> None:
@@ -24,9 +26,12 @@ def show_inspection(inspection: Inspection, all_weights: bool) -> None:
         print_line(f"  {key}: {value[:100]}{'…' * (len(value) > 100)}")
 
     _heading("inputs")
-    table(("name", "type", "shape", ""), [(*_row(v), "has a default" * v.has_default) for v in inspection.inputs])
+    table(
+        ("name", "type", "shape", ""),
+        _folded([(*_row(v), "has a default" * v.has_default) for v in inspection.inputs], all_weights),
+    )
     _heading("outputs")
-    table(("name", "type", "shape"), map(_row, inspection.outputs))
+    table(("name", "type", "shape"), _folded(list(map(_row, inspection.outputs)), all_weights))
     _heading(
         f"{sum(inspection.ops.values()):,} nodes"
         + f", {len(inspection.functions)} functions" * bool(inspection.functions)
@@ -68,3 +73,17 @@ def _heading(text: str) -> None:
 
 def _row(value: Value) -> tuple[str, str, str]:
     return value.name, value.type, shape_text(value.shape)
+
+
+def _folded(rows: Sequence[tuple[str, ...]], shows_all: bool) -> list[tuple[str, ...]]:
+    """Give one row to numbered tensors of one type and shape, such as a decoder's cache."""
+    groups: dict[tuple[str, ...], list[tuple[str, ...]]] = {}
+    for row in rows:
+        groups.setdefault((row[0] if shows_all else re.sub(r"\d.*", "*", row[0]), *row[1:]), []).append(row)
+    folded = {
+        group[0]: (f"{key[0]} ({len(group)} tensors)", *key[1:])
+        for key, group in groups.items()
+        if len(group) >= _MIN_FOLDED
+    }
+    hidden = {row for group in groups.values() if group[0] in folded for row in group[1:]}
+    return [folded.get(row, row) for row in rows if row not in hidden]

@@ -15,7 +15,7 @@ from onnxchain.pipeline.reports.results import (
     with_matrix_label,
 )
 from onnxchain.pipeline.reports.terminal import printable
-from onnxchain.pipeline.reports.text import check_text, worst_error
+from onnxchain.pipeline.reports.text import check_text, deciding_figure
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class Case:
 
     @property
     def error(self) -> str:
-        """The largest relative L2 error of any output, formatted for display."""
-        return "" if self.check is None else worst_error(self.check)
+        """The figure that stands for the case in a grid."""
+        return "" if self.check is None else deciding_figure(self.check)
 
 
 @dataclass(frozen=True)

@@ -46,12 +46,12 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[i
 
 
 class _Progress(logging.Handler):
-    """Shows log messages as progress: a spinner on a terminal, otherwise one line each after the first few seconds."""
+    """Shows log messages as progress: a spinner on a terminal, otherwise a line every few seconds."""
 
     def __init__(self, spinner: Any) -> None:
         super().__init__(logging.INFO)
         self._spinner = spinner
-        self._started = time.monotonic()
+        self._started, self._printed = time.monotonic(), 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         message, seconds = record.getMessage(), time.monotonic() - self._started
@@ -61,7 +61,8 @@ class _Progress(logging.Handler):
             from rich.text import Text
 
             self._spinner.update(Text(printable(message)))
-        elif seconds > _QUIET_SECONDS:
+        elif seconds > self._printed + _QUIET_SECONDS:
+            self._printed = seconds
             click.echo(f"[{seconds:.0f} s] {printable(message)}", err=True)
 
 

@@ -10,7 +10,9 @@ from typing import Any
 
 import click
 
-from onnxchain.comparators.results import CheckResult, describe_figures
+from onnxchain.comparators.metrics.output_result import OutputResult, task_figures
+from onnxchain.comparators.metrics.task_metrics import FIGURE_WORDS
+from onnxchain.comparators.results import FIGURE_NAMES, CheckResult, describe_figures
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import listed
 from onnxchain.loaders.evaluation import StepRecord
@@ -44,8 +46,8 @@ def show_report(report: RunResult) -> None:
         if not (check and is_large):
             show_check(check)
     if is_large or any(check.matrix for check in checks):
-        rows = [(c.name, worst_error(c), _remarks(c), c.verdict.value) for c in checks]
-        table(("check", "rel. L2", "", "verdict"), rows, right=(1,))
+        rows = [(c.name, deciding_figure(c), _remarks(c), c.verdict.value) for c in checks]
+        table(("check", "error", "", "verdict"), rows, right=(1,))
     if len(checks) != 1 or any(model.error for model in report.models):
         print_verdict(report.verdict, summary(report))
 
@@ -144,7 +146,7 @@ def describe_feeds(check: CheckResult) -> str:
 def output_row(check: CheckResult, name: str) -> tuple[str, ...]:
     """Return the cells of an output's table row, in the order of `OUTPUT_HEADERS`."""
     output = check.outputs[name]
-    errors = map(format_error, (output.rel_l2, output.worst_row, output.max_abs))
+    errors = _main_error(output), format_error(output.worst_row), format_error(output.max_abs)
     cosine = "" if output.cosine is None else f"{output.cosine:.6f}"
     tolerance = output.tolerance
     limit = f" ({tolerance.rel_l2:g})" if tolerance and "rel_l2" not in str(tolerance) and tolerance.rel_l2 else ""
@@ -199,11 +201,26 @@ def summary(report: RunResult) -> str:
     return ", ".join(parts) or "the models were made; the config has no checks"
 
 
-def worst_error(check: CheckResult) -> str:
-    """Return the largest relative L2 error of any output, formatted for display."""
-    return format_error(
-        max((output.rel_l2 for output in check.outputs.values() if output.rel_l2 is not None), default=None)
-    )
+def deciding_figure(check: CheckResult) -> str:
+    """Return the one figure that stands for a check: that of the output which failed, or else the largest error."""
+    failed = (output for output in check.outputs.values() if output.verdict is check.verdict is not Verdict.PASS)
+    if (output := next(failed, None)) is None:
+        errors = (output.rel_l2 for output in check.outputs.values() if output.rel_l2 is not None)
+        return format_error(max(errors, default=None))
+    for key, value in task_figures(output).items():
+        if (output.reason or "").startswith(FIGURE_WORDS.get(key, key)) and key != "agree":
+            return f"{FIGURE_NAMES.get(key, key)} {value:.4g}"
+    if (output.reason or "").startswith("row "):
+        return f"worst row {format_error(output.worst_row)}"
+    return _main_error(output)
+
+
+def _main_error(output: OutputResult) -> str:
+    """Return the relative L2 error or, for labels, the share that differs."""
+    share = output.differing if output.agree is None else 1 - output.agree
+    if output.rel_l2 is not None or share is None:
+        return format_error(output.rel_l2)
+    return f"{100 * share:.3g}% differ"
 
 
 def format_error(error: float | None) -> str:
