@@ -233,3 +233,16 @@ def test_standard_attention_and_a_missing_import_do_not_confuse_it():
 def test_bad_input_names_its_cause(quantize, message):
     with pytest.raises(oc.InputError, match=message):
         quantize()
+
+
+def test_a_channel_with_tiny_weights_keeps_its_bias():
+    weight = noise(8, 4, 3, 3)
+    weight[:3] *= 1e-9
+    model = parse(
+        "g (float[1, 4, 12, 12] x) => (float[1, 4, 8, 8] y) { a = Conv(x, w, b) r = Relu(a) y = Conv(r, v) }",
+        w=weight / 6,
+        b=np.full(8, 2, np.float32),
+        v=noise(4, 8, 3, 3, seed=1),
+    )
+    feeds = [{"x": noise(1, 4, 12, 12, seed=seed)} for seed in range(8)]
+    assert oc.compare(model, oc.QuantizeStatic(model, feeds), inputs=feeds, tolerance=0.08)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from onnx import TensorProto
@@ -153,20 +153,19 @@ class StaticWriter:
         holder, position = _bias_of(layer)
         if holder is None and node.op == "MatMul" and any(reader.op == "Add" for reader in node.outputs[0].readers):
             holder, position = _add_zero_bias(layer), 1
-        write_dequantized(
-            layer,
-            grid,
-            self._weights,
-            self._constants,
-            by_columns=node.op == "MatMul" or (node.op == "Gemm" and layer.is_transposed),
-        )
+        given = holder.inputs[position] if holder and position < len(holder.inputs) else None
+        stored, store = stored_value(given) if given else None, node.scope.index.weights
+        bias = np.zeros(layer.shape[0]) + (0 if stored is None else store.read(stored).ravel())
+        # The bias of a channel with tiny weights would overflow int32. Leaving it in floats does not help, since
+        # ONNX Runtime then quantizes it by itself.
+        needed = 4 * np.abs(bias) / (float(self._parameters(source)[0]) * _MAX_BIAS)
+        if self._target != "tensorrt" and np.any(needed > self._weights.rounded(layer, grid).scales[:, 0]):
+            grid = replace(grid, min_scale=float(needed.max()))
+        by_columns = node.op == "MatMul" or (node.op == "Gemm" and layer.is_transposed)
+        write_dequantized(layer, grid, self._weights, self._constants, by_columns=by_columns)
         if holder is None:
             return
-        rounded, store = self._weights.rounded(layer, grid), node.scope.index.weights
-        stored = (
-            stored_value(holder.inputs[position]) if position < len(holder.inputs) and holder.inputs[position] else None
-        )
-        bias = np.zeros(layer.shape[0]) + (0 if stored is None else store.read(stored).ravel())
+        rounded = self._weights.rounded(layer, grid)
         if (mean := self._means.get(source)) is not None:
             bias += _mean_effect(layer, layer.rows() - rounded.values(layer.shape[1]), mean)
         new, scales = NodeBuilder(node.scope, f"{key}_bias"), rounded.scales[:, 0] * self._parameters(source)[0]

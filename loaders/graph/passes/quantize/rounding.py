@@ -24,6 +24,8 @@ class Grid:
     """Whether the middle integer stands for zero. Otherwise each block has its own zero point."""
     per_tensor: bool = False
     """Whether all rows share one scale."""
+    min_scale: float = 0.0
+    """The least scale of a row, where a bias must fit into 32 bits in units of it."""
 
     @property
     def middle(self) -> int:
@@ -72,6 +74,13 @@ def round_rows(rows: Array, grid: Grid, dtype: np.dtype[np.floating], hessian: l
         ).T
         start += len(part)
     return Rounded(codes.reshape(blocks.shape), scales, zeros.astype(np.uint8))
+
+
+def widened(rounded: Rounded, min_scale: float) -> Rounded:
+    """Round the blocks whose scale is below `min_scale` again, with that scale."""
+    scales, zeros = np.maximum(rounded.scales, np.float32(min_scale)), rounded.zeros[..., None].astype(np.float32)
+    codes = np.rint((rounded.codes - zeros) * (rounded.scales / scales)[..., None]) + zeros
+    return Rounded(codes.astype(np.uint8), scales, rounded.zeros)
 
 
 def _fit(blocks: Array, grid: Grid, dtype: np.dtype[np.floating], shrink: float) -> tuple[Array, Array]:

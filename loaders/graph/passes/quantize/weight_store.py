@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from onnx import TensorProto
@@ -12,7 +12,7 @@ from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Tensor, edits
 from onnxchain.loaders.graph.passes.quantize.layers import Layer
-from onnxchain.loaders.graph.passes.quantize.rounding import Grid, Rounded, round_rows
+from onnxchain.loaders.graph.passes.quantize.rounding import Grid, Rounded, round_rows, widened
 from onnxchain.loaders.graph.weights import Weight, WeightStore
 
 _Key = tuple[str, bool, Grid]
@@ -47,7 +47,10 @@ class QuantizedWeights:
             self._packed[_key(layer, grid)] = self._pack(layer, grid, iter([own]))
 
     def packed(self, layer: Layer, grid: Grid) -> Packed:
-        if (key := _key(layer, grid)) not in self._packed:
+        if (key := _key(layer, grid)) not in self._packed and grid.min_scale:
+            usual = self.rounded(layer, replace(grid, min_scale=0.0))
+            self._packed[key] = self._pack(layer, grid, iter([widened(usual, grid.min_scale)]))
+        elif key not in self._packed:
             slabs = [layer.rows()] if grid.per_tensor else layer.slabs()
             self._packed[key] = self._pack(layer, grid, (round_rows(rows, grid, layer.dtype) for rows in slabs))
         return self._packed[key]
