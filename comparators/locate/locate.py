@@ -19,6 +19,7 @@ from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.results import CheckResult
 from onnxchain.errors import InputError, OnnxchainError, one_line
 from onnxchain.loaders.base import ModelSource
+from onnxchain.loaders.graph.graph import graph_size
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.spec import InputsLike
 from onnxchain.runners.pytorch.side import TorchSide
@@ -26,6 +27,7 @@ from onnxchain.runners.side import ModelSide, Side
 from onnxchain.runners.tracing.trace import memory_budget
 
 _log = logging.getLogger(__name__)
+_MIN_MEMORY = 128 << 20
 _RANKING_SECONDS = 60.0
 
 
@@ -76,6 +78,8 @@ def with_culprit(
     try:
         if not (isinstance(reference, ModelSide | TorchSide) and isinstance(candidate, ModelSide)):
             raise NotLocatedError("that takes the graphs of both sides, and a runner has none")
+        # Windows that are far larger than the weights would save little time, and take more memory than the check.
+        memory = min(memory, max(graph_size(candidate.graph).bytes, _MIN_MEMORY))
         goal = goal if has_failed else "rank the layers"
         case, search = open_case(reference, candidate, criteria, result), None
         if has_failed:
