@@ -31,6 +31,12 @@ if TYPE_CHECKING:
         TopKPostprocessFunc as TopKPostprocessFunc,
     )
     from onnxchain.comparators.polygraphy.data_loader import DataLoader as DataLoader
+    from onnxchain.comparators.polygraphy.metric_funcs import (
+        CosineSimilarityCompareFunc as CosineSimilarityCompareFunc,
+        L2CompareFunc as L2CompareFunc,
+        PsnrCompareFunc as PsnrCompareFunc,
+        SnrCompareFunc as SnrCompareFunc,
+    )
     from onnxchain.comparators.polygraphy.results import (
         AccuracyResult as AccuracyResult,
         AccuracyResults as AccuracyResults,

@@ -6,6 +6,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from onnxchain import _system
 from onnxchain.errors import InputError
 from onnxchain.loaders import hub
 from onnxchain.loaders.base import FilePath, Transform, immediate
@@ -36,7 +37,7 @@ class SaveOnnx(Transform):
     def transform(self, graph: Graph) -> None:
         if hub.is_address(self.path):
             raise InputError(f"cannot save to {self.path}. Save to a file, and upload that with `hf upload`.")
-        if os.fspath(self.path).endswith("/"):
+        if _system.ends_with_separator(os.fspath(self.path)):
             raise InputError(f"cannot write {self.path}: it names a folder. Give the path of a file.")
         graph.validate()
         layout = WeightLayout(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,6 @@ from onnx import ModelProto
 
 from onnxchain.errors import InputError
 from onnxchain.loaders import hub
-from onnxchain.loaders.frameworks.torch_values import is_module
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.io import from_surgeon, is_surgeon_graph, read_bytes, read_model
 
@@ -56,3 +56,8 @@ def to_bytes(value: Any) -> bytes:
         is_model = isinstance(value, Graph | ModelProto)
         found = "a model. Put BytesFromOnnx before this step" if is_model else type(value).__name__
         raise InputError(f"expected bytes, not {found}.") from None
+
+
+def is_module(value: object) -> bool:
+    """Return whether a value is a `torch.nn.Module`, without importing torch."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)

@@ -6,6 +6,7 @@ import gc
 
 import click
 
+from onnxchain import _system
 from onnxchain._version import __version__
 from onnxchain.pipeline import crashes
 from onnxchain.pipeline.commands import (
@@ -18,13 +19,24 @@ from onnxchain.pipeline.commands import (
     profile,
     reduce,
     run,
+    run_model,
     schema,
     steps,
 )
 from onnxchain.pipeline.commands.common import DEBUG
 
 
+class _Commands(click.Group):
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] == "run" and run_model.takes(args[1:]):
+            return "run", run_model.run, run_model.normalized(args[1:])
+        return super().resolve_command(ctx, args)
+
+
 @click.group(
+    cls=_Commands,
     commands=[
         run.run,
         apply.apply,
@@ -52,5 +64,7 @@ def cli(debug: bool) -> None:
 def main() -> None:
     # A graph's index allocates several long-lived objects per node, so frequent garbage collection would free nothing.
     gc.set_threshold(200_000)
+    _system.prepare_standard_streams()
     with crashes.supervised():
-        cli(prog_name="onnxchain")
+        # On Windows, click would replace a pattern of tensor names with the files that it matches.
+        cli(prog_name="onnxchain", windows_expand_args=False)

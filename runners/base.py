@@ -129,6 +129,10 @@ class BaseRunner:
         """Return the name and version of the inference library, if known. Called only on an active runner."""
         return None
 
+    def placement_warnings(self) -> list[str]:
+        """Describe the parts of the model that do not run where they were asked to. Called only on an active runner."""
+        return []
+
     def to_backend(self) -> tuple[Backend, ModelSource] | None:
         """Return a backend and a model from which an equivalent runner can be created, or None if there are none."""
         return None
@@ -175,6 +179,10 @@ class Backend:
     def preset(self) -> str:
         """Return the tolerance preset for the lowest precision in which these options may run a float32 model."""
         return "fp32"
+
+    def for_submodels(self) -> Backend:
+        """Return the backend that runs a few nodes cut from a model, without the demands made of a whole model."""
+        return self
 
     def profile(self, model: Graph, feeds: Sequence[Feed], runs: int) -> list[Kernel]:
         """Run a model on each feed, `runs` times after a warm-up, and return the time of each kernel."""

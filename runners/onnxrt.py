@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from onnxchain import _system
 from onnxchain.errors import BackendError
 from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream, has_own_call_impl
@@ -17,7 +17,8 @@ from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.kernels import Kernel, read_onnxrt_profile
-from onnxchain.runners.onnxrt_session import Provider, open_session, provider_settings
+from onnxchain.runners.onnxrt_providers import Provider, fallback_warnings, lowest_precision
+from onnxchain.runners.onnxrt_session import open_session
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,28 @@ class SessionFromOnnx(Loader[Any]):
     """The threads that one op may use. The default is one for each core."""
     custom_op_libraries: Sequence[FilePath] | None = None
     """Shared libraries that implement custom ops. Loading one runs its code."""
+    allow_idle_provider: bool = field(default=False, kw_only=True)
+    """Accept that the first provider takes no node of the model. By default that is an error."""
 
     def sources(self) -> tuple[Any, ...]:
         return (self.model_bytes,)
 
     def load(self, upstream: Upstream) -> Any:
+        return self._open(upstream.graph(self.model_bytes))
+
+    def _open(self, graph: Graph, prefix: str | None = None) -> Any:
+        """With `prefix`, the session writes a profile to a file whose path starts with it."""
         options = self.providers, self.graph_optimization_level, self.threads, self.custom_op_libraries
-        with hand_off(upstream.graph(self.model_bytes)) as files:
-            return open_session(ort.runtime(), files.model, str(files.folder), ort.error_text, *options)
+        with hand_off(graph) as files:
+            return open_session(
+                ort.runtime(),
+                files.model,
+                str(files.folder),
+                ort.error_text,
+                *options,
+                self.allow_idle_provider,
+                prefix,
+            )
 
 
 session_from_onnx = immediate(SessionFromOnnx)
@@ -80,6 +95,9 @@ class OnnxrtRunner(BaseRunner):
     def library_version(self) -> str:
         return f"onnxruntime {ort.runtime().__version__}"
 
+    def placement_warnings(self) -> list[str]:
+        return fallback_warnings(self.sess)
+
     def to_backend(self) -> tuple[Backend, ModelSource] | None:
         source = self._source
         if type(self) is not OnnxrtRunner or hasattr(source, "get_providers"):
@@ -92,7 +110,7 @@ class OnnxrtRunner(BaseRunner):
         if level is not None and not isinstance(level, str):
             level = level.name.lower().removeprefix("ort_enable_").replace("ort_disable_all", "none")
         backend = OnnxrtBackend(source.providers, level or "all", source.threads, source.custom_op_libraries)
-        return backend, source.model_bytes
+        return replace(backend, allow_idle_provider=source.allow_idle_provider), source.model_bytes
 
 
 def _metadata(args: Any) -> TensorMetadata:
@@ -119,37 +137,29 @@ class OnnxrtBackend(Backend):
     """The threads that one op may use. The default is one for each core."""
     custom_op_libraries: Sequence[FilePath] | None = None
     """Shared libraries that implement custom ops. Loading one runs its code."""
+    allow_idle_provider: bool = field(default=False, kw_only=True)
+    """Accept that the first provider takes no node of the model. By default that is an error."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_threads(self.threads)
 
     def preset(self) -> str:
-        settings = provider_settings(self.providers or ())
-        enabled = {
-            key
-            for options in settings.values()
-            for key, value in options.items()
-            if str(value).lower() in ("1", "true")
-        }
-        for preset in ("int8", "bf16"):
-            if f"trt_{preset}_enable" in enabled:
-                return preset
-        # TF32 has the mantissa of float16, and the TensorRT provider has no setting that turns it off.
-        return "fp16" if "use_tf32" in enabled or "tensorrt" in settings else "fp32"
+        return lowest_precision(self.providers or ())
+
+    def for_submodels(self) -> Backend:
+        return replace(self, allow_idle_provider=True)
 
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
-        session = SessionFromOnnx(
-            model, self.providers, self.optimization_level, self.threads, self.custom_op_libraries
-        )
-        return OnnxrtRunner(session)
+        return OnnxrtRunner(self._session(model))
+
+    def _session(self, model: Graph) -> SessionFromOnnx:
+        options = self.providers, self.optimization_level, self.threads, self.custom_op_libraries
+        return SessionFromOnnx(model, *options, allow_idle_provider=self.allow_idle_provider)
 
     def profile(self, model: Graph, feeds: Sequence[Feed], runs: int) -> list[Kernel]:
-        options = self.providers, self.optimization_level, self.threads, self.custom_op_libraries
-        with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder:
-            with hand_off(model) as files:
-                prefix = str(Path(folder, "profile"))
-                session = open_session(ort.runtime(), files.model, str(files.folder), ort.error_text, *options, prefix)
+        with _system.temporary_folder() as folder:
+            session = self._session(model)._open(model, str(folder / "profile"))  # noqa: SLF001
             try:
                 with OnnxrtRunner(session) as runner:
                     for feed in [*feeds] * (runs + 1):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ import ml_dtypes
 import numpy as np
 from onnx import TensorProto
 
+from onnxchain import _system
 from onnxchain.errors import BackendError, InputError, did_you_mean, import_extra, one_line
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.graph import Graph
@@ -135,7 +135,7 @@ class OpenVinoRunner(ModelRunner):
         if options.threads:
             properties["INFERENCE_NUM_THREADS"] = options.threads
         # OpenVINO finds external data only next to a model file.
-        with tempfile.TemporaryDirectory(prefix="onnxchain-") as folder:
+        with _system.temporary_folder() as folder:
             path = Path(folder, "model.onnx")
             write_model(graph, path, WeightLayout())
             try:

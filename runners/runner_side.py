@@ -82,6 +82,9 @@ class _Borrowed(BaseRunner):
         self.inference_time = self._runner.last_inference_time()
         return {name: np.array(value) if _is_foreign_tensor(value) else value for name, value in outputs.items()}
 
+    def placement_warnings(self) -> list[str]:
+        return self._runner.placement_warnings()
+
     def library_version(self) -> str | None:
         return self._runner.library_version()
 

@@ -25,3 +25,9 @@ def minilm():
         return hub.fetch_model(MINILM, with_data=False)
     except OnnxchainError as error:
         pytest.skip(f"MiniLM cannot be fetched: {error}")
+
+
+def pytest_runtest_setup(item):
+    for marker in ("posix", "symlinks") if os.name == "nt" else ():
+        if item.get_closest_marker(marker):
+            pytest.skip(f"marked {marker}")

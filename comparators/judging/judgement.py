@@ -91,6 +91,7 @@ class Judgement:
         self._shapes: list[Mapping[str, tuple[int, ...]]] = []
         self._distinct_shapes: dict[str, Mapping[str, tuple[int, ...]]] = {}
         self._runs = self._explained = 0
+        self._placement: list[str] = []
         self.timed_feeds: list[tuple[Feed, Feed]] = []
         """With `max_slowdown`, some typical feeds of the reference and the candidate."""
 
@@ -159,6 +160,7 @@ class Judgement:
                 feeds = self._feeds.for_loading(self._baseline)
             _log.info("Loading %s", self._candidate.name)
             runner = stack.enter_context(self._candidate.start(feeds, self._criteria.inputs.seed))
+            self._placement = [f"in the candidate, {text}" for text in runner.placement_warnings()]
             _log.info("Running %s", self._candidate.name)
             due = time.monotonic() + _PROGRESS_SECONDS
             for sample, reference_feed in self._baseline.with_state():
@@ -270,7 +272,7 @@ class Judgement:
         return merge(results)
 
     def _warnings(self, result: CheckResult) -> list[str]:
-        warnings = [*self._pairing.warnings, *self._baseline.warnings]
+        warnings = [*self._pairing.warnings, *self._baseline.warnings, *self._placement]
         if self._criteria.mask and not self._masked:
             warnings.append(f"the mask {self._criteria.mask!r} fits no output")
         if self._near_ties and result.near_ties:

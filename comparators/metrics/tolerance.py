@@ -103,7 +103,7 @@ def _script(given: Any) -> MetricScript | None:
 
 
 def metric_name(metric: object) -> str:
-    return metric.name if isinstance(metric, MetricScript) else type(metric).__name__
+    return metric.name if isinstance(metric, MetricScript) else getattr(metric, "limits_text", type(metric).__name__)
 
 
 PRESETS = {

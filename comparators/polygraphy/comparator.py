@@ -107,19 +107,24 @@ class Comparator:
         fail_fast: bool | None = None,
     ) -> bool:
         """Return whether all outputs are free of NaN (unless `check_nan` is False) and, with `check_inf`, infinity."""
-        tests = [("NaN", np.isnan)] * (check_nan is not False) + [("infinity", np.isinf)] * bool(check_inf)
-        faults = (
-            f"{runner}: output {name!r} has {what} in iteration {number}"
-            for runner, iterations in run_results
-            for number, outputs in enumerate(iterations)
-            for name, value in outputs.items()
-            for what, test in tests
-            if any(test(array).any() for array in _float_arrays(value))
-        )
+        faults = non_finite_outputs(run_results, check_nan is not False, bool(check_inf))
         found = list(itertools.islice(faults, 1 if fail_fast else None))
         for fault in found:
             _log.warning("%s", fault)
         return not found
+
+
+def non_finite_outputs(run_results: RunResults, check_nan: bool = True, check_inf: bool = False) -> Iterator[str]:
+    """Describe each output that has NaN or infinity."""
+    tests = [("NaN", np.isnan)] * check_nan + [("infinity", np.isinf)] * check_inf
+    return (
+        f"{runner}: output {name!r} has {what} in iteration {number}"
+        for runner, iterations in run_results
+        for number, outputs in enumerate(iterations)
+        for name, value in outputs.items()
+        for what, test in tests
+        if any(test(array).any() for array in _float_arrays(value))
+    )
 
 
 def _accuracy(runs: RunResults, pairs: Sequence[tuple[int, int]], compare: _Compare, fail_fast: bool) -> AccuracyResult:

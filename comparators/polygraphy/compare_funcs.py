@@ -42,7 +42,7 @@ class OutputCompareResult:
 
 
 @dataclass(frozen=True)
-class _ByOutput:
+class ByOutput:
     """The base of compare functions that compare two iterations one output at a time."""
 
     def __call__(self, first: Mapping[str, Any], second: Mapping[str, Any]) -> OrderedDict[str, OutputCompareResult]:
@@ -69,7 +69,7 @@ class _ByOutput:
 
 
 @dataclass(frozen=True)
-class SimpleCompareFunc(_ByOutput):
+class SimpleCompareFunc(ByOutput):
     """Compares outputs by absolute and relative error.
 
     Each tolerance or statistic may be a single value, or a mapping from output names to values.
@@ -127,7 +127,7 @@ class SimpleCompareFunc(_ByOutput):
 
 
 @dataclass(frozen=True)
-class IndicesCompareFunc(_ByOutput):
+class IndicesCompareFunc(ByOutput):
     """Compares rankings along the last axis, such as those of `top_k`."""
 
     index_tolerance: Any = None

@@ -67,7 +67,9 @@ class DataLoader:
         if dtypes.is_integer(dtype) and not fits(shape, spec.shape) and fits((len(shape),), spec.shape):
             return np.array(shape, dtype)  # for a shape tensor, the requested shape is its value
         if not index and not all(map(is_fixed, sizes)):
-            _log.warning("Input %r gets the shape %s. Give input_metadata for other sizes.", name, list(shape))
+            _log.warning(
+                "Input %r gets the shape %s. For other sizes, give input_metadata or --input-shapes.", name, list(shape)
+            )
         low, high = option_for(name, self.val_range, (None, None))
         low, high = 0 if low is None else low, 1 if high is None else high
         if dtypes.is_float(dtype):

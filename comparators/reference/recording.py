@@ -122,7 +122,7 @@ class _Recording:
 
     def _finish(self) -> None:
         self.run.close()
-        self._warnings += self.run.coverage.warnings()
+        self._warnings += [*self.run.placement_warnings, *self.run.coverage.warnings()]
 
     def _add_to_head(self, first: Sample, redraw: Redraw | None = None) -> None:
         self._head += list(itertools.islice(self.run.samples(first, redraw), 1 if self._is_long else None))

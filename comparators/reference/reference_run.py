@@ -46,6 +46,7 @@ class ReferenceRun:
         self._state: Feed = {}
         self._step = 0
         self.version: str | None = None
+        self.placement_warnings: list[str] = []
         self.longest_seconds = 0.0
         """The time of the slowest run so far, apart from the first, which warms the runner up."""
 
@@ -73,6 +74,7 @@ class ReferenceRun:
             _log.info("Loading %s", self._side.name)
             self._runner = self._side.start(self._spanning or [self._adapted(feed)], self._seed)
             self.version = self._runner.library_version()
+            self.placement_warnings = [f"in the reference, {text}" for text in self._runner.placement_warnings()]
             _log.info("Running %s", self._side.name)
         _log.debug("Running %s", self._side.name)
         started = time.perf_counter()

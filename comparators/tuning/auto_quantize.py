@@ -107,7 +107,8 @@ class AutoQuantize(Transform):
                 failed = outcome
             elif (cost := meter.cost(outcome.trial.variant.graph)) < (best[0] if best else float("inf")):
                 best = cost, plan, outcome
-                if self.goal == "size" and not outcome.trial.keeps:
+                # The plans come in order of promise, which has to decide if the target cannot time them.
+                if not (outcome.trial.keeps if self.goal == "size" else meter.can_run):
                     break
         if best is None and failed is None:
             raise InputError(f"{passes.nothing_to_quantize(graph)}.")
@@ -133,22 +134,22 @@ class _Meter:
         self._original, self._target, self._goal, self._feed = original, target, goal, feed
         self.backend: Backend = as_backend(target)
         """The backend on which variants run."""
-        self._can_run = True
+        self.can_run = True
         if target == "tensorrt":
-            self._can_run = False
+            self.can_run = False
             with suppress(BackendError), ModelSide("", original, self.backend).start([feed], 0):
-                self._can_run = True
-            self.backend = self.backend if self._can_run else as_backend(None)
+                self.can_run = True
+            self.backend = self.backend if self.can_run else as_backend(None)
 
     def cost(self, graph: Graph) -> float:
         """Return a variant's time, or its size, as a share of the original's."""
-        if self._goal == "speed" and self._can_run:
+        if self._goal == "speed" and self.can_run:
             return self._slowdown(graph)
         return graph_size(graph).bytes / graph_size(self._original).bytes
 
     def confirm(self, variant: Quantized, cost: float) -> Iterator[str]:
         """Yield notes on how the result runs. Raise `StepError` if it is no gain."""
-        if not self._can_run:
+        if not self.can_run:
             as_backend(self._target).check_build(variant.graph, [self._feed])
             yield "warns: TensorRT builds an engine. Without a GPU it is not timed, and was judged on ONNX Runtime"
             return

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import io
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 import onnx
 
+from onnxchain import _system
 from onnxchain.errors import InputError, OnnxchainError, StepError, did_you_mean, import_extra, one_line
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
@@ -69,7 +69,7 @@ class OnnxFromTorch(Loader[onnx.ModelProto]):
 
         flat = Flat()
         flat.model = module
-        with evaluating(flat), tempfile.TemporaryDirectory(prefix="onnxchain-") as folder, warnings.catch_warnings():
+        with evaluating(flat), _system.temporary_folder() as folder, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             try:
                 paths = list(run(module, [tensor.clone() for tensor in feed.values()]))

@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from onnxchain.errors import InputError, import_extra
 from onnxchain.loaders.base import FilePath, Loader
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.frameworks.torch_values import is_module
 from onnxchain.loaders.scripts import call_script
+from onnxchain.loaders.sources import is_module
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,6 @@ from onnxchain.errors import import_extra
 from onnxchain.loaders.graph.dtypes import Array
 
 
-def is_module(value: object) -> bool:
-    """Return whether a value is a `torch.nn.Module`, without importing torch."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
-
-
 def is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 

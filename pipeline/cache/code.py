@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from onnxchain import _system
 from onnxchain._version import __version__
 from onnxchain.loaders.evaluation import IMPORT_TIME
 from onnxchain.pipeline.cache.hashing import NoKeyError, digest_of
@@ -67,7 +68,11 @@ class CodeDigests:
 
     @cached_property
     def _own_files(self) -> list[Path]:
-        return [path for path in _package_files("onnxchain") if path.suffix == ".py"]
+        # In a clone without symbolic links, the sub-packages are not inside the package's folder.
+        files = sorted(Path(_system.__file__).parent.glob("*.py"))
+        for name in ("comparators", "loaders", "pipeline", "runners"):
+            files += (path for path in _package_files(f"onnxchain.{name}") if path.suffix == ".py")
+        return files
 
     @cached_property
     def _all_distributions(self) -> str:
@@ -102,7 +107,7 @@ def _source_digest(paths: list[Path], as_loaded: bool = True) -> str:
         for path in paths:
             digest.update(os.fsencode(path.name) + hashlib.sha256(path.read_bytes()).digest())
             # A file changed since import may differ from the running code, so no other process may reuse the results.
-            if as_loaded and path.stat().st_ctime > IMPORT_TIME:
+            if as_loaded and _system.last_change(path) > IMPORT_TIME:
                 digest.update(_THIS_PROCESS.encode())
     except OSError as error:
         raise NoKeyError(f"the code in {error.filename} cannot be read") from error
@@ -110,7 +115,7 @@ def _source_digest(paths: list[Path], as_loaded: bool = True) -> str:
 
 
 def _package_files(name: str) -> list[Path]:
-    """Return the files of a top-level package or module."""
+    """Return the files of a package or module."""
     try:
         spec = importlib.util.find_spec(name)
     except (ImportError, ValueError):

@@ -53,7 +53,7 @@ def prune(root: Path, limit: int, thorough: bool = False) -> None:
             shutil.rmtree(run, ignore_errors=True)
         for claim in root.glob(f"{CLAIM}*"):
             if _HASH.fullmatch(claim.name.removeprefix(CLAIM)) and not is_locked(claim):
-                claim.unlink(missing_ok=True)
+                _remove(claim)
 
 
 def _evict(root: Path, limit: int, in_use_since: float) -> None:
@@ -69,9 +69,14 @@ def _evict(root: Path, limit: int, in_use_since: float) -> None:
             kept |= needed
             total += size
         else:
-            path.unlink(missing_ok=True)
+            _remove(path)
     for name in blobs.keys() - kept:
-        (root / "blobs" / name).unlink(missing_ok=True)
+        _remove(root / "blobs" / name)
+
+
+def _remove(path: Path) -> None:
+    with suppress(FileNotFoundError, PermissionError):  # Windows keeps a file that is open, until a later run prunes
+        path.unlink()
 
 
 def _start_time(run: Path) -> float | None:

@@ -36,10 +36,8 @@ class FileDigests:
     def digest(self, file: SourceFile) -> str:
         """Return the hash of an open file's content, even if another file has since replaced it at its path."""
         if file not in self._digests:
-            with file.opened() as descriptor:
-                stat = os.fstat(descriptor)
             file.check_unchanged()
-            state = file_state(stat)
+            state = file_state(file.stat)
             if state not in self._by_state:
                 digest = hashlib.sha256()
                 for part in Span(file, 0, file.size).chunks() if file.size else ():

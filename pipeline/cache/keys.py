@@ -28,7 +28,7 @@ from onnxchain.pipeline.config.saved_files import SAVING_STEPS
 from onnxchain.runners.base import Backend
 from onnxchain.runners.hardware import needs_gpu
 from onnxchain.runners.inputs.feeds import find_feed_files
-from onnxchain.runners.onnxrt_session import provider_settings
+from onnxchain.runners.onnxrt_providers import provider_settings
 from onnxchain.runners.side import ModelSide
 
 

@@ -20,6 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from onnxchain import _system
 from onnxchain.loaders.graph.weights import locked
 
 _T = TypeVar("_T")
@@ -122,8 +123,8 @@ class PendingEntry:
             for digest, path in self.blobs.items():
                 # Never replace an intact blob: a backend may be reading it by its path.
                 if path and not _has_digest(self.store.blob(digest), digest):
-                    os.replace(path, self.store.blob(digest))
-            os.replace(entry, self.store.root / "entries" / key)
+                    _system.replace(path, self.store.blob(digest))
+            _system.replace(entry, self.store.root / "entries" / key)
 
     def _write(self, parts: Iterable[bytes | memoryview]) -> tuple[Path, str]:
         assert self.store.scratch is not None

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from onnxchain import _system
 from onnxchain.errors import OnnxchainError, one_line
 from onnxchain.pipeline import crashes
 from onnxchain.pipeline.commands.check_options import repeat_list_options
@@ -83,10 +84,10 @@ def command(function: _Command) -> click.Command:
                 sys.exit(function(**arguments))
         except KeyboardInterrupt as interrupt:
             message, code = "interrupted.", 128 + next(iter(interrupt.args), signal.SIGINT)
-        except BrokenPipeError:  # click would exit with 1, which means a mismatch
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(128 + signal.SIGPIPE)
         except Exception as error:
+            if _system.is_broken_pipe(error):  # click would exit with 1, which means a mismatch
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                sys.exit(_system.BROKEN_PIPE_EXIT_CODE)
             unexpected = f"{type(error).__name__}: {one_line(error)} (--debug shows the traceback)"
             message = str(error) if isinstance(error, OnnxchainError) else unexpected
             code = getattr(error, "exit_code", OnnxchainError.exit_code)

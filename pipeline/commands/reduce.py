@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
+from onnxchain import _system
 from onnxchain.pipeline import crashes
 from onnxchain.pipeline.commands.check_options import with_criteria
 from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, parse_max_memory
@@ -59,5 +59,5 @@ def reduce(
     ops = ", ".join(reduction.op_types[:_MAX_OPS]) + ", …" * (len(reduction.op_types) > _MAX_OPS)
     terminal.print_line(f"Reduced {reduction.nodes_before:,} nodes to {len(reduction.op_types):,}: {ops}", bold=True)
     terminal.print_verdict(reduction.verdict, reduction.reason)
-    terminal.print_line(f"To see it again: onnxchain run {shlex.quote(str(reduction.config))}")
+    terminal.print_line(f"To see it again: {_system.join_command(['onnxchain', 'run', str(reduction.config)])}")
     return 0

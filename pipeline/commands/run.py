@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +45,10 @@ def run(
     json_path: str | None,
     **reports: Any,
 ) -> int:
-    """Build the models and run the checks of YAML configs."""
+    """Build the models and run the checks of YAML configs.
+
+    `run MODEL --onnxrt --trt` takes the flags of `polygraphy run` instead. `run --onnxrt --help` lists them.
+    """
     from onnxchain.pipeline.config import command_line, selection
     from onnxchain.pipeline.execution import planner
     from onnxchain.pipeline.execution.suite import Suite
@@ -52,7 +56,9 @@ def run(
     from onnxchain.pipeline.reports.json import write_json
     from onnxchain.pipeline.reports.plan import show_plan
 
-    suite = Suite(configs, command_line.overrides(assignments))
+    # The shells of Windows leave patterns to the program.
+    paths = [path for text in configs for path in ([] if Path(text).exists() else sorted(glob.glob(text))) or [text]]
+    suite = Suite(paths, command_line.overrides(assignments))
     if plan:
         selected = selection.select(suite.configs, select)
         planned = planner.plan(selected, suite.configs, not no_cache, update_goldens)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from onnx import ModelProto
 
+from onnxchain import _system
 from onnxchain.arguments import members
 from onnxchain.comparators.metrics.tolerance import Tolerance, parse_tolerances
 from onnxchain.loaders import hub
@@ -84,7 +85,7 @@ class Binder:
         """Resolve a path against the config's folder. A Hub address is returned unchanged."""
         if hub.is_address(text):
             return text
-        return str(self.folder / os.path.expanduser(text)) + "/" * text.endswith("/")
+        return str(self.folder / os.path.expanduser(text)) + "/" * _system.ends_with_separator(text)
 
     def _with_script_paths(self, tolerance: Tolerance) -> Tolerance:
         return replace(tolerance, metrics=[replace(m, script=self.path(str(m.script))) for m in tolerance.metrics])

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from onnxchain import _system
 from onnxchain.errors import did_you_mean
 from onnxchain.loaders import hub
 from onnxchain.loaders.frameworks.torch_module import TorchModule
@@ -97,7 +98,7 @@ class ConfigBuilder:
         if text in self._declared and not ([text] == self._building[-1:] and Path(text).suffix):
             return self._model(text, entry).chain
         path = self._binder.path(text)
-        if self._declared and entry.place and not ("/" in text or "." in text or Path(path).exists()):
+        if self._declared and entry.place and not (_system.has_separator(text) or "." in text or Path(path).exists()):
             raise entry.error(f"unknown model {text!r}.{did_you_mean(text, self._declared)}")
         if path not in self._files and (saver := self._saved.saver_of(path)):
             return saver  # any file already at that path is from an earlier run
@@ -115,7 +116,7 @@ class ConfigBuilder:
     def _source(self, entry: Entry, loader: OnnxFromPath) -> OnnxFromPath:
         with entry.blamed():
             if hub.is_address(loader.path):
-                hub.parse_address(str(loader.path))
+                hub.validate_address(str(loader.path))
             elif self._needs_files:
                 require_file(Path(loader.path))
         self._config.sources.append((entry, loader))
@@ -151,7 +152,7 @@ class ConfigBuilder:
         backend = self._binder.build(declaration, Entry(options, entry.place), f"runner {name!r}")
         # A bare name such as python3.12 is looked up on the PATH, unless the config's folder has such a file.
         given = str(options["python"].value) if "python" in options else "/"
-        if backend.python and "/" not in given and not Path(backend.python).exists():
+        if backend.python and not _system.has_separator(given) and not Path(backend.python).exists():
             return replace(backend, python=given)
         return backend
 
@@ -173,7 +174,12 @@ class ConfigBuilder:
         text = entry.text("a side of a check")
         model, _, runner = text.rpartition("@")
         # The @ may be part of a path or of a model's name.
-        if not model or "/" in runner or text in self._declared or Path(self._binder.path(text)).is_file():
+        if (
+            not model
+            or _system.has_separator(runner)
+            or text in self._declared
+            or Path(self._binder.path(text)).is_file()
+        ):
             model, runner = text, DEFAULT
         backend = self._runner(Entry(runner, entry.place))
         chain = (

@@ -41,7 +41,9 @@ def read_configs(paths: Sequence[Path], overrides: Mapping[str, Entry]) -> list[
 def _read_sections(path: Path) -> dict[str, Entry]:
     require_file(path)
     if path.suffix == ".onnx":
-        raise InputError(f"{path} is a model, not a config. `apply`, `compare` and `inspect` take models.")
+        raise InputError(
+            f"{path} is a model, not a config. `apply`, `compare`, `inspect` and `run --onnxrt` take models."
+        )
     try:
         root = document.parse(path.read_bytes(), str(path))
     except OSError as error:

@@ -87,7 +87,7 @@ def _values(item: Entry, number: int, variables: Variables, folder: Path) -> _Ax
         return {_label(item) or str(number): item}
     expanded = variables.expand(item)
     text = expanded.value
-    is_path = isinstance(text, str) and re.search(r"[/.]", text) and not hub.is_address(text)
+    is_path = isinstance(text, str) and re.search(r"[/\\.]", text) and not hub.is_address(text)
     if not (is_path and re.search(r"[*?[]", text)) or (folder / text).exists():
         return {_label(expanded) or str(number): item}
     matches = sorted(glob.glob(os.path.expanduser(text), root_dir=folder, recursive=True))

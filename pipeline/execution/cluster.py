@@ -5,13 +5,13 @@ from __future__ import annotations
 import functools
 import logging
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
+from onnxchain import _system
 from onnxchain.errors import OnnxchainError, import_extra, one_line
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.pipeline.cache.store import Store
@@ -63,7 +63,7 @@ def _local_cluster(distributed: Any, jobs: int, stack: ExitStack) -> Any:
         host=_LOOPBACK,
         dashboard_address=None,
         scheduler_kwargs={"dashboard": False, "dashboard_address": f"{_LOOPBACK}:0"},
-        local_directory=stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxchain-")),
+        local_directory=str(stack.enter_context(_system.temporary_folder())),
         silence_logs=logging.CRITICAL,
     )
     stack.enter_context(cluster)

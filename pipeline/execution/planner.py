@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -97,10 +96,5 @@ def _local(loader: OnnxFromPath) -> OnnxFromPath | None:
     """Return a loader that needs no download. For a Hub model it reads the last downloaded copy, or is None."""
     if not hub.is_address(loader.path):
         return loader
-    if importlib.util.find_spec("huggingface_hub") is None:
-        return None
-    from huggingface_hub import try_to_load_from_cache
-
-    repository, revision, file = hub.parse_address(str(loader.path))
-    found = try_to_load_from_cache(repository, file, revision=revision)
-    return replace(loader, path=found) if isinstance(found, str) else None
+    found = hub.downloaded_copy(str(loader.path))
+    return replace(loader, path=found) if found else None

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import json
 import logging
-import shlex
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from onnxchain import _system
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
 from onnxchain.pipeline.cache import eviction
@@ -56,7 +55,7 @@ class Suite:
             if name in config.variables:
                 value = entry.plain()
                 words += ["--set", f"{name}={value if isinstance(value, str) else json.dumps(value, default=str)}"]
-        return shlex.join([*words, "-k", check.name])
+        return _system.join_command([*words, "-k", check.name])
 
 
 @contextmanager
@@ -71,8 +70,8 @@ def open_executor(cache: bool = True, jobs: int = 1, scheduler: str | None = Non
         from onnxchain.pipeline.execution.cluster import cluster_executor
 
         if store is None or not cache:  # the workers still need a place to pass models through
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=store.scratch if store else None))
-            store = Store(Path(folder), Path(folder))
+            folder = stack.enter_context(_system.temporary_folder(store.scratch if store else None))
+            store = Store(folder, folder)
         yield stack.enter_context(cluster_executor(store, cache, jobs, scheduler))
 
 

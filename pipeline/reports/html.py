@@ -9,9 +9,6 @@ import jinja2
 from markupsafe import Markup, escape
 
 from onnxchain._version import __version__
-from onnxchain.comparators.metrics.output_result import OutputResult
-from onnxchain.comparators.results import CheckResult
-from onnxchain.comparators.verdict import Verdict
 from onnxchain.pipeline.reports import charts, text
 from onnxchain.pipeline.reports.outline import outline
 from onnxchain.pipeline.reports.results import RunResult, with_matrix_label
@@ -21,7 +18,7 @@ _MAX_OUTPUTS, _LONG_NAME = 100, 48
 
 
 def render(report: RunResult) -> str:
-    helpers = {"charts": charts, "display": text, "labelled": with_matrix_label, "shown_outputs": _shown_outputs}
+    helpers = {"charts": charts, "display": text, "labelled": with_matrix_label, "max_outputs": _MAX_OUTPUTS}
     return render_page("page.html", report=report, outline=outline(report), **helpers)
 
 
@@ -42,7 +39,3 @@ def render_page(template: str, **values: Any) -> str:
 def _breakable(name: str) -> Markup:
     """Let a name that is too long for a line break after a slash, and nowhere else."""
     return Markup("/<wbr>").join(printable(name).split("/")) if len(name) > _LONG_NAME else escape(printable(name))
-
-
-def _shown_outputs(check: CheckResult) -> list[tuple[str, OutputResult]]:
-    return sorted(check.outputs.items(), key=lambda item: item[1].verdict is Verdict.PASS)[:_MAX_OUTPUTS]

@@ -44,6 +44,8 @@ class PipelineCheck(CheckResult):
     seconds: float = field(default=0.0, repr=False, compare=False, metadata=_NOT_IN_JSON)
     models: tuple[str, ...] = field(default=(), repr=False, metadata=_NOT_IN_JSON)
     """The names of the models that it checks."""
+    has_run: bool = field(default=False, repr=False, metadata=_NOT_IN_JSON)
+    """For a check without a reference, whether the candidate was run and not only built."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout
@@ -27,7 +28,7 @@ from onnxchain.pipeline.reports.results import (
 )
 from onnxchain.pipeline.reports.terminal import print_line, print_problem, print_verdict, table
 
-_MAX_OUTPUTS, _MAX_CHECKS = 30, 8
+_MAX_OUTPUTS, _MAX_CHECKS, _LEAST_FAMILY = 30, 8, 6
 STEP_HEADERS = ("step", "nodes", "size", "time")
 OUTPUT_HEADERS = ("output", "rel. L2", "worst row", "max abs", "cosine", "tolerance", "verdict")
 
@@ -96,17 +97,14 @@ def show_check(result: CheckResult) -> None:
         print_line(f"  {describe_feeds(check)}")
     if len(set(check.versions.values())) > (1 if check.reference else 0):
         print_line(f"  {' against '.join(reversed(list(check.versions.values())))}")
-    # If there are too many outputs to show, prefer those that failed.
-    ranked = sorted(check.outputs, key=lambda name: check.outputs[name].verdict is Verdict.PASS)
-    shown = set(ranked[:_MAX_OUTPUTS])
-    rows = [output_row(check, name) for name in check.outputs if name in shown]
-    if rows:
-        table(OUTPUT_HEADERS, rows, right=(1, 2, 3, 4))
-    if len(ranked) > len(shown):
-        print_line(f"  and {len(ranked) - len(shown)} more outputs, which --json lists")
+    shown, left_out = shown_outputs(check)
+    if shown:
+        table(OUTPUT_HEADERS, [(label, *output_row(check, name)[1:]) for name, label in shown.items()], (1, 2, 3, 4))
+    if left_out:
+        print_line(f"  and {left_out} more outputs, which --json lists")
     for line in findings(check):
         print_line(f"  {line}")
-    for name in ranked[:_MAX_OUTPUTS]:
+    for name in shown:
         output = check.outputs[name]
         line = f"output {name!r}: {output.reason}"
         if output.verdict is Verdict.MISMATCH and not (check.reason or "").startswith(line):
@@ -128,10 +126,33 @@ def show_check(result: CheckResult) -> None:
     if check.ranking:
         show_ranking(check.ranking)
     agreed = "the judged outputs agree" if check.not_judged else "all outputs agree"
-    print_verdict(check.verdict, check.reason or (agreed if check.reference else "it builds; it was not run"))
+    alone = "it runs" if check.has_run else "it builds; it was not run"
+    print_verdict(check.verdict, check.reason or (agreed if check.reference else alone))
     if check.command:
         print_line(f"  to repeat it: {check.command}")
     print_line()
+
+
+def shown_outputs(check: CheckResult, most: int = _MAX_OUTPUTS) -> tuple[dict[str, str], int]:
+    """Return the outputs that get a row, each with its label, and the number of outputs that no row covers.
+
+    Many passing outputs that differ only in a number, such as `present.0.key`, share the row of their worst. If there
+    are still too many rows, those that failed are preferred.
+    """
+    families: dict[str, list[str]] = {}
+    for name, output in check.outputs.items():
+        if output.verdict is Verdict.PASS and not output.warnings:
+            families.setdefault(re.sub(r"\d+", "*", name), []).append(name)
+    rows = {name: (name, 1) for name in check.outputs}
+    for pattern, names in families.items():
+        if len(names) >= _LEAST_FAMILY:
+            worst = max(names, key=lambda name: check.outputs[name].rel_l2 or 0)
+            rows[worst] = f"{pattern} (worst of {len(names)})", len(names)
+            for name in set(names) - {worst}:
+                del rows[name]
+    kept = set(sorted(rows, key=lambda name: check.outputs[name].verdict is Verdict.PASS)[:most])
+    left_out = sum(count for name, (_, count) in rows.items() if name not in kept)
+    return {name: label for name, (label, _) in rows.items() if name in kept}, left_out
 
 
 def describe_feeds(check: CheckResult) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxchain import _system
 from onnxchain.runners.array_json import pack, unpack
 
 
@@ -28,8 +29,9 @@ class Channel:
         packed = pack(message, arrays)
         header = json.dumps([packed, {key: [array.dtype.str, array.shape] for key, array in arrays.items()}]).encode()
         for part in (memoryview(len(header).to_bytes(8, "big") + header), *map(_bytes_of, arrays.values())):
-            self._apply_deadline()
-            self._connection.sendall(part)
+            for start in range(0, part.nbytes, _system.MAX_IO_BYTES):
+                self._apply_deadline()
+                self._connection.sendall(part[start : start + _system.MAX_IO_BYTES])
 
     def receive(self) -> Any:
         length = int.from_bytes(self._read((8,), "u1").tobytes(), "big")
@@ -44,7 +46,7 @@ class Channel:
         rest = _bytes_of(array)
         while rest.nbytes:
             self._apply_deadline()
-            if not (count := self._connection.recv_into(rest)):
+            if not (count := self._connection.recv_into(rest[: _system.MAX_IO_BYTES])):
                 raise EOFError
             rest = rest[count:]
         return array

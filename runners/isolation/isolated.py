@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxchain import _system
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
@@ -27,7 +28,8 @@ class Isolated(BaseRunner):
     another environment.
 
     The runners for ONNX Runtime, OpenVINO and the reference evaluator start in a new interpreter. Any other runner is
-    copied by forking, so it cannot be combined with `python`, and cannot use CUDA once this process has used it.
+    copied by forking, so it cannot be combined with `python`, cannot use CUDA once this process has used it, and
+    cannot be isolated on Windows.
     """
 
     def __init__(self, runner: BaseRunner, timeout: float | None = None, python: FilePath | None = None) -> None:
@@ -37,6 +39,7 @@ class Isolated(BaseRunner):
         super().__init__(runner.name)
         self._runner, self._timeout, self._python = runner, timeout, python
         self._library: str | None = None
+        self._placement: list[str] = []
 
     def activate_impl(self) -> None:
         if self._runner.is_active:
@@ -44,9 +47,10 @@ class Isolated(BaseRunner):
         python = None if self._python is None else find_interpreter(self._python)
         recipe = self._runner.to_backend()
         spec = recipe and backend_spec(recipe[0], python is not None)
-        if python and not spec:
+        if not spec and (python or not _system.CAN_FORK):
+            cannot = f"run under {python}" if python else "be isolated on Windows, which cannot fork"
             raise InputError(
-                f"{self.name} exists only in this process, so it cannot run under {python}. "
+                f"{self.name} exists only in this process, so it cannot {cannot}. "
                 "Use a Backend that is defined in a module, with plain values as its options."
             )
         graph = Evaluation([recipe[1]]).graph(recipe[1]) if recipe and spec else None
@@ -56,7 +60,7 @@ class Isolated(BaseRunner):
             if graph and spec:
                 self._load_in_new_interpreter(graph, spec)
             else:
-                self._library, *inputs = self._process.ask("load", None, "loading the model")
+                self._library, self._placement, *inputs = self._process.ask("load", None, "loading the model")
                 self._required, self._optional = map(_from_plain, inputs)
         except BaseException:
             self._close()
@@ -71,21 +75,22 @@ class Isolated(BaseRunner):
             path.write_bytes(files.model)
             spec |= {"model": path, "folder": files.folder, "feeds": list(deferred.feeds) if deferred else []}
             spec["build_only"] = bool(deferred and deferred.build_only)
-            self._library = self._process.ask("load", spec, "loading the model")
+            self._library, self._placement = self._process.ask("load", spec, "loading the model")
 
     def _load_in_fork(self, _: object) -> tuple[BaseRunner | None, Any]:
-        """Activate the runner inside the forked process. Return it with its library version and input metadata."""
+        """Activate the runner inside the forked process. Return it with what it says of itself."""
         runner = self._runner
         if isinstance(runner, _Deferred):
             if runner.build_only:
-                return None, (runner.backend.check_build(runner.graph, runner.feeds), {}, {})
+                return None, (runner.backend.check_build(runner.graph, runner.feeds), [], {}, {})
             runner = runner.backend.runner(runner.graph, runner.feeds)
         runner.activate()
         try:
             required = runner.get_input_metadata()
         except NotImplementedError:  # checks do not need input metadata, so a runner may omit it
             required = TensorMetadata()
-        return runner, (runner.library_version(), _to_plain(required), _to_plain(runner.get_optional_input_metadata()))
+        inputs = _to_plain(required), _to_plain(runner.get_optional_input_metadata())
+        return runner, (runner.library_version(), runner.placement_warnings(), *inputs)
 
     def deactivate_impl(self) -> None:
         self._close()
@@ -100,6 +105,9 @@ class Isolated(BaseRunner):
 
     def get_optional_input_metadata(self) -> TensorMetadata:
         return self._optional
+
+    def placement_warnings(self) -> list[str]:
+        return list(self._placement)
 
     def library_version(self) -> str | None:
         return self._library

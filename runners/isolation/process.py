@@ -3,28 +3,23 @@
 from __future__ import annotations
 
 import os
-import select
-import signal
+import selectors
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-import warnings
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from pathlib import Path
+from contextlib import ExitStack, closing, suppress
 from typing import Any, NoReturn
 
+from onnxchain import _system
 from onnxchain.errors import BackendError, InputError
 from onnxchain.runners.isolation import worker
 from onnxchain.runners.isolation.channel import Channel
 
 _PACKAGE = str(sys.modules["onnxchain"].__file__)
 _START_SECONDS, _STOP_SECONDS = 10.0, 5.0
-# A watchdog that leads the worker's process group. If this process is killed, the watchdog's stdin closes, and it
-# removes the scratch folder and kills the group.
-_GUARD = ("/bin/sh", "-c", 'read line; rm -rf -- "$0"; kill -s KILL 0')
 
 
 class WorkerLostError(BackendError):
@@ -38,21 +33,18 @@ class Process:
         self, timeout: float | None, python: str | None = None, load: Callable[[Any], tuple[Any, Any]] | None = None
     ) -> None:
         self._timeout = timeout
-        self._pid: int | None = None
-        self._child: subprocess.Popen[bytes] | None = None
-        self._status: int | None = None
+        self._child: subprocess.Popen[bytes] | _system.Fork | None = None
         self._lost_reason: str | None = None
         with ExitStack() as stack:
-            self.scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxchain-")))
+            self.scratch = stack.enter_context(_system.temporary_folder())
             """The worker's folder for temporary files, which is removed when the worker is closed."""
             self._output_file = stack.enter_context(tempfile.TemporaryFile())
-            guard = subprocess.Popen([*_GUARD, self.scratch], stdin=subprocess.PIPE, process_group=0)
-            self._guard = stack.enter_context(guard)
+            self._group = stack.enter_context(closing(_system.ProcessGroup(self.scratch)))
             stack.callback(self._kill)
-            self._socket, worker_socket = socket.socketpair()
+            self._socket, worker_socket = _system.socket_pair()
             self._channel = Channel(stack.enter_context(self._socket))
             with worker_socket:
-                self._pid = self._fork(worker_socket, load) if load else self._spawn(worker_socket, python)
+                self._child = self._fork(worker_socket, load) if load else self._spawn(worker_socket, python)
             self._stack = stack.pop_all()
         self._exchange(None, "starting", timeout and max(timeout, _START_SECONDS))
 
@@ -68,36 +60,27 @@ class Process:
         finally:
             self._stack.close()
 
-    def _spawn(self, worker_socket: socket.socket, python: str | None) -> int:
+    def _spawn(self, worker_socket: socket.socket, python: str | None) -> subprocess.Popen[bytes]:
         environment = {**os.environ, "TMPDIR": str(self.scratch)}
         if python:  # these would bring our packages into the other environment
             environment = {key: v for key, v in environment.items() if key not in ("PYTHONPATH", "PYTHONHOME")}
         try:
-            self._child = subprocess.Popen(
+            return self._group.start(
                 [python or sys.executable, worker.__file__, str(worker_socket.fileno()), _PACKAGE],
+                worker_socket.fileno(),
                 stdin=subprocess.DEVNULL,
                 stdout=self._output_file,
                 stderr=self._output_file,
-                pass_fds=[worker_socket.fileno()],
                 env=environment,
-                process_group=self._guard.pid,
             )
         except OSError as error:
             raise InputError(f"cannot start {python or sys.executable}: {error.strerror}.") from error
-        return self._child.pid
 
-    def _fork(self, worker_socket: socket.socket, load: Callable[[Any], tuple[Any, Any]]) -> int:
-        # Python warns about forking a process that has threads, and numpy starts some.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            if pid := os.fork():
-                with suppress(OSError):  # parent and child both set the group, since either may run first
-                    os.setpgid(pid, self._guard.pid)
-                return pid
+    def _fork(self, worker_socket: socket.socket, load: Callable[[Any], tuple[Any, Any]]) -> _system.Fork:
+        if child := self._group.fork():
+            return child
         status = 1
         try:
-            os.setpgid(0, self._guard.pid)
-            assert self._guard.stdin is not None
-            self._guard.stdin.close()
             self._socket.close()
             for descriptor in (1, 2):
                 os.dup2(self._output_file.fileno(), descriptor)
@@ -136,13 +119,13 @@ class Process:
 
         Waiting for EOF is not enough: a child of the worker may keep the connection open after the worker has died.
         """
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        while not poller.poll(50):
-            if self._has_ended():
-                raise EOFError
-            if self._channel.deadline is not None and time.monotonic() > self._channel.deadline:
-                raise TimeoutError
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, selectors.EVENT_READ)
+            while not selector.select(0.05):
+                if self._has_ended():
+                    raise EOFError
+                if self._channel.deadline is not None and time.monotonic() > self._channel.deadline:
+                    raise TimeoutError
 
     def _abandon_worker(self, what: str) -> NoReturn:
         self._lost_reason = f"the isolated runner {what}"
@@ -155,24 +138,16 @@ class Process:
                 break
             time.sleep(0.01)
         self._kill()
-        status = self._status or 0
-        known = {member.value: member.name for member in signal.Signals}
-        cause = f"signal {known.get(-status, -status)}" if status < 0 else f"exit code {status}"
+        cause = _system.describe_exit((self._child and self._child.returncode) or 0)
         self._output_file.seek(max(os.fstat(self._output_file.fileno()).st_size - 300, 0))
         lines = self._output_file.read().decode(errors="replace").strip().splitlines()
         return f"{cause}. Its last output was: {lines[-1].strip()}" if lines else f"{cause}."
 
-    def _has_ended(self, wait: bool = False) -> bool:
-        if self._status is None and self._child is not None:
-            self._status = self._child.wait() if wait else self._child.poll()
-        elif self._status is None and self._pid is not None:
-            pid, status = os.waitpid(self._pid, 0 if wait else os.WNOHANG)
-            self._status = os.waitstatus_to_exitcode(status) if pid else None
-        return self._status is not None
+    def _has_ended(self) -> bool:
+        return self._child is not None and self._child.poll() is not None
 
     def _kill(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._guard.pid, signal.SIGKILL)
-        if self._pid is not None and not self._has_ended():
-            os.kill(self._pid, signal.SIGKILL)  # in case it has left the group
-            self._has_ended(wait=True)
+        self._group.kill()
+        if self._child is not None:
+            self._child.kill()  # in case it has left the group
+            self._child.wait()

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from onnxchain import _system
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
 from onnxchain.runners.array_json import pack
@@ -23,8 +24,9 @@ def find_interpreter(python: FilePath) -> str:
     Symbolic links are not resolved, since a virtual environment's interpreter is one.
     """
     path = Path(python).expanduser()
-    if found := shutil.which(path / "bin" / "python" if path.is_dir() else os.path.expanduser(python)):
-        return os.path.abspath(found)
+    for candidate in [path / name for name in _system.INTERPRETERS] if path.is_dir() else [os.path.expanduser(python)]:
+        if found := shutil.which(os.fspath(candidate)):
+            return os.path.abspath(found)
     raise InputError(f"python: {python} is neither an interpreter nor the folder of an environment.")
 
 

@@ -47,11 +47,14 @@ def serve(connection: socket.socket, load: Callable[[Any], tuple[Any, Any]]) -> 
             channel.send({"error": f"{type(error).__name__}: {one_line(error)}", "exit_code": 3})
 
 
-def _load(spec: dict[str, Any]) -> tuple[Any, str | None]:
-    """Recreate the backend that `backend_spec` described, and load the model. Return the runner and library version."""
+def _load(spec: dict[str, Any]) -> tuple[Any, tuple[str | None, list[str]]]:
+    """Recreate the backend that `backend_spec` described, and load the model.
+
+    Return the runner, and its library version and placement warnings.
+    """
     if spec["bare"]:
         runner: Any = _BareOnnxrt(spec)
-        return runner, runner.version
+        return runner, (runner.version, runner.placement)
     from onnxchain.loaders.graph.io import read_model
 
     sys.path += [entry for entry in spec["sys_path"] if entry not in sys.path]
@@ -64,10 +67,10 @@ def _load(spec: dict[str, Any]) -> tuple[Any, str | None]:
         backend_class = getattr(backend_class, name)
     backend, graph = backend_class(**spec["options"]), read_model(Path(spec["model"]), Path(spec["folder"]))
     if spec["build_only"]:
-        return None, backend.check_build(graph, spec["feeds"])
+        return None, (backend.check_build(graph, spec["feeds"]), [])
     runner = backend.runner(graph, spec["feeds"])
     runner.activate()
-    return runner, runner.library_version()
+    return runner, (runner.library_version(), runner.placement_warnings())
 
 
 class _BareOnnxrt:
@@ -78,6 +81,7 @@ class _BareOnnxrt:
         import onnxruntime
 
         from onnxchain.errors import one_line
+        from onnxchain.runners.onnxrt_providers import fallback_warnings
         from onnxchain.runners.onnxrt_session import open_session
 
         options, model, previous_folder = spec["options"], Path(spec["model"]).read_bytes(), os.getcwd()
@@ -93,6 +97,7 @@ class _BareOnnxrt:
             self._session = open_session(onnxruntime, source, spec["folder"], one_line, **options)
         os.chdir(previous_folder)
         self.version = f"onnxruntime {onnxruntime.__version__}"
+        self.placement = fallback_warnings(self._session)
         self.inference_time = 0.0
         self._run: Callable[[Any, Any], dict[str, Any]] = _run_without_onnx
         if importlib.util.find_spec("onnx"):  # needed for the types that numpy lacks, such as bfloat16

@@ -35,7 +35,7 @@ class SubmodelExtractor:
     """Extracts and runs submodels of one side (a model on a backend), for one feed."""
 
     def __init__(self, side: ModelSide, feed: Feed, seed: int) -> None:
-        self.side = replace(side, graph=seeded(side.graph, seed))
+        self.side = replace(side, graph=seeded(side.graph, seed), backend=side.backend.for_submodels())
         self.feed = feed
         self._seed = seed
         self.main = self.side.graph.index.main

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from onnxchain.errors import BackendError, InputError
@@ -20,7 +20,7 @@ from onnxchain.runners.trt.config import CreateConfig
 from onnxchain.runners.trt.engine_cache import CachedEngine
 from onnxchain.runners.trt.engines import deserialize, engine_bytes_from_network
 from onnxchain.runners.trt.network import load_plugins, network_from_onnx_bytes, plugin_paths
-from onnxchain.runners.trt.profiles import profile_for
+from onnxchain.runners.trt.profiles import Profile, profile_for
 from onnxchain.runners.trt.runner import TrtRunner
 
 _log = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ class TrtBackend(Backend):
     """Shared libraries of plugins. Loading one runs its code."""
     cache: bool = True
     """Cache built engines on disk between runs."""
+    shape_ranges: Mapping[str, Sequence[Sequence[int]]] | None = None
+    """The minimum, optimal and maximum shape to build for, by input name. By default they are those of the feeds."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -52,6 +54,18 @@ class TrtBackend(Backend):
             raise InputError(f"optimization_level must be from 0 to 5, not {self.optimization_level}.")
         if self.workspace is not None and self.workspace < 0:
             raise InputError(f"workspace must be a number of bytes, not {self.workspace}.")
+        self._given_profile()
+
+    def _given_profile(self) -> Profile:
+        profile = Profile()
+        for name, shapes in (self.shape_ranges or {}).items():
+            if len(shapes) != 3:
+                raise InputError(f"shape_ranges needs three shapes for {name!r}: the minimum, optimal and maximum.")
+            profile.add(name, *shapes)
+        return profile
+
+    def for_submodels(self) -> Backend:
+        return replace(self, shape_ranges=None)
 
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         def engine() -> Any:
@@ -80,7 +94,7 @@ class TrtBackend(Backend):
         # Parse even on a cache hit. Only the parser knows which inputs are shape tensors, whose values go into the
         # profile and so into the cache key.
         network = network_from_onnx_bytes(model, strongly_typed=self.precision in ("fp32", "tf32"))
-        profile = profile_for(network[1], feeds)
+        profile = profile_for(network[1], feeds, self._given_profile())
         cached = None
         if self.cache:
             plugins = [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]

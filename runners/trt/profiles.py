@@ -70,8 +70,11 @@ def model_name(name: str, outputs: Collection[str]) -> str:
     return name[2:] if name.startswith("__") and name[2:] in outputs else name
 
 
-def profile_for(network: Any, feeds: Sequence[Feed]) -> Profile:
-    """Return the narrowest profile that covers all the feeds, optimized for the largest feed."""
+def profile_for(network: Any, feeds: Sequence[Feed], given: Profile | None = None) -> Profile:
+    """Return the narrowest profile that covers all the feeds, optimized for the largest feed.
+
+    The ranges in `given` take precedence, and have to cover the feeds too.
+    """
     profile = Profile()
     by_size = sorted(feeds, key=lambda feed: sum(np.size(value) for value in feed.values()))
     for name, tensor in _inputs(network).items():
@@ -84,6 +87,16 @@ def profile_for(network: Any, feeds: Sequence[Feed]) -> Profile:
         if values and _needs_range(tensor):
             rows = [np.ravel(value) if tensor.is_shape_tensor else np.shape(value) for value in values]
             profile.add(name, np.min(rows, axis=0), rows[-1], np.max(rows, axis=0))
+    for name, wanted in (given or {}).items():
+        needed = profile.get(name, wanted)
+        if len(needed.min) != len(wanted.min) or np.any(
+            np.less(needed.min, wanted.min) | np.greater(needed.max, wanted.max)
+        ):
+            raise InputError(
+                f"the feeds give {name!r} shapes from {list(needed.min)} to {list(needed.max)}, "
+                f"but the engine is to take only {list(wanted.min)} to {list(wanted.max)}."
+            )
+        profile[name] = wanted
     return profile
 
 

@@ -38,6 +38,8 @@ class _Port:
     name: str
     dtype: np.dtype[Any]
     on_host: bool
+    aliases: str | None
+    """For an output that updates an input in place, as a cache update does, the name of that input."""
 
 
 class TrtRunner(BaseRunner):
@@ -122,7 +124,9 @@ class TrtRunner(BaseRunner):
             if min(shape := shapes[port.name], default=0) < 0:
                 raise library.failure(f"did not give the shape of {port.name!r}")
             outputs[port.name] = (
-                on_host[port.name] if port.on_host else self._device.download(port.name, shape, port.dtype)
+                on_host[port.name]
+                if port.on_host
+                else self._device.download(port.aliases or port.name, shape, port.dtype)
             )
         self._device.synchronize()
         return outputs
@@ -136,7 +140,9 @@ class TrtRunner(BaseRunner):
 
     def _bind_output(self, port: _Port, on_host: dict[str, Array]) -> tuple[int, ...]:
         shape = tuple(self.context.get_tensor_shape(port.name))
-        if min(shape, default=0) < 0:  # the shape depends on the data
+        if port.aliases:
+            self._set_address(port, self._device.reserve(port.aliases, 0))  # the buffer that the input was copied to
+        elif min(shape, default=0) < 0:  # the shape depends on the data
             if port.on_host or not self.context.set_output_allocator(port.name, self._allocator):
                 raise library.failure(f"does not accept an output allocator for {port.name!r}")
             self.context.set_tensor_address(port.name, 0)
@@ -163,7 +169,11 @@ class TrtRunner(BaseRunner):
             raise BackendError(f"{name!r} has the type {kind}, which cannot be copied. Cast it in the model.")
         if self.engine.get_tensor_format(name) != trt.TensorFormat.LINEAR:
             raise BackendError(f"{name!r} has a vectorized format. Build the engine with linear inputs and outputs.")
-        return _Port(name, np.dtype(_TYPES[kind]), self.engine.get_tensor_location(name) == trt.TensorLocation.HOST)
+        on_host = self.engine.get_tensor_location(name) == trt.TensorLocation.HOST
+        # Older releases of TensorRT have no aliased outputs, and lack the method.
+        can_alias = self.engine.get_tensor_mode(name) == trt.TensorIOMode.OUTPUT and not on_host
+        find_input = getattr(self.engine, "get_aliased_input_tensor", None) if can_alias else None
+        return _Port(name, np.dtype(_TYPES[kind]), on_host, find_input(name) if find_input else None)
 
     def library_version(self) -> str:
         return library.version()

@@ -81,12 +81,24 @@ def test_bad_external_data_is_refused(external, tmp_path, entries, message):
         oc.onnx_from_path(external)
 
 
-def test_the_links_of_a_hub_cache_work(external, tmp_path):
+@pytest.mark.symlinks
+def test_a_model_and_its_data_may_both_be_links_into_one_folder(external, tmp_path):
     snapshot = tmp_path / "snapshots" / "abc"
     snapshot.mkdir(parents=True)
     for name, blob in (("m.onnx", "111"), ("w.bin", "222")):
         (snapshot / name).symlink_to(external.with_name(name).rename(external.with_name(blob)))
     assert oc.compare(snapshot / "m.onnx", weighty())
+
+
+def test_a_location_with_backslashes_is_read_on_every_system(external):
+    wanted = onnx.load(external)
+    external.with_name("data").mkdir()
+    external.with_name("w.bin").rename(external.with_name("data") / "w.bin")
+    relocate(external, location="data\\w.bin")
+    assert oc.onnx_from_path(external) == wanted
+    relocate(external, location="data\\..\\..\\model\\data\\w.bin")
+    with pytest.raises(oc.InputError, match="leads out of the model's folder"):
+        oc.onnx_from_path(external)
 
 
 @pytest.mark.parametrize(

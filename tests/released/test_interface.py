@@ -7,8 +7,9 @@ import json
 from pathlib import Path
 
 import onnxchain
-from onnxchain.loaders.graph.passes import RULES
+from onnxchain.loaders.graph.passes import PASSES, RULES
 from onnxchain.pipeline.cli import cli
+from onnxchain.pipeline.commands import run_model
 
 RECORD = Path(__file__).with_name("interface.json")
 # These classes are the core's own too, and docs/surgery.md says which of their members are for users.
@@ -53,14 +54,14 @@ def members(name, owner):
 
 
 def interface():
-    found = {f"rule {name}": [] for name in RULES}
+    found = {f"rule {name}": [] for name in (*RULES, *PASSES)}
     for name in onnxchain.__all__:
         value = getattr(onnxchain, name)
         is_made_by_users = inspect.isfunction(value) or (inspect.isclass(value) and name not in PUBLIC_MEMBERS)
         found[name] = parameters(value) if is_made_by_users and name not in ("Verdict", "MatchResult") else []
         for member in sorted(members(name, value)) if inspect.isclass(value) else ():
             found[f"{name}.{member}"] = parameters(getattr(value, member))
-    for name, command in cli.commands.items():
+    for name, command in {**cli.commands, "run MODEL": run_model.run}.items():
         found |= {f"onnxchain {name} {flag}": [] for option in command.params for flag in option.opts}
     return found
 

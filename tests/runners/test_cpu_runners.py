@@ -18,7 +18,7 @@ from onnxchain import (
     TensorMetadata,
     compare,
 )
-from onnxchain.runners.onnxrt_session import provider_settings
+from onnxchain.runners.onnxrt_providers import provider_settings
 from support import DEMO, assert_same_value, noise, parse, save
 
 RUNNERS = {

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from onnx import TensorProto
 
+from onnxchain import _system
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES, DataFile, Span, set_external_data, writing_to_tmpdir
@@ -41,19 +42,24 @@ def hand_off(graph: Graph) -> Iterator[Handoff]:
         else:
             graph.weights.fill(tensor)
 
+    paths = {file: file.current_path() for file in spans}
+    drive = Path(tempfile.gettempdir()).resolve().anchor
+    if len({path.anchor if path else drive for path in paths.values()}) > 1:  # no folder holds files of two drives
+        paths = {file: path if path and path.anchor == drive else None for file, path in paths.items()}
+
     with ExitStack() as stack:
         locations: list[tuple[TensorProto, Path, int, int]] = []
         for file, stubs in spans.items():
-            if path := file.current_path():
+            if path := paths[file]:
                 locations += [(tensor, path, span.offset, span.length) for tensor, span in stubs]
                 continue
-            with writing_to_tmpdir():
-                path = Path(stack.enter_context(tempfile.NamedTemporaryFile(prefix="onnxchain-")).name).resolve()
-                with open(path, "wb") as copy:
-                    for tensor, span in stubs:
-                        copy.write(bytes(-copy.tell() % LARGE_TENSOR_BYTES))
-                        locations.append((tensor, path, copy.tell(), span.length))
-                        copy.writelines(span.chunks())
+            with writing_to_tmpdir(), tempfile.NamedTemporaryFile(prefix="onnxchain-", delete=False) as copy:
+                path = Path(copy.name).resolve()
+                stack.callback(_system.remove_when_unused, path)
+                for tensor, span in stubs:
+                    copy.write(bytes(-copy.tell() % LARGE_TENSOR_BYTES))
+                    locations.append((tensor, path, copy.tell(), span.length))
+                    copy.writelines(span.chunks())
         folder = Path(os.path.commonpath({path.parent for _, path, _, _ in locations} or [tempfile.gettempdir()]))
         for tensor, path, offset, length in locations:
             set_external_data(tensor, path.relative_to(folder).as_posix(), offset=offset, length=length)

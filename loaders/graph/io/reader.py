@@ -31,6 +31,7 @@ from onnxchain.loaders.graph.weights import (
 )
 
 _TYPE_OF_PACKED = {FLOAT_DATA: TensorProto.FLOAT, DOUBLE_DATA: TensorProto.DOUBLE}
+_HUB_REPOSITORY = re.compile(r"(model|dataset|space|kernel)s--")
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the model with `git lfs pull`",
     b"<ir_version": "the text of one. Give the file the suffix .onnxtxt",
@@ -165,8 +166,7 @@ class _ExternalData:
 
     def __init__(self, folder: Path, model: Path) -> None:
         self._folder = folder
-        # In the Hugging Face cache the model and its data are both symlinks into one folder of blobs.
-        self._allowed = (folder.resolve(), model.parent)
+        self._allowed = (folder.resolve(), model.parent, *_hub_blob_folders(folder.resolve()))
         self._files: dict[str, SourceFile] = {}
 
     def link(self, tensor: TensorProto, holder: protos.Holder, weights: WeightStore) -> None:
@@ -194,6 +194,7 @@ class _ExternalData:
         return Span(file, offset, length)
 
     def _open(self, location: str, tensor: str) -> SourceFile:
+        location = _local_form(location, self._folder)
         path = self._folder / location
         escapes = os.path.isabs(location) or Path(os.path.normpath(location)).parts[:1] == ("..",)
         if escapes or not any(path.resolve().is_relative_to(folder) for folder in self._allowed):
@@ -212,8 +213,25 @@ class _ExternalData:
             raise InputError(f"cannot read {path}: {error.strerror}.") from error
 
 
+def _hub_blob_folders(folder: Path) -> list[Path]:
+    """For a folder of a snapshot in the Hugging Face cache, return the folders that its files are symlinks into.
+
+    These are the repository's own blobs, and with Xet storage also the blobs that all repositories share.
+    """
+    for snapshots in folder.parents:
+        if snapshots.name == "snapshots" and _HUB_REPOSITORY.match(snapshots.parent.name):
+            return [snapshots.parent / "blobs", snapshots.parent.parent / "blobs"]
+    return []
+
+
+def _local_form(location: str, folder: Path) -> str:
+    """Return a location with the backslashes that Windows tools write as slashes, unless a file has that very name."""
+    return location if "\\" not in location or os.path.lexists(folder / location) else location.replace("\\", "/")
+
+
 def data_locations(path: Path) -> set[str]:
-    """Return the paths of the external data files that a model refers to, relative to its folder."""
+    """Return the paths of the external data files that a model refers to, relative to its folder and with slashes."""
     graph = read_model(path, ignore_external_data=True)
     tensors = (tensor for tensor, _ in protos.all_tensors(graph.header) if graph.weights.is_absent(tensor))
-    return {os.path.normpath(external_entries(tensor).get("location", "")) for tensor in tensors}
+    locations = {external_entries(tensor).get("location", "") for tensor in tensors}
+    return {Path(os.path.normpath(_local_form(location, path.parent))).as_posix() for location in locations}

@@ -126,12 +126,12 @@ def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: Wei
     names = _choose_names(graph, skeleton, path, layout, len(files))
     staged = [stage.write(file.pieces) for file in files]
     model = stage_model(names)
-    if _referenced_data_files(path).intersection(names):
+    if set(map(Path, _referenced_data_files(path))) & set(map(Path, names)):  # Windows ignores case
         # The old model uses these data files, and two files cannot be replaced atomically. So first publish an interim
         # model that refers to a temporary copy of the new data, which frees the final names.
         interim_model = stage_model([file.name for file in staged])
         staged = [stage.duplicate(file) for file in staged]
-        stage.publish(interim_model, path)
+        stage.publish(interim_model, path, later=[path.parent / name for name in names])
     for file, name in zip(staged, names, strict=True):
         stage.publish(file, path.parent / name)
     stage.publish(model, path)
@@ -158,7 +158,7 @@ def _choose_names(graph: Graph, skeleton: ModelProto, path: Path, layout: Weight
 def _refuse_to_overwrite_data(path: Path) -> None:
     """Raise if `path` is the external data of another model in its folder."""
     for other in _models_beside(path):
-        if path.name in _referenced_data_files(other):
+        if path in (other.parent / name for name in _referenced_data_files(other)):
             raise InputError(f"{path} holds the weights of {other}. Save under another name.")
 
 
@@ -167,7 +167,7 @@ def _inside_folder(name: str, path: Path) -> str:
     relative = os.path.relpath(path.parent / name, path.parent)
     if Path(relative).parts[:1] in ((), ("..",)) or relative == path.name:
         raise InputError(f"external_data_path must name another file in the folder of {path}, not {name!r}.")
-    return relative
+    return Path(relative).as_posix()
 
 
 def _data_in_use(graph: Graph, skeleton: ModelProto, path: Path) -> dict[Path, str]:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from onnxchain.loaders.graph.passes.fp16.plan import KEPT_BY_USER as KEPT_BY_USER, plan_fp16 as plan_fp16
     from onnxchain.loaders.graph.passes.fp16.weight_conversion import FP16_MAX as FP16_MAX
     from onnxchain.loaders.graph.passes.fp16.widening import widen_bfloat16 as widen_bfloat16
-    from onnxchain.loaders.graph.passes.function_bodies import function_bodies as function_bodies
+    from onnxchain.loaders.graph.passes.function_editing import function_bodies as function_bodies
     from onnxchain.loaders.graph.passes.function_inlining import inline_functions as inline_functions
     from onnxchain.loaders.graph.passes.fusion.fuse import fuse_layers as fuse_layers
     from onnxchain.loaders.graph.passes.if_inlining import inline_branches as inline_branches

@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnxchain.errors import StepError
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import inline_calls
-from onnxchain.loaders.graph.passes.function_bodies import function_bodies, takes_attributes
+from onnxchain.loaders.graph.passes.function_editing import function_bodies, takes_attributes
 from onnxchain.loaders.graph.passes.opsets.conversion import changes_form, convert_graph
 
 

@@ -11,8 +11,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from onnxchain import _system
 from onnxchain.errors import InputError, StepError
-from onnxchain.loaders.graph.weights.file_ranges import Span
+from onnxchain.loaders.graph.weights.file_ranges import Span, keep_readable
 from onnxchain.loaders.graph.weights.locks import locked
 
 TEMPORARY_PREFIX = ".onnxchain-"
@@ -54,12 +55,20 @@ class Staging:
         with staged.open("rb") as file:
             return self.write(iter(lambda: file.read(1 << 20), b""))
 
-    def publish(self, staged: Path, final: Path) -> None:
-        """Rename a temporary file to its final path, with the permissions of the file that it replaces."""
+    def publish(self, staged: Path, final: Path, later: Iterable[Path] = ()) -> None:
+        """Rename a temporary file to its final path, with the permissions of the file that it replaces.
+
+        Models that are loaded from that file stay usable. `later` lists files that are about to be replaced too.
+        """
+        keep_readable([final, *later])
+        final.parent.mkdir(parents=True, exist_ok=True)
         with suppress(FileNotFoundError):
             shutil.copymode(final, staged)
-        final.parent.mkdir(parents=True, exist_ok=True)
-        os.replace(staged, final)
+        try:
+            _system.replace(staged, final)
+        except PermissionError:
+            staged.chmod(0o600)  # Windows would not remove a read-only file
+            raise
 
     def sweep(self, needed: Callable[[], Iterable[str]]) -> None:
         """Remove the target's temporary files, including those left by a killed process, except the `needed` names."""
@@ -67,6 +76,7 @@ class Staging:
             keep = set(needed())
             for path in found:
                 if path.name not in keep:
+                    keep_readable([path])
                     path.unlink(missing_ok=True)
 
 

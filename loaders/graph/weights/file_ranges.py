@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import tempfile
 import threading
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+from onnxchain import _system
 from onnxchain.errors import InputError, StepError
 
 MAX_OPEN_FILES = 32
@@ -40,18 +42,23 @@ class SourceFile(DataFile):
     """A user's model or data file. Reading from it raises if it has changed since the model was loaded.
 
     The file is held open, so that it stays readable when a save replaces it. A model may have more data files than a
-    process can keep open, so `hold=False` reopens the file for each read instead.
+    process can keep open, so `hold=False` reopens the file for each read instead. So does every file on Windows, where
+    nobody can replace an open file. Before onnxchain replaces such a file, `keep_readable` copies it.
     """
 
     def __init__(self, path: Path, hold: bool = True) -> None:
         self.path = path.resolve()
         self._descriptor = None
-        if hold:
+        self._copy: Span | None = None
+        if hold and _system.CAN_REPLACE_OPEN_FILES:
             self._descriptor = os.open(self.path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
         with self.opened() as descriptor:
-            self._original_stat = os.fstat(descriptor)
-        self.size = self._original_stat.st_size
+            self.stat = os.fstat(descriptor)
+            """The file's status when the model was loaded."""
+        self.size = self.stat.st_size
+        if self._descriptor is None:
+            _not_held.add(self)
 
     @contextmanager
     def opened(self) -> Iterator[int]:
@@ -63,16 +70,23 @@ class SourceFile(DataFile):
                 yield file.fileno()
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        with self.opened() as descriptor:
-            complete = _read_exactly(descriptor, buffer, offset)
-            if not complete or self._has_changed(os.fstat(descriptor)):
-                raise self._changed_error()
+        if self._copy is not None:
+            self._copy.file.read_into(buffer, self._copy.offset + offset)
+            return
+        try:
+            with self.opened() as descriptor:
+                if not _read_exactly(descriptor, buffer, offset) or self._has_changed(os.fstat(descriptor)):
+                    raise self._changed_error()
+        except FileNotFoundError:
+            raise InputError(f"{self.path} was removed while its weights were in use.") from None
 
     def copy_to(self, descriptor: int, offset: int, length: int) -> int:
+        if self._copy is not None:
+            return 0
         done = 0
         # `copy_file_range` is not available on every system, nor between all file systems. A real I/O error is raised
         # again when the caller writes the rest.
-        with self.opened() as source, suppress(AttributeError, OSError):
+        with suppress(AttributeError, OSError), self.opened() as source:
             while done < length and (count := os.copy_file_range(source, descriptor, length - done, offset + done)):
                 done += count
         self.check_unchanged()
@@ -84,13 +98,13 @@ class SourceFile(DataFile):
 
     def current_path(self) -> Path | None:
         self.check_unchanged()
-        return self.path if self._still_at_path() else None
+        return self.path if self._copy is None and self._still_at_path() else None
 
     def _still_at_path(self) -> bool:
-        return self.path.exists() and os.path.samestat(self.path.stat(), self._original_stat)
+        return self.path.exists() and os.path.samestat(self.path.stat(), self.stat)
 
     def _has_changed(self, now: os.stat_result) -> bool:
-        original = self._original_stat
+        original = self.stat
         if not os.path.samestat(now, original) or (now.st_size, now.st_mtime_ns) != (
             original.st_size,
             original.st_mtime_ns,
@@ -104,6 +118,24 @@ class SourceFile(DataFile):
 
     def _changed_error(self) -> InputError:
         return InputError(f"{self.path} changed while its weights were in use. Run again once it is complete.")
+
+
+_not_held: weakref.WeakSet[SourceFile] = weakref.WeakSet()
+
+
+def keep_readable(paths: Iterable[Path]) -> None:
+    """Copy files that are about to be replaced, if loaded models read them without holding them open."""
+    doomed = {path.resolve() for path in paths if _not_held and not path.is_symlink()}
+    if any(file.path in doomed for file in list(_not_held)):
+        gc.collect()  # a graph has reference cycles, so one that nothing uses may still exist
+        scratch, copies = ScratchFile(), dict[Path, Span]()
+        for file in [file for file in _not_held if file.path in doomed]:
+            with suppress(InputError):  # the file has changed since this model was loaded
+                file.check_unchanged()
+                if file.path not in copies:
+                    copies[file.path] = scratch.append(Span(file, 0, file.size).chunks(), file.size)
+                file._copy = copies[file.path]
+            _not_held.discard(file)
 
 
 class ScratchFile(DataFile):
@@ -124,7 +156,7 @@ class ScratchFile(DataFile):
         with writing_to_tmpdir():
             for part in parts:
                 while part.nbytes:
-                    count = os.pwrite(self._file.fileno(), part, position)
+                    count = _system.write_at(self._file.fileno(), part, position)
                     part, position = part[count:], position + count
         return span
 
@@ -200,7 +232,7 @@ def _read_exactly(descriptor: int, buffer: memoryview, offset: int) -> bool:
     """Fill the buffer from `offset`. Return False if the file ends first."""
     done = 0
     while done < buffer.nbytes:
-        count = os.preadv(descriptor, [buffer[done:]], offset + done)
+        count = _system.read_at(descriptor, buffer[done:], offset + done)
         if not count:
             return False
         done += count

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import filelock
 
+from onnxchain import _system
+
 _POLL_SECONDS = 0.01
 
 
@@ -20,8 +22,7 @@ def locked(path: Path, required: bool = True) -> Iterator[None]:
     """
     with ExitStack() as stack:
         try:
-            # Locking a folder itself leaves no lock file among the user's models, and needs no write permission.
-            descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+            descriptor = _system.open_for_locking(path)
             stack.callback(os.close, descriptor)
             filelock.lock_descriptor(descriptor, poll_interval=_POLL_SECONDS)
         except OSError:

@@ -140,3 +140,22 @@ def test_pickled_tensors_are_refused(tmp_path):
     (tmp_path / "in.json").write_text('[{"x": {"tensor": "AAAA", "polygraphy_class": "Tensor"}}]')
     with pytest.raises(InputError, match="pickled"):
         compare(MODEL, MODEL, inputs=tmp_path / "in.json")
+
+
+@pytest.mark.parametrize(
+    ("function", "figure"),
+    [("L2", "l2_norm"), ("CosineSimilarity", "cosine_similarity"), ("Psnr", "psnr"), ("Snr", "snr")],
+)
+def test_the_functions_of_one_figure_agree_with_polygraphys(theirs, function, figure):
+    for seed, (scale, shift) in enumerate([(0, 0), (1e-7, 0), (0.01, 0), (0.2, 0), (2, 0), (0.1, -9)]):
+        first = {"y": noise(4, 9, seed=seed) + np.float32(shift)}
+        second = {"y": first["y"] + np.float32(scale) * noise(4, 9, seed=99)}
+        mine, other = (
+            getattr(library, f"{function}CompareFunc")()(*map(library.IterationResult, (first, second)))["y"]
+            for library in (onnxchain, theirs)
+        )
+        assert bool(mine) == bool(other)
+        assert getattr(mine, figure) == pytest.approx(getattr(other, figure), rel=1e-4)
+    compare_func = getattr(onnxchain, f"{function}CompareFunc")()
+    for wrong in (first["y"].T, first["y"] * np.nan):
+        assert not compare_func(first, {"y": wrong})["y"]

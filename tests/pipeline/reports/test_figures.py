@@ -2,9 +2,10 @@ import re
 
 import numpy as np
 
+import onnxchain as oc
 from onnxchain import compare
 from onnxchain.pipeline.reports.charts import _largest_jump
-from onnxchain.pipeline.reports.text import deciding_figure, output_row
+from onnxchain.pipeline.reports.text import check_text, deciding_figure, output_row
 from support import command, noise, parse, save, twins
 
 
@@ -43,3 +44,12 @@ def test_inspect_gives_a_cache_one_line(tmp_path):
     path = save(parse(f"g ({inputs}) => (float[n, 4] y) {{ y = Relu(past_0_key) }}"), tmp_path / "m.onnx")
     assert "past_* (6 tensors)" in command("inspect", path).stdout
     assert "past_2_value  " in command("inspect", path, "--all").stdout
+
+
+def test_many_numbered_outputs_that_pass_share_a_row():
+    outputs = {f"present.{n}.key": oc.OutputResult(verdict=oc.Verdict.PASS, rel_l2=n * 1e-7) for n in range(8)}
+    outputs["present.9.key"] = oc.OutputResult(verdict=oc.Verdict.MISMATCH, rel_l2=0.5, reason="it differs")
+    text = check_text(oc.CheckResult(reference="a", candidate="b", verdict=oc.Verdict.MISMATCH, outputs=outputs))
+    rows = [line.split() for line in text.splitlines() if line.startswith("  present")]
+    assert rows[0][:5] == ["present.*.key", "(worst", "of", "8)", "7.0e-07"]
+    assert [row[0] for row in rows] == ["present.*.key", "present.9.key"]

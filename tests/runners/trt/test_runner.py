@@ -114,3 +114,13 @@ def test_a_cached_engine_that_does_not_load_is_built_once_more(device, monkeypat
     monkeypatch.setattr(backend, "deserialize", deserialize)
     assert all(compare(model, model, inputs=feed, candidate_runner="tensorrt") for _ in range(2))
     assert len(loads) == 3
+
+
+def test_an_output_that_updates_its_input_in_place_is_bound_to_that_input(device):
+    model = parse("g (float[n, 4] past, float[4] new) => (float[n, 4] present) { present = Add(past, new) }")
+    with TrtRunner(doubles.Engine(model, device, aliases={"present": "past"})) as runner:
+        for rows in (2, 5, 1):
+            feed = {"past": noise(rows, 4), "new": noise(4)}
+            expected, kept = feed["past"] + feed["new"], feed["past"].copy()
+            assert_same_value(runner.infer(feed)["present"], expected)
+            assert_same_value(feed["past"], kept)

@@ -82,7 +82,8 @@ class Cuda:
 class Engine:
     """An output with the dimension `data` gets its shape only as it runs. `profiles` give the largest sizes."""
 
-    def __init__(self, model, cuda, on_host=(), profiles=(8,)):
+    def __init__(self, model, cuda, on_host=(), profiles=(8,), aliases=None):
+        self._aliases = aliases or {}
         self._cuda, self._on_host, self._profiles = cuda, on_host, profiles
         self._session = ort.plain_session(model.SerializeToString())
         self._outputs = {info.name: info for info in model.graph.output}
@@ -109,6 +110,9 @@ class Engine:
 
     def get_tensor_shape(self, name):
         return trt.Dims([n if isinstance(n, int) else -1 for n in protos.declared_shape(self._all[name])])
+
+    def get_aliased_input_tensor(self, name):
+        return self._aliases.get(name)
 
     def create_execution_context(self):
         return Context(self)
@@ -166,6 +170,8 @@ class Context:
     def execute_async_v3(self, stream_handle):
         needed = [name for name in self._engine._all if name not in self._allocators]
         if stream_handle not in self._cuda.streams or not all(map(self._addresses.get, needed)):
+            return False
+        if any(self._addresses[output] != self._addresses[source] for output, source in self._engine._aliases.items()):
             return False
         self._cuda.cudaStreamSynchronize(stream_handle)
         for name, value in self._compute().items():

@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder, note_unfolded_nodes
 from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
-from onnxchain.loaders.graph.passes.function_bodies import function_bodies
+from onnxchain.loaders.graph.passes.function_editing import function_bodies
 from onnxchain.loaders.graph.passes.simplify import (
     common_subexpressions,
     fusions,
