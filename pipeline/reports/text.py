@@ -143,7 +143,7 @@ def shown_outputs(check: CheckResult, most: int = _MAX_OUTPUTS) -> tuple[dict[st
     for name, output in check.outputs.items():
         if output.verdict is Verdict.PASS and not output.warnings:
             families.setdefault(re.sub(r"\d+", "*", name), []).append(name)
-    rows = {name: (name, 1) for name in check.outputs}
+    rows = {name: (output_row(check, name)[0], 1) for name in check.outputs}
     for pattern, names in families.items():
         if len(names) >= _LEAST_FAMILY:
             worst = max(names, key=lambda name: check.outputs[name].rel_l2 or 0)
