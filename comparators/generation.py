@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.runners.inputs.decoder import Decoder
 from onnxchain.runners.inputs.feeds import Feed
+
+if TYPE_CHECKING:
+    from onnxchain.runners.inputs.decoder import Decoder
 
 
 @dataclass(frozen=True, kw_only=True)

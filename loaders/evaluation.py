@@ -75,6 +75,8 @@ class StepResult:
     cached: bool = False
     callers_proto: ModelProto | None = None
     """With `copy=False`, the caller's own `ModelProto`, which has been updated in place to equal the value."""
+    after: GraphSize | None = None
+    """The size of the value, if it is a model and the evaluation has a log."""
 
 
 StepHook: TypeAlias = Callable[[Any, Sequence[object], Callable[[], StepResult]], StepResult]
@@ -184,8 +186,7 @@ class Evaluation:
             failure = StepError(f"{type(error).__name__}: {one_line(error)}")
             failure.step = name
             raise failure from error
-        self._report(step, name, time.perf_counter() - started, result)
-        return result
+        return self._report(step, name, time.perf_counter() - started, result)
 
     def _perform(self, step: Any, upstream: Upstream) -> StepResult:
         if self._uses_load(step):
@@ -198,7 +199,7 @@ class Evaluation:
             value = value.copy()  # the caller owns this graph, and the next step would modify it
         return StepResult(value, upstream._first_size, callers_proto=upstream._written_back)
 
-    def _report(self, step: object, name: str, seconds: float, result: StepResult) -> None:
+    def _report(self, step: object, name: str, seconds: float, result: StepResult) -> StepResult:
         value, notes = result.value, list[str]()
         if isinstance(value, Graph):
             notes, value.notes = value.notes, []
@@ -207,6 +208,8 @@ class Evaluation:
         if self._step_log is not None:
             after = graph_size(value) if isinstance(value, Graph) else None
             self._step_log[id(step)] = StepRecord(name, seconds, result.before, after, tuple(notes), result.cached)
+            return replace(result, after=after)
+        return result
 
 
 class Upstream:
@@ -233,9 +236,10 @@ class Upstream:
 
     def graph(self, source: object) -> Graph:
         """Take a source's result as a `Graph` that the step may modify."""
+        known = next(result.after for listed, result in self._results if listed is source)
         graph = to_graph(self.value(source))
         if self._measured and self._first_size is None:
-            self._first_size = graph_size(graph)
+            self._first_size = known or graph_size(graph)
         return graph
 
 

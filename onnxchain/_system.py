@@ -114,6 +114,7 @@ def remove_when_unused(*paths: Path) -> None:
 @atexit.register
 def _remove_at_exit() -> None:
     if _not_yet_removed:
+        gc.unfreeze()
         gc.collect()
         remove_when_unused()
 

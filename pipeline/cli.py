@@ -66,5 +66,8 @@ def main() -> None:
     gc.set_threshold(200_000)
     _system.prepare_standard_streams()
     with crashes.supervised():
-        # On Windows, click would replace a pattern of tensor names with the files that it matches.
-        cli(prog_name="onnxchain", windows_expand_args=False)
+        try:
+            # On Windows, click would replace a pattern of tensor names with the files that it matches.
+            cli(prog_name="onnxchain", windows_expand_args=False)
+        finally:
+            gc.freeze()  # taking a large graph apart at exit takes seconds, and the system frees it at once

@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxchain.loaders.graph import Graph
-from onnxchain.runners.inputs.feeds import model_inputs
-from onnxchain.runners.inputs.sizes import dimension_names
+from onnxchain.runners.inputs.feeds import dimension_names, model_inputs
 
 
 @dataclass(frozen=True)

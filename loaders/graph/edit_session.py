@@ -20,7 +20,7 @@ class EditSession:
         self.scope = index.main
         """The scope in which names are looked up first. New nodes go here, unless an input is in a deeper scope."""
         scopes = list(index.main.walk())
-        self.undefined = {t for scope in scopes for t in scope.tensors.values() if t.is_used and not t.is_defined}
+        self.undefined = {t for scope in scopes for t in scope.tensors.values() if not t.is_defined and t.is_used}
         """Tensors that were already used but undefined when the session opened. `finalize` tolerates these."""
         self._by_former_name: dict[str, Tensor] = {}
         self._nodes_by_name: dict[str, dict[Node, None]] = {}
@@ -69,7 +69,9 @@ class EditSession:
 
     def named(self, name: str) -> Node | None:
         """Return the node with this name, preferring one in the main graph, or None."""
-        found = [node for node in self._nodes_by_name.get(name, ()) if name and node.name == name and node.is_present]
+        if not name or name not in self._nodes_by_name:
+            return None
+        found = [node for node in self._nodes_by_name[name] if node.name == name and node.is_present]
         return min(found, key=lambda node: node.scope.owner is not None, default=None)
 
     def node(self, node: Node | str) -> Node:
@@ -167,7 +169,7 @@ def _check_links(scope: Scope, already_undefined: set[Tensor]) -> None:
     for name, tensor in scope.tensors.items():
         if tensor.name != name:
             raise InputError(f"the name of tensor {name!r} was set directly. Use graph.rename(old, new).")
-        if tensor.is_used and not tensor.is_defined and tensor not in already_undefined:
+        if not tensor.is_defined and tensor.is_used and tensor not in already_undefined:
             use = f"is read by {next(iter(tensor.readers))}" if tensor.readers else "is an output"
             raise InputError(
                 f"tensor {name!r} {use}, but its node was removed. Use replace_all_inputs, or make a node for it."

@@ -48,7 +48,7 @@ def walk_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     """Yield the nodes and, recursively, the nodes of their subgraphs."""
     for node in nodes:
         yield node
-        for _, graph in subgraphs(node):
+        for _, graph in subgraphs(node) if node.attribute else ():
             yield from walk_nodes(graph.node)
 
 

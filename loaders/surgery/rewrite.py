@@ -122,6 +122,8 @@ def _label(rule: Rule, number: int) -> str:
 
 def _changed_output(original: Graph, graph: Graph) -> str | None:
     """Describe the first output whose type or shape the rewrite changed. Skip declarations that were already wrong."""
+    if list(original.header.graph.output) == [port.info for port in graph.index.main.output_ports]:
+        return None  # without the cost of indexing the original
     ports = zip(original.index.main.output_ports, graph.index.main.output_ports, strict=False)
     if changed := [(old, new) for old, new in ports if old.info != new.info]:
         checker = DeclarationChecker(Analysis(original.index, Assumptions(names_are_sizes=True)))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Set
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from onnxchain.comparators.criteria import Criteria, OutputsLike
 from onnxchain.comparators.metrics.detections import Detections
@@ -25,6 +26,7 @@ KINDS = {
     "builds": ("inputs",),
 }
 """The key that selects each kind of check, mapped to the other keys that the kind accepts."""
+_HINTS = ("dims", "shapes", "ranges")
 
 
 @dataclass(frozen=True)
@@ -144,3 +146,20 @@ def _read_criteria(keys: Mapping[str, Entry], binder: Binder, shared: Inputs) ->
     detections = binder.convert(keys.get("detections", Entry(None, "")), Detections | None, "detections")
     with limit.blamed():
         return Criteria(inputs, tolerances, mask, max_slowdown, tuple(outputs), detections)
+
+
+def hinted_names(check: Check) -> set[str]:
+    """Return the input and dimension names in the config's top-level `inputs`, if the check uses that section."""
+    return {name for key in _HINTS for name in getattr(check.criteria.inputs, key) if check.shares_inputs}
+
+
+def without_hints(check: Check, foreign: Set[str]) -> Check:
+    """Return the check without the `dims`, `shapes` and `ranges` given for the names in `foreign`.
+
+    The top-level `inputs` apply to all models of a config, so they may name inputs that only other models have.
+    """
+    inputs = check.criteria.inputs
+    kept: dict[str, Any] = {
+        key: {name: hint for name, hint in getattr(inputs, key).items() if name not in foreign} for key in _HINTS
+    }
+    return replace(check, criteria=replace(check.criteria, inputs=replace(inputs, **kept)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,8 +18,6 @@ from onnxchain.pipeline.config.checks import Check, GoldenFile, ModuleReference
 from onnxchain.pipeline.loaded_model import LoadedModel
 from onnxchain.runners.pytorch.side import TorchSide
 from onnxchain.runners.side import ModelSide, Side
-
-_HINTS = ("dims", "shapes", "ranges")
 
 
 def sides_of(check: Check, models: Sequence[LoadedModel]) -> list[ModelSide]:
@@ -61,20 +59,3 @@ def check_and_locate(
             return with_culprit(sides[0], sides[1], criteria, result, chain, max_memory, rank)
     except crashes.CrashError as error:
         return replace(result, warnings=(*result.warnings, f"could not name the node at fault: {error}"))
-
-
-def hinted_names(check: Check) -> set[str]:
-    """Return the input and dimension names in the config's top-level `inputs`, if the check uses that section."""
-    return {name for key in _HINTS for name in getattr(check.criteria.inputs, key) if check.shares_inputs}
-
-
-def without_hints(check: Check, foreign: Set[str]) -> Check:
-    """Return the check without the `dims`, `shapes` and `ranges` given for the names in `foreign`.
-
-    The top-level `inputs` apply to all models of a config, so they may name inputs that only other models have.
-    """
-    inputs = check.criteria.inputs
-    kept: dict[str, Any] = {
-        key: {name: hint for name, hint in getattr(inputs, key).items() if name not in foreign} for key in _HINTS
-    }
-    return replace(check, criteria=replace(check.criteria, inputs=replace(inputs, **kept)))

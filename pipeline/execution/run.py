@@ -8,7 +8,7 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from onnxchain.comparators.results import CheckResult
 from onnxchain.errors import OnnxchainError
@@ -16,14 +16,15 @@ from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.name_patterns import matching
 from onnxchain.pipeline.config.chains import Config
-from onnxchain.pipeline.config.checks import Check
-from onnxchain.pipeline.execution.checks import hinted_names, sides_of, without_hints
+from onnxchain.pipeline.config.checks import Check, hinted_names, without_hints
 from onnxchain.pipeline.execution.recovery import guarded_build, guarded_check, require_unchanged
 from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, Workspace, failed
 from onnxchain.pipeline.loaded_model import LoadedModel, input_names
 from onnxchain.pipeline.reports.report import Report
 from onnxchain.pipeline.reports.results import ModelResult, PipelineCheck, with_matrix_label
-from onnxchain.runners.side import ModelSide
+
+if TYPE_CHECKING:
+    from onnxchain.runners.side import ModelSide
 
 _log = logging.getLogger(__name__)
 BuildTask = Callable[[], Mapping[str, BuildResult[Any]]]
@@ -108,6 +109,8 @@ class Run:
 
     def sides(self, config: Config) -> list[ModelSide]:
         """Build the models of a config with one check, and return that check's sides without running it."""
+        from onnxchain.pipeline.execution.checks import sides_of
+
         (check,), results = config.checks, self._submit_build(config, is_alone=True)()
         return sides_of(check, [cast("LoadedModel", results[target.model].model) for target in check.targets])
 

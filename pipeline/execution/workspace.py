@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from onnxchain.comparators.reference.recording import Recorder, record
 from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import verdict_of
 from onnxchain.errors import InputError, OnnxchainError
@@ -20,7 +19,6 @@ from onnxchain.pipeline import crashes
 from onnxchain.pipeline.config.chains import Model
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.execution.checks import run_check, sides_of
 from onnxchain.pipeline.loaded_model import LoadedModel, input_names
 
 if TYPE_CHECKING:
@@ -101,6 +99,10 @@ class Workspace:
 
     def check(self, check: Check, models: Sequence[LoadedModel], chain: object) -> CheckOutcome:
         """Run a check. `models` are the models of its targets, and `chain` is the candidate's chain."""
+        # These are a third of all code, and a command without a check starts sooner without them.
+        from onnxchain.comparators.reference.recording import Recorder, record
+        from onnxchain.pipeline.execution.checks import run_check, sides_of
+
         started, sides = time.perf_counter(), sides_of(check, models)
 
         def work(recorder: Recorder) -> CheckResult:

@@ -9,7 +9,7 @@ import os
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
@@ -235,3 +235,8 @@ def describe_shapes(feed: Mapping[str, Any]) -> str:
     """Return the shapes of a feed's first few inputs, for a message."""
     shapes = [f"{name} {list(shape)}" for name, shape in feed_shapes(feed).items()]
     return ", ".join(shapes[:4]) + ", …" * (len(shapes) > 4)
+
+
+def dimension_names(shapes: Iterable[Sequence[int | str | None] | None]) -> list[str]:
+    """Return the names of the symbolic dimensions in the shapes, in order and without duplicates."""
+    return list(dict.fromkeys(size for shape in shapes for size in shape or () if isinstance(size, str)))

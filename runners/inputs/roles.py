@@ -11,10 +11,9 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.errors import StepError
-from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph import Graph, dtypes, passes, protos
 from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis
 from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.passes import inline_functions
 
 # Ops whose outputs contain values taken from any of their inputs, and from their first input only.
 _FORWARDS_ANY_INPUT = {"Concat", "Max", "Min", "Where"}
@@ -68,7 +67,7 @@ def analyze_for_feeds(graph: Graph) -> Analysis:
     if graph.header.functions:
         graph = graph.copy()
         with suppress(StepError):  # it yields only hints, and the main graph may give enough of them
-            inline_functions(graph)
+            passes.inline_functions(graph)
     return Analysis(graph.index, TRUST_DECLARATIONS)
 
 

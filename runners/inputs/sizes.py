@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.name_patterns import by_name
-from onnxchain.runners.inputs.feeds import fits, is_fixed
+from onnxchain.runners.inputs.feeds import dimension_names, fits, is_fixed
 from onnxchain.runners.inputs.size_solver import Axis, Shapes
 from onnxchain.runners.inputs.spec import Inputs, dim_choices
 
@@ -46,11 +46,6 @@ SIZE_STRATEGIES = (
     SizeStrategy("the sizes of audio", (1,), (16000, 8000), (512, 640), for_signals=True),
 )
 """The strategies in the order in which they are tried, until the reference model runs."""
-
-
-def dimension_names(shapes: Iterable[Declared | None]) -> list[str]:
-    """Return the names of the symbolic dimensions in the shapes, in order and without duplicates."""
-    return list(dict.fromkeys(size for shape in shapes for size in shape or () if isinstance(size, str)))
 
 
 class ShapePlan:

@@ -14,6 +14,7 @@ from onnxchain.errors import StepError
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.analysis.constant_evaluation import Fp16Evaluator, NotComputedError, evaluate_node
 from onnxchain.loaders.graph.analysis.control_flow import infer_control_flow
+from onnxchain.loaders.graph.analysis.inference_cache import InferenceCache
 from onnxchain.loaders.graph.analysis.large_constants import LargeConstants
 from onnxchain.loaders.graph.analysis.numpy_kernels import EXPANDING_OPS, KERNELS
 from onnxchain.loaders.graph.analysis.onnx_inference import OnnxInference, Types
@@ -75,6 +76,7 @@ class Analysis:
         self._opsets = protos.opsets(index.model)
         self._infos: dict[Tensor, TensorInfo] = {}
         self._onnx_inference = OnnxInference(index, self.assumptions.ask_runtime, self._analyse_call)
+        self._cache = InferenceCache(self.symbols)
         self._fp16_evaluator = Fp16Evaluator()
         self._large = LargeConstants(index.weights, self._compute)
         main = index.main
@@ -120,7 +122,7 @@ class Analysis:
         self.failures.pop(node, None)
         infos = self._outputs(node)
         for position, tensor in enumerate(node.outputs):
-            if tensor:
+            if tensor.name:
                 info = infos[position] if position < len(infos) else UNKNOWN
                 self._saw_stale_size |= self.assumptions.declared_shapes and self._has_stale_size(tensor, info)
                 self._infos[tensor] = (
@@ -206,10 +208,15 @@ class Analysis:
                 return infer_control_flow(ctx, self._walk)
             except (*_RULE_ERRORS, KeyError, TypeError):  # the node is invalid for its op
                 return []
-        schema = None if self._onnx_inference.defines(node.proto) else node.schema
-        if schema is not None and self._is_constant(ctx):
+        schema = None if self.index.model.functions and self._onnx_inference.defines(node.proto) else node.schema
+        if schema is None:
+            return self._variable_outputs(ctx, None)
+        if self._is_constant(ctx):
             return self._constant_outputs(ctx, schema)
-        infos = self._types(ctx, schema)
+        return self._cache.infer(ctx, lambda ctx: self._variable_outputs(ctx, schema))
+
+    def _variable_outputs(self, ctx: NodeContext, schema: OpSchema | None) -> list[TensorInfo]:
+        node, infos = ctx.node, self._types(ctx, schema)
         if (
             schema is not None
             and len(infos) == 1
@@ -228,8 +235,9 @@ class Analysis:
             return False
         if op == "CastLike":
             return ctx.inputs[0].constant and ctx.inputs[1].dtype != 0
-        if not all(info.constant for position, info in enumerate(ctx.inputs) if ctx.has(position)):
-            return False
+        for info, tensor in zip(ctx.inputs, ctx.node.inputs, strict=True):
+            if not info.constant and tensor.name:
+                return False
         if op == "Dropout":
             training = ctx.has(2) and (ctx.inputs[2].value is None or ctx.inputs[2].value.any())
             return ctx.opset >= 7 and not training

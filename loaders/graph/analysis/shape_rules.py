@@ -70,7 +70,7 @@ def _input_elements(ctx: NodeContext, position: int) -> list[Dim]:
         return elements
     if (shape := info.static_shape) is None or len(shape) != 1 or shape[0] > 64:
         raise NotKnownError
-    return [ctx.symbols.derived((info, i), signed=True) for i in range(shape[0])]
+    return [ctx.symbols.element(info, i) for i in range(shape[0])]
 
 
 def _input_sizes(ctx: NodeContext, position: int) -> Shape:

@@ -126,6 +126,8 @@ class Symbols:
     def __init__(self, reserved: Collection[str] = ()) -> None:
         """Generated names avoid the `reserved` names. A symbol gets one only if it is requested as its `stem`."""
         self._reserved = reserved
+        self.revision = 0
+        """Grows whenever the table learns something. While it stands, equal questions get equal answers."""
         self._serial = itertools.count()
         self._caps: dict[Dim, Dim] = {}
         self._names: set[str] = set()
@@ -143,6 +145,7 @@ class Symbols:
         while not name or name in self._names or (name != stem and name in self._reserved):
             name = f"{stem or 'unk'}__{next(self._serial)}"
         self._names.add(name)
+        self.revision += 1
         if not stem:
             self._anonymous.add(name)
         if signed:
@@ -156,6 +159,11 @@ class Symbols:
             self._definitions[self._derived[key]] = key
         return self._derived[key]
 
+    def element(self, tensor: object, position: int) -> Expression:
+        """Return the symbol for an unknown element of one particular tensor, which its info stands for."""
+        self.revision += 1  # another tensor of the same type and shape would get another answer
+        return self.derived((tensor, position), signed=True)
+
     def definition(self, symbol: Dim) -> Hashable:
         """Return the key that a symbol was derived from, such as `("/", a, b)`, or None."""
         return self._definitions.get(symbol)
@@ -168,7 +176,9 @@ class Symbols:
 
     def note_sizes(self, dims: Iterable[Dim]) -> None:
         """Record that these expressions are sizes of actual axes, and therefore not negative."""
+        known = len(self._sizes)
         self._sizes.update(dims)
+        self.revision += len(self._sizes) - known
 
     def is_size(self, dim: Dim) -> bool:
         """Whether a dimension is certain not to be negative."""

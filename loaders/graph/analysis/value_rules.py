@@ -23,8 +23,8 @@ _SIZE_TYPES = (TensorProto.INT64, TensorProto.INT32)
 
 def with_value(ctx: NodeContext, output: TensorInfo) -> TensorInfo:
     """Return the info of a node's only output, with its elements added if they can be derived from shapes."""
-    rule, shape = _RULES.get(ctx.node.op), output.static_shape
-    if rule is None or shape is None or math.prod(shape) > MAX_ELEMENTS or not output.dtype:
+    rule = _RULES.get(ctx.node.op)
+    if rule is None or (shape := output.static_shape) is None or math.prod(shape) > MAX_ELEMENTS or not output.dtype:
         return output
     try:
         value = np.asarray(rule(ctx), object)
@@ -59,7 +59,7 @@ def _concat(ctx: NodeContext) -> Any:
         if info.value is not None:
             parts.append(info.value.astype(object))
         elif (shape := info.static_shape) is not None:
-            unknowns = [ctx.symbols.derived((info, i), signed=True) for i in range(math.prod(shape))]
+            unknowns = [ctx.symbols.element(info, i) for i in range(math.prod(shape))]
             parts.append(np.array(unknowns, object).reshape(shape))
         else:
             raise NotKnownError

@@ -43,7 +43,7 @@ def _populate(scope: Scope) -> None:
 def _define_outputs(node: Node) -> None:
     index = node.scope.index
     node.scope.nodes[node] = None
-    index.node_names.add(node.name)
+    index.node_names.add(node.proto.name)
     for name in node.proto.output:
         tensor = index.local(node.scope, name) if name else index.omitted
         if name:
@@ -61,7 +61,7 @@ def _link_inputs(node: Node) -> None:
         node.inputs.append(tensor)
         if name:
             tensor.readers[node] = None
-    for attribute, graph in protos.subgraphs(node.proto):
+    for attribute, graph in protos.subgraphs(node.proto) if node.proto.attribute else ():
         node.subgraphs.append(Scope(index, graph, node, attribute))
         _populate(node.subgraphs[-1])
     if index.observer is not None:
@@ -71,7 +71,10 @@ def _link_inputs(node: Node) -> None:
 def _resolve(scope: Scope, name: str) -> Tensor:
     """Return the tensor that a name refers to in a scope. An unknown name gets an undefined main-graph tensor."""
     index = scope.index
-    return (scope.find(name) or index.local(index.main, name)) if name else index.omitted
+    if not name:
+        return index.omitted
+    tensor = scope.find(name)
+    return index.local(index.main, name) if tensor is None else tensor
 
 
 def _define_inputs_and_initializers(scope: Scope) -> None:

@@ -70,7 +70,7 @@ class Tensor:
     @property
     def is_defined(self) -> bool:
         """Whether a node, a graph input or an initializer defines the tensor."""
-        return self.producer is not None or self.is_input or self.is_stored
+        return self.producer is not None or self.is_input or self.initializer is not None or self.sparse is not None
 
     @property
     def is_fed(self) -> bool:
@@ -139,7 +139,7 @@ class Node:
 
     def _read_op(self) -> None:
         self._op_type: str = self.proto.op_type
-        self._domain: str = "" if self.proto.domain == "ai.onnx" else self.proto.domain
+        self._domain: str = "" if (domain := self.proto.domain) == "ai.onnx" else domain
         self.op: str = f"{self._domain}::{self._op_type}" if self._domain else self._op_type
         """The op type, prefixed with `domain::` for a custom op, so that a custom `Add` never equals `"Add"`."""
 
@@ -288,10 +288,14 @@ class Scope:
     def sorted_nodes(self, wanted: Iterable[Node] | None = None) -> list[Node]:
         """Return the scope's nodes in topological order, or only the `wanted` nodes and those that they depend on."""
 
-        def producers(node: Node) -> Iterator[Node]:
-            return (t.producer for t in node.dependencies() if t.producer is not None and t.scope is self)
+        return sort_topologically(self.nodes if wanted is None else wanted, self._producers)
 
-        return sort_topologically(self.nodes if wanted is None else wanted, producers)
+    def _producers(self, node: Node) -> list[Node]:
+        found = []
+        for tensor in node.dependencies() if node.subgraphs else node.inputs:
+            if tensor.producer is not None and tensor.scope is self:
+                found.append(tensor.producer)
+        return found
 
     def running_order(self) -> Iterator[Node]:
         """Yield all nodes in topological order, with the nodes of each subgraph just before the node that owns it."""
@@ -362,7 +366,11 @@ class Index:
 
     def opset(self, domain: str) -> int:
         """Return the opset version that the model imports for a domain, or 0 if it does not import the domain."""
-        return protos.opsets(self.model).get("" if domain == "ai.onnx" else domain, 0)
+        names, version = ("", "ai.onnx") if domain in ("", "ai.onnx") else (domain,), 0
+        for entry in self.model.opset_import:
+            if entry.domain in names:
+                version = entry.version
+        return version
 
     def import_domain(self, domain: str) -> None:
         """Import a custom domain at version 1, unless the model already imports it."""

@@ -10,7 +10,10 @@ from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
 
 def is_dead(node: Node) -> bool:
     """Whether none of a node's outputs is used. A node without outputs exists for its side effects and is not dead."""
-    return bool(node.outputs) and not any(tensor.is_used for tensor in node.outputs)
+    for tensor in node.outputs:
+        if tensor.readers or tensor.output_count:
+            return False
+    return bool(node.outputs)
 
 
 def remove_dead_nodes(candidates: Iterable[Node]) -> list[Tensor]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from onnxchain.errors import InputError
@@ -10,7 +10,7 @@ from onnxchain.errors import InputError
 _Node = TypeVar("_Node")
 
 
-def sort_topologically(nodes: Iterable[_Node], producers: Callable[[_Node], Iterator[_Node]]) -> list[_Node]:
+def sort_topologically(nodes: Iterable[_Node], producers: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
     """Return the given nodes and all nodes that they depend on, each after its producers.
 
     Nodes that are already in order keep that order. A cycle raises `InputError`.
@@ -19,7 +19,13 @@ def sort_topologically(nodes: Iterable[_Node], producers: Callable[[_Node], Iter
     for start in nodes:
         if start in done:
             continue
-        path, waiting = [start], {start: producers(start)}
+        for producer in producers(start):
+            if producer not in done:
+                break
+        else:  # nearly every node of a model that is in order
+            done[start] = None
+            continue
+        path, waiting = [start], {start: iter(producers(start))}
         while path:
             node = path[-1]
             for producer in waiting[node]:
@@ -27,7 +33,7 @@ def sort_topologically(nodes: Iterable[_Node], producers: Callable[[_Node], Iter
                     raise _cycle_error(path[path.index(producer) :])
                 if producer not in done:
                     path.append(producer)
-                    waiting[producer] = producers(producer)
+                    waiting[producer] = iter(producers(producer))
                     break
             else:
                 done[path.pop()] = None

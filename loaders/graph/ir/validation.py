@@ -31,7 +31,7 @@ def find_faults(index: Index) -> Iterator[str]:
 
 def _undefined_tensors(scope: Scope) -> Iterator[str]:
     for tensor in scope.tensors.values():
-        if tensor.is_used and not tensor.is_defined:
+        if tensor.producer is None and tensor.is_used and not tensor.is_defined:
             use = f"is read by {next(iter(tensor.readers))}" if tensor.readers else "is an output"
             yield f"tensor {tensor.name!r} {use}, but no input, initializer or node defines it."
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.rewriter.pattern import COMMUTATIVE, NodeSpec, SearchStep, Template
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Match:
+class Match(NamedTuple):
     """One occurrence of a template in a graph: the node that matched each spec, and the tensor bound to each slot."""
 
     template: Template
@@ -46,11 +45,14 @@ class Matcher:
         self._objection = objection
         self._root_ops = template.specs[template.root].ops
         template.route(template.root)  # raises if the pattern is not connected
+        self._is_one_node = len(template.specs) == 1 and not (template.sealed or template.specs[0].reorder)
 
     def match(self, node: Node, objection: Objection | None = None) -> Match | None:
         """Return the first match whose root is this node, or None."""
         if not self._root_ops.admits(node):
             return None
+        if self._is_one_node:
+            return self._match_one_node(node, objection)
         return self._search(objection).run(self.template.root, node)
 
     def match_all(self, nodes: Iterable[Node], objection: Objection | None = None) -> list[Match]:
@@ -72,6 +74,15 @@ class Matcher:
             if self._search(objection, failure).run(start, node):
                 return None
         return failure
+
+    def _match_one_node(self, node: Node, objection: Objection | None) -> Match | None:
+        """Most of Simplify's patterns are one node, for which there is nothing to search."""
+        spec, tensors = self.template.specs[0], dict[int, Tensor]()
+        if _count_mismatch(spec, node) or _bind_slots(self.template, tensors, spec, node, node.inputs, []):
+            return None
+        match = Match(self.template, {0: node}, tensors)
+        is_rejected = (self._objection and self._objection(match)) or (objection and objection(match))
+        return None if is_rejected else match
 
     def _search(
         self, objection: Objection | None, failure: MatchFailure | None = None, readers: _ConsumerCache | None = None
@@ -106,10 +117,12 @@ class _Search:
                 choices.append(self._bind_spec(step.spec, self._candidates(step, node)))
             else:
                 match = Match(self._template, dict(self._nodes), dict(self._tensors))
-                reason = next(filter(None, (objection(match) for objection in self._objections)), None)
-                if not reason:
+                for objection in self._objections:
+                    if reason := objection(match):
+                        self._fail(reason)
+                        break
+                else:
                     return match
-                self._fail(reason)
         return None
 
     def _candidates(self, step: SearchStep, first: Node) -> Iterable[Node]:
@@ -141,10 +154,7 @@ class _Search:
                 continue
             for inputs in _input_orders(spec, node):
                 filled: list[int] = []
-                pairs = list(zip(spec.inputs or (), inputs, strict=False))
-                if not spec.any_output or spec.outputs[0] not in self._tensors:
-                    pairs += zip(spec.outputs, node.outputs, strict=False)
-                if reason := self._bind_slots(pairs, filled) or (spec.check and spec.check(node)):
+                if reason := _bind_slots(self._template, self._tensors, spec, node, inputs, filled):
                     self._fail(f"at {node}, {reason}" if self._failure else reason, spec, 0.5)
                 else:
                     self._nodes[number] = node
@@ -154,10 +164,8 @@ class _Search:
                     del self._tensors[slot]
 
     def _node_mismatch(self, spec: NodeSpec, node: Node) -> str | None:
-        if spec.inputs is not None and not _has_count(node.inputs, len(spec.inputs)):
-            return f"{node} has {len(node.inputs)} inputs, not {len(spec.inputs)}"
-        if not spec.any_output and not _has_count(node.outputs, len(spec.outputs)):
-            return f"{node} has {len(node.outputs)} outputs, not {len(spec.outputs)}"
+        if reason := _count_mismatch(spec, node):
+            return f"{node} {reason}" if self._failure else reason
         if self._template.sealed and node in self._nodes.values():
             return f"{node} is matched already"
         if spec.same_as is not None:
@@ -166,25 +174,48 @@ class _Search:
                 return f"{node} is not the node that has this name elsewhere in the pattern"
         return None
 
-    def _bind_slots(self, pairs: Iterable[tuple[int, Tensor]], filled: list[int]) -> str | None:
-        """Bind slots to tensors, and append the newly bound slots to `filled`. Return the reason if one fails."""
-        for slot, tensor in pairs:
-            known = self._tensors.get(slot)
-            if known is None:
-                check = self._template.slots[slot].check
-                if check is not None and (reason := check(tensor)):
-                    return reason
-                self._tensors[slot] = tensor
-                filled.append(slot)
-            elif known is not tensor:
-                return f"found {tensor.name!r} where the pattern needs {known.name!r}"
-        return None
-
     def _fail(self, reason: str, spec: NodeSpec | None = None, progress: float = 0) -> None:
         """Record the reason for a failure, if this attempt got further than all earlier ones."""
         if self._failure is not None and (depth := len(self._nodes) + progress) > self._failure.depth:
             where = f" (pattern node {spec.label!r})" if spec and spec.label else ""
             self._failure.depth, self._failure.reason = depth, reason + where
+
+
+def _count_mismatch(spec: NodeSpec, node: Node) -> str | None:
+    if (
+        spec.inputs is not None
+        and len(node.inputs) != len(spec.inputs)
+        and not _has_count(node.inputs, len(spec.inputs))
+    ):
+        return f"has {len(node.inputs)} inputs, not {len(spec.inputs)}"
+    if not spec.any_output and not _has_count(node.outputs, len(spec.outputs)):
+        return f"has {len(node.outputs)} outputs, not {len(spec.outputs)}"
+    return None
+
+
+def _bind_slots(
+    template: Template,
+    bound: dict[int, Tensor],
+    spec: NodeSpec,
+    node: Node,
+    inputs: Sequence[Tensor],
+    filled: list[int],
+) -> str | None:
+    """Bind a spec's slots to a node's tensors, and append the new ones to `filled`. Return the reason if that fails."""
+    pairs = [*zip(spec.inputs, inputs, strict=False)] if spec.inputs else []
+    if not spec.any_output or spec.outputs[0] not in bound:
+        pairs += zip(spec.outputs, node.outputs, strict=False)
+    for slot, tensor in pairs:
+        known = bound.get(slot)
+        if known is None:
+            check = template.slots[slot].check
+            if check is not None and (reason := check(tensor)):
+                return reason
+            bound[slot] = tensor
+            filled.append(slot)
+        elif known is not tensor:
+            return f"found {tensor.name!r} where the pattern needs {known.name!r}"
+    return spec.check(node) if spec.check else None
 
 
 def _inner_tensor_escape(match: Match) -> str | None:

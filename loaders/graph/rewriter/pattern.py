@@ -35,9 +35,7 @@ class OpSet:
         self._custom = frozenset(name for name in names if not defs.has(name))
 
     def admits(self, node: Node) -> bool:
-        if self.names is None:
-            return True
-        return node.op_type in self._custom or node.op in self.names
+        return self.names is None or node.op in self.names or (bool(self._custom) and node.op_type in self._custom)
 
 
 @dataclass(slots=True)

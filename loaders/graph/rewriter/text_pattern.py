@@ -53,13 +53,14 @@ class TextPattern:
         self.layout.outputs = [self._slots[name] for name in chosen]
         template.inputs, template.outputs, template.root = self.layout.inputs, self.layout.outputs, template.last_sink()
         self.references = {a.ref_attr_name for proto in self._protos for a in proto.attribute if a.ref_attr_name}
-        self.matcher = Matcher(template, lambda match: next(self._objections(match), None))
+        can_object = self.references or self._typed_inputs
+        self.matcher = Matcher(template, (lambda match: next(self._objections(match), None)) if can_object else None)
         # Run shape inference up front, because the graph is being rewritten by the time a type is checked.
         self._analysis = Analysis(graph.index, Assumptions(names_are_sizes=True)) if self._typed_inputs else None
 
     def captured(self, match: Match) -> Captured:
         """Return the attributes that the pattern's `@name` references captured in a match."""
-        return dict(self._captures(match))
+        return dict(self._captures(match)) if self.references else {}
 
     def _add(self, proto: NodeProto) -> None:
         template, label = self.template, proto.name or next(filter(None, proto.output), proto.op_type)
@@ -125,6 +126,8 @@ def _attribute_mismatch(wanted: NodeProto, node: Node) -> str | None:
 
     An attribute that the pattern does not mention must have its default value, or a rewrite would lose it.
     """
+    if not (wanted.attribute or node.proto.attribute):
+        return None
     weights, listed = node.scope.index.weights, {attribute.name for attribute in wanted.attribute}
     for attribute in wanted.attribute:
         if not attribute.ref_attr_name:

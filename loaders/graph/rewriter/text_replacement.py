@@ -30,6 +30,9 @@ class TextReplacement:
         captured: Callable[[Match], Captured] = lambda match: {},
     ) -> None:
         self._nodes = snippet.nodes
+        self._has_attributes = any(proto.attribute for proto in snippet.nodes)
+        self._checked: set[tuple[object, ...]] = set()
+        """The positions of nodes, each with a set of attribute names that fits its schema."""
         self._index = index
         self._captured = captured
         self._references = references
@@ -74,14 +77,17 @@ class TextReplacement:
         index, scope = self._index, match.nodes[match.template.root].scope
         tensors = {name: match.tensors[slot] for name, slot in self._slots.items() if slot in match.tensors}
         tensors[""] = index.omitted
-        for proto, schema, values in zip(self._nodes, self._schemas, self._attributes(match), strict=True):
-            _check_against_schema(proto, schema, values)
+        session, resolved = EditSession.of(index), self._attributes(match)
+        for position, (proto, schema, values) in enumerate(zip(self._nodes, self._schemas, resolved, strict=True)):
+            if (position, *values) not in self._checked:
+                _check_against_schema(proto, schema, values)
+                self._checked.add((position, *values))
             inputs = [tensors[name] for name in proto.input]
             if schema is not None and proto.op_type == "Identity":
                 tensors[proto.output[0]] = inputs[0]
                 continue
             outputs = [name and index.fresh_name(f"{stem}/{name}") for name in proto.output]
-            name = EditSession.of(index).node_name(None, f"{stem}/{proto.name or proto.op_type}")
+            name = session.node_name(None, f"{stem}/{proto.name or proto.op_type}")
             node = edits.add_node(scope, proto.op_type, inputs, outputs, values, name=name, domain=proto.domain)
             tensors |= zip(proto.output, node.outputs, strict=True)
         return [tensors[name] for name in self._outputs]
@@ -111,6 +117,8 @@ class TextReplacement:
         raise InputError(f"{op} is not a standard op. Give a custom one its domain, as in my.plugins.{op}.")
 
     def _attributes(self, match: Match) -> list[dict[str, AttributeProto]]:
+        if not self._has_attributes:
+            return [{}] * len(self._nodes)
         captured = self._captured(match)
         return [
             dict(self._resolve(proto, schema, match, captured))

@@ -191,7 +191,7 @@ class _BoundRule:
 
 
 def _producer_ops(node: Node) -> frozenset[str]:
-    return frozenset(tensor.producer.op for tensor in node.inputs if tensor.producer is not None)
+    return frozenset([tensor.producer.op for tensor in node.inputs if tensor.producer is not None])
 
 
 _compiled = functools.cache(Tree)
