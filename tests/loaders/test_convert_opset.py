@@ -85,6 +85,7 @@ def test_a_sparse_weight_is_carried_over():
     [
         ('i = ArgMax(x) y = ScatterElements<reduction = "add">(x, i, x)', 17, 13, "sets reduction to add"),
         ("a = Shape(x) y = ReduceSum(x, a) ", 13, 12, "computes 'a' at run time"),
+        ('y = AveragePool<auto_pad = "SAME_LOWER", kernel_shape = [1, 1], strides = [3, 1]>(x)', 19, 18, "SAME"),
         ("y = DFT(x)", 17, 16, "cannot be spelt out"),
         ("h = Cast<to = 16>(x) y = Cast<to = 1>(h)", 13, 12, "does not take the type bfloat16"),
     ],

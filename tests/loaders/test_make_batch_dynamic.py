@@ -58,6 +58,11 @@ def test_the_node_that_mixes_samples_is_named(body, op):
         oc.make_batch_dynamic(fixed(body))
 
 
+def test_an_output_with_interleaved_samples_is_refused():
+    with pytest.raises(oc.StepError, match="the output 'y' would have the samples interleaved"):
+        oc.make_batch_dynamic(fixed("t = Transpose<perm = [1, 0, 2]>(x) y = Reshape(t, flat)", batch=2))
+
+
 @pytest.mark.parametrize(
     ("body", "shape"),
     [

@@ -24,6 +24,11 @@ def free_batch(graph: Graph, axes: Mapping[Tensor, int], size: int, name: str) -
         _follow(batch, node)
     forget_shapes(graph.index)
     for port in (port for port in (*main.input_ports, *main.output_ports) if port.tensor in batch.axes):
+        if batch.axes[port.tensor].outer != 1:
+            raise StepError(
+                f"cannot free the batch: the output {port.tensor.name!r} would have the samples interleaved, "
+                "since a reshape merges the batch with an axis before it."
+            )
         shape, axis = analysis[port.tensor].shape or (), batch.axes[port.tensor].axis
         sizes = list(protos.declared_shape(port.info) or map(analysis.symbols.declarable, shape))
         each = divide_exactly(shape[axis], size)

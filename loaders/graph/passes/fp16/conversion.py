@@ -76,7 +76,11 @@ def _needs_full_precision(plan: Plan, node: Node) -> bool:
 def _set_result_type(plan: Plan, node: Node) -> None:
     if node.outputs[0] not in plan.half:
         return
-    if node.op == "Cast":
+    if node.op == "Cast" and node.inputs[0] in plan.half and stored_value(node.inputs[0]) is None:
+        # ONNX Runtime would remove a Cast that changes nothing, and then fail to find its result in a subgraph.
+        node.op_type = "Identity"
+        node.attrs.clear()
+    elif node.op == "Cast":
         edits.set_attribute(node, "to", plan.dtype)
     elif node.op == "ConstantOfShape":
         fill = node.attribute("value", numpy_helper.from_array(np.zeros(1, np.float32)))

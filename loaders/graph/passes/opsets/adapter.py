@@ -123,6 +123,13 @@ def refuse_if(condition: object, reason: str) -> None:
         raise RefusalError(reason)
 
 
+def refuse_negative_padding(c: Conversion) -> None:
+    """Refuse a pool whose SAME padding can be negative, which ONNX Runtime treats in another way from opset 19."""
+    skips = any(np.greater(c.old.attribute("strides", 1), c.old.attribute("kernel_shape")))
+    is_same = c.old.attribute("auto_pad", "NOTSET").startswith("SAME")
+    refuse_if(skips and is_same, "has SAME padding and strides above its kernel, which backends may then refuse")
+
+
 REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
 """The reductions whose `axes` became an input in opset 18. For ReduceSum that happened in 13."""
 BINARY_OPS = "Add And Div Equal Greater Less Mul Or Pow Sub Xor"

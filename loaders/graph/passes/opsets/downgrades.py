@@ -20,6 +20,7 @@ from onnxchain.loaders.graph.passes.opsets.adapter import (
     RefusalError,
     adapts,
     refuse_if,
+    refuse_negative_padding,
 )
 
 DOWNGRADES: Adapters = {}
@@ -98,6 +99,9 @@ def _slice_of_shape(c: Conversion) -> None:
     start, end = c.take("start", 0), c.take("end", OPEN)
     if (start, end) != (0, OPEN):
         c.then(lambda shape: c.op("Slice", shape, starts=[start], ends=[end]))
+
+
+downgrade("AveragePool", 19)(refuse_negative_padding)
 
 
 @downgrade("Reshape", 14)

@@ -16,6 +16,7 @@ from onnxchain.loaders.graph.passes.opsets.adapter import (
     RefusalError,
     adapts,
     refuse_if,
+    refuse_negative_padding,
 )
 
 UPGRADES: Adapters = {}
@@ -177,11 +178,7 @@ def _unshifted_regions(c: Conversion) -> None:
     c.set(coordinate_transformation_mode="output_half_pixel")
 
 
-@upgrade("AveragePool", 19)
-def _no_negative_padding(c: Conversion) -> None:
-    skips = any(np.greater(c.old.attribute("strides", 1), c.old.attribute("kernel_shape")))
-    is_same = c.old.attribute("auto_pad", "NOTSET").startswith("SAME")
-    refuse_if(skips and is_same, "has SAME padding and strides above its kernel, which backends then refuse")
+upgrade("AveragePool", 19)(refuse_negative_padding)
 
 
 @upgrade("DFT", 20)
