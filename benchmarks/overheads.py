@@ -6,13 +6,22 @@ Each model needs its feed as the .npz file beside it.
 """
 
 import argparse
+import io
 import subprocess
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
 from processes import ONNXCHAIN, in_turns, print_table
 
+ROOT = Path(__file__).resolve().parent.parent
+FIRST_RELEASE = "be5ed7e"
+MAKE_BLOCKS = "import sys, onnx, matching; onnx.save(matching.model_of(int(sys.argv[2]), False), sys.argv[1])"
+REWRITE = (
+    "Rewrite: {rules: [{pattern: 'a = Neg(x) b = Abs(x) c = Add(a, b) y = Mul(c, k)', "
+    "replacement: 'y = my.Block<gain=@k>(x)'}]}"
+)
 # Ten nodes a block: some to fold, some to merge, some that stay.
 MAKE_CHAIN = """
 import sys, onnx
@@ -31,22 +40,36 @@ SAVE_FEED = "import sys, numpy, polygraphy.json as j; j.save_json([dict(numpy.lo
 POLYGRAPHY = "import sys; from polygraphy.tools._main import main; sys.exit(main())"
 
 
-def start_up() -> None:
-    costs = in_turns({"help": [*ONNXCHAIN, "--help"], "click": [sys.executable, "-c", "import click"]}, 21)
-    ours, bare = (cost.seconds for cost in costs.values())
-    print_table(["`--help`", "`import click`", "Ratio"], [[f"{ours:.3f} s", f"{bare:.3f} s", f"{ours / bare:.1f}"]])
+def start_up(folder: Path) -> None:
+    simplify = [*ONNXCHAIN, "apply", ROOT / "configs/models/demo.onnx", folder / "out.onnx", "Simplify"]
+    rows = []
+    for name, command, module in (("--help", [*ONNXCHAIN, "--help"], "click"), ("apply … Simplify", simplify, "numpy")):
+        costs = in_turns({"ours": command, "bare": [sys.executable, "-c", f"import {module}"]}, 21)
+        ours, bare = (cost.seconds for cost in costs.values())
+        rows.append([f"`{name}`", f"{ours:.3f}", f"`import {module}`", f"{bare:.3f}", f"{ours / bare:.1f}"])
+    print_table(["Command", "Seconds", "Beside", "Seconds", "Ratio"], rows)
+
+
+def first_release(folder: Path) -> list[object]:
+    """Return the command of the first release, which is taken from the repository's history."""
+    archive = subprocess.run(["git", "archive", FIRST_RELEASE], cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder)
+    subprocess.run([sys.executable, "-m", "compileall", "-q", folder], check=True)
+    return ["env", f"PYTHONPATH={folder}", *ONNXCHAIN]
 
 
 def growth(folder: Path, runs: int) -> None:
-    paths = {count: folder / f"{count}.onnx" for count in (10_000, 100_000)}
-    for count, path in paths.items():
-        subprocess.run([sys.executable, "-c", MAKE_CHAIN, path, str(count)], check=True)
-    rows = []
-    for step in ("FoldConstants", "Simplify"):
-        commands = {str(n): [*ONNXCHAIN, "apply", path, folder / "out.onnx", step] for n, path in paths.items()}
-        small, large = (cost.seconds for cost in in_turns(commands, runs).values())
-        rows.append([step, f"{small:.1f} s", f"{large:.1f} s", f"{large / small:.1f}"])
-    print_table(["Step", "10,000 nodes", "100,000 nodes", "Ratio"], rows)
+    rows, released = [], first_release(folder / FIRST_RELEASE)
+    for step, script in (("FoldConstants", MAKE_CHAIN), ("Simplify", MAKE_CHAIN), (REWRITE, MAKE_BLOCKS)):
+        commands = {}
+        for program, count in ((ONNXCHAIN, 10_000), (ONNXCHAIN, 100_000), (released, 100_000)):
+            path = folder / f"{count}.onnx"
+            subprocess.run([sys.executable, "-c", script, path, str(count)], check=True, cwd=Path(__file__).parent)
+            commands[str(len(commands))] = [*program, "apply", path, folder / "out.onnx", step]
+        times = [cost.seconds for cost in in_turns(commands, runs).values()]
+        rows.append([step.partition(":")[0], *(f"{each:.1f} s" for each in times), f"{times[1] / times[2]:.2f}"])
+    print_table(["Step", "10,000 nodes", "100,000 nodes", f"The same at {FIRST_RELEASE}", "Ratio"], rows)
 
 
 def comparing(models: list[Path], python: str, folder: Path, runs: int) -> None:
@@ -74,8 +97,8 @@ def main() -> None:
     parser.add_argument("--peers", default=sys.executable)
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
-    start_up()
     with tempfile.TemporaryDirectory() as folder:
+        start_up(Path(folder))
         growth(Path(folder), arguments.runs)
         comparing(arguments.models, arguments.peers, Path(folder), arguments.runs)
 

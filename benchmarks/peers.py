@@ -25,6 +25,8 @@ PEERS = {
     "onnxscript": "import onnx_ir as ir, onnxscript.optimizer as o; m = ir.load(src); o.optimize(m); "
     "ir.save(m, dst, external_data='out.data' if huge else None)",
 }
+COPY = "Plain copy"
+"""`cp` of the model's files, which is the least that a tool that writes them can take."""
 PRELUDE = "import os, sys; src, dst = sys.argv[1:]; huge = os.path.exists(src + '.data'); "
 
 
@@ -37,7 +39,7 @@ class Outcome:
 
     def __str__(self) -> str:
         wrong = "" if self.verdict == "pass" else f", **{self.verdict}**"
-        return f"{self.cost.seconds:.1f} / {self.cost.megabytes:.0f} / {self.nodes} / {self.megabytes:.0f}{wrong}"
+        return f"{self.cost.seconds:.2f} / {self.cost.megabytes:.0f} / {self.nodes} / {self.megabytes:.0f}{wrong}"
 
 
 def judge(model: Path, result: Path, cost: Cost, scratch: Path) -> Outcome:
@@ -50,18 +52,21 @@ def judge(model: Path, result: Path, cost: Cost, scratch: Path) -> Outcome:
     return Outcome(cost, nodes, size, {0: "pass", 1: "mismatch", 4: "inconclusive"}.get(code, "does not run"))
 
 
-def race(model: Path, python: str, runs: int, peers: list[str]) -> dict[str, Outcome | None]:
+def race(model: Path, python: str, runs: int, peers: list[str]) -> tuple[float, dict[str, Outcome | None]]:
+    """Return the seconds of a plain copy, and each tool's outcome."""
     with tempfile.TemporaryDirectory() as folder:
-        results = {tool: Path(folder, tool, "out.onnx") for tool in (*OURS, *PEERS)}
+        results = {tool: Path(folder, tool, "out.onnx") for tool in (*OURS, *PEERS, COPY)}
         commands = {step: [*ONNXCHAIN, "apply", model, results[step], step] for step in OURS}
         commands |= {peer: [python, "-c", PRELUDE + PEERS[peer], model, results[peer]] for peer in peers}
+        commands[COPY] = ["cp", "--reflink=never", *model.parent.glob(f"{model.name}*"), results[COPY].parent]
 
         def clear(tool: str) -> None:
             shutil.rmtree(results[tool].parent, ignore_errors=True)
             results[tool].parent.mkdir()
 
         costs = in_turns(commands, runs, clear)
-        return {
+        copying = costs.pop(COPY).seconds
+        return copying, {
             tool: judge(model, results[tool], cost, Path(folder)) if cost and results[tool].exists() else None
             for tool, cost in costs.items()
         }
@@ -89,13 +94,16 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--only", nargs="+", choices=PEERS, default=list(PEERS), help="the peers to run")
     arguments = parser.parse_args()
-    outcomes = {}
+    copying, outcomes = {}, {}
     for model in arguments.models:
-        outcomes[model.stem] = race(model, arguments.peers, arguments.runs, arguments.only)
+        copying[model.stem], outcomes[model.stem] = race(model, arguments.peers, arguments.runs, arguments.only)
         print(model.stem, *outcomes[model.stem].values(), sep="; ", file=sys.stderr)
     print("Seconds / peak MB / nodes / MB on disk\n")
-    rows = [[name, *(outcome or "fails" for outcome in found.values())] for name, found in outcomes.items()]
-    print_table(["Model", *OURS, *arguments.only], rows)
+    rows = [
+        [name, *(outcome or "fails" for outcome in found.values()), f"{copying[name]:.2f}"]
+        for name, found in outcomes.items()
+    ]
+    print_table(["Model", *OURS, *arguments.only, COPY], rows)
     against_the_best(outcomes)
 
 

@@ -1,12 +1,12 @@
 """Measure our quantizers beside other tools': time, memory, and the result's size, speed and error.
 
-python benchmarks/quantization.py PEER_PYTHON WORKLOADS [NAME ...]
+python benchmarks/quantization.py PEER_PYTHON WORKLOADS [NAME ...] [--big MODEL]
 
 PEER_PYTHON has onnxruntime, onnx-ir and nncf. Every tool starts from the simplified model and tunes on `calib`, and
-quality.py judges on `test`.
+quality.py judges on `test`. MODEL is one of make_big.py's, on which only time and memory are measured.
 """
 
-import sys
+import argparse
 import tempfile
 from pathlib import Path
 
@@ -31,6 +31,18 @@ STEPS = {
         "QuantizeWeights": "QuantizeWeights",
     },
 }
+BIG_FEEDS = "{inputs: {count: 64, dims: {batch: 1, seq: 32}}}"
+BIG_STEPS = ["QuantizeWeights", "QuantizeDynamic", f"QuantizeWeights: {BIG_FEEDS}", f"QuantizeStatic: {BIG_FEEDS}"]
+
+
+def at_scale(model):
+    rows = []
+    for step in BIG_STEPS:
+        with tempfile.TemporaryDirectory() as folder:
+            cost = measure([*ONNXCHAIN, "apply", model, Path(folder, "out.onnx"), "Simplify", step], timeout=900)
+        figures = [f"{cost.seconds:.0f}", f"{cost.megabytes:,.0f}"] if cost else ["fails", ""]
+        rows.append([step.replace(f": {BIG_FEEDS}", ", 64 feeds"), *figures])
+    print_table([model.stem, "Seconds", "Peak MB"], rows)
 
 
 def quantize(peer, workload, folder):
@@ -50,7 +62,7 @@ def quantize(peer, workload, folder):
         yield tool, cost, result
 
 
-def main(peer, workloads, *names):
+def beside_rivals(peer, workloads, names):
     with tempfile.TemporaryDirectory() as folder:
         # All are made before this process grows, since children inherit its peak.
         made = {name: list(quantize(peer, Path(workloads, name), Path(folder))) for name in names or STEPS}
@@ -70,4 +82,12 @@ def main(peer, workloads, *names):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("peer")
+    parser.add_argument("workloads")
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--big", type=Path)
+    options = parser.parse_args()
+    if options.big:
+        at_scale(options.big)
+    beside_rivals(options.peer, options.workloads, options.names)

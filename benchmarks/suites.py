@@ -1,7 +1,7 @@
 """How the cost of a suite grows with its checks, and what the cache saves.
 
     python benchmarks/suites.py             # up to 1,000 tiny checks
-    python benchmarks/suites.py --corpus    # configs/suite.yaml, with the extras hub, openvino and dask
+    python benchmarks/suites.py --corpus    # also configs/suite.yaml, with the extras hub, openvino and dask
 
 It ends with 1 if a target is missed.
 """
@@ -98,6 +98,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", action="store_true")
     with tempfile.TemporaryDirectory() as scratch:
-        is_met = (corpus if parser.parse_args().corpus else growth)(Path(scratch))
+        parts = [growth, corpus] if parser.parse_args().corpus else [growth]
+        is_met = all([part(Path(scratch)) for part in parts])  # noqa: C419
     print("The targets are met." if is_met else "A target is missed.")
     sys.exit(not is_met)

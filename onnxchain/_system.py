@@ -233,16 +233,33 @@ if sys.platform == "win32":
             if not self._kernel.SetInformationJobObject(self._job, 9, limits, ctypes.sizeof(limits)):
                 raise ctypes.WinError(ctypes.get_last_error())
 
-        def start(self, command: Sequence[str], inherited: int | None, **options: Any) -> subprocess.Popen[bytes]:
+        def start(self, command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
             import ctypes
             import subprocess
 
-            if inherited is not None:  # a worker, which Ctrl-C must not reach
-                os.set_handle_inheritable(inherited, True)
-                options["startupinfo"] = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [inherited]})
-                options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP
             child = subprocess.Popen(command, **options)
             self._kernel.AssignProcessToJobObject(self._job, ctypes.c_void_p(child._handle))  # noqa: SLF001
+            return child
+
+        def start_worker(
+            self, command: Sequence[str], connection: socket.socket, **options: Any
+        ) -> subprocess.Popen[bytes]:
+            import msvcrt
+            import subprocess
+
+            # A socket is not inherited but shared with a process. The worker tells its id through a pipe, since the
+            # child may be only the launcher of a virtual environment.
+            reading, writing = os.pipe()
+            with open(reading, "rb") as answers:
+                with open(writing, "wb"):
+                    os.set_handle_inheritable(handle := msvcrt.get_osfhandle(writing), True)
+                    options["startupinfo"] = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})
+                    options["creationflags"] = subprocess.CREATE_NEW_PROCESS_GROUP  # out of the reach of Ctrl-C
+                    child = self.start([*command, str(handle)], stdin=subprocess.PIPE, **options)
+                with suppress(OSError), child.stdin:
+                    if line := answers.readline():
+                        child.stdin.write(connection.share(int(line)))
+                answers.readline()  # the worker has its socket, or has ended
             return child
 
         def kill(self) -> None:
@@ -250,6 +267,16 @@ if sys.platform == "win32":
 
         def close(self) -> None:
             self._kernel.CloseHandle(self._job)
+
+    def worker_connection(argument: str) -> socket.socket:
+        import msvcrt
+        import socket
+
+        with open(msvcrt.open_osfhandle(int(argument), 0), "wb", buffering=0) as answers:
+            answers.write(b"%d\n" % os.getpid())
+            connection = socket.fromshare(sys.stdin.buffer.read())
+            answers.write(b"\n")
+        return connection
 
     class Supervisor:
         """Starts this program again, since Windows cannot fork. The child finds what they share by name."""
@@ -272,7 +299,7 @@ if sys.platform == "win32":
             streams = {"stdin": sys.stdin, "stdout": sys.stdout, "stderr": sys.stderr}
             group = ProcessGroup()
             try:
-                return group.start([sys.executable, *sys.orig_argv[1:]], None, env=environment, **streams).wait()
+                return group.start([sys.executable, *sys.orig_argv[1:]], env=environment, **streams).wait()
             finally:
                 group.close()
 
@@ -289,11 +316,17 @@ else:
             command = ["/bin/sh", "-c", 'read line; rm -rf -- "$0"; kill -s KILL 0', str(scratch)]
             self._guard = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 
-        def start(self, command: Sequence[str], inherited: int, **options: Any) -> subprocess.Popen[bytes]:
-            """Start a program that inherits one socket. The options are those of `subprocess.Popen`."""
+        def start_worker(
+            self, command: Sequence[str], connection: socket.socket, **options: Any
+        ) -> subprocess.Popen[bytes]:
+            """Start a program with a further argument, which `worker_connection` turns into its copy of a socket.
+
+            The options are those of `subprocess.Popen`.
+            """
             import subprocess
 
-            return subprocess.Popen(command, pass_fds=[inherited], process_group=self._guard.pid, **options)
+            options |= {"stdin": subprocess.DEVNULL, "process_group": self._guard.pid}
+            return subprocess.Popen([*command, str(connection.fileno())], pass_fds=[connection.fileno()], **options)
 
         def fork(self) -> Fork | None:
             """Copy this process. Return None in the copy."""
@@ -314,6 +347,12 @@ else:
 
         def close(self) -> None:
             self._guard.communicate()
+
+    def worker_connection(argument: str) -> socket.socket:
+        """In a worker, return the socket that its last argument stands for."""
+        import socket
+
+        return socket.socket(fileno=int(argument))
 
     class Fork:
         """A forked child, with the methods of `subprocess.Popen` that end one."""

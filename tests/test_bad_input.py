@@ -11,10 +11,11 @@ from support import DEMO, noise, parse, python, save
 
 # One process runs them all, to spare each its start-up.
 DRIVER = """
-import json, resource, sys
+import json, sys
 from click.testing import CliRunner
 from onnxchain.pipeline.cli import cli
 if sys.platform == "linux":
+    import resource
     resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
 results = {name: CliRunner().invoke(cli, words) for name, words in json.load(sys.stdin).items()}
 json.dump({name: [result.exit_code, result.stderr] for name, result in results.items()}, sys.stdout)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import os
-import resource
 import signal
 import time
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from onnxchain.pipeline.cache.store import Store, read_entry
 from onnxchain.runners.cache_folder import cache_folder
 from support import noise, parse, save
 
+resource = pytest.importorskip("resource", reason="these tests need fork, signals and resource limits")
 # A forked child saves a second's start-up for each of a few hundred deaths. It uses none of the parent's threads.
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 WEIGHTS = {"v": noise(256, 256), "w": noise(256, 256, seed=1)}

@@ -19,7 +19,9 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_holds_every_module_and_only_one_package(wheel):
-    wanted = {f"onnxchain/{path.relative_to(ROOT)}" for name in FOLDERS for path in (ROOT / name).rglob("*.*")}
+    wanted = {
+        f"onnxchain/{path.relative_to(ROOT).as_posix()}" for name in FOLDERS for path in (ROOT / name).rglob("*.*")
+    }
     wanted |= {f"onnxchain/{path.name}" for path in (ROOT / "onnxchain").glob("*.*")}
     held = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert held == {name for name in wanted if "__pycache__" not in name}

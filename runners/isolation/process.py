@@ -65,10 +65,9 @@ class Process:
         if python:  # these would bring our packages into the other environment
             environment = {key: v for key, v in environment.items() if key not in ("PYTHONPATH", "PYTHONHOME")}
         try:
-            return self._group.start(
-                [python or sys.executable, worker.__file__, str(worker_socket.fileno()), _PACKAGE],
-                worker_socket.fileno(),
-                stdin=subprocess.DEVNULL,
+            return self._group.start_worker(
+                [python or sys.executable, worker.__file__, _PACKAGE],
+                worker_socket,
                 stdout=self._output_file,
                 stderr=self._output_file,
                 env=environment,

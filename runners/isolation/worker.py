@@ -128,5 +128,5 @@ def _import_file(name: str, path: str) -> None:
 
 if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
-    _import_file("onnxchain", sys.argv[2])
-    serve(socket.socket(fileno=int(sys.argv[1])), _load)
+    _import_file("onnxchain", sys.argv[1])
+    serve(importlib.import_module("onnxchain._system").worker_connection(sys.argv[2]), _load)

@@ -130,6 +130,7 @@ def test_a_first_update_that_dies_leaves_no_golden_and_then_no_litter(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.posix
 def test_an_update_that_dies_at_any_step_leaves_one_whole_golden_and_then_no_litter(tmp_path):
     def update_until(step):
         calls = itertools.count()

@@ -78,7 +78,7 @@ def server(tmp_path, monkeypatch):
             "HF_HUB_OFFLINE": False,
         }
         for name, value in settings.items():
-            monkeypatch.setattr(hub.constants, name, value)
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
         monkeypatch.setattr("huggingface_hub.file_download.xet_get", xet_get)
         threading.Thread(target=mock.serve_forever, args=[0.01], daemon=True).start()
         yield mock

@@ -68,14 +68,15 @@ def test_ignored_external_data_stays_marked_and_is_not_folded(external):
     ("entries", "message"),
     [
         ({"location": "../secret"}, "leads out of the model's folder"),
-        ({"location": "link"}, "leads out of the model's folder"),
+        pytest.param({"location": "link"}, "leads out of the model's folder", marks=pytest.mark.symlinks),
         ({"offset": "8"}, "is too short"),
         ({"length": "-1"}, "damaged reference"),
     ],
 )
 def test_bad_external_data_is_refused(external, tmp_path, entries, message):
     (tmp_path / "secret").write_bytes(bytes(1 << 16))
-    external.with_name("link").symlink_to(tmp_path / "secret")
+    if "link" in entries.values():
+        external.with_name("link").symlink_to(tmp_path / "secret")
     relocate(external, **entries)
     with pytest.raises(oc.InputError, match=message):
         oc.onnx_from_path(external)
@@ -119,6 +120,7 @@ def test_a_file_that_is_no_model_is_named_for_what_it_is(tmp_path, content, mess
         oc.onnx_from_path(tmp_path / "m.onnx")
 
 
+@pytest.mark.posix
 def test_a_source_that_changes_while_in_use_is_an_error_even_at_the_same_size_and_time(tmp_path):
     path = save(weighty(), tmp_path / "m.onnx")
     graph, before = read_model(path), path.stat()

@@ -25,7 +25,7 @@ def weights(path):
 
 
 def test_folders_are_created_and_the_home_folder_is_understood(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     oc.SaveOnnx(model(), "~/a b/c/m.onnx").run()
     assert onnx.load(tmp_path / "a b" / "c" / "m.onnx") == model()
 
@@ -188,6 +188,7 @@ def test_external_data_is_carried_over_from_wherever_a_tensor_can_be(path, tmp_p
         assert tensor_at(result, make=False).raw_data == data
 
 
+@pytest.mark.symlinks
 def test_a_backup_under_any_name_keeps_its_weights_and_a_link_follows_the_model(tmp_path):
     path = tmp_path / "m.onnx"
     oc.SaveOnnx(model(), path, "").run()

@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 
@@ -219,7 +220,7 @@ def test_a_users_runner_needs_only_the_methods_that_polygraphy_asks_for():
 
     buffer = np.empty(2, np.float32)
 
-    for runner in (Doubler(), Isolated(Doubler())):
+    for runner in (Doubler(), *([Isolated(Doubler())] if hasattr(os, "fork") else [])):
         with runner:
             assert runner.get_input_metadata()["x"].shape == ("N",)
             feed = {"x": noise(2)}

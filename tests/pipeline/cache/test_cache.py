@@ -221,7 +221,7 @@ def test_a_write_that_is_killed_leaves_nothing_after_the_next_run(project):
     project.run()
     before = stored("**/*")
     for renames in range(3):
-        assert python("-c", KILLED, renames).returncode == -9
+        assert python("-c", KILLED, renames).returncode in (-9, 9)
         assert stored("**/*") != before
         assert (project.outcomes(), stored("**/*")) == (["cached"], before)
 

@@ -81,11 +81,11 @@ def test_a_model_that_fails_without_a_check_is_an_error_in_junit(project):
 def test_markdown_has_the_grid_and_keeps_names_as_text(suite):
     from markdown_it import MarkdownIt  # rich needs it
 
-    name = "<b>|*a*_b_`[c](d).onnx"
+    name = "<b>|*a*" * (os.name != "nt") + "_b_`[c](d).onnx"
     shutil.copy("a.onnx", name)
     suite.write(SUITE + f"      - {{reference: a.onnx, candidate: '{name}@${{runner}}'}}\n")
     suite.run("--markdown", "r.md")
-    page = Page(MarkdownIt().enable("table").render((suite.folder / "r.md").read_text()))
+    page = Page(MarkdownIt().enable("table").render((suite.folder / "r.md").read_text("utf-8")))
     tags = [tag for tag, _ in page.tags]
     assert set(tags) == {"h2", "h3", "p", "table", "thead", "tbody", "tr", "th", "td", "pre", "code"}
     assert (tags.count("tr"), tags.count("td")) == (6, 15)
@@ -102,7 +102,7 @@ def check_page(page):
 
 def test_the_page_is_whole_and_needs_no_other_file(suite):
     suite.run("--html", "r.html")
-    text = (suite.folder / "r.html").read_text()
+    text = (suite.folder / "r.html").read_text("utf-8")
     check_page(Page(text))
     assert not re.search(r"https?:|url\(", text)
 
@@ -123,7 +123,7 @@ def test_a_browser_shows_the_page(suite):
 def test_compare_writes_the_reports_too(project):
     result = command("compare", "a.onnx", "b.onnx", "--locate", "--junit", "r.xml", "--html", "r.html")
     assert (result.exit_code, ElementTree.parse("r.xml").getroot().get("failures")) == (1, "1")
-    assert Page((project.folder / "r.html").read_text()).count("mark") == 1
+    assert Page((project.folder / "r.html").read_text("utf-8")).count("mark") == 1
 
 
 def test_the_histogram_counts_every_value_once():
@@ -132,6 +132,7 @@ def test_the_histogram_counts_every_value_once():
     assert error_histogram(reference, candidate) == {"0": 3, "1e-9": 1, "1e-1": 2, "inf": 2}
 
 
+@pytest.mark.posix
 def test_a_report_can_go_into_a_pipe(project):
     os.mkfifo("pipe")
     with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:

@@ -25,7 +25,7 @@ from support import DEMO, command, noise, parse, save
 
 OTHER_VERSION = "1.20.1" if sys.version_info < (3, 14) else "1.24.1"
 PLUGIN = """
-import os, signal, subprocess, time
+import os, signal, subprocess, sys, time
 from dataclasses import dataclass
 from onnxchain import Backend, BaseRunner, TensorMetadata
 
@@ -35,7 +35,7 @@ class Faulty(BaseRunner):
         self.fault, self.pids = fault, pids
 
     def activate_impl(self):
-        helper = subprocess.Popen(["sleep", "600"], close_fds=False)
+        helper = subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(600)"], close_fds=False)
         with open(self.pids, "a") as file:
             print(os.getpid(), helper.pid, file=file)
         if self.fault == "hang at load":
@@ -50,7 +50,7 @@ class Faulty(BaseRunner):
             time.sleep(600)
         if self.fault == "crash":
             os.write(2, b"out of luck\\n")
-            os.kill(os.getpid(), signal.SIGKILL)
+            os.kill(os.getpid(), 9)
         if self.fault == "raise":
             raise ValueError("no such luck")
         return {"y": feed_dict["x"]}
@@ -87,6 +87,10 @@ def eventually(condition, seconds=20):
 
 
 def is_running(pid):
+    if os.name == "nt":
+        import psutil  # Dask brings it
+
+        return psutil.pid_exists(int(pid))
     state = subprocess.run(["ps", "-o", "stat=", "-p", pid], capture_output=True, text=True).stdout.strip()
     return bool(state) and not state.startswith("Z")
 
@@ -111,7 +115,9 @@ def test_a_crash_and_a_hang_fail_their_checks_and_the_others_go_on(plugin, tmp_p
     result = command("run", tmp_path / "p.yaml", "--json", tmp_path / "r.json")
     crashed, hung, sound = json.loads((tmp_path / "r.json").read_text())["checks"]
     assert (result.exit_code, crashed["verdict"], hung["verdict"], sound["verdict"]) == (3, "error", "error", "pass")
-    assert crashed["reason"].endswith("signal SIGKILL. Its last output was: out of luck")
+    assert crashed["reason"].endswith(
+        f"{'exit code 9' if os.name == 'nt' else 'signal SIGKILL'}. Its last output was: out of luck"
+    )
     assert "timed out after 3 s" in hung["reason"]
     assert len(pids.read_text().splitlines()) == 2  # neither was tried again on other inputs
     assert_all_gone(pids)
@@ -121,6 +127,7 @@ def test_a_crash_and_a_hang_fail_their_checks_and_the_others_go_on(plugin, tmp_p
     ("fault", "message"),
     [("crash", "SIGKILL"), ("hang", "timed out .* running"), ("hang at load", "loading"), ("raise", "no such luck")],
 )
+@pytest.mark.posix
 def test_any_runner_object_can_be_isolated(plugin, tmp_path, monkeypatch, fault, message):
     scratch = tmp_path / "scratch"
     scratch.mkdir()
@@ -132,6 +139,7 @@ def test_any_runner_object_can_be_isolated(plugin, tmp_path, monkeypatch, fault,
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.posix
 def test_the_timeout_holds_while_a_large_feed_is_sent_to_a_stopped_process(plugin, tmp_path):
     with Isolated(plugin.Faulty("", tmp_path / "pids"), timeout=0.7) as runner:
         os.kill(int((tmp_path / "pids").read_text().split()[0]), signal.SIGSTOP)
@@ -145,7 +153,7 @@ def test_the_timeout_holds_while_a_large_feed_is_sent_to_a_stopped_process(plugi
     "use",
     [
         "o.compare(model, model, candidate_runner=p.FaultyBackend('hang at load', 'pids', isolate=True))",
-        "o.Isolated(p.Faulty('hang at load', 'pids')).activate()",
+        pytest.param("o.Isolated(p.Faulty('hang at load', 'pids')).activate()", marks=pytest.mark.posix),
     ],
 )
 def test_a_hung_worker_ends_when_its_parent_is_killed(plugin, tmp_path, use):
@@ -155,9 +163,10 @@ def test_a_hung_worker_ends_when_its_parent_is_killed(plugin, tmp_path, use):
         parent.kill()
     assert started
     assert_all_gone(tmp_path / "pids")
-    assert not list(tmp_path.glob("onnxchain-*"))
+    assert os.name == "nt" or not list(tmp_path.glob("onnxchain-*"))
 
 
+@pytest.mark.posix
 def test_a_backend_that_no_module_exports_is_isolated_too(tmp_path):
     class Local(OnnxrtBackend):
         def runner(self, model, feeds):
@@ -185,7 +194,7 @@ def test_bad_settings_are_bad_input(tmp_path):
 
 def environment(folder):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    return folder / "bin" / "python"
+    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
 def test_the_other_environment_never_borrows_our_packages(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Real engines, built by TensorRT-RTX, which needs no GPU."""
 
 import json
+import os
 import shutil
 import subprocess
 from unittest import mock
@@ -106,7 +107,7 @@ def test_a_tensorrt_without_its_libraries_is_one_line(tmp_path, monkeypatch):
 def test_a_timing_cache_from_another_gpu_gives_way_to_an_empty_one(
     tmp_path, monkeypatch, caplog, is_accepted, attached
 ):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
     (tmp_path / "timings").write_bytes(b"old")
     config = mock.Mock(trt.IBuilderConfig, create_timing_cache=bytes)  # that of TensorRT-RTX accepts anything
     config.set_timing_cache.return_value = is_accepted
