@@ -27,7 +27,7 @@ extras: $(READY)-all
 
 # Windows' own Python and ONNX Runtime, under Wine. .ci/windows.sh says what that needs.
 test-windows: $(READY)
-	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/windows.sh setup $(WINDOWS) '.[dask,hub,images,text]' build jsonschema polygraphy==0.53.6 pytest pytest-timeout
+	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/windows.sh setup $(WINDOWS) '.[dask,hub,images,text]' build jsonschema polygraphy==0.53.6 pytest pytest-timeout setuptools
 	.ci/windows.sh python $(WINDOWS) -m pytest --timeout 300 $(TESTS)
 
 lint: $(READY)

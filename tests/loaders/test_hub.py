@@ -12,7 +12,7 @@ import pytest
 import onnxchain as oc
 from support import noise, parse, save
 
-hub = pytest.importorskip("huggingface_hub")
+pytest.importorskip("huggingface_hub")
 COMMIT = "c0ffee" + "0" * 34
 
 
