@@ -33,6 +33,8 @@ class TextReplacement:
         self._has_attributes = any(proto.attribute for proto in snippet.nodes)
         self._checked: set[tuple[object, ...]] = set()
         """The positions of nodes, each with a set of attribute names that fits its schema."""
+        self._constants: dict[tuple[object, ...], AttributeProto] = {}
+        """The attributes made from constants. Each is needed to accept a match, and again to replace it."""
         self._index = index
         self._captured = captured
         self._references = references
@@ -140,7 +142,10 @@ class TextReplacement:
                     value = found if kind in (None, found.type) else attributes.decode(found, weights)
                     yield name, attributes.encode(name, value, weights, kind)
             else:
-                yield name, self._from_constant(name, match.tensors[self._slots[reference]], kind)
+                tensor = match.tensors[self._slots[reference]]
+                if (key := (name, kind, tensor, tensor.producer)) not in self._constants:
+                    self._constants[key] = self._from_constant(name, tensor, kind)
+                yield name, self._constants[key]
 
     def _from_constant(self, name: str, tensor: Tensor, kind: int | None) -> AttributeProto:
         stored = stored_value(tensor)
