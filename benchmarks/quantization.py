@@ -7,6 +7,8 @@ quality.py judges on `test`. MODEL is one of make_big.py's, on which only time a
 """
 
 import argparse
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -31,17 +33,27 @@ STEPS = {
         "QuantizeWeights": "QuantizeWeights",
     },
 }
-BIG_FEEDS = "{inputs: {count: 64, dims: {batch: 1, seq: 32}}}"
-BIG_STEPS = ["QuantizeWeights", "QuantizeDynamic", f"QuantizeWeights: {BIG_FEEDS}", f"QuantizeStatic: {BIG_FEEDS}"]
+MAKE_FEEDS = """
+import sys, numpy, onnxchain
+inputs = onnxchain.Inputs(count=64, dims={"batch": 1, "seq": 32})
+for number, feed in enumerate(onnxchain.generate_feeds(sys.argv[1], inputs)):
+    numpy.savez(f"{sys.argv[2]}/{number}.npz", **feed)
+"""
+BIG_STEPS = {
+    "QuantizeWeights": "QuantizeWeights",
+    "QuantizeDynamic": "QuantizeDynamic",
+    "QuantizeWeights, 64 feeds": "QuantizeWeights: {inputs: {files: CALIB}}",
+}
 
 
 def at_scale(model):
     rows = []
-    for step in BIG_STEPS:
+    for name, step in BIG_STEPS.items():
         with tempfile.TemporaryDirectory() as folder:
-            cost = measure([*ONNXCHAIN, "apply", model, Path(folder, "out.onnx"), "Simplify", step], timeout=900)
-        figures = [f"{cost.seconds:.0f}", f"{cost.megabytes:,.0f}"] if cost else ["fails", ""]
-        rows.append([step.replace(f": {BIG_FEEDS}", ", 64 feeds"), *figures])
+            subprocess.run([sys.executable, "-c", MAKE_FEEDS, model, folder], check=True)
+            steps = "Simplify", step.replace("CALIB", repr(folder))
+            cost = measure([*ONNXCHAIN, "apply", model, Path(folder, "out.onnx"), *steps], timeout=1800)
+        rows.append([name, *([f"{cost.seconds:.0f}", f"{cost.megabytes:,.0f}"] if cost else ["fails", ""])])
     print_table([model.stem, "Seconds", "Peak MB"], rows)
 
 

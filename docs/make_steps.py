@@ -42,4 +42,4 @@ def render() -> str:
 
 
 if __name__ == "__main__":
-    Path(__file__).with_name("steps.md").write_text(render())
+    Path(__file__).with_name("steps.md").write_text(render(), "utf-8")

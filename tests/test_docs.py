@@ -11,7 +11,7 @@ PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").g
 
 
 def blocks(page, language):
-    found = re.findall(rf"(<!-- not run -->\n)?```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+    found = re.findall(rf"(<!-- not run -->\n)?```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
     return [code for skipped, code in found if not skipped]
 
 
@@ -27,10 +27,18 @@ def test_the_examples_run_and_the_links_lead_somewhere(page, tmp_path, monkeypat
             (tmp_path / "pipeline.yaml").write_text(text)
             result = command("run", "pipeline.yaml", "--plan")
             assert result.exit_code == 0, result.stderr
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        linked = page.parent / target if target else page
+        assert linked.exists(), target
+        assert not anchor or anchor in anchors(linked), f"{target}#{anchor}"
 
 
-def test_the_reference_of_steps_is_made_from_their_declarations():
-    wanted = load_script(ROOT / "docs" / "make_steps.py").render()
-    assert (ROOT / "docs" / "steps.md").read_text() == wanted, "run `make docs`"
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("name", ["steps", "reference"])
+def test_the_references_are_made_from_the_source(name):
+    wanted = load_script(ROOT / "docs" / f"make_{name}.py").render()
+    assert (ROOT / "docs" / f"{name}.md").read_text("utf-8") == wanted, "run `make docs`"
