@@ -64,7 +64,7 @@ def race(model: Path, python: str, runs: int, peers: list[str]) -> tuple[float, 
             shutil.rmtree(results[tool].parent, ignore_errors=True)
             results[tool].parent.mkdir()
 
-        costs = in_turns(commands, runs, clear)
+        costs = in_turns(commands, runs, clear, patience=15)
         copying = costs.pop(COPY).seconds
         return copying, {
             tool: judge(model, results[tool], cost, Path(folder)) if cost and results[tool].exists() else None

@@ -37,13 +37,16 @@ def measure(command: Sequence[object], timeout: float = 300) -> Cost | None:
 
 
 def in_turns(
-    commands: Mapping[str, Sequence[object]], runs: int, before: Callable[[str], object] = id
+    commands: Mapping[str, Sequence[object]], runs: int, before: Callable[[str], object] = id, patience: float = 300
 ) -> dict[str, Cost | None]:
-    """The median cost of each command. They take turns, so that a machine that drifts is fair to all."""
+    """The median cost of each command. They take turns, so that a machine that drifts is fair to all.
+
+    A command that takes more than `patience` seconds is not repeated.
+    """
     costs: dict[str, list[Cost | None]] = {name: [] for name in commands}
     for _ in range(runs):
         for name, command in commands.items():
-            if None not in costs[name]:
+            if all(cost and cost.seconds <= patience for cost in costs[name]):
                 before(name)
                 costs[name].append(measure(command))
     return {name: None if None in found else _median(found) for name, found in costs.items()}

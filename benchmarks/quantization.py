@@ -22,6 +22,7 @@ RIVALS = {
 STEPS = {
     "minilm": {
         "AutoQuantize": "AutoQuantize: {inputs: {files: CALIB}, tolerance: {mean_cosine: 0.997}}",
+        "QuantizeStatic": "QuantizeStatic: {inputs: {files: CALIB}}",
         "QuantizeDynamic": "QuantizeDynamic",
     },
     "resnet50": {

@@ -161,9 +161,11 @@ class _Meter:
             yield f"found that {self._target} runs {count} quantized kernels"
         slowdown = cost if self._goal == "speed" else self._slowdown(variant.graph)
         if slowdown >= 1 and self._goal == "speed":
+            lacks_vnni = self._target != "tensorrt" and passes.cpu_saturates()
+            cause = " This CPU lacks VNNI, without which int8 is rarely faster." * lacks_vnni
             raise StepError(
                 f"the best model within the tolerance takes {slowdown:.2f} times as long as the original on "
-                f"{self._target}. Keep the original, allow a larger tolerance, or give goal: size."
+                f"{self._target}.{cause} Keep the original, allow a larger tolerance, or give goal: size."
             )
         yield f"{'warns: ' * (slowdown >= 1)}measured a speed-up of {1 / slowdown:.2f} on {self._target}"
 

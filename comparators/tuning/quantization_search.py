@@ -100,14 +100,13 @@ class QuantizationSearch(Search[Quantized]):
     def _rank(self, baseline: Baseline) -> None:
         """Measure groups of neighbouring layers, and halve the most harmful group for as long as time allows."""
         end, few = time.monotonic() + min(_RANKING_SECONDS, self.budget.left / 2), _first_feeds(baseline)
-        keys = tuple(self._plan.schemes)
+        keys, trials = tuple(self._plan.schemes), itertools.count(1)
         _log.info("Ranking %d layers by the error that they cause", len(keys))
 
         def measure(group: tuple[str, ...]) -> None:
             graph = self._plan.quantized({key: self._plan.schemes[key] for key in group})
-            self._harm[group] = _squared_error(
-                self.judge(few, ModelSide("a part in low precision", graph, self._backend))
-            )
+            name = f"ranking trial {next(trials)}, with {len(group)} of {len(keys)} layers quantized"
+            self._harm[group] = _squared_error(self.judge(few, ModelSide(name, graph, self._backend)))
 
         size = -(-len(keys) // _FIRST_GROUPS)
         for start in range(0, len(keys), size):

@@ -17,14 +17,14 @@ _PROBE = (
 
 def reduces_range(graph: Graph, wanted: bool | None, target: str) -> bool:
     """Return whether weights that meet 8-bit activations get only 7 bits. By default, this CPU decides, with a note."""
-    if wanted is not None or target == "tensorrt" or not _saturates():
+    if wanted is not None or target == "tensorrt" or not cpu_saturates():
         return bool(wanted)
     graph.notes.append("uses 7 bits of each int8 weight, since this CPU lacks VNNI and overflows on 8 (reduce_range)")
     return True
 
 
 @functools.cache
-def _saturates() -> bool:
+def cpu_saturates() -> bool:
     """Without VNNI, x86 adds pairs of products in 16 bits, which the largest values exceed."""
     model = parser.parse_model(_PROBE)
     model.graph.initializer.append(numpy_helper.from_array(np.full((64, 16), 127, np.int8), "w"))
