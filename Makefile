@@ -40,7 +40,7 @@ docs: $(READY)
 	$(BIN)/python docs/make_steps.py
 	$(BIN)/python docs/make_reference.py
 
-# Over an hour. It downloads the other tools and the models, and needs 12 GB of disk. A missed target fails it, at the end.
+# About two hours. It downloads the other tools and the models, and needs 12 GB of disk. A missed target fails it, at the end.
 bench:
 	$(MAKE) --keep-going $(BENCHMARKS)
 

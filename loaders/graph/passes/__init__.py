@@ -59,8 +59,10 @@ if TYPE_CHECKING:
         weight_grids as weight_grids,
     )
     from onnxchain.loaders.graph.passes.quantize.rounding import Grid as Grid
-    from onnxchain.loaders.graph.passes.quantize.saturation import cpu_saturates as cpu_saturates
-    from onnxchain.loaders.graph.passes.quantize.saturation import reduces_range as reduces_range
+    from onnxchain.loaders.graph.passes.quantize.saturation import (
+        cpu_saturates as cpu_saturates,
+        reduces_range as reduces_range,
+    )
     from onnxchain.loaders.graph.passes.quantize.smoothing import find_groups as find_groups, smooth as smooth
     from onnxchain.loaders.graph.passes.quantize.statistics import (
         METHODS as METHODS,
