@@ -60,7 +60,8 @@ class _SubmoduleSearch:
                 self._pairs[value], self._errors[value] = found
         self._right = {value for value, error in self._errors.items() if error <= case.limit}
         # Zeros, such as those of a mask, match by chance and prove nothing about the nodes before them.
-        telling = [value for value in self._right if value.sources and np.ptp(self._recording.store[value]) > 0]
+        proving = self._right - self._faded()
+        telling = [value for value in proving if value.sources and np.ptp(self._recording.store[value]) > 0]
         self._cleared_values = self._right | _ancestors(telling)
         self._cleared_nodes = set(cutter.behind((self._pairs[value] for value in telling), ()))
 
@@ -83,6 +84,16 @@ class _SubmoduleSearch:
             (v for v in self._pairs if v in earlier and self._errors[v] > self._errors[value] / 100), key=self._jump
         )
         return self._culprit(value, self._pairs[value], "node" if self._jump(value) > _JUMP else "drift")
+
+    def _faded(self) -> set[Value]:
+        """Return the values whose error has only faded to within the limit, which does not clear their sources."""
+        carried: dict[Value, float] = {}
+        for value in self._recording.values:
+            inherited = min((carried[source] for source in value.sources if source in carried), default=math.inf)
+            error = self._errors.get(value, inherited)
+            if math.isfinite(error) and (error > self._case.limit or error > inherited / _JUMP):
+                carried[value] = error
+        return self._right.intersection(carried)
 
     def _jump(self, value: Value) -> float:
         floor = self._case.limit / 100 if self._case.limit > 1e-3 else _NOISE

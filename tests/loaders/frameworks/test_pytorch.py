@@ -100,6 +100,23 @@ def test_locate_names_the_submodule(name, form):
     assert len(culprit.module_nodes) < 4
 
 
+def test_an_error_that_fades_to_within_the_tolerance_does_not_hide_its_source():
+    class Affine(nn.Module):
+        def __init__(self, factor, offset):
+            super().__init__()
+            self.factor, self.offset = factor, offset
+
+        def forward(self, x):
+            return x * self.factor + self.offset
+
+    def net(factor):  # the errors are 3e-4, 8e-5 and 3e-4
+        return nn.Sequential(Affine(factor, 0), Affine(1, 5.5), Affine(1.5, -8.25))
+
+    x = torch.linspace(0.9, 1.1, 64)[None]
+    model = OnnxFromTorch(net(2.0006), x, dynamo=False)()
+    assert locate(net(2.0), model, inputs=[{model.graph.input[0].name: x}]).culprit.module == "0"
+
+
 def test_a_branch_that_tracing_froze_is_caught():
     class Scaled(nn.Module):
         def forward(self, x):
