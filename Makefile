@@ -17,7 +17,7 @@ demo: $(READY)
 	$(BIN)/onnxchain run configs/demo.yaml
 
 test: $(READY)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # The same tests, with the extras for whose lack `make test` skips some.
 test-all: extras
@@ -73,6 +73,7 @@ $(MODELS)/.ready: | extras
 $(READY): setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --editable '.[dev,hub,images,text]'
+	$(BIN)/python -m compileall -q onnxchain loaders runners comparators pipeline
 	touch $@
 
 $(READY)-all: $(READY)
