@@ -62,11 +62,14 @@ def first_release(folder: Path) -> list[object]:
 def growth(folder: Path, runs: int) -> None:
     rows, released = [], first_release(folder / FIRST_RELEASE)
     for step, script in (("FoldConstants", MAKE_CHAIN), ("Simplify", MAKE_CHAIN), (REWRITE, MAKE_BLOCKS)):
-        commands = {}
-        for program, count in ((ONNXCHAIN, 10_000), (ONNXCHAIN, 100_000), (released, 100_000)):
-            path = folder / f"{count}.onnx"
+        small, large = folder / "small.onnx", folder / "large.onnx"
+        for path, count in ((small, 10_000), (large, 100_000)):
             subprocess.run([sys.executable, "-c", script, path, str(count)], check=True, cwd=Path(__file__).parent)
-            commands[str(len(commands))] = [*program, "apply", path, folder / "out.onnx", step]
+        commands = {
+            "small": [*ONNXCHAIN, "apply", small, folder / "out.onnx", step],
+            "large": [*ONNXCHAIN, "apply", large, folder / "out.onnx", step],
+            "released": [*released, "apply", large, folder / "out.onnx", step],
+        }
         times = [cost.seconds for cost in in_turns(commands, runs).values()]
         rows.append([step.partition(":")[0], *(f"{each:.1f} s" for each in times), f"{times[1] / times[2]:.2f}"])
     print_table(["Step", "10,000 nodes", "100,000 nodes", f"The same at {FIRST_RELEASE}", "Ratio"], rows)

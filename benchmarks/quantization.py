@@ -51,7 +51,8 @@ def at_scale(model):
     rows = []
     for name, step in BIG_STEPS.items():
         with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([sys.executable, "-c", MAKE_FEEDS, model, folder], check=True)
+            if "CALIB" in step:
+                subprocess.run([sys.executable, "-c", MAKE_FEEDS, model, folder], check=True)
             steps = "Simplify", step.replace("CALIB", repr(folder))
             cost = measure([*ONNXCHAIN, "apply", model, Path(folder, "out.onnx"), *steps], timeout=1800)
         rows.append([name, *([f"{cost.seconds:.0f}", f"{cost.megabytes:,.0f}"] if cost else ["fails", ""])])

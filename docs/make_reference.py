@@ -5,10 +5,10 @@ import dataclasses
 import importlib
 import inspect
 import json
-import textwrap
 from pathlib import Path
 
 import onnxchain
+from onnxchain import _lazy
 from onnxchain.pipeline.config.declarations import field_docs, step_names
 
 RECORD = json.loads((Path(__file__).parent.parent / "tests/released/interface.json").read_text("utf-8"))
@@ -46,16 +46,16 @@ def docstring(value: object) -> str:
 
 def constant_docstring(name: str) -> str:
     """Return the string that follows a module's constant or type alias."""
-    module = importlib.import_module(importlib.import_module("onnxchain._lazy").exports("onnxchain")[name])
+    module = importlib.import_module(_lazy.exports("onnxchain")[name])
     body = ast.parse(inspect.getsource(module)).body
     line = next(i for i, line in enumerate(body) if ast.unparse(line).startswith((f"{name} =", f"{name}:")))
-    return textwrap.dedent(ast.get_docstring(ast.Module(body[line + 1 : line + 2], [])) or "")
+    return ast.get_docstring(ast.Module(body[line + 1 : line + 2], [])) or ""
 
 
 def members(name: str, owner: type) -> dict[str, str]:
     """Return the description of each field and member. One that a public base class describes is left to it."""
     found, docs = {}, field_docs(owner)
-    bases = [base for base in owner.__mro__[1:] if getattr(onnxchain, base.__name__, None) is base]
+    bases = [base for base in owner.__mro__[1:] if _lazy.is_built_in(base)]
     for field in dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ():
         if field.name in docs and not any(field.name in field_docs(base) for base in bases):
             found[field.name] = docs[field.name]

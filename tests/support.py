@@ -15,6 +15,9 @@ from onnx import numpy_helper, parser
 from onnxchain.loaders.graph import ort, protos
 from onnxchain.pipeline.cli import cli
 
+HOME_VARIABLE = "USERPROFILE" if sys.platform == "win32" else "HOME"
+KILLED_STATUS = 9 if sys.platform == "win32" else -9
+"""The exit status of a process after `os.kill(pid, 9)`."""
 ROOT = Path(__file__).resolve().parent.parent
 CASES = ROOT / "tests" / "cases"
 PEER_MODELS = ROOT.parent / "shared" / "peer-models"

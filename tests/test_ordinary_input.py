@@ -1,13 +1,11 @@
 """Models as exporters and people really leave them."""
 
-import os
-
 import onnx
 import pytest
 from onnx import helper
 
 import onnxchain as oc
-from support import command, noise, parse, save
+from support import HOME_VARIABLE, command, noise, parse, save
 
 STEPS = ["FoldConstants", "Simplify", "InferShapes", "ConvertToFp16", "ConvertOpset: 13", "ModifyOutputs: all"]
 BODY = "{ t = Transpose(w) h = MatMul(x, t) y = Relu(h) }"
@@ -26,7 +24,7 @@ def old():
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize("make", [unsorted, old])
 def test_unsorted_nameless_and_old_models_in_a_read_only_folder(tmp_path, monkeypatch, make, step):
-    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
+    monkeypatch.setenv(HOME_VARIABLE, str(tmp_path))
     folder = tmp_path / "my modèls"
     save(make(), folder / "m 1.onnx", save_as_external_data=True, location="w.bin")
     folder.chmod(0o555)

@@ -59,8 +59,8 @@ class _SubmoduleSearch:
             if found := self._index.nearest(array, _NEAR, keep=self._keep(array)):
                 self._pairs[value], self._errors[value] = found
         self._right = {value for value, error in self._errors.items() if error <= case.limit}
-        # Zeros, such as those of a mask, match by chance and prove nothing about the nodes before them.
         proving = self._right - self._faded()
+        # Zeros, such as those of a mask, match by chance and prove nothing about the nodes before them.
         telling = [value for value in proving if value.sources and np.ptp(self._recording.store[value]) > 0]
         self._cleared_values = self._right | _ancestors(telling)
         self._cleared_nodes = set(cutter.behind((self._pairs[value] for value in telling), ()))

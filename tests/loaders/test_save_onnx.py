@@ -7,7 +7,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import onnxchain as oc
-from support import noise, parse, save
+from support import HOME_VARIABLE, noise, parse, save
 
 GRAPH = "g (float[64] x) => (float[64] y) { t = Transpose(w) h = MatMul(x, t) y = MatMul(h, v) }"
 
@@ -25,7 +25,7 @@ def weights(path):
 
 
 def test_folders_are_created_and_the_home_folder_is_understood(tmp_path, monkeypatch):
-    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
+    monkeypatch.setenv(HOME_VARIABLE, str(tmp_path))
     oc.SaveOnnx(model(), "~/a b/c/m.onnx").run()
     assert onnx.load(tmp_path / "a b" / "c" / "m.onnx") == model()
 

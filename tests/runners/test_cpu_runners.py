@@ -1,4 +1,3 @@
-import os
 import shutil
 import subprocess
 
@@ -19,6 +18,7 @@ from onnxchain import (
     TensorMetadata,
     compare,
 )
+from onnxchain._system import CAN_FORK
 from onnxchain.runners.onnxrt_providers import provider_settings
 from support import DEMO, assert_same_value, noise, parse, save
 
@@ -220,7 +220,7 @@ def test_a_users_runner_needs_only_the_methods_that_polygraphy_asks_for():
 
     buffer = np.empty(2, np.float32)
 
-    for runner in (Doubler(), *([Isolated(Doubler())] if hasattr(os, "fork") else [])):
+    for runner in (Doubler(), *([Isolated(Doubler())] if CAN_FORK else [])):
         with runner:
             assert runner.get_input_metadata()["x"].shape == ("N",)
             feed = {"x": noise(2)}

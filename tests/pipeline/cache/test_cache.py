@@ -11,7 +11,7 @@ import pytest
 import onnxchain
 from onnxchain.pipeline.cache import cache, code, eviction, store
 from onnxchain.runners.cache_folder import cache_folder
-from support import command, noise, python
+from support import KILLED_STATUS, command, noise, python
 
 CONFIG = """
     vars: {doc: first, passes: 2, level: all, seed: 0, tolerance: fp32}
@@ -221,7 +221,7 @@ def test_a_write_that_is_killed_leaves_nothing_after_the_next_run(project):
     project.run()
     before = stored("**/*")
     for renames in range(3):
-        assert python("-c", KILLED, renames).returncode in (-9, 9)
+        assert python("-c", KILLED, renames).returncode == KILLED_STATUS
         assert stored("**/*") != before
         assert (project.outcomes(), stored("**/*")) == (["cached"], before)
 

@@ -8,7 +8,7 @@ import pytest
 
 from onnxchain.pipeline.execution import cluster, cluster_tasks
 from onnxchain.runners.cache_folder import cache_folder
-from support import command, python
+from support import KILLED_STATUS, command, python
 
 distributed = pytest.importorskip("distributed")
 
@@ -78,7 +78,7 @@ def test_a_cluster_that_loses_a_worker_gives_the_serial_report(project, dask):
     project.write(KILLS_ITS_WORKER_ONCE, "s.py")
     project.write("", "armed")
     spread = project.run("--scheduler", address, "--update-goldens")
-    assert sorted(abs(worker.poll() or 0) for worker in workers) == [0, 9]
+    assert sorted(worker.poll() or 0 for worker in workers) == sorted([KILLED_STATUS, 0])
     assert {check["verdict"] for check in spread["checks"]} == {"pass", "mismatch", "error"}
     assert substance(spread) == substance(project.run("--no-cache", "--update-goldens"))
     assert not list(cache_folder().glob("runs/*"))

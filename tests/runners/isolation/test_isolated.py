@@ -20,6 +20,7 @@ from onnxchain import (
     SessionFromOnnx,
     compare,
 )
+from onnxchain._system import INTERPRETERS
 from onnxchain.runners import registry
 from support import DEMO, command, noise, parse, save
 
@@ -194,7 +195,7 @@ def test_bad_settings_are_bad_input(tmp_path):
 
 def environment(folder):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
-    return folder / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+    return folder / INTERPRETERS[0]
 
 
 def test_the_other_environment_never_borrows_our_packages(tmp_path, monkeypatch):

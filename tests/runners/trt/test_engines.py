@@ -1,7 +1,6 @@
 """Real engines, built by TensorRT-RTX, which needs no GPU."""
 
 import json
-import os
 import shutil
 import subprocess
 from unittest import mock
@@ -29,7 +28,7 @@ from onnxchain.loaders.sources import to_graph
 from onnxchain.runners.cache_folder import cache_folder
 from onnxchain.runners.trt import cuda, library
 from onnxchain.runners.trt.profiles import profile_for
-from support import DEMO, ROOT, command, noise, parse, python, save
+from support import DEMO, HOME_VARIABLE, ROOT, command, noise, parse, python, save
 
 trt = pytest.importorskip("tensorrt_rtx")
 pytestmark = pytest.mark.skipif(not library.is_rtx(), reason="standard TensorRT is in use, and needs a GPU")
@@ -107,7 +106,7 @@ def test_a_tensorrt_without_its_libraries_is_one_line(tmp_path, monkeypatch):
 def test_a_timing_cache_from_another_gpu_gives_way_to_an_empty_one(
     tmp_path, monkeypatch, caplog, is_accepted, attached
 ):
-    monkeypatch.setenv("USERPROFILE" if os.name == "nt" else "HOME", str(tmp_path))
+    monkeypatch.setenv(HOME_VARIABLE, str(tmp_path))
     (tmp_path / "timings").write_bytes(b"old")
     config = mock.Mock(trt.IBuilderConfig, create_timing_cache=bytes)  # that of TensorRT-RTX accepts anything
     config.set_timing_cache.return_value = is_accepted
