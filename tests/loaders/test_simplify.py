@@ -19,6 +19,7 @@ CONSTANTS = {
     **{f"f{n}": F(n) for n in (0, 1, 2, 3, 6)},
     "end": [END],
     "back": [-END],
+    "no_axes": np.zeros(0, np.int64),
     "yes": True,
     "no": False,
     "half": F(0.5),
@@ -197,6 +198,13 @@ CASES = [
         "Concat",
         "s = SequenceConstruct(x, x) y = ConcatFromSequence<axis = 0, new_axis = 1>(s)",
     ),
+    ("drop_empty_axes", "a = Squeeze(x, no_axes) y = Shape(a)", "Squeeze Shape", None),
+    (
+        "drop_unbind_length",
+        "s = SplitToSequence<axis = 1, keepdims = 0>(x, s1) a = SequenceAt(s, s2) y = Shape(a)",
+        "SplitToSequence SequenceAt Shape",
+        "s = SplitToSequence<axis = 1>(x, s1) y = SequenceAt(s, s2)",
+    ),
     (
         "split_items",
         "s = SplitToSequence<axis = 2>(x, s2) a = SequenceAt(s, s0) b = SequenceAt(s, s2) y = Sub(a, b)",
@@ -369,6 +377,14 @@ def test_a_fold_that_sharing_makes_affordable_is_done(caplog):
 def test_an_empty_batch_still_works():
     model = build(SIZE.format("x") + "t = Concat<axis = 0>(n, i3, i2, i4) y = Reshape(x, t)")
     assert_same_outputs(model, oc.simplify(model), {"x": noise(0, 4, 6), "z": noise(0, 4, 6), "p": noise(0, 6)})
+
+
+@pytest.mark.parametrize("centred", ["c = Sub(x, a)", "c = Neg(x)"], ids=["layer", "rms"])
+def test_a_norm_over_an_empty_axis_is_not_fused(centred):
+    body = NORM.format("last").replace("c = Sub(x, a)", centred)
+    constants = {"last": [-1], "f2": F(2), "eps": F(1e-5), "row": noise(0)}
+    model = parse(f"g (float[2, 0] x) => (float[2, 0] y) {{ {body} }}", 23, **constants)
+    assert_same_outputs(model, oc.simplify(model), {"x": noise(2, 0)})
 
 
 def test_large_weights_are_joined_as_they_are_saved(tmp_path):

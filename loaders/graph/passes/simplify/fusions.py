@@ -34,6 +34,12 @@ def is_fusable(ctx: RuleContext, match: MatchResult, *leaves: str) -> bool:
     return is_self_contained and ctx.info(ctx.result).dtype == TensorProto.FLOAT
 
 
+def is_norm_of_last_axis(ctx: RuleContext, match: MatchResult) -> bool:
+    """Whether `scale` and `epsilon` suit a norm of the last axis of `x`. ONNX Runtime's norms refuse an empty axis."""
+    shape = ctx.shape(match["x"])
+    return ctx.shape(match["scale"]) == shape[-1:] != (0,) and len(ctx.shape(match["epsilon"])) <= len(shape)
+
+
 def _layer_norms() -> list[OpTypePattern]:
     patterns = []
     for axes in ((), ("=axes",)):
@@ -58,7 +64,7 @@ def fuse_layer_norm(ctx: RuleContext, match: MatchResult) -> bool:
     for mean in (match.get_op("mean"), match.get_op("variance")):
         if ctx.node_context(mean).ints(1, "axes") not in ([-1], [len(shape) - 1]) or not mean.attribute("keepdims", 1):
             return False
-    if ctx.shape(match["scale"]) != shape[-1:] or len(ctx.shape(match["epsilon"])) > len(shape):
+    if not is_norm_of_last_axis(ctx, match):
         return False
     return ctx.replace_with(
         "LayerNormalization", x, match["scale"], axis=-1, epsilon=float(ctx.scalar(match["epsilon"]))

@@ -58,6 +58,12 @@ def drop_reshape(ctx: RuleContext, match: MatchResult) -> bool:
     return keeps_shape(ctx, ctx.node.inputs[0]) and ctx.forward(ctx.node.inputs[0])
 
 
+@rule(op("Squeeze", "x", "=axes"))
+def drop_empty_axes(ctx: RuleContext, match: MatchResult) -> bool:
+    """Leave out a Squeeze's empty list of axes. Backends read it as all axes of size 1, and ONNX's checker as none."""
+    return not ctx.value(match["axes"]).size and ctx.replace_with("Squeeze", match["x"])
+
+
 @rule(op("Slice"))
 def drop_slice(ctx: RuleContext, match: MatchResult) -> bool:
     """Remove a Slice that keeps every element, in order."""

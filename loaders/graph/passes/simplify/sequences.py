@@ -21,6 +21,13 @@ def concat_items(ctx: RuleContext, match: MatchResult) -> bool:
     return not ctx.node.attribute("new_axis") and ctx.replace_with("Concat", *items, axis=ctx.node.attribute("axis"))
 
 
+@rule(op("SplitToSequence", "x", "=length"))
+def drop_unbind_length(ctx: RuleContext, match: MatchResult) -> bool:
+    """Leave out the length of 1 in PyTorch's `unbind`. With it, backends drop the axis but ONNX's checker keeps it."""
+    is_unbind = not ctx.node.attribute("keepdims", 1) and ctx.value(match["length"]).tolist() == 1
+    return is_unbind and ctx.replace_with("SplitToSequence", match["x"], like=ctx.node)
+
+
 @rule(op("SequenceAt", op("SplitToSequence", "x", "=lengths", name="items"), "=position"))
 def split_items(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace a SplitToSequence that is read only by SequenceAt nodes at constant positions with a Split."""

@@ -11,7 +11,7 @@ from onnx import TensorProto
 from onnxchain.loaders.graph.analysis import normal_axis
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
-from onnxchain.loaders.graph.passes.simplify.fusions import is_fusable, is_near
+from onnxchain.loaders.graph.passes.simplify.fusions import is_fusable, is_near, is_norm_of_last_axis
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
 from onnxchain.loaders.graph.rewriter import MatchResult, OpTypePattern
 
@@ -75,8 +75,7 @@ def rms_epsilon(ctx: RuleContext, match: MatchResult) -> float | None:
     fits = (
         ctx.node_context(mean).ints(1, "axes") in ([-1], [len(shape) - 1])
         and mean.attribute("keepdims", 1)
-        and ctx.shape(match["scale"]) == shape[-1:]
-        and len(ctx.shape(match["epsilon"])) <= len(shape)
+        and is_norm_of_last_axis(ctx, match)
     )
     return (
         float(ctx.scalar(match["epsilon"]))
