@@ -3,7 +3,7 @@ import onnx
 import pytest
 
 import onnxchain as oc
-from support import assert_same_outputs, infer, noise, parse
+from support import assert_same_outputs, assert_same_value, infer, noise, parse
 
 
 def graph(body, opset, **weights):
@@ -57,9 +57,31 @@ def test_newer_ops_are_spelt_out(body, opset):
     assert_same_outputs(model, converted, {"x": noise(2, 4, 6, 6)}, rtol=1e-4, atol=1e-4)
 
 
-def test_a_softmax_of_an_empty_tensor():
-    model = parse("g (float[2, 3, n] x) => (float[2, 3, n] y) { y = Softmax<axis = 1>(x) }", 11)
-    assert_same_outputs(model, oc.convert_opset(model, 17), {"x": noise(2, 3, 0)}, {"x": noise(2, 3, 4)})
+@pytest.mark.parametrize("shape", ["[2, 3, n]", "[]"])
+def test_a_softmax_of_an_empty_tensor(shape):
+    model = parse(f"g (float{shape} x) => (float{shape} y) {{ y = Softmax<axis = 1>(x) }}", 11)
+    converted = oc.convert_opset(model, 17)
+    for x in (noise(2, 3, 0), noise(2, 3, 4)):
+        assert_same_value(infer(converted, x=x)["y"], infer(model, x=x)["y"])
+
+
+def test_literal_zeros_in_a_shape_of_any_length():
+    model = parse("g (float[a, b] x, int64[n] sizes) => (float[] y) { y = Reshape<allowzero = 1>(x, sizes) }", 14)
+    converted = oc.convert_opset(model, 13)
+    for shape, sizes in [((0, 4), [2, 2, 0]), ((2, 3), [3, -1, 1]), ((1, 1), [])]:
+        feed = {"x": noise(*shape), "sizes": np.array(sizes, np.int64)}
+        assert_same_value(infer(converted, **feed)["y"], infer(model, **feed)["y"])
+
+
+def test_branches_of_different_shapes_need_opset_11():
+    model = parse(
+        """g (float[2] x, bool c) => (float[?] y) { y = If(c) <
+        then_branch = a () => (float[2] p) { p = Neg(x) },
+        else_branch = b () => (float[4] q) { q = Concat<axis = 0>(x, x) }> }""",
+        11,
+    )
+    with pytest.raises(oc.StepError, match="branches of different shapes"):
+        oc.convert_opset(model, 10)
 
 
 def test_the_broadcasting_of_opset_6():

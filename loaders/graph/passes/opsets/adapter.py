@@ -11,7 +11,7 @@ from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis import Analysis, NotKnownError, Shape, normal_axis
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Node, Tensor, edits
-from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
+from onnxchain.loaders.graph.passes.node_builder import OPEN, NodeBuilder
 
 
 class RefusalError(Exception):
@@ -92,11 +92,16 @@ class Conversion(NodeBuilder):
     def reshape_exactly(self, data: Tensor, shape: Tensor, rank: int | None) -> Tensor:
         """Reshape so that a 0 in `shape` means zero, although before opset 14 it copies a size of the input.
 
-        The input is first given zeros in the same places. With an unknown `rank`, it must not be empty.
+        The input is first given zeros in the same places. `rank` is that of the result, if it is known.
         """
-        if rank is not None and rank:
-            column = self.op("Reshape", data, self.constant([-1] + [1] * (rank - 1)))
-            data = self.op("Expand", column, self.cast(self.cast(shape, bool), np.int64))
+        if rank != 0:
+            kept = self.cast(self.cast(shape, bool), np.int64)
+            if rank is None:
+                ones = self.op("Add", self.op("Sub", kept, kept), self.constant(1))
+                column = self.joined(-1, self.op("Slice", ones, starts=[1], ends=[OPEN]))
+            else:
+                column = self.constant([-1] + [1] * (rank - 1))
+            data = self.op("Expand", self.op("Reshape", data, column), kept)
         return self.op("Reshape", data, shape)
 
     def become(self, *results: Tensor) -> None:

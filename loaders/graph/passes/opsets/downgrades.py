@@ -37,6 +37,14 @@ def _redesigned(c: Conversion) -> None:
     raise RefusalError("works in another way there")
 
 
+@downgrade("If", 11)
+def _branches_of_one_shape(c: Conversion) -> None:
+    results = ([c.analysis[port.tensor].shape or () for port in scope.output_ports] for scope in c.old.subgraphs)
+    for first, second in zip(*results, strict=True):
+        differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(first, second, strict=False))
+        refuse_if(differ or (first and second and len(first) != len(second)), "has branches of different shapes")
+
+
 @downgrade("Constant", 9, 12)
 def _initializer(c: Conversion) -> None:
     if (value := constant_node_value(c.old)) is not None:
@@ -119,10 +127,9 @@ def _literal_zeros(c: Conversion) -> None:
     others = [size for axis, size in enumerate(sizes or ()) if axis not in unsure]
     if len(unsure) == 1 and all(isinstance(size, int) and size > 0 for size in others):
         c.set_inputs(c.x, c.constant([*others[: unsure[0]], -1, *others[unsure[0] :]]))
-    elif isinstance(rank := c.shape(1)[0], int):
-        c.become(c.reshape_exactly(c.x, c.inputs[1], rank))
     else:
-        raise RefusalError("has allowzero and a result of unknown rank")
+        rank = (c.analysis[c.inputs[1]].shape or [None])[0]
+        c.become(c.reshape_exactly(c.x, c.inputs[1], rank if isinstance(rank, int) else None))
 
 
 @downgrade("Hardmax LogSoftmax Softmax", 13)
