@@ -279,7 +279,8 @@ def _reshape(batch: Batch, node: Node) -> BatchAxis:
         if axis == moved.axis or isinstance(size, int):
             target.append(-1 if axis == moved.axis else size)  # type: ignore[arg-type]
         elif size in before and before.index(size) != place.axis:
-            target.append(0 if before.index(size) == axis else new.size(x, before.index(size)))
+            is_copied = before.index(size) == axis and size in batch.analysis.free_sizes
+            target.append(0 if is_copied else new.size(x, before.index(size)))
         elif node.op == "Reshape" and batch.analysis.node_context(node).dims(1)[axis] not in (0, -1):
             target.append(new.op("Gather", node.inputs[1], new.constant([axis])))
         elif isinstance(own := after[moved.axis], int):
