@@ -34,9 +34,15 @@ def is_fusable(ctx: RuleContext, match: MatchResult, *leaves: str) -> bool:
     return is_self_contained and ctx.info(ctx.result).dtype == TensorProto.FLOAT
 
 
-def is_norm_of_last_axis(ctx: RuleContext, match: MatchResult) -> bool:
-    """Whether `scale` and `epsilon` suit a norm of the last axis of `x`. ONNX Runtime's norms refuse an empty axis."""
+def is_norm_of_last_axis(ctx: RuleContext, match: MatchResult, *means: str) -> bool:
+    """Whether the named ReduceMean nodes, `scale` and `epsilon` suit a norm of the last axis of `x`.
+
+    That axis must not be empty, since ONNX Runtime's norms refuse it.
+    """
     shape = ctx.shape(match["x"])
+    for mean in (match.get_op(name) for name in means):
+        if ctx.node_context(mean).ints(1, "axes") not in ([-1], [len(shape) - 1]) or not mean.attribute("keepdims", 1):
+            return False
     return ctx.shape(match["scale"]) == shape[-1:] != (0,) and len(ctx.shape(match["epsilon"])) <= len(shape)
 
 
@@ -58,13 +64,8 @@ def fuse_layer_norm(ctx: RuleContext, match: MatchResult) -> bool:
         ctx.opset < 17
         or not is_fusable(ctx, match, "x")
         or (match.get_tensor("two") and not is_near(ctx, match, two=2))
+        or not is_norm_of_last_axis(ctx, match, "mean", "variance")
     ):
-        return False
-    shape = ctx.shape(x)
-    for mean in (match.get_op("mean"), match.get_op("variance")):
-        if ctx.node_context(mean).ints(1, "axes") not in ([-1], [len(shape) - 1]) or not mean.attribute("keepdims", 1):
-            return False
-    if not is_norm_of_last_axis(ctx, match):
         return False
     return ctx.replace_with(
         "LayerNormalization", x, match["scale"], axis=-1, epsilon=float(ctx.scalar(match["epsilon"]))

@@ -71,17 +71,8 @@ RMS_NORMS = _rms_norms()
 def rms_epsilon(ctx: RuleContext, match: MatchResult) -> float | None:
     """Return the epsilon of a match of `RMS_NORMS`, or None if it is no norm over the last axis."""
     wanted = {name: n for name, n in {"two": 2, "one": 1, "power": -0.5}.items() if match.get_tensor(name)}
-    shape, mean = ctx.shape(match["x"]), match.get_op("mean")
-    fits = (
-        ctx.node_context(mean).ints(1, "axes") in ([-1], [len(shape) - 1])
-        and mean.attribute("keepdims", 1)
-        and is_norm_of_last_axis(ctx, match)
-    )
-    return (
-        float(ctx.scalar(match["epsilon"]))
-        if fits and is_near(ctx, match, **wanted) and is_fusable(ctx, match, "x")
-        else None
-    )
+    fits = is_norm_of_last_axis(ctx, match, "mean") and is_near(ctx, match, **wanted) and is_fusable(ctx, match, "x")
+    return float(ctx.scalar(match["epsilon"])) if fits else None
 
 
 @rule(RMS_NORMS)
