@@ -10,6 +10,7 @@ import functools
 import numpy as np
 
 from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph.analysis import are_shapes_compatible
 from onnxchain.loaders.graph.ir import Tensor, constant_node_value, edits
 from onnxchain.loaders.graph.passes.node_builder import OPEN
 from onnxchain.loaders.graph.passes.opsets.adapter import (
@@ -39,10 +40,10 @@ def _redesigned(c: Conversion) -> None:
 
 @downgrade("If", 11)
 def _branches_of_one_shape(c: Conversion) -> None:
-    results = ([c.analysis[port.tensor].shape or () for port in scope.output_ports] for scope in c.old.subgraphs)
-    for first, second in zip(*results, strict=True):
-        differ = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(first, second, strict=False))
-        refuse_if(differ or (first and second and len(first) != len(second)), "has branches of different shapes")
+    for ports in zip(*(scope.output_ports for scope in c.old.subgraphs), strict=True):
+        shapes = (c.analysis[port.tensor].shape for port in ports)
+        first, second = ([n if isinstance(n, int) else None for n in shape] if shape else None for shape in shapes)
+        refuse_if(not are_shapes_compatible(first, second), "has branches of different shapes")
 
 
 @downgrade("Constant", 9, 12)
