@@ -167,6 +167,22 @@ def test_a_death_at_any_moment_leaves_a_whole_version(writer, blow):
         writer.assert_whole()
 
 
+@pytest.mark.parametrize("writer", ["cache"], indirect=True)
+def test_a_ctrl_c_between_blobs_and_their_entry_leaves_no_litter(writer, monkeypatch):
+    replace = os.replace
+
+    def interrupted(source, target):
+        replace(source, target)
+        if Path(target).parent.name == "blobs":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            writer.write()
+    assert writer.litter() == (set(), [])
+
+
 @pytest.mark.parametrize("room", [0, 10_000, 60_000])
 def test_a_full_disk_loses_nothing(writer, room):
     def write_with_little_room():

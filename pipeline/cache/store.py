@@ -117,6 +117,7 @@ class PendingEntry:
         """Move the blobs and the entry into the store, under `key`."""
         body = json.dumps({"format": FORMAT, "key": key, "blobs": sorted(self.blobs), "content": content}).encode()
         entry, _ = self._write([hashlib.sha256(body).hexdigest().encode(), b"\n", body])
+        self.files.remove(entry)  # if the commit is interrupted, this file stays behind for `prune` to find
         with locked(self.store.root / LOCK):
             for folder in ("blobs", "entries"):
                 (self.store.root / folder).mkdir(exist_ok=True)
@@ -163,7 +164,7 @@ def running(root: Path) -> Iterator[Path]:
         yield folder
     finally:
         alive.close()
-        # Keep any files that a killed worker left: they tell `prune` to look for blobs without an entry.
+        # Keep what a killed worker or an interrupted commit left: it tells `prune` to look for blobs without an entry.
         if [path.name for path in folder.glob("*")] == [ALIVE]:
             shutil.rmtree(folder, ignore_errors=True)
 
