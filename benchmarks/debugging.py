@@ -21,11 +21,11 @@ from onnxchain import AutoFp16, Inputs, Pipeline, SaveOnnx, Verdict, generate_fe
 from onnxchain.comparators.compare import compare_sides
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.diff.alignment import computing_nodes
-from onnxchain.comparators.tuning.fp16_simulation import simulation
+from onnxchain.comparators.rounding.fp16_simulation import simulation
 from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.sources import to_graph
-from onnxchain.runners.registry import as_backend
+from onnxchain.runners.base import as_backend
 from onnxchain.runners.side import ModelSide
 
 HALVED = ("t5_enc", "distilgpt2", "minilm", "resnet50")

@@ -18,6 +18,7 @@ RIVALS = {
     "minilm": ["ort-dynamic", "ort-static", "nncf-static"],
     "resnet50": ["ort-static", "ort-percentile", "nncf-static"],
     "smollm2": ["ort-int4", "ort-int8", "ort-dynamic", "nncf-int4"],
+    "distilgpt2": ["ort-int4"],
 }
 STEPS = {
     "minilm": {
@@ -34,6 +35,7 @@ STEPS = {
         "QuantizeWeights": "QuantizeWeights",
     },
 }
+STEPS["distilgpt2"] = STEPS["smollm2"]
 MAKE_FEEDS = """
 import sys, numpy, onnxchain
 inputs = onnxchain.Inputs(count=64, dims={"batch": 1, "seq": 32})

@@ -22,7 +22,8 @@ def ort_static(model: onnx.ModelProto, feeds: list[Path], out: str, **options: o
         def get_next(self) -> dict[str, np.ndarray] | None:
             return (file := next(self.files, None)) and dict(np.load(file))
 
-    if any(node.op_type == "Softmax" for node in model.graph.node):  # with every op quantized, a transformer is ruined
+    ops = {node.op_type for node in model.graph.node}
+    if "Softmax" in ops and "Conv" not in ops:  # with every op quantized, a transformer is ruined
         extra = {"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": ["MatMul"]}
         options |= {"op_types_to_quantize": ["MatMul"], "extra_options": extra}
     ort.quantize_static(model, out, Reader(), per_channel=True, activation_type=ort.QuantType.QUInt8, **options)

@@ -136,7 +136,12 @@ def resnet50(folder: Path) -> None:
     save_images(folder)
 
 
-WORKLOADS = {"minilm": minilm, "resnet50": resnet50, "smollm2": decoder("HuggingFaceTB/SmolLM2-135M-Instruct")}
+WORKLOADS = {
+    "minilm": minilm,
+    "resnet50": resnet50,
+    "smollm2": decoder("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "distilgpt2": decoder("distilbert/distilgpt2"),
+}
 
 
 def build(workloads: dict[str, Callable[[Path], None]], root: Path, names: list[str]) -> None:

@@ -14,11 +14,16 @@ if TYPE_CHECKING:
     )
     from onnxchain.comparators.diff.changes import Change as Change
     from onnxchain.comparators.diff.diff import diff as diff
-    from onnxchain.comparators.generation import Generation as Generation, TokenDifference as TokenDifference
+    from onnxchain.comparators.generation import (
+        Generation as Generation,
+        PositionError as PositionError,
+        TextDifference as TextDifference,
+        TokenDifference as TokenDifference,
+    )
     from onnxchain.comparators.goldens import compare_golden as compare_golden
     from onnxchain.comparators.locate.locate import locate as locate
     from onnxchain.comparators.metrics.detections import Detections as Detections
-    from onnxchain.comparators.metrics.metric import Metric as Metric, Observation as Observation
+    from onnxchain.comparators.metrics.metric import Metric as Metric, Observation as Observation, Output as Output
     from onnxchain.comparators.metrics.output_result import OutputResult as OutputResult
     from onnxchain.comparators.metrics.tolerance import Tolerance as Tolerance
     from onnxchain.comparators.polygraphy.comparator import Comparator as Comparator
@@ -43,10 +48,13 @@ if TYPE_CHECKING:
         IterationResult as IterationResult,
         RunResults as RunResults,
     )
+    from onnxchain.comparators.profiling.profile import profile as profile
+    from onnxchain.comparators.profiling.results import ModelProfile as ModelProfile
     from onnxchain.comparators.reduce.reduce import Reduction as Reduction, reduce as reduce
-    from onnxchain.comparators.results import CheckResult as CheckResult, Latency as Latency
+    from onnxchain.comparators.results import CheckResult as CheckResult, Latency as Latency, WorstSample as WorstSample
     from onnxchain.comparators.tuning.auto_fp16 import AutoFp16 as AutoFp16, auto_fp16 as auto_fp16
     from onnxchain.comparators.tuning.auto_quantize import AutoQuantize as AutoQuantize, auto_quantize as auto_quantize
+    from onnxchain.comparators.tuning.optimize import Optimize as Optimize, optimize as optimize
     from onnxchain.comparators.tuning.quantize_static import (
         QuantizeStatic as QuantizeStatic,
         quantize_static as quantize_static,

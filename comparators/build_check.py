@@ -9,9 +9,9 @@ from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError
 from onnxchain.runners.inputs.feeds import Feed, feed_shapes
-from onnxchain.runners.inputs.generator import FeedGenerator
+from onnxchain.runners.inputs.generated.generator import FeedGenerator
 from onnxchain.runners.inputs.real_feeds import real_feeds
-from onnxchain.runners.inputs.recurrence import find_recurrence
+from onnxchain.runners.inputs.recurrence.recurrence import find_recurrence
 from onnxchain.runners.inputs.spec import Inputs, has_real_feeds
 from onnxchain.runners.isolation.isolated import build
 from onnxchain.runners.isolation.process import WorkerLostError

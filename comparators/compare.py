@@ -9,12 +9,11 @@ from typing import Any
 from onnxchain._lazy import is_built_in
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
 from onnxchain.comparators.freed_sizes import COPIES, InBatch, at_other_sizes, freed_axes
-from onnxchain.comparators.judging.judgement import Judgement
+from onnxchain.comparators.judging.float16 import judge
 from onnxchain.comparators.judging.near_ties import find_decisions
-from onnxchain.comparators.latency import with_latency
-from onnxchain.comparators.metrics.precision import presets_of
+from onnxchain.comparators.latency import Workload, with_latency
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
-from onnxchain.comparators.pairing import Pairing, pair
+from onnxchain.comparators.pairing import Pairing, pair, with_common_types, with_encoders
 from onnxchain.comparators.reference.baseline import Baseline
 from onnxchain.comparators.reference.recording import Recorder, Request, record
 from onnxchain.comparators.results import CheckResult
@@ -22,13 +21,14 @@ from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.evaluation import Evaluation
-from onnxchain.loaders.frameworks.torch_module import as_torch_module
-from onnxchain.runners.base import Backend, BaseRunner
-from onnxchain.runners.inputs.decoder import find_decoder
+from onnxchain.loaders.frameworks.torch_module import as_reference_module, as_torch_module
+from onnxchain.runners.base import Backend, BackendLike, BaseRunner, as_backend
 from onnxchain.runners.inputs.feeds import adapt_to
-from onnxchain.runners.inputs.spec import Inputs, InputsLike
+from onnxchain.runners.inputs.generated.reach import Reach
+from onnxchain.runners.inputs.recurrence.decoder import find_decoder
+from onnxchain.runners.inputs.spec import Inputs, InputsLike, has_real_feeds
 from onnxchain.runners.pytorch.side import TorchSide
-from onnxchain.runners.registry import as_backend
+from onnxchain.runners.roles.role import RolesLike
 from onnxchain.runners.runner_side import RunnerSide
 from onnxchain.runners.side import ModelSide, Side, label
 
@@ -40,32 +40,34 @@ def compare(
     inputs: InputsLike = None,
     tolerance: ToleranceLike = None,
     mask: str | None = None,
-    reference_runner: str | Backend | None = None,
-    candidate_runner: str | Backend | None = None,
+    reference_runner: BackendLike = None,
+    candidate_runner: BackendLike = None,
     max_slowdown: float | None = None,
     outputs: OutputsLike = None,
     detections: DetectionsLike = None,
+    roles: RolesLike = None,
 ) -> CheckResult:
     """Run two models, runners or PyTorch modules on the same inputs, and check whether their outputs agree.
 
-    A model runs on its own runner, by default ONNX Runtime. An output's default tolerance follows the lowest precision
-    that it is computed in. `outputs` has the names or patterns of the outputs to judge, and `detections` names those to
-    match as sets. `mask` names an input whose zeros mark positions to ignore. With `max_slowdown`, the candidate may
-    take at most that many times as long as the reference.
+    A model runs on its own runner, by default ONNX Runtime. Without a tolerance, an error passes only if rounding
+    explains it. `outputs` has the names or patterns of the outputs to judge, and `detections` names those to
+    match as sets. `mask` names an input whose zeros mark positions to ignore. `roles` says what some inputs or outputs
+    mean. With `max_slowdown`, the candidate may take at most that many times as long as the reference.
 
     A mismatch is reported in the result. Invalid arguments, or a model that does not run, raise an error.
     """
-    criteria = make_criteria(inputs, tolerance, mask, outputs, detections, max_slowdown)
+    criteria = make_criteria(inputs, tolerance, mask, outputs, detections, roles, max_slowdown)
     return compare_sides(*open_sides(reference, candidate, reference_runner, candidate_runner), criteria)
 
 
 def open_sides(
     reference: ModelSource | BaseRunner,
     candidate: ModelSource | BaseRunner,
-    reference_runner: str | Backend | None,
-    candidate_runner: str | Backend | None,
+    reference_runner: BackendLike,
+    candidate_runner: BackendLike,
 ) -> tuple[Side, Side]:
     """Load both models, and return the reference side and the candidate side."""
+    name, reference = label(reference, ""), as_reference_module(reference) or reference
     given = {"reference": (reference, reference_runner), "candidate": (candidate, candidate_runner)}
     models: dict[str, tuple[str, ModelSource, Backend]] = {}
     for role, (source, runner) in given.items():
@@ -84,17 +86,19 @@ def open_sides(
     }
     other = next((side.graph for side in loaded.values()), None)
 
-    def side(source: Any) -> Side:
+    def side(source: Any, name: str | None = None) -> Side:
         module = as_torch_module(source)
-        return TorchSide.open(module, other) if module else RunnerSide.describe(source, other)
+        return TorchSide.open(module, other, name) if module else RunnerSide.describe(source, other)
 
-    return loaded.get("reference") or side(reference), loaded.get("candidate") or side(candidate)
+    return loaded.get("reference") or side(reference, name), loaded.get("candidate") or side(candidate)
 
 
 def compare_sides(reference: Side, candidate: Side, criteria: Criteria, recorder: Recorder = record) -> CheckResult:
     """Compare two loaded sides, as `compare` does. `recorder` supplies the reference's outputs."""
     for side in (reference, candidate):
-        side.template.validate()
+        side.graph.validate()
+    reference, candidate = with_common_types(*with_encoders(reference, candidate, criteria.inputs))
+    criteria = criteria.generating(reference.graph) if not _lacks_cache(reference, candidate) else criteria
     reference, pairing, request = prepare_reference(reference, candidate, criteria)
     with closing(recorder(reference, request)) as baseline:
         if not reference.outputs:
@@ -103,16 +107,17 @@ def compare_sides(reference: Side, candidate: Side, criteria: Criteria, recorder
             )
         if reference.noise != candidate.noise:
             baseline = replace(baseline, unrepeatable=baseline.noisy)
-        judgement = Judgement(reference, baseline, candidate, pairing, criteria, presets_of(reference, baseline.state))
-        result = judgement.run()
-        if result and isinstance(candidate, ModelSide):
-            result = _with_freed_sizes(result, reference, baseline, candidate, criteria)
+        result, timed = judge(reference, baseline, candidate, pairing, criteria, reference.precisions(baseline.state))
+        result = replace(result, warnings=(*result.warnings, *reference.warnings()))
+        if result and candidate.traceable:
+            result = _with_freed_sizes(result, reference, baseline, candidate.traceable, criteria)
     if criteria.max_slowdown is None or result.verdict is Verdict.MISMATCH:
         return result
     taken = reference.inputs | reference.optional_inputs
-    ours = [adapt_to(feed, taken) if taken else feed for feed, _ in judgement.timed_feeds]
-    theirs = [feed for _, feed in judgement.timed_feeds]
-    return with_latency(result, (reference, ours), (candidate, theirs), criteria.max_slowdown, criteria.inputs.seed)
+    ours = [adapt_to(feed, taken) if taken else feed for feed, _ in timed]
+    theirs = [feed for _, feed in timed]
+    runs = (reference, Workload(ours)), (candidate, Workload(theirs))
+    return with_latency(result, *runs, criteria.max_slowdown, criteria.inputs.seed)
 
 
 def _with_freed_sizes(
@@ -149,16 +154,23 @@ def prepare_reference(reference: Side, candidate: Side, criteria: Criteria) -> t
     pairing = pair(reference, candidate)
     pairing = pairing.selecting(criteria.outputs) if reference.outputs else pairing
     needed = pairing.outputs + pairing.inner_inputs
-    by_value = criteria.named_outputs
-    if isinstance(reference, ModelSide):
-        reference = reference.exposing(needed)
-        # Telling a near tie means running the reference again, on the cache that it had.
-        by_value = ["*"] if find_decisions(reference.graph) else by_value
+    reference = reference.exposing(needed)
+    # Telling a near tie means running the reference again, on the cache that it had.
+    by_value = ["*"] if reference.traceable and find_decisions(reference.graph) else criteria.named_outputs
     inputs = criteria.inputs
     if not (inputs.generate or inputs.state) and _lacks_cache(reference, candidate):
         inputs = replace(inputs, generate=0)
     taken = candidate.inputs if candidate.inputs or candidate.outputs else None
-    return reference, pairing, Request(inputs, tuple(needed), tuple(by_value), taken, not candidate.builds_for_feeds)
+    reach = Reach() if has_real_feeds(inputs) else candidate.reach()
+    if _counts_positions(reference) != _counts_positions(candidate) and candidate.inputs and reference.inputs:
+        reach = replace(reach, takes_any_padding=False)
+    request = Request(inputs, tuple(needed), tuple(by_value), taken, not candidate.builds_for_feeds, reach)
+    return reference, pairing, request
+
+
+def _counts_positions(side: Side) -> bool:
+    decoder = find_decoder(side.inputs, side.outputs)
+    return bool(decoder and not decoder.positions)
 
 
 def _lacks_cache(reference: Side, candidate: Side) -> bool:

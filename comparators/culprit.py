@@ -95,7 +95,7 @@ class LayerCost:
     """The name by which `keep_nodes` finds the layer."""
     op_type: str
     metric: str
-    """`kl`, `mean_cosine` or `rel_l2`, as the check judges the outputs."""
+    """The key of the smooth metric by which the check judges the outputs, such as `kl`, or else `rel_l2`."""
     value: float
     share: float
     """The layer's share of the error of all layers."""

@@ -15,7 +15,7 @@ from onnxchain.errors import BackendError
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.inputs.feeds import Feed, describe_shapes, feed_shapes, is_fixed
-from onnxchain.runners.inputs.generator import Attempt, FeedGenerator
+from onnxchain.runners.inputs.generated.generator import Attempt, FeedGenerator
 from onnxchain.runners.inputs.spec import Inputs
 from onnxchain.runners.side import ModelSide, Side
 

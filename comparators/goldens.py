@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import platform
-from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +15,10 @@ import onnx
 from onnxchain._version import __version__
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
 from onnxchain.comparators.golden_files import MANIFEST, Golden, golden_folder, read_golden, write_golden
-from onnxchain.comparators.judging.judgement import Judgement
-from onnxchain.comparators.metrics.precision import presets_of
+from onnxchain.comparators.judging.float16 import judge
 from onnxchain.comparators.metrics.tolerance import Tolerance, ToleranceLike
 from onnxchain.comparators.metrics.values import compare_values
-from onnxchain.comparators.pairing import Pairing
+from onnxchain.comparators.pairing import Pairing, in_floats
 from onnxchain.comparators.reference.baseline import Baseline, Sample
 from onnxchain.comparators.reference.recording import Request, record
 from onnxchain.comparators.results import CheckResult
@@ -29,20 +27,15 @@ from onnxchain.errors import InputError, listed
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph.io import graph_fingerprint
-from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs import polygraphy_json
-from onnxchain.runners.inputs.feeds import find_feed_files, model_inputs
+from onnxchain.runners.base import BackendLike, as_backend
+from onnxchain.runners.inputs.feeds import model_inputs
+from onnxchain.runners.inputs.real import polygraphy_json
+from onnxchain.runners.inputs.real.files import find_feed_files
 from onnxchain.runners.inputs.real_feeds import real_feeds
-from onnxchain.runners.inputs.recurrence import find_recurrence
-from onnxchain.runners.inputs.spec import (
-    Inputs,
-    InputsLike,
-    dim_choices,
-    file_patterns,
-    has_real_feeds,
-)
+from onnxchain.runners.inputs.recurrence.recurrence import find_recurrence
+from onnxchain.runners.inputs.spec import Inputs, InputsLike, dim_choices, file_patterns, has_real_feeds
 from onnxchain.runners.random_ops import noise_sources
-from onnxchain.runners.registry import as_backend
+from onnxchain.runners.roles.role import RolesLike
 from onnxchain.runners.side import ModelSide, label
 
 _RUN_SETTINGS = ("labels", "state", "iterations", "generate")
@@ -56,9 +49,10 @@ def compare_golden(
     inputs: InputsLike = None,
     tolerance: ToleranceLike = None,
     mask: str | None = None,
-    runner: str | Backend | None = None,
+    runner: BackendLike = None,
     outputs: OutputsLike = None,
     detections: DetectionsLike = None,
+    roles: RolesLike = None,
 ) -> CheckResult:
     """Check whether a model still produces a golden's stored outputs for its stored feeds.
 
@@ -66,7 +60,7 @@ def compare_golden(
     `inputs`. With `update`, the golden is recorded again from this model and `inputs`. Otherwise a missing golden
     raises `InputError`.
     """
-    criteria = make_criteria(inputs, tolerance, mask, outputs, detections)
+    criteria = make_criteria(inputs, tolerance, mask, outputs, detections, roles)
     side = ModelSide(label(candidate, "candidate"), Evaluation([candidate]).graph(candidate), as_backend(runner))
     return check_golden(label(golden, ""), Path(golden).expanduser(), side, criteria, update)
 
@@ -74,27 +68,31 @@ def compare_golden(
 def check_golden(name: str, path: Path, candidate: ModelSide, criteria: Criteria, update: bool) -> CheckResult:
     """Check a loaded side against the golden at `path`, as `compare_golden` does. Reports call the golden `name`."""
     candidate.graph.validate()
-    path = golden_folder(path)
+    path, criteria = golden_folder(path), criteria.generating(candidate.graph)
     if path.suffix == ".json":
         result = _judge(name, _from_polygraphy(path, candidate, criteria.inputs), candidate, criteria)
-        return _warn(result, ["Polygraphy output files are read-only, so the golden was not updated"] * update)
+        return (
+            _warn(result, "Polygraphy output files are read-only, so the golden was not updated") if update else result
+        )
     if not update:
         golden = read_golden(path)
         with closing(golden.baseline):
             is_stale = criteria.inputs != Inputs() and not _was_recorded_with(golden, criteria.inputs, candidate)
             stale = "the golden was recorded with other inputs than the requested ones, so its stored feeds were used"
-            return _warn(_judge(name, golden, candidate, criteria), [stale] * is_stale)
+            result = _judge(name, golden, candidate, criteria)
+            return _warn(result, stale) if is_stale else result
     golden = _record(candidate, criteria)
     result = _judge(name, golden, candidate, criteria)
     if not result and (path / MANIFEST).exists():
-        return _warn(result, ["the golden was not updated, since the model would not pass against the new one"])
+        return _warn(result, "the golden was not updated, since the model would not pass against the new one")
     write_golden(path, golden)
     return replace(result, golden_updated=True)
 
 
 def _judge(name: str, golden: Golden, candidate: ModelSide, criteria: Criteria) -> CheckResult:
     baseline = golden.baseline
-    outputs = list(baseline.head[0].outputs)
+    outputs, first = list(baseline.head[0].outputs), baseline.head[0].feed | baseline.head[0].outputs
+    candidate = in_floats(candidate, [name for name, value in first.items() if getattr(value, "dtype", 0) == "float32"])
     if golden.noise != candidate.noise:
         baseline = replace(baseline, unrepeatable=baseline.noisy)
     new = [output for output in candidate.outputs if output not in (*outputs, *baseline.cache_outputs)]
@@ -102,7 +100,7 @@ def _judge(name: str, golden: Golden, candidate: ModelSide, criteria: Criteria) 
     criteria = replace(criteria, inputs=replace(criteria.inputs, seed=golden.seed))
     # Compare every stored output, even one that a step has since dropped: a golden exists to catch such changes.
     pairing = Pairing(outputs, [], warnings).selecting(criteria.outputs)
-    return Judgement(name, baseline, candidate, pairing, criteria, golden.presets).run()
+    return judge(name, baseline, candidate, pairing, criteria, golden.presets)[0]
 
 
 def _record(side: ModelSide, criteria: Criteria) -> Golden:
@@ -122,7 +120,7 @@ def _record(side: ModelSide, criteria: Criteria) -> Golden:
         "platform": f"{platform.system()} {platform.machine()}",
         "inputs": _describe(criteria.inputs),
     }
-    return Golden(baseline, criteria.inputs.seed, presets_of(side, baseline.state), side.noise, origin)
+    return Golden(baseline, criteria.inputs.seed, side.precisions(baseline.state), side.noise, origin)
 
 
 def _was_recorded_with(golden: Golden, inputs: Inputs, candidate: ModelSide) -> bool:
@@ -188,5 +186,5 @@ def _from_polygraphy(path: Path, candidate: ModelSide, inputs: Inputs) -> Golden
     return Golden(baseline, inputs.seed, {"": "fp32"}, [], {})
 
 
-def _warn(result: CheckResult, warnings: Iterable[str]) -> CheckResult:
-    return replace(result, warnings=(*result.warnings, *warnings))
+def _warn(result: CheckResult, warning: str) -> CheckResult:
+    return replace(result, warnings=(*result.warnings, warning))

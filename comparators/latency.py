@@ -6,10 +6,11 @@ import logging
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+from onnxchain import _system
 from onnxchain.comparators.results import CheckResult, Latency
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.runners.base import BaseRunner
@@ -21,7 +22,20 @@ _RISK = 1e-3  # the probability that the true median lies beyond a given end of 
 _BATCH, _MAX_ROUNDS, _MAX_SECONDS = 12, 120, 5.0
 _TURN_SECONDS, _MAX_PASSES = 0.02, 20
 _TRIALS = 3
-_Timed = tuple[Side, list[Feed]]
+_ALONE_SECONDS, _LEAST_TURNS = 0.5, 3
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The runs to time. With a `state`, a feed that lacks it continues from the run before."""
+
+    feeds: list[Feed]
+    state: Mapping[str, str] = field(default_factory=dict)
+    counts_prompts: bool = True
+    """Whether the runs that continue no other are timed too."""
+
+
+_Timed = tuple[Side, Workload]
 
 
 def with_latency(result: CheckResult, reference: _Timed, candidate: _Timed, limit: float, seed: int) -> CheckResult:
@@ -44,12 +58,31 @@ def with_latency(result: CheckResult, reference: _Timed, candidate: _Timed, limi
     return replace(result, latency=latency, warnings=result.warnings + ((unsure,) if latency.high > limit else ()))
 
 
-def measure_latency(reference: _Timed, candidate: _Timed, limit: float, seed: int, swaps: bool = False) -> Latency:
-    """Load both sides, the candidate first if it `swaps` them, and time them in turns."""
+def measure_latency(
+    reference: _Timed, candidate: _Timed, limit: float, seed: int, swaps: bool = False, by_cpu_time: bool = False
+) -> Latency:
+    """Load both sides, the candidate first if it `swaps` them, and time them in turns.
+
+    `by_cpu_time` leaves out the time in which this process had to wait for a core.
+    """
     with ExitStack() as stack:
         sides = [reference, candidate][:: -1 if swaps else 1]
-        timers = [_timer(stack.enter_context(side.start(feeds, seed)), feeds) for side, feeds in sides]
+        timers = [_timer(side, stack.enter_context(side.start(w.feeds, seed)), w, by_cpu_time) for side, w in sides]
         return _measure(timers[swaps], timers[not swaps], limit)
+
+
+def measure_seconds(timed: _Timed, by_cpu_time: bool) -> float:
+    """Return the mean time of a run of one side by itself, as the best of a few turns."""
+    side, workload = timed
+    with side.start(workload.feeds, 0) as runner:
+        turn, turns, started = _timer(side, runner, workload, by_cpu_time), list[float](), time.monotonic()
+        while len(turns) < _LEAST_TURNS or time.monotonic() - started < _ALONE_SECONDS:
+            turns.append(turn())
+    return min(turns) / sum(_counts(workload, feed) for feed in workload.feeds)
+
+
+def _counts(workload: Workload, feed: Feed) -> bool:
+    return workload.counts_prompts or workload.state.keys().isdisjoint(feed)
 
 
 def summarize(pairs: list[tuple[float, float]], limit: float) -> Latency:
@@ -88,18 +121,27 @@ def _measure(reference: Callable[[], float], candidate: Callable[[], float], lim
             return latency
 
 
-def _timer(runner: BaseRunner, feeds: list[Feed]) -> Callable[[], float]:
+def _timer(side: Side, runner: BaseRunner, workload: Workload, by_cpu_time: bool) -> Callable[[], float]:
     """Return a function that times the runner on all feeds."""
 
-    def once(feed: Feed) -> float:
-        runner.infer(feed, check_inputs=False)
-        return max(runner.last_inference_time() or 0, 1e-9)
+    stepper = side.stepper(side.following(workload.state)) if workload.state else None
+
+    def one_pass() -> Iterator[float]:
+        for given in workload.feeds:
+            feed = stepper.follow(given, workload.state.keys().isdisjoint(given)) if stepper else given
+            started = _system.cpu_clock()
+            outputs = runner.infer(feed, check_inputs=False)
+            used = _system.cpu_clock() - started if by_cpu_time else math.inf
+            if stepper:
+                stepper.carry(feed, outputs)
+            if _counts(workload, given):
+                yield max(min(runner.last_inference_time() or 0, used), 1e-9)
 
     def turn() -> float:
         """Return the seconds for all feeds. Noise only adds time, so a fast model gets the best of several runs."""
         passes, started = [], time.monotonic()
         for _ in range(_MAX_PASSES):
-            passes.append([once(feed) for feed in feeds])
+            passes.append(list(one_pass()))
             if time.monotonic() - started > _TURN_SECONDS:
                 break
         return math.fsum(map(min, zip(*passes, strict=True)))

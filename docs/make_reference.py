@@ -4,15 +4,46 @@ import ast
 import dataclasses
 import importlib
 import inspect
-import json
 from pathlib import Path
 
 import onnxchain
 from onnxchain import _lazy
 from onnxchain.pipeline.config.declarations import field_docs, step_names
 
-RECORD = json.loads((Path(__file__).parent.parent / "tests/released/interface.json").read_text("utf-8"))
-"""The record of the public interface, which says what members of a class are for users."""
+SHOWN_MEMBERS = {
+    "Graph": "from_onnx to_onnx to_dot copy opsets notes warn rename get_nodes get_node_by_name make_node make_const "
+    "get_tensor_value insert_new_node_on_input insert_new_node_on_output remove_input replace_all_inputs "
+    "remove_node topological_sort inputs outputs get_shape get_dtype set_tensor_value rename_tensors validate header",
+    "Node": "name op_type domain attrs inputs outputs data_format is_nhwc get_onnx_attrs get_tensor_value",
+    "Tensor": "name producer readers is_input is_output get_tensor_value",
+    "Upstream": "graph value peek",
+    "Backend": "builds_for_feeds check_build for_submodels preset profile runner seeds_random_ops target",
+}
+"""The members for users, of the classes that the core uses too. """
+_NOT_CALLED = ("Graph", "Node", "Tensor", "Upstream", "Verdict", "MatchResult")
+TF2ONNX = [
+    "GraphMatcher",
+    "MatchResult",
+    "OpTypePattern",
+    "are_shapes_compatible",
+    "are_shapes_equal",
+    "attribute_to_dict",
+    "extract_model",
+    "merge_shapes",
+    "split_nodename_and_shape",
+]
+POLYGRAPHY_MODULES = (".polygraphy.", ".trt.config", ".trt.engines", ".trt.network", ".trt.profiles", ".graph_pattern")
+WITHOUT_EFFECT = """
+## Arguments without effect
+
+These are accepted because programs that were written for Polygraphy or tf2onnx pass them.
+
+- `FoldConstants`: `partitioning`, `allow_onnxruntime_shape_inference`
+- `InferShapes`: `save_to_disk_threshold_bytes`
+- `BaseRunner.get_input_metadata`: `use_numpy_dtypes`
+- `Comparator.run`: `subprocess_polling_interval`
+- `Graph.topological_sort`: `ops`
+"""
 PARTS = {
     "comparators": "Checks and their results",
     "runners": "Runners and inputs",
@@ -59,10 +90,17 @@ def members(name: str, owner: type) -> dict[str, str]:
     for field in dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ():
         if field.name in docs and not any(field.name in field_docs(base) for base in bases):
             found[field.name] = docs[field.name]
-    for member in (key.partition(".")[2] for key in RECORD if key.startswith(f"{name}.") and "#" not in key):
+    ours = [base for base in owner.__mro__ if base.__module__.startswith("onnxchain")]
+    names = {member for base in ours for member in vars(base) if member[0] != "_"}
+    names -= {field.name for field in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else set()
+    if name in SHOWN_MEMBERS:
+        names &= set(SHOWN_MEMBERS[name].split())
+    elif issubclass(owner, onnxchain.Loader) and name not in ("Loader", "Transform"):
+        names.clear()
+    for member in sorted(names):
         if not any(hasattr(base, member) for base in bases):
             value = getattr(owner, member)
-            text = docstring(value) if inspect.isroutine(value) or isinstance(value, property) else ""
+            text = docstring(value) if inspect.isroutine(value) or isinstance(value, property) else docs.get(member, "")
             found[signature(member, value) if inspect.isroutine(value) else member] = " ".join(text.split())
     return found
 
@@ -71,7 +109,8 @@ def section(name: str) -> str:
     value = getattr(onnxchain, name)
     if not (inspect.isclass(value) or inspect.isfunction(value)):
         return f"\n### {name}\n\n{constant_docstring(name)}\n"
-    is_called = RECORD[name] and inspect.isfunction(value.__init__ if inspect.isclass(value) else value)
+    is_called = name not in _NOT_CALLED and inspect.isfunction(value.__init__ if inspect.isclass(value) else value)
+    is_called = is_called and signature(name, value) != f"{name}()"
     parts = [f"### {name}", f"`{signature(name, value)}`" if is_called else "", docstring(value)]
     if inspect.isclass(value):
         lines = (f"- `{member}`{text and ': '}{text}" for member, text in members(name, value).items())
@@ -79,13 +118,20 @@ def section(name: str) -> str:
     return "".join(f"\n{part}\n" for part in parts if part)
 
 
+def part_of(name: str) -> str:
+    if name in TF2ONNX:
+        return "Names from tf2onnx"
+    if any(word in _lazy.exports("onnxchain")[name] for word in POLYGRAPHY_MODULES):
+        return "Names from Polygraphy"
+    return next(title for package, title in PARTS.items() if name in _lazy.exports(f"onnxchain.{package}"))
+
+
 def render() -> str:
-    steps, text = {name.lower() for name in step_names()}, HEAD
-    for package, title in PARTS.items():
-        names = importlib.import_module(f"onnxchain.{package}").__all__
-        names = [name for name in names if name.replace("_", "").lower() not in steps]
-        text += f"\n## {title}\n" + "".join(map(section, sorted(names, key=str.lower)))
-    return text
+    steps = {name.lower() for name in step_names()}
+    names = sorted((name for name in onnxchain.__all__ if name.replace("_", "").lower() not in steps), key=str.lower)
+    titles = [*PARTS.values(), "Names from Polygraphy", "Names from tf2onnx"]
+    parts = (f"\n## {title}\n" + "".join(section(n) for n in names if part_of(n) == title) for title in titles)
+    return HEAD + "".join(parts) + WITHOUT_EFFECT
 
 
 if __name__ == "__main__":

@@ -34,9 +34,14 @@ if TYPE_CHECKING:
         OnnxFromTorch as OnnxFromTorch,
         onnx_from_torch as onnx_from_torch,
     )
+    from onnxchain.loaders.frameworks.onnx_from_transformers import (
+        OnnxFromTransformers as OnnxFromTransformers,
+        onnx_from_transformers as onnx_from_transformers,
+    )
     from onnxchain.loaders.frameworks.torch_module import TorchModule as TorchModule
     from onnxchain.loaders.freeze_defaults import FreezeDefaults as FreezeDefaults, freeze_defaults as freeze_defaults
     from onnxchain.loaders.fuse import Fuse as Fuse, fuse as fuse
+    from onnxchain.loaders.graph.target import Target as Target
     from onnxchain.loaders.gs_from_onnx import GsFromOnnx as GsFromOnnx, gs_from_onnx as gs_from_onnx
     from onnxchain.loaders.infer_shapes import InferShapes as InferShapes, infer_shapes as infer_shapes
     from onnxchain.loaders.inline_functions import (

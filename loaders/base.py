@@ -13,7 +13,7 @@ from onnx import ModelProto
 
 from onnxchain.loaders.call_impl import with_direct_call_warning
 from onnxchain.loaders.evaluation import Evaluation, Step, T_co, Upstream, write_back
-from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph import Graph, passes
 
 _T = TypeVar("_T")
 _L = TypeVar("_L", bound="Loader[Any]")
@@ -73,21 +73,27 @@ class Loader(Step[T_co]):
         return step(self, *args, **kwargs)
 
 
-@dataclass(frozen=True)
-class Transform(Loader[ModelProto]):
-    """The base class of steps that take a model and return a modified one. A subclass implements `transform`."""
+class ModelLoader(Loader[T_co]):
+    """The base class of steps whose only source is their field `model`."""
 
     continues_model: ClassVar[bool] = True
 
     model: ModelSource
-    """The model to change."""
 
     def sources(self) -> tuple[Any, ...]:
         return (self.model,)
 
+
+@dataclass(frozen=True)
+class Transform(ModelLoader[ModelProto]):
+    """The base class of steps that take a model and return a modified one. A subclass implements `transform`."""
+
+    model: ModelSource
+    """The model to change."""
+
     def load(self, upstream: Upstream) -> Graph:
         graph = upstream.graph(self.model)
-        self.transform(graph)
+        self._apply(graph)
         if getattr(self, "copy", None) is False:
             write_back(upstream, self.model, graph)
         return graph
@@ -95,6 +101,19 @@ class Transform(Loader[ModelProto]):
     def transform(self, graph: Graph) -> None:
         """Modify the graph in place. It is not shared with any other step."""
         raise NotImplementedError(f"{type(self).__name__} does not implement transform")
+
+    def _apply(self, graph: Graph) -> None:
+        self.transform(graph)
+
+
+@dataclass(frozen=True)
+class CheckedTransform(Transform):
+    """A step that fails if it has made an invalid node, or types or shapes that do not fit."""
+
+    def _apply(self, graph: Graph) -> None:
+        original = graph.copy()
+        self.transform(graph)
+        passes.require_valid_changes(original, graph)
 
 
 def immediate(loader: Callable[_P, Loader[_T]]) -> Callable[_P, _T]:

@@ -4,25 +4,19 @@ from __future__ import annotations
 
 import io
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 from onnxchain.errors import StepError
-from onnxchain.loaders.base import Loader, ModelSource, immediate
+from onnxchain.loaders.base import ModelLoader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph.io import PROTOBUF_LIMIT, iter_bytes, serialize, serialized_size
 
 
 @dataclass(frozen=True)
-class BytesFromOnnx(Loader[bytes]):
+class BytesFromOnnx(ModelLoader[bytes]):
     """Serialize a model to bytes, including all its weights. The model must not exceed 2 GB."""
-
-    continues_model: ClassVar[bool] = True
 
     model: ModelSource
     """The model to serialize."""
-
-    def sources(self) -> tuple[Any, ...]:
-        return (self.model,)
 
     def load(self, upstream: Upstream) -> bytes:
         graph = upstream.graph(self.model)

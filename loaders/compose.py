@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxchain.errors import InputError, did_you_mean, listed
 from onnxchain.loaders.base import ModelSource, Transform, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph import Graph
-from onnxchain.loaders.graph.passes import append_model
+from onnxchain.loaders.graph.passes import Wiring, append_model, plan_wiring
 
 
 @dataclass(frozen=True)
 class Compose(Transform):
     """Feed this model's outputs to another model's inputs, and return the two as one.
 
-    Outputs and inputs that are not connected stay. An input that both models have under one name is shared. The model
-    with the lower opset is converted to the higher one.
+    Outputs and inputs that are not connected stay. An input that both models have under one name is shared, unless the
+    other model tells its length apart from that of what it is fed. A size that the other model fixes stays fixed. The
+    model with the lower opset is converted to the higher one.
     """
 
     other: ModelSource
     """The model that comes second."""
-    connect: Mapping[str, str] | None = None
-    """A mapping from this model's outputs to the inputs of `other`. By default, equal names are connected, or else the
-    only output to the only input."""
+    connect: Mapping[str, str | Sequence[str]] | None = None
+    """A mapping from this model's outputs to one or several inputs of `other`. By default, equal names are
+    connected, or else the only output to the only input. An empty mapping puts the two models side by side."""
     prefix: str | None = None
     """Text to put before the names of `other`'s tensors and nodes. Without it, only inner names that clash change."""
 
@@ -36,29 +36,12 @@ class Compose(Transform):
         graph, other = upstream.graph(self.model), upstream.graph(self.other)
         for each in graph, other:
             each.validate()
-        append_model(graph, other, self._connections(graph, other), self.prefix or "")
+        append_model(graph, other, self.wiring(graph, other))
         graph.notes += other.notes
         return graph
 
-    def _connections(self, graph: Graph, other: Graph) -> Mapping[str, str]:
-        outputs = [tensor.name for tensor in graph.index.main.outputs]
-        inputs = [tensor.name for tensor in other.index.main.inputs if tensor.is_fed]
-        required = [tensor.name for tensor in other.index.main.inputs if not tensor.is_stored]
-        connect = self.connect or {name: name for name in outputs if name in inputs}
-        if not connect and len(outputs) == len(required) == 1:
-            connect = {outputs[0]: required[0]}
-        if not connect:
-            raise InputError(
-                f"give connect, to lead some of the outputs {listed(outputs)} to the inputs {listed(required)}."
-            )
-        for output, name in connect.items():
-            if output not in outputs:
-                raise InputError(f"the first model has no output {output!r}.{did_you_mean(output, outputs)}")
-            if name not in inputs:
-                raise InputError(f"the other model has no input {name!r}.{did_you_mean(name, inputs)}")
-        if len(set(connect.values())) < len(connect):
-            raise InputError("connect leads two outputs to one input.")
-        return connect
+    def wiring(self, graph: Graph, other: Graph) -> Wiring:
+        return plan_wiring(graph, other, self.connect, self.prefix or "")
 
 
 compose = immediate(Compose)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import onnx
 
 from onnxchain.errors import InputError
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph
-from onnxchain.loaders.graph.passes import change_opset, lowest_ir_version, set_ir_version
+from onnxchain.loaders.graph.passes import change_opset, lost_kernel, lowest_ir_version, set_ir_version
 
 
 @dataclass(frozen=True)
-class ConvertOpset(Transform):
+class ConvertOpset(CheckedTransform):
     """Convert a model to a higher or a lower opset. Local functions are inlined.
 
     Ops that the target lacks, such as LayerNormalization, Gelu or Attention, are spelt out with simpler ones. If a node
@@ -29,6 +29,8 @@ class ConvertOpset(Transform):
         if not 1 <= self.opset <= onnx.defs.onnx_opset_version():
             raise InputError(f"opset must be from 1 to {onnx.defs.onnx_opset_version()}, not {self.opset}.")
         graph.validate()
+        if loss := lost_kernel(graph, self.opset):
+            graph.warn(loss)
         change_opset(graph, self.opset)
         lowest = lowest_ir_version(graph.snapshot())
         if self.ir_version is not None and not lowest <= self.ir_version <= onnx.IR_VERSION:

@@ -9,26 +9,29 @@ from typing import Literal
 from onnx import TensorProto
 
 from onnxchain.errors import InputError
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.passes import (
+    Raised,
     apply_plan,
     inline_functions,
     plan_fp16,
     raise_opset,
+    require_raisable,
     select_nodes,
-    widen_bfloat16,
+    widen,
 )
 
 
 @dataclass(frozen=True)
-class ConvertToFp16(Transform):
+class ConvertToFp16(CheckedTransform):
     """Convert float32 or bfloat16 weights and computation to float16, or float32 ones to bfloat16.
 
     A node stays in float32 if its op does not support float16, if it uses a constant outside float16's range (such as a
-    mask value or an epsilon), or if sizes or integers are computed from its result. The step does not run the model, so
-    it cannot detect activations that overflow. Local functions are inlined.
+    mask value or an epsilon), if it sums the squares of a norm, or if sizes, integers or angles are computed from its
+    result. The step does not run the model, so it cannot detect other activations that overflow. Local functions are
+    inlined.
     """
 
     copy: bool | None = None
@@ -42,6 +45,9 @@ class ConvertToFp16(Transform):
     dtype: Literal["float16", "bfloat16"] = "float16"
     """The 16-bit type. bfloat16 has the range of float32, and raises the opset to 22. It is for GPUs: ONNX Runtime's
     CPU provider has few kernels for it."""
+    raise_nodes: Raised | None = None
+    """More nodes to keep in float32. It maps a node's first output to `weights`, if its weights may still be stored in
+    16 bits, or to `float`. `optimize` writes it into a recipe."""
 
     def transform(self, graph: Graph) -> None:
         if self.dtype not in ("float16", "bfloat16"):
@@ -51,9 +57,12 @@ class ConvertToFp16(Transform):
         if self.dtype == "bfloat16":
             raise_opset(graph, 22, "from which on all ops take bfloat16")
         else:
-            widen_bfloat16(graph, self.keep_io_types is not False)
+            widen(graph, TensorProto.BFLOAT16, self.keep_io_types is not False)
         dtype = TensorProto.BFLOAT16 if self.dtype == "bfloat16" else TensorProto.FLOAT16
-        plan = plan_fp16(graph, select_nodes(graph, self.keep_ops, self.keep_nodes), dtype)
+        require_raisable(self.raise_nodes or {}, {tensor.name for node in graph.nodes() for tensor in node.outputs})
+        raised = {n: kind for key, kind in (self.raise_nodes or {}).items() for n in select_nodes(graph, (), [key])}
+        plan = plan_fp16(graph, select_nodes(graph, self.keep_ops, self.keep_nodes).union(raised), dtype)
+        plan.rounds_weights.update(node for node, kind in raised.items() if kind == "weights")
         by_reason: dict[str, list[Node]] = {}
         for node, reason in plan.kept.items():
             by_reason.setdefault(reason, []).append(node)

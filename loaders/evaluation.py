@@ -16,6 +16,7 @@ from onnxchain.errors import OnnxchainError, StepError, one_line
 from onnxchain.loaders.call_impl import running_call_impl, warn_if_called_directly
 from onnxchain.loaders.graph import Graph, GraphSize, graph_size
 from onnxchain.loaders.sources import to_graph
+from onnxchain.notes import StepCall, Tried, search_among, warnings_among
 
 _log = logging.getLogger(__name__)
 IMPORT_TIME = time.time()
@@ -34,6 +35,12 @@ class StepRecord:
     notes: tuple[str, ...]
     cached: bool = False
     """Whether its result came from the cache."""
+    warnings: tuple[str, ...] = ()
+    """Those of the notes that have the level of a warning."""
+    tried: tuple[Tried, ...] = ()
+    """For a search, the forms of the model that it tried."""
+    recipe: tuple[StepCall, ...] = ()
+    """For `Optimize`, the plain steps that make its result."""
 
 
 StepLog = dict[int, StepRecord]
@@ -110,7 +117,7 @@ class Evaluation:
         while pending:
             step = pending.pop()
             if id(step) not in self._sources:
-                self._sources[id(step)] = sources = self._sources_of(step)
+                self._sources[id(step)] = sources = tuple(step.sources()) if self._uses_load(step) else ()
                 self._uses.update(map(id, sources))
                 pending += sources
 
@@ -131,9 +138,6 @@ class Evaluation:
 
     def _uses_load(self, step: object) -> TypeGuard[Step[Any]]:
         return isinstance(step, Step) and (step is self._in_call_impl or not has_own_call_impl(step))
-
-    def _sources_of(self, step: object) -> tuple[object, ...]:
-        return tuple(step.sources()) if self._uses_load(step) else ()
 
     def _take(self, target: object) -> StepResult:
         """Run the target and any of its sources that have not run yet, and consume one use of its result."""
@@ -176,7 +180,8 @@ class Evaluation:
         name = type(step).__name__ if isinstance(step, Step) else getattr(step, "__name__", type(step).__name__)
         # Without a log, this may be the internal chain of a runner or a check, which is not progress to show the user.
         _log.log(logging.DEBUG if self._step_log is None else logging.INFO, "%s", name)
-        started, perform = time.perf_counter(), functools.partial(self._perform, step, upstream)
+        perform = functools.partial(self._perform, step, upstream)
+        started = time.perf_counter()
         try:
             result = self._hook(step, sources, perform) if self._hook else perform()
         except OnnxchainError as error:
@@ -200,14 +205,20 @@ class Evaluation:
         return StepResult(value, upstream._first_size, callers_proto=upstream._written_back)
 
     def _report(self, step: object, name: str, seconds: float, result: StepResult) -> StepResult:
-        value, notes = result.value, list[str]()
+        value = result.value
+        notes: list[str] = []
         if isinstance(value, Graph):
             notes, value.notes = value.notes, []
-        for note in notes:
-            _log.info("%s: %s", name, note)
+        warnings = warnings_among(notes)
+        for note in notes:  # with a log, the caller reports the warnings
+            level = logging.WARNING if note in warnings and self._step_log is None else logging.INFO
+            _log.log(level, "%s: %s", name, note)
         if self._step_log is not None:
             after = graph_size(value) if isinstance(value, Graph) else None
-            self._step_log[id(step)] = StepRecord(name, seconds, result.before, after, tuple(notes), result.cached)
+            texts, search = tuple(map(str, notes)), search_among(notes)
+            self._step_log[id(step)] = StepRecord(
+                name, seconds, result.before, after, texts, result.cached, warnings, search.tried, search.recipe
+            )
             return replace(result, after=after)
         return result
 

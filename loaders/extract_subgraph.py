@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 from onnx import ValueInfoProto
 
 from onnxchain.errors import InputError, listed
-from onnxchain.loaders.base import Loader, ModelSource, immediate
+from onnxchain.loaders.base import ModelLoader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph import Graph, dtypes, protos
 from onnxchain.loaders.graph.analysis import (
@@ -28,14 +28,12 @@ Tensors: TypeAlias = Sequence[str] | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
-class ExtractSubgraph(Loader[Any]):
+class ExtractSubgraph(ModelLoader[Any]):
     """Extract the part of a model between the given input and output tensors.
 
     The step fails if an output depends on a model input that is not listed. If the model is given as a `gs.Graph`, the
     result is a `gs.Graph` too.
     """
-
-    continues_model: ClassVar[bool] = True
 
     model: ModelSource
     """The model to extract from. It is never modified."""
@@ -47,9 +45,6 @@ class ExtractSubgraph(Loader[Any]):
     check_meta: bool | None = None
     """If False, accept inputs and outputs of unknown type, and given types and shapes that conflict with the nodes."""
 
-    def sources(self) -> tuple[Any, ...]:
-        return (self.model,)
-
     def load(self, upstream: Upstream) -> Any:
         return_gs_graph = is_surgeon_graph(upstream.peek(self.model))
         graph = upstream.graph(self.model)
@@ -58,25 +53,21 @@ class ExtractSubgraph(Loader[Any]):
 
     def _extract(self, graph: Graph) -> None:
         graph.validate()
-        inputs, outputs = (
-            None if side is None else as_specs(side) for side in (self.input_metadata, self.output_metadata)
-        )
-        if outputs is not None and not outputs:
+        inputs, outputs = as_specs(self.input_metadata), as_specs(self.output_metadata)
+        if self.output_metadata is not None and not outputs:
             raise InputError("output_metadata is empty. Give None to keep the model's outputs.")
-        analysis, main = Analysis(graph.index, TRUST_DECLARATIONS), graph.index.main
-        extract(
-            graph,
-            _ports(graph, analysis, inputs, main.input_ports),
-            _ports(graph, analysis, outputs, main.output_ports),
-        )
-        was_consistent = (
-            type_conflict(graph) is None if _has_dtype_or_shape(inputs) or _has_dtype_or_shape(outputs) else None
-        )
-        if any([_override(port.info, (inputs or {}).get(port.tensor.name)) for port in main.input_ports]):  # noqa: C419
+        main = graph.index.main
+        analysis = Analysis(graph.index, TRUST_DECLARATIONS)
+        new_inputs = None if self.input_metadata is None else _ports(graph, analysis, inputs, main.input_ports)
+        new_outputs = None if self.output_metadata is None else _ports(graph, analysis, outputs, main.output_ports)
+        extract(graph, new_inputs, new_outputs)
+        overrides = any(s.dtype is not None or s.shape is not None for s in (*inputs.values(), *outputs.values()))
+        was_consistent = overrides and type_conflict(graph) is None
+        if any([_override(port.info, inputs.get(port.tensor.name)) for port in main.input_ports]):  # noqa: C419
             forget_shapes(graph.index, types_too=True)
             refresh_outputs(graph.index)
         for port in main.output_ports:
-            _override(port.info, (outputs or {}).get(port.tensor.name))
+            _override(port.info, outputs.get(port.tensor.name))
         inline_invalid_branches(graph)
         if self.check_meta is not False:
             _check_metadata(graph, was_consistent)
@@ -85,19 +76,11 @@ class ExtractSubgraph(Loader[Any]):
 extract_subgraph = immediate(ExtractSubgraph)
 
 
-def _ports(
-    graph: Graph, analysis: Analysis, specs: Mapping[str, TensorSpec] | None, present: list[Port]
-) -> list[Port] | None:
+def _ports(graph: Graph, analysis: Analysis, names: Iterable[str], present: list[Port]) -> list[Port]:
     """Return a port for each requested tensor. A tensor that is already an input or output keeps its declaration."""
-    if specs is None:
-        return None
     known = {port.tensor: port for port in present}
-    tensors = map(graph.tensor, specs)
+    tensors = map(graph.tensor, names)
     return [known.get(tensor) or Port(tensor, make_value_info(tensor, analysis[tensor])) for tensor in tensors]
-
-
-def _has_dtype_or_shape(specs: Mapping[str, TensorSpec] | None) -> bool:
-    return any(spec.dtype is not None or spec.shape is not None for spec in (specs or {}).values())
 
 
 def _override(info: ValueInfoProto, spec: TensorSpec | None) -> bool:
@@ -110,17 +93,13 @@ def _override(info: ValueInfoProto, spec: TensorSpec | None) -> bool:
     return info != before
 
 
-def _check_metadata(graph: Graph, was_consistent: bool | None) -> None:
+def _check_metadata(graph: Graph, was_consistent: bool) -> None:
     """Reject inputs and outputs of unknown type, and any type conflict that the user's metadata introduced."""
     main = graph.index.main
-    plain = [port for port in main.input_ports + main.output_ports if not _is_container(port.info)]
+    plain = [port for port in main.input_ports + main.output_ports if not protos.is_container(port.info)]
     if untyped := [p.tensor.name for p in plain if not dtypes.is_known(p.info.type.tensor_type.elem_type)]:
         raise InputError(f"the type of {listed(untyped)} cannot be inferred. Give it as dtype in the metadata.")
     if unranked := [port.tensor.name for port in plain if protos.declared_shape(port.info) is None]:
         graph.notes.append(f"could not infer the shape of {listed(unranked)}. Some tools need it: give it as shape")
     if was_consistent and (conflict := type_conflict(graph)):
         raise InputError(f"the given types and shapes do not fit the model: {conflict}")
-
-
-def _is_container(info: ValueInfoProto) -> bool:
-    return info.type.WhichOneof("value") not in ("tensor_type", None)

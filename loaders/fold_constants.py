@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from onnxchain.errors import InputError, StepError
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.analysis import Assumptions
 from onnxchain.loaders.graph.passes import ConstantFolder, function_bodies, is_foldable, note_unfolded_nodes
 
 
 @dataclass(frozen=True)
-class FoldConstants(Transform):
+class FoldConstants(CheckedTransform):
     """Precompute the values that do not depend on the inputs, and remove dead code.
 
     The step folds constant nodes and arithmetic on known dimensions, including in subgraphs and local functions, and
@@ -46,13 +46,13 @@ class FoldConstants(Transform):
         self._check_arguments()
         if not is_foldable(graph) or self.num_passes == 0:
             return
-        assumptions = Assumptions(
-            shapes=self.do_shape_inference is not False, shape_values=self.fold_shapes is not False
-        )
+        infers, folds_shapes = self.do_shape_inference is not False, self.fold_shapes is not False
+        assumptions = Assumptions(shapes=infers, shape_values=folds_shapes)
         for each in itertools.chain([graph], function_bodies(graph)):
             folder = ConstantFolder(each, assumptions, self.size_threshold)
             folder.fold(self.num_passes or math.inf)
-            for node, reason in folder.failures.items() if self.error_ok is False else ():
+            if self.error_ok is False and folder.failures:
+                node, reason = next(iter(folder.failures.items()))
                 raise StepError(f"cannot compute {node}: {reason}. Without error_ok=False it is left in place.")
             note_unfolded_nodes(each, folder)
 

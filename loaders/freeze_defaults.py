@@ -7,14 +7,14 @@ from dataclasses import dataclass
 
 from onnxchain.arguments import as_list
 from onnxchain.errors import listed
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.name_patterns import by_name
 
 
 @dataclass(frozen=True)
-class FreezeDefaults(Transform):
+class FreezeDefaults(CheckedTransform):
     """Make constants of the inputs that have a default, such as weights that an exporter has listed as inputs.
 
     They can then be folded, and no longer be fed.

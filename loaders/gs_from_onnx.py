@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
-from onnxchain.loaders.base import Loader, ModelSource, immediate
+from onnxchain.loaders.base import ModelLoader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph.io import to_surgeon
 
 
 @dataclass(frozen=True)
-class GsFromOnnx(Loader[Any]):
+class GsFromOnnx(ModelLoader[Any]):
     """Convert a model to an onnx-graphsurgeon `gs.Graph` for manual editing. This loads all weights into memory."""
-
-    continues_model: ClassVar[bool] = True
 
     model: ModelSource
     """The model to convert."""
-
-    def sources(self) -> tuple[Any, ...]:
-        return (self.model,)
 
     def load(self, upstream: Upstream) -> Any:
         return to_surgeon(upstream.graph(self.model))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from onnxchain.errors import StepError, listed
-from onnxchain.loaders.base import FilePath, Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, FilePath, immediate
 from onnxchain.loaders.evaluation import Upstream
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, declare_all
@@ -17,7 +17,7 @@ from onnxchain.loaders.sources import open_model
 
 
 @dataclass(frozen=True)
-class InferShapes(Transform):
+class InferShapes(CheckedTransform):
     """Infer the type and shape of every tensor, and record them in the model.
 
     Dynamic dimensions get symbolic expressions such as `2*batch`. Inference works on models above 2 GB, in subgraphs,
@@ -40,7 +40,7 @@ class InferShapes(Transform):
         graph = open_model(source, folder) if is_path and folder else upstream.graph(self.model)  # type: ignore[arg-type]
         if folder:
             open_external_data(graph, folder)
-        self.transform(graph)
+        self._apply(graph)
         return graph
 
     def transform(self, graph: Graph) -> None:
@@ -52,9 +52,8 @@ class InferShapes(Transform):
         if self.error_ok is False and (conflict := type_conflict(graph)):
             raise StepError(f"the model's types or shapes do not fit together: {conflict}")
         if unknown:
-            graph.notes.append(
-                f"found no shape for {listed((t.name for t in unknown), 3)}, starting at {unknown[0].producer}"
-            )
+            names = listed((tensor.name for tensor in unknown), 3)
+            graph.notes.append(f"found no shape for {names}, starting at {unknown[0].producer}")
 
 
 infer_shapes = immediate(InferShapes)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph, passes
 
 
 @dataclass(frozen=True)
-class InlineFunctions(Transform):
+class InlineFunctions(CheckedTransform):
     """Replace each call of a local function by its body. A function with another opset is converted to the model's."""
 
     def transform(self, graph: Graph) -> None:

@@ -7,14 +7,22 @@ from dataclasses import dataclass
 
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, did_you_mean, listed
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph, protos
 from onnxchain.loaders.graph.analysis import Assumptions
-from onnxchain.loaders.graph.passes import ConstantFolder, free_batch, inline_functions, is_foldable, raise_opset
+from onnxchain.loaders.graph.passes import (
+    ConstantFolder,
+    fix_batch,
+    free_batch,
+    inline_functions,
+    is_foldable,
+    pinned_batch,
+    raise_opset,
+)
 
 
 @dataclass(frozen=True)
-class MakeBatchDynamic(Transform):
+class MakeBatchDynamic(CheckedTransform):
     """Free a fixed batch size, also where Reshapes and constants have it built in.
 
     Each sample then gives the result that it gave before. If a node mixes the samples, the step fails and names it.
@@ -33,14 +41,18 @@ class MakeBatchDynamic(Transform):
         if not is_foldable(graph):
             return
         axes, size = self._batch_axes(graph)
+        name = size if isinstance(size, str) and size.isidentifier() and self.name == "batch" else self.name
         if not isinstance(size, int):
-            graph.notes.append(f"left the model alone, since the batch of {listed(axes, 3)} is dynamic already")
-            return
+            if (size := pinned_batch(graph, axes)) is None:
+                graph.notes.append(f"left the model alone, since the batch of {listed(axes, 3)} is dynamic already")
+                return
+            graph.notes.append(f"the batch is declared as dynamic, but a size of {size} is built in")
+            fix_batch(graph, axes, size)
         inline_functions(graph)
         least = 12 if any(node.op == "GatherND" for node in graph.nodes()) else 11
         raise_opset(graph, least, "which a dynamic batch needs")
         ConstantFolder(graph, Assumptions(), "auto").fold()
-        free_batch(graph, {graph.tensor(name): axis for name, axis in axes.items()}, size, self.name)
+        free_batch(graph, {graph.tensor(key): axis for key, axis in axes.items()}, size, name)
         graph.notes.append(f"freed the batch of {listed(axes, 4)}, which was {size}")
 
     def _batch_axes(self, graph: Graph) -> tuple[dict[str, int], int | str | None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fnmatch
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Final, Literal
@@ -10,10 +9,11 @@ from typing import Final, Literal
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph import Graph, protos
 from onnxchain.loaders.graph.analysis import output_ports
 from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.passes import inline_invalid_branches
+from onnxchain.name_patterns import matching
 
 MARK_ALL: Final = "mark-all"
 """Pass this as the `outputs` of `ModifyOutputs` to make every tensor that the main graph computes an output."""
@@ -35,7 +35,8 @@ class ModifyOutputs(Transform):
 
     def transform(self, graph: Graph) -> None:
         main = graph.index.main
-        wanted, optional = main.outputs, []
+        wanted = main.outputs
+        optional = []
         if self.outputs in (MARK_ALL, "all"):
             optional = [tensor for node in main.nodes if node.op != "Constant" for tensor in node.outputs if tensor]
         elif self.outputs is not None:
@@ -44,10 +45,8 @@ class ModifyOutputs(Transform):
 
         excluded = set(_select(graph, self.exclude_outputs))
         required = set(wanted)
-        ports = output_ports(
-            graph.index, [tensor for tensor in dict.fromkeys(wanted + optional) if tensor not in excluded]
-        )
-        ports = [p for p in ports if p.tensor in required or p.info.type.WhichOneof("value") in ("tensor_type", None)]
+        ports = output_ports(graph.index, [t for t in dict.fromkeys(wanted + optional) if t not in excluded])
+        ports = [port for port in ports if port.tensor in required or not protos.is_container(port.info)]
         if not ports:
             raise InputError("the model would have no outputs left.")
         graph.choose_outputs(ports)
@@ -59,12 +58,8 @@ modify_outputs = immediate(ModifyOutputs)
 
 def _select(graph: Graph, patterns: Iterable[str] | None) -> list[Tensor]:
     """Return the main graph's tensors that match the names or glob patterns. An entry without a match is an error."""
-    tensors = {name: tensor for name, tensor in graph.index.main.tensors.items() if tensor.is_defined}
-    found = []
-    for pattern in as_list(patterns):
-        matches = [] if pattern in tensors else [t for n, t in tensors.items() if fnmatch.fnmatchcase(n, pattern)]
-        found += matches or [graph.tensor(pattern)]
-    return found
+    names = {name: None for name, tensor in graph.index.main.tensors.items() if tensor.is_defined}
+    return [graph.tensor(name) for pattern in as_list(patterns) for name in matching(pattern, names) or [pattern]]
 
 
 def _outputs_of_op_types(graph: Graph, op_types: Iterable[str] | None) -> list[Tensor]:

@@ -18,7 +18,8 @@ class OnnxFromPath(Loader[ModelProto]):
     """Load a model from a file. Its weights stay on disk until a step needs them."""
 
     path: FilePath
-    """The model file, or `hf://owner/repo/file` for a model on the Hugging Face Hub (needs the `hub` extra)."""
+    """The model file, or `hf://owner/repo/file` for a model on the Hugging Face Hub (needs the `hub` extra). A folder
+    or a repository in the layout of optimum, transformers.js or onnxruntime-genai is one model."""
     external_data_dir: FilePath | None = None
     """The folder that holds the model's external data. The default is the model's own folder."""
     ignore_external_data: bool | None = None

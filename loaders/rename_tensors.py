@@ -13,7 +13,7 @@ from onnxchain.loaders.graph import Graph
 class RenameTensors(Transform):
     """Rename tensors, updating their producers and all their consumers.
 
-    Checks match the tensors of two models by name, so put this step after `Verify`.
+    `Verify` follows the new names. Any other check matches the tensors of two models by name.
     """
 
     names: Mapping[str, str]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxchain.errors import InputError, did_you_mean
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph, protos
 from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, forget_shapes, refresh_outputs
 from onnxchain.loaders.graph.ir import Node
@@ -14,7 +14,7 @@ from onnxchain.loaders.graph.passes import inline_invalid_branches, type_conflic
 
 
 @dataclass(frozen=True)
-class SetInputShapes(Transform):
+class SetInputShapes(CheckedTransform):
     """Make input dimensions static or dynamic. Declared shapes that depended on the old input shapes are dropped."""
 
     shapes: Mapping[str, Sequence[int | str | None]] | None = None
@@ -25,19 +25,17 @@ class SetInputShapes(Transform):
 
     def transform(self, graph: Graph) -> None:
         graph.validate()
-        was_consistent, already_static = type_conflict(graph) is None, set(_static_reshapes(graph))
+        was_consistent = type_conflict(graph) is None
+        already_static = set(_static_reshapes(graph))
         self._declare(graph)
         forget_shapes(graph.index)
         refresh_outputs(graph.index)
         inline_invalid_branches(graph)
         if was_consistent and (conflict := type_conflict(graph)):
             raise InputError(f"the model does not work with these shapes: {conflict}")
-        for node, reason in _static_reshapes(graph).items():
-            if node not in already_static:
-                graph.notes.append(
-                    f"cannot make the model fully dynamic: {node} {reason}, so other sizes will fail there"
-                )
-                break
+        if newly_static := [item for item in _static_reshapes(graph).items() if item[0] not in already_static]:
+            node, reason = newly_static[0]
+            graph.notes.append(f"cannot make the model fully dynamic: {node} {reason}, so other sizes will fail there")
 
     def _declare(self, graph: Graph) -> None:
         if not (self.shapes or self.dims):
@@ -46,9 +44,7 @@ class SetInputShapes(Transform):
         names = [size for info in infos.values() for size in protos.declared_shape(info) or () if isinstance(size, str)]
         for name in self.dims or ():
             if name not in names:
-                raise InputError(
-                    f"no input has a dynamic dimension {name!r}.{did_you_mean(name, dict.fromkeys(names))}"
-                )
+                raise InputError(f"no input has a dynamic dimension {name!r}.{did_you_mean(name, names)}")
         for name, shape in (self.shapes or {}).items():
             if name not in infos:
                 raise InputError(f"the model has no input {name!r}.{did_you_mean(name, infos)}")
@@ -58,9 +54,8 @@ class SetInputShapes(Transform):
             if old is not None and len(old) != len(shape):
                 raise InputError(f"input {name!r} has the shape {list(old)}, and {list(shape)} has another rank.")
             protos.set_shape(infos[name], shape)
-        for info in infos.values() if self.dims else ():
-            if (declared := protos.declared_shape(info)) is not None:
-                dims = self.dims or {}
+        for info in infos.values():
+            if (dims := self.dims) and (declared := protos.declared_shape(info)) is not None:
                 protos.set_shape(info, [dims.get(size, size) if isinstance(size, str) else size for size in declared])
 
 
@@ -69,7 +64,8 @@ set_input_shapes = immediate(SetInputShapes)
 
 def _static_reshapes(graph: Graph) -> dict[Node, str]:
     """Find Reshape nodes whose static output shape may not fit their input, each with a reason for the user."""
-    analysis, found = Analysis(graph.index, TRUST_DECLARATIONS), {}
+    analysis = Analysis(graph.index, TRUST_DECLARATIONS)
+    found = {}
     for node in graph.index.main.nodes:
         if node.op == "Reshape" and node.outputs:
             before, after = analysis[node.inputs[0]], analysis[node.outputs[0]]

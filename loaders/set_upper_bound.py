@@ -9,34 +9,23 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 
 from onnxchain.errors import InputError, StepError, did_you_mean, listed
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph, dtypes
 from onnxchain.loaders.graph.analysis import Analysis
-from onnxchain.loaders.graph.ir import RANDOM_OPS, Node, Tensor, edits
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, op_traits
 
 # For each op, the index of the input that sets the size of its output.
 _SIZE_INPUT = {
-    "AffineGrid": 1,
-    "BlackmanWindow": 0,
-    "CenterCropPad": 1,
-    "ConstantOfShape": 0,
-    "DFT": 1,
-    "Expand": 1,
-    "HammingWindow": 0,
-    "HannWindow": 0,
+    **dict.fromkeys(["BlackmanWindow", "ConstantOfShape", "HammingWindow", "HannWindow"], 0),
+    **dict.fromkeys(["AffineGrid", "CenterCropPad", "DFT", "Expand", "OneHot"], 1),
+    **dict.fromkeys(["Pad", "Range", "Reshape", "Tile", "TopK"], 1),
     "MaxUnpool": 2,
-    "OneHot": 1,
-    "Pad": 1,
-    "Range": 1,
-    "Reshape": 1,
     "Resize": 3,
-    "Tile": 1,
-    "TopK": 1,
 }
 
 
 @dataclass(frozen=True)
-class SetUpperBound(Transform):
+class SetUpperBound(CheckedTransform):
     """Insert a Min node to cap each tensor that sets a data-dependent size, such as the limit of a Range.
 
     TensorRT needs these bounds to allocate memory. Sizes that depend only on input shapes are not bounded.
@@ -81,11 +70,9 @@ def _data_dependent_sizes(analysis: Analysis) -> dict[Tensor, list[Node]]:
         position = _SIZE_INPUT.get(node.op)
         if position is not None and position < len(node.inputs) and node.inputs[position] in data_dependent:
             uses.setdefault(node.inputs[position], []).append(node)
-        reads_data = not data_dependent.isdisjoint(node.dependencies()) or node.op in RANDOM_OPS
+        reads_data = not data_dependent.isdisjoint(node.dependencies()) or node.op in op_traits.RANDOM
         if reads_data and node.op not in ("Shape", "Size"):
-            data_dependent.update(
-                tensor for tensor in node.outputs if tensor and not _follows_from_shapes(analysis, tensor)
-            )
+            data_dependent.update(t for t in node.outputs if t and not _follows_from_shapes(analysis, t))
     return uses
 
 

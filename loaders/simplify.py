@@ -9,21 +9,16 @@ from typing import Any
 
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, StepError, did_you_mean
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph
-from onnxchain.loaders.graph.passes import (
-    PASSES,
-    RULES,
-    is_foldable,
-    simplify_model,
-)
+from onnxchain.loaders.graph.passes import PASSES, RULES, is_foldable, simplify_model
 from onnxchain.loaders.surgery.rewrite import Rule, apply_rule, as_rules, require_expected, require_same_types
 
 _MAX_TURNS = 16
 
 
 @dataclass(frozen=True)
-class Simplify(Transform):
+class Simplify(CheckedTransform):
     """Fold constants and apply rewrite rules until nothing changes, in subgraphs and local functions too.
 
     The result keeps the same opset, inputs, outputs and dynamic dimensions, gains no non-standard ops, and is at most
@@ -47,7 +42,8 @@ class Simplify(Transform):
                 raise InputError(f"unknown rule {name!r}.{did_you_mean(name, [*RULES, *PASSES])}")
         if not is_foldable(graph):
             return
-        original, applied, own = graph.copy() if rules else graph, Counter[str](), Counter[int]()
+        original = graph.copy() if rules else graph
+        applied, own = Counter[str](), Counter[int]()
         for turn in range(_MAX_TURNS):
             replaced = Counter({n: apply_rule(graph, rule, n)[0] for n, rule in enumerate(rules, 1)})
             if turn and not replaced.total():

@@ -13,6 +13,7 @@ from onnxchain.errors import InputError
 from onnxchain.loaders import hub
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.io import from_surgeon, is_surgeon_graph, read_bytes, read_model
+from onnxchain.loaders.pretrained import folders
 
 
 def to_graph(value: object) -> Graph:
@@ -40,7 +41,13 @@ def to_graph(value: object) -> Graph:
 def open_model(
     location: str | os.PathLike[str], external_data_dir: Path | None = None, ignore_external_data: bool = False
 ) -> Graph:
-    """Load the model at a path or an `hf://` address."""
+    """Load the model at a path or an `hf://` address, which may be a folder or a repository."""
+    if folders.needs_export(location):
+        from onnxchain.loaders.pretrained.export import export_pretrained
+
+        return export_pretrained(folders.fetch_weights(location), None)
+    if folders.is_folder(location):
+        return folders.read_folder(location, with_data=not ignore_external_data)
     if hub.is_address(location):
         path = hub.fetch_model(os.fspath(location), with_data=not (ignore_external_data or external_data_dir))
     else:

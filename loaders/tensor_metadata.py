@@ -42,7 +42,7 @@ class TensorMetadata(OrderedDict[str, TensorSpec]):
         return cls((name, TensorSpec(np.asarray(value).dtype, np.shape(value))) for name, value in feed_dict.items())
 
 
-def as_specs(given: Iterable[str] | Mapping[str, Any]) -> dict[str, TensorSpec]:
+def as_specs(given: Iterable[str] | Mapping[str, Any] | None) -> dict[str, TensorSpec]:
     """Normalize a user's description of tensors to a `TensorSpec` for each name.
 
     `given` is a name, a list of names, or a mapping whose values are a `TensorSpec`, a `(dtype, shape)` pair, a

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     import subprocess
 
 WINDOWS = sys.platform == "win32"
+cpu_clock = time.perf_counter if WINDOWS else time.process_time
+"""The seconds that this process has computed for. Windows counts those too coarsely for one run of a model."""
 CAN_FORK = not WINDOWS
 CAN_REPLACE_OPEN_FILES = not WINDOWS
 MAX_IO_BYTES = 1 << 30

@@ -32,6 +32,11 @@ def takes_path(hint: Any) -> bool:
     return os.PathLike in members(hint)
 
 
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    """Return the default of a dataclass field, or `dataclasses.MISSING` if it is required."""
+    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+
+
 def as_dataclass(kind: type[_T], given: Any, what: str) -> _T | None:
     """Build a dataclass from a mapping of its fields, as a config writes it. An instance or None passes through."""
     if given is None or isinstance(given, kind):
@@ -42,8 +47,7 @@ def as_dataclass(kind: type[_T], given: Any, what: str) -> _T | None:
     for key in given:
         if key not in fields:
             raise InputError(f"unknown key {key!r} in {what}.{did_you_mean(key, fields)}")
-    if missing := [
-        name for name, field in fields.items() if field.default is dataclasses.MISSING and name not in given
-    ]:
+    required = (name for name, field in fields.items() if field.default is field.default_factory is dataclasses.MISSING)
+    if missing := [name for name in required if name not in given]:
         raise InputError(f"{what} needs {listed(missing)}.")
     return kind(**given)

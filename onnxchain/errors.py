@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 
 
@@ -65,3 +65,13 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise OnnxchainError(f"{error.name} is not installed. Run: pip install 'onnxchain[{extra}]'") from error
+
+
+def counted(count: int, noun: str) -> str:
+    """Return `1 node` or `2 nodes`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def first_few(texts: Sequence[str], most: int) -> str:
+    """Join some texts with commas. Those after the first `most` become an ellipsis."""
+    return ", ".join(texts if len(texts) <= most else [*texts[:most], "…"])

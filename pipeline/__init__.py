@@ -6,6 +6,7 @@ from onnxchain import _lazy
 
 if TYPE_CHECKING:
     from onnxchain.pipeline.assertions import assert_models_agree as assert_models_agree
+    from onnxchain.pipeline.inspection import Inspection as Inspection, inspect as inspect
     from onnxchain.pipeline.pipeline import Pipeline as Pipeline
     from onnxchain.pipeline.reports.report import Report as Report
 else:

@@ -16,6 +16,7 @@ from onnxchain.pipeline.commands import (
     diff,
     inspect,
     locate,
+    optimize,
     profile,
     reduce,
     run,
@@ -35,21 +36,13 @@ class _Commands(click.Group):
         return super().resolve_command(ctx, args)
 
 
+_CHECKING = compare.compare, locate.locate, reduce.reduce
+_ON_MODELS = optimize.optimize, run.run, apply.apply, *_CHECKING, profile.profile, diff.diff, inspect.inspect
+
+
 @click.group(
     cls=_Commands,
-    commands=[
-        run.run,
-        apply.apply,
-        compare.compare,
-        locate.locate,
-        reduce.reduce,
-        profile.profile,
-        diff.diff,
-        inspect.inspect,
-        steps.steps,
-        schema.schema,
-        cache.cache,
-    ],
+    commands=[*_ON_MODELS, steps.steps, schema.schema, cache.cache],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, prog_name="onnxchain")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -9,13 +10,20 @@ from dataclasses import dataclass, field
 from onnx import ValueInfoProto
 
 from onnxchain.errors import InputError, listed
+from onnxchain.loaders.base import ModelSource
+from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.graph import Graph, dtypes, protos
 from onnxchain.loaders.graph.ir import constant_node_value, find_faults, is_dead
 from onnxchain.loaders.graph.passes import blocked_folding, checker_error, transposed_copies, type_conflict
 from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES
+from onnxchain.loaders.pretrained.folders import needs_export
 from onnxchain.loaders.sources import open_model
-from onnxchain.runners.registry import as_backend
-from onnxchain.runners.support import Unsupported, unsupported_nodes
+from onnxchain.runners.base import BackendLike, as_backend
+from onnxchain.runners.inputs.input_roles import input_roles
+from onnxchain.runners.onnxrt_versions import OldestRuntime, oldest_runtime
+from onnxchain.runners.roles.outputs import output_roles
+from onnxchain.runners.roles.role import Role
+from onnxchain.runners.support import Unsupported, fallbacks, unsupported_nodes
 
 FORMAT = 1
 
@@ -65,39 +73,59 @@ class Inspection:
     target: str | None = None
     unsupported: list[Unsupported] = field(default_factory=list)
     """What the runner `target` cannot run."""
+    roles: dict[str, Role] = field(default_factory=dict)
+    """What the inputs and outputs mean, as far as that is known without a run."""
+    oldest_onnxruntime: OldestRuntime | None = None
+    fallbacks: list[str] = field(default_factory=list)
+    """What `target` leaves to the CPU."""
 
 
 def open_leniently(location: str) -> tuple[Graph, list[str]]:
     """Open a model even if its external data is missing or invalid. Return the graph and any error message."""
     without_data = open_model(location, ignore_external_data=True)
-    if without_data.origin.path is None or location.startswith("hf://"):  # inspecting is not worth downloading the data
+    if needs_export(location) or location.startswith("hf://"):  # inspecting is not worth downloading the data
         return without_data, []
     try:
-        return open_model(without_data.origin.path), []
+        return open_model(location), []
     except InputError as error:
         return without_data, [str(error)]
 
 
-def inspect_model(location: str, target: str | None = None) -> Inspection:
-    """Summarize the model at a path or an `hf://` address. With a `target`, also load it on that runner."""
-    graph, problems = (open_model(location), []) if target else open_leniently(location)
-    model, main = graph.header, graph.index.main
-    ops = Counter(f"{n.domain}::{n.op_type}" if n.domain else n.op_type for n in protos.all_nodes(model))
+def inspect(model: ModelSource, target: BackendLike = None) -> Inspection:
+    """Summarize a model's inputs, outputs, ops, weights and problems, as `onnxchain inspect` does.
+
+    The weights are not loaded. With a `target`, the model is loaded on that runner, to find what it cannot run.
+    """
+    if isinstance(model, str | os.PathLike) and not target:
+        graph, problems = open_leniently(os.fspath(model))
+    else:
+        graph, problems = Evaluation([model]).graph(model), []
+    backend = as_backend(target) if target else None
+    header, main = graph.header, graph.index.main
+    ops = Counter(f"{n.domain}::{n.op_type}" if n.domain else n.op_type for n in protos.all_nodes(header))
     fed_ports = (port for port in main.input_ports if port.tensor.is_fed)
+    is_sound = not any(find_faults(graph.index))
+    unsupported = unsupported_nodes(graph, backend) if backend else []
+    left = fallbacks(graph, backend) if backend and not unsupported else []
     return Inspection(
-        ir_version=model.ir_version,
-        producer=f"{model.producer_name} {model.producer_version}".strip(),
+        ir_version=header.ir_version,
+        producer=f"{header.producer_name} {header.producer_version}".strip(),
         opsets={domain or "ai.onnx": version for domain, version in graph.opsets.items()},
-        metadata={entry.key: entry.value for entry in model.metadata_props},
+        metadata={entry.key: entry.value for entry in header.metadata_props},
         inputs=[Input(*_name_type_shape(port.info), has_default=port.tensor.is_stored) for port in fed_ports],
         outputs=[Value(*_name_type_shape(port.info)) for port in main.output_ports],
         ops=dict(ops.most_common()),
-        functions=[f"{function.domain}::{function.name}" for function in model.functions],
+        functions=[f"{function.domain}::{function.name}" for function in header.functions],
         weights=sorted(_weights(graph), key=lambda weight: -weight.bytes),
         problems=problems + list(_problems(graph)),
         advice=list(_advice(graph)),
-        target=target,
-        unsupported=unsupported_nodes(graph, as_backend(target)) if target else [],
+        roles={}
+        if problems or not is_sound
+        else input_roles(graph) | output_roles(graph, {t.name: [] for t in main.outputs}, {}),
+        oldest_onnxruntime=oldest_runtime(graph) if is_sound and not problems else None,
+        target=backend.target().name if backend else None,
+        unsupported=unsupported,
+        fallbacks=left,
     )
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxchain.loaders.graph import Graph
-from onnxchain.runners.inputs.feeds import dimension_names, model_inputs
 
 
 @dataclass(frozen=True)
@@ -15,9 +14,3 @@ class LoadedModel:
     graph: Graph
     digest: str | None = None
     """The hash of the model's content, which identifies it in cache keys."""
-
-
-def input_names(graph: Graph) -> frozenset[str]:
-    """Return the names of a model's inputs and of their dynamic dimensions."""
-    inputs = model_inputs(graph)
-    return frozenset({*inputs, *dimension_names(spec.shape for spec in inputs.values())})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
@@ -45,4 +46,8 @@ class Pipeline:
         filters checks by name, like `-k` on the command line. `jobs` above 1 starts a local Dask cluster, and
         `scheduler` is the address of an existing one.
         """
-        return self._suite.run(update_goldens, select, cache, locate, jobs, scheduler)
+        report = self._suite.run(update_goldens, select, cache, locate, jobs, scheduler)
+        for model in report.models:
+            for warning in model.warnings:
+                logging.getLogger(__name__).warning("model %r: %s", model.name, warning)
+        return report

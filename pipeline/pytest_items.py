@@ -31,12 +31,12 @@ class ConfigFile(pytest.File):
             for check in config.checks:
                 yield CheckItem.from_parent(self, name=check.name, entry=config)
             if (rest := unchecked(config)).models:
-                yield CheckItem.from_parent(
-                    self, name=with_matrix_label("making the models", config.matrix), entry=rest
-                )
+                name = with_matrix_label("making the models", config.matrix)
+                yield CheckItem.from_parent(self, name=name, entry=rest)
 
     def setup(self) -> None:
-        option, self._stack = self.config.option, ExitStack()
+        option = self.config.option
+        self._stack = ExitStack()
         executor = self._stack.enter_context(open_executor(cache=not option.onnxchain_no_cache))
         locate = not option.onnxchain_no_locate
         self._run = self._suite.start(executor, option.onnxchain_update_goldens, locate)
@@ -55,9 +55,8 @@ class ConfigFile(pytest.File):
         if not config.checks:
             return self._run.report([config])
         if name not in self._prepared_checks:
-            self._prepared_checks = self._run.one_by_one(
-                narrow(config, lambda other: other == name or other in self._selected_names)
-            )
+            selected = narrow(config, lambda other: other == name or other in self._selected_names)
+            self._prepared_checks = self._run.one_by_one(selected)
         return self._prepared_checks[name]()
 
 

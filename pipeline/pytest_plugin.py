@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -9,13 +10,10 @@ import pytest
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("onnxchain", "checks in *.onnxchain.yaml files")
-    group.addoption(
-        "--onnxchain-update-goldens", action="store_true", help="Record the goldens (stored outputs) again."
-    )
-    group.addoption("--onnxchain-no-cache", action="store_true", help="Do not read or write the cache.")
-    group.addoption(
-        "--onnxchain-no-locate", action="store_true", help="Do not look for the node that causes a mismatch."
-    )
+    add_flag = functools.partial(group.addoption, action="store_true")
+    add_flag("--onnxchain-update-goldens", help="Record the goldens (stored outputs) again.")
+    add_flag("--onnxchain-no-cache", help="Do not read or write the cache.")
+    add_flag("--onnxchain-no-locate", help="Do not look for the node that causes a mismatch.")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:

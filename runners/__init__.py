@@ -6,9 +6,13 @@ from onnxchain import _lazy
 
 if TYPE_CHECKING:
     from onnxchain.runners.base import Backend as Backend, BaseRunner as BaseRunner
-    from onnxchain.runners.inputs.generator import generate_feeds as generate_feeds
+    from onnxchain.runners.genai import GenaiBackend as GenaiBackend
+    from onnxchain.runners.inputs.generated.generator import generate_feeds as generate_feeds
+    from onnxchain.runners.inputs.real.audio import Audio as Audio
+    from onnxchain.runners.inputs.real.images import Images as Images
+    from onnxchain.runners.inputs.real.text import Text as Text
     from onnxchain.runners.inputs.shape_syntax import split_nodename_and_shape as split_nodename_and_shape
-    from onnxchain.runners.inputs.spec import Images as Images, Inputs as Inputs, Text as Text
+    from onnxchain.runners.inputs.spec import Inputs as Inputs
     from onnxchain.runners.isolation.isolated import Isolated as Isolated
     from onnxchain.runners.onnx_backend import OnnxBackend as OnnxBackend
     from onnxchain.runners.onnxrt import (
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
     )
     from onnxchain.runners.openvino import OpenVinoBackend as OpenVinoBackend, OpenVinoRunner as OpenVinoRunner
     from onnxchain.runners.reference import ReferenceBackend as ReferenceBackend, ReferenceRunner as ReferenceRunner
+    from onnxchain.runners.roles.role import Role as Role
     from onnxchain.runners.run_node import run_node as run_node
     from onnxchain.runners.trt.backend import TrtBackend as TrtBackend
     from onnxchain.runners.trt.config import CreateConfig as CreateConfig, create_config as create_config
@@ -46,5 +51,6 @@ if TYPE_CHECKING:
     )
     from onnxchain.runners.trt.profiles import Profile as Profile
     from onnxchain.runners.trt.runner import TrtRunner as TrtRunner
+    from onnxchain.runners.web.backend import WebBackend as WebBackend
 else:
     __getattr__, __dir__ = _lazy.attach(__name__)

@@ -6,16 +6,19 @@ import itertools
 import math
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, TypeVar, cast
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from onnxchain.errors import BackendError, InputError, OnnxchainError, one_line
 from onnxchain.loaders.base import FilePath, ModelSource
 from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph.target import TargetSource
 from onnxchain.loaders.tensor_metadata import TensorMetadata
+from onnxchain.runner_types import load_backend
 from onnxchain.runners.inputs.feeds import Feed, check_feed
+from onnxchain.runners.inputs.generated.reach import Reach, reach_of
 from onnxchain.runners.kernels import Kernel
 
 _serial = itertools.count()
@@ -154,7 +157,7 @@ def _copied(value: _T) -> _T:
 
 
 @dataclass(frozen=True)
-class Backend:
+class Backend(TargetSource):
     """A runner type with its options, which are the dataclass fields. Each entry under `runners` in a config is one."""
 
     seeds_random_ops: ClassVar[bool] = False
@@ -172,13 +175,29 @@ class Backend:
     def __post_init__(self) -> None:
         require_timeout(self.timeout)
 
+    @property
+    def is_isolated(self) -> bool:
+        return self.isolate or self.timeout is not None or self.python is not None
+
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         """Create an inactive runner for a model. `feeds` is for backends that need the input shapes at build time."""
         raise NotImplementedError(f"{type(self).__name__} does not implement runner")
 
+    def reach(self, model: Graph) -> Reach:
+        """Return what a model asks of generated feeds when it runs here."""
+        return reach_of(model)
+
     def preset(self) -> str:
         """Return the tolerance preset for the lowest precision in which these options may run a float32 model."""
         return "fp32"
+
+    def optimizing(self, level: Literal["none", "basic", "extended"]) -> Backend:
+        """Return this backend with its graph optimizer turned down, if it has such levels."""
+        return self
+
+    def on_one_thread(self) -> Backend:
+        """Return this backend as it is timed best: on one thread, if it has such an option."""
+        return replace(self, threads=1) if hasattr(self, "threads") else self  # type: ignore[call-arg]
 
     def for_submodels(self) -> Backend:
         """Return the backend that runs a few nodes cut from a model, without the demands made of a whole model."""
@@ -192,6 +211,14 @@ class Backend:
         """Load or compile the model without running it, and return the inference library's version."""
         with self.runner(model, feeds) as runner:
             return runner.library_version()
+
+
+BackendLike: TypeAlias = str | Mapping[str, Any] | Backend | None
+"""The name of a runner type, a mapping with a `type` and its options, or a `Backend`. None means ONNX Runtime."""
+
+
+def as_backend(runner: BackendLike) -> Backend:
+    return load_backend(runner, Backend)
 
 
 def require_timeout(timeout: float | None) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-_INTEGER_WORDS = ("QLinear", "Integer", "NBits", "QGemm", "QAttention", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM")
+from onnxchain.loaders.graph.ir import op_traits
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,7 @@ def read_onnxrt_profile(path: Path, skipped_runs: int) -> list[Kernel]:
             key = event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["args"]["provider"]
             runs[-1][key] = runs[-1].get(key, 0) + event["dur"] / 1e6
     return [
-        Kernel(
-            name, op, seconds, provider.removesuffix("ExecutionProvider"), any(word in op for word in _INTEGER_WORDS)
-        )
+        Kernel(name, op, seconds, provider.removesuffix("ExecutionProvider"), _computes_on_integers(op))
         for (name, op, provider), seconds in median_times(runs[skipped_runs:-1])
         if op not in ("If", "Loop", "Scan")  # the nodes inside are listed too
     ]
@@ -45,3 +43,7 @@ def read_onnxrt_profile(path: Path, skipped_runs: int) -> list[Kernel]:
 def median_times(runs: list[dict[tuple[str, str, str], float]]) -> Iterable[tuple[tuple[str, str, str], float]]:
     keys = dict.fromkeys(key for run in runs for key in run)
     return ((key, statistics.median(run[key] for run in runs if key in run)) for key in keys)
+
+
+def _computes_on_integers(op: str) -> bool:
+    return op_traits.is_quantized(op) and op not in op_traits.QUANTIZERS

@@ -10,15 +10,16 @@ from onnx import ModelProto, NodeProto
 from onnx.backend import base
 
 from onnxchain.errors import InputError, listed
-from onnxchain.runners.base import BaseRunner
-from onnxchain.runners.registry import DEFAULT, as_backend
+from onnxchain.runner_types import DEFAULT
+from onnxchain.runners.base import BaseRunner, as_backend
 from onnxchain.runners.run_node import RunnerLike, as_value, run_node, runner_for
 
 
 class OnnxBackend(base.Backend):
     """Wraps a runner in the `onnx.backend` interface, as used by `onnx.backend.test.BackendTest` and others.
 
-    The runner's options choose the hardware, so the only device name accepted is `CPU`.
+    Despite its name it is no `Backend`, so it is no target and no `runner` of a check. The runner's options choose the
+    hardware, so the only device name accepted is `CPU`.
     """
 
     def __init__(self, runner: RunnerLike = DEFAULT) -> None:

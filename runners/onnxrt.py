@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -13,12 +13,16 @@ from onnxchain.loaders.base import FilePath, Loader, ModelSource, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream, has_own_call_impl
 from onnxchain.loaders.graph import Graph, dtypes, ort
 from onnxchain.loaders.graph.io import hand_off
+from onnxchain.loaders.graph.target import Target
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.kernels import Kernel, read_onnxrt_profile
-from onnxchain.runners.onnxrt_providers import Provider, fallback_warnings, lowest_precision
 from onnxchain.runners.onnxrt_session import open_session
+from onnxchain.runners.providers.placement import fallback_warnings
+from onnxchain.runners.providers.settings import Provider, lowest_precision, provider_settings
+from onnxchain.runners.providers.targets import provider_target
+from onnxchain.runners.size_nodes import with_size_nodes
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class SessionFromOnnx(Loader[Any]):
     """Shared libraries that implement custom ops. Loading one runs its code."""
     allow_idle_provider: bool = field(default=False, kw_only=True)
     """Accept that the first provider takes no node of the model. By default that is an error."""
+    vnni: bool = field(default=False, kw_only=True)
+    """Compute 8-bit products without overflow, as a CPU with VNNI does. On one without, that is slower."""
 
     def sources(self) -> tuple[Any, ...]:
         return (self.model_bytes,)
@@ -47,16 +53,10 @@ class SessionFromOnnx(Loader[Any]):
     def _open(self, graph: Graph, prefix: str | None = None) -> Any:
         """With `prefix`, the session writes a profile to a file whose path starts with it."""
         options = self.providers, self.graph_optimization_level, self.threads, self.custom_op_libraries
+        graph, size_nodes = with_size_nodes(graph, self.providers)
         with hand_off(graph) as files:
-            return open_session(
-                ort.runtime(),
-                files.model,
-                str(files.folder),
-                ort.error_text,
-                *options,
-                self.allow_idle_provider,
-                prefix,
-            )
+            source = ort.runtime(), files.model, str(files.folder), ort.error_text
+            return open_session(*source, *options, self.allow_idle_provider, self.vnni, size_nodes, prefix)
 
 
 session_from_onnx = immediate(SessionFromOnnx)
@@ -110,7 +110,7 @@ class OnnxrtRunner(BaseRunner):
         if level is not None and not isinstance(level, str):
             level = level.name.lower().removeprefix("ort_enable_").replace("ort_disable_all", "none")
         backend = OnnxrtBackend(source.providers, level or "all", source.threads, source.custom_op_libraries)
-        return replace(backend, allow_idle_provider=source.allow_idle_provider), source.model_bytes
+        return replace(backend, allow_idle_provider=source.allow_idle_provider, vnni=source.vnni), source.model_bytes
 
 
 def _metadata(args: Any) -> TensorMetadata:
@@ -139,13 +139,30 @@ class OnnxrtBackend(Backend):
     """Shared libraries that implement custom ops. Loading one runs its code."""
     allow_idle_provider: bool = field(default=False, kw_only=True)
     """Accept that the first provider takes no node of the model. By default that is an error."""
+    provider_options: Mapping[str, Any] | None = field(default=None, kw_only=True)
+    """Settings of the first provider, such as `{device_id: 1}`."""
+    vnni: bool = field(default=False, kw_only=True)
+    """Stand only for CPUs whose 8-bit products do not overflow: x86 with VNNI, and Arm. Weights then get all 8 bits.
+    On another CPU, the runner gives their results with slower kernels."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_threads(self.threads)
 
     def preset(self) -> str:
-        return lowest_precision(self.providers or ())
+        return lowest_precision(self.all_providers)
+
+    def target(self) -> Target:
+        return provider_target(self.all_providers, self.vnni)
+
+    @property
+    def all_providers(self) -> list[Provider]:
+        """The providers, each with all its settings."""
+        (first, own), *others = provider_settings(self.providers or ["cpu"]).items()
+        return [(first, own | dict(self.provider_options or {})), *others]
+
+    def optimizing(self, level: Literal["none", "basic", "extended"]) -> Backend:
+        return replace(self, optimization_level=level)
 
     def for_submodels(self) -> Backend:
         return replace(self, allow_idle_provider=True)
@@ -153,9 +170,16 @@ class OnnxrtBackend(Backend):
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         return OnnxrtRunner(self._session(model))
 
+    def session_options(self, model: Graph) -> tuple[Graph, dict[str, Any]]:
+        """Return the model and the arguments for `open_session`, in an environment that has only ONNX Runtime."""
+        names = "optimization_level", "threads", "custom_op_libraries", "allow_idle_provider", "vnni"
+        model, size_nodes = with_size_nodes(model, self.providers)
+        options = {name: getattr(self, name) for name in names}
+        return model, options | {"providers": self.all_providers, "size_nodes": size_nodes}
+
     def _session(self, model: Graph) -> SessionFromOnnx:
-        options = self.providers, self.optimization_level, self.threads, self.custom_op_libraries
-        return SessionFromOnnx(model, *options, allow_idle_provider=self.allow_idle_provider)
+        options = self.all_providers, self.optimization_level, self.threads, self.custom_op_libraries
+        return SessionFromOnnx(model, *options, allow_idle_provider=self.allow_idle_provider, vnni=self.vnni)
 
     def profile(self, model: Graph, feeds: Sequence[Feed], runs: int) -> list[Kernel]:
         with _system.temporary_folder() as folder:

@@ -18,22 +18,19 @@ from onnxchain.errors import BackendError, InputError, did_you_mean, import_extr
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.io import WeightLayout, write_model
-from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.ir import edits, op_traits
 from onnxchain.loaders.graph.passes import inline_functions
+from onnxchain.loaders.graph.target import Target
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.inputs.feeds import Feed, model_inputs
 from onnxchain.runners.kernels import Kernel, median_times
 from onnxchain.runners.model_runner import ModelRunner
+from onnxchain.runners.providers.settings import names_device
 
 _PRECISIONS = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}
-_PRODUCTS = ("Convolution", "FullyConnected", "GroupConvolution", "MatMul")
 _PRECISION_HINT = "INFERENCE_PRECISION_HINT"
-_NOT_IN_NUMPY = {
-    "bf16": ml_dtypes.bfloat16,
-    "f8e4m3": ml_dtypes.float8_e4m3fn,
-    "f8e5m2": ml_dtypes.float8_e5m2,
-    "f8e8m0": ml_dtypes.float8_e8m0fnu,
-}
+_FLOAT8 = {"f8e4m3": ml_dtypes.float8_e4m3fn, "f8e5m2": ml_dtypes.float8_e5m2, "f8e8m0": ml_dtypes.float8_e8m0fnu}
+_NOT_IN_NUMPY = {"bf16": ml_dtypes.bfloat16, **_FLOAT8}
 
 
 @dataclass(frozen=True)
@@ -60,26 +57,28 @@ class OpenVinoBackend(Backend):
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         return OpenVinoRunner(model, None, self.device, self.precision, self.threads, self.properties)
 
+    def target(self) -> Target:
+        is_cpu = self.device == "CPU"
+        device: Any = "gpu" if names_device(self.device, "GPU") else "cpu" if is_cpu else "other"
+        return Target(name="openvino", device=device, may_saturate=is_cpu, widens_float16=is_cpu)
+
     def preset(self) -> str:
         return self.precision
 
     def profile(self, model: Graph, feeds: Sequence[Feed], runs: int) -> list[Kernel]:
-        properties, times = {**self.properties, "PERF_COUNT": "YES"}, []
+        properties = {**self.properties, "PERF_COUNT": "YES"}
+        times = []
         with OpenVinoRunner(model, None, self.device, self.precision, self.threads, properties) as runner:
             for feed in [*feeds] * (runs + 1):
                 runner.infer(feed, check_inputs=False)
                 times.append(runner.kernel_times())
             compressed = runner.compressed_kernels()
-        return [
-            Kernel(
-                name,
-                op,
-                seconds,
-                self.device,
-                op in _PRODUCTS and (kind.lower().endswith(("i8", "u8")) or name in compressed),
-            )
-            for (name, op, kind), seconds in median_times(times[len(feeds) :])
-        ]
+        kernels = []
+        for (name, op, kind), seconds in median_times(times[len(feeds) :]):
+            is_product = op_traits.layer_kind(op) in ("matrix", "conv")
+            has_integers = kind.lower().endswith(("i8", "u8")) or name in compressed
+            kernels.append(Kernel(name, op, seconds, self.device, is_product and has_integers))
+        return kernels
 
 
 class OpenVinoRunner(ModelRunner):
@@ -119,7 +118,8 @@ class OpenVinoRunner(ModelRunner):
         compiled = self._compile(graph)
         self._require_precision(compiled)
         # OpenVINO merges names, such as an Identity's input and output, so match tensors by position where possible.
-        self._outputs, self._inputs = [tensor.name for tensor in graph.index.main.outputs], list(model_inputs(graph))
+        self._inputs = list(model_inputs(graph))
+        self._outputs = [tensor.name for tensor in graph.index.main.outputs]
         if len(compiled.inputs) != len(self._inputs):
             self._inputs = [next(n for n in self._inputs if n in port.get_names()) for port in compiled.inputs]
         if len(compiled.outputs) != len(self._outputs):
@@ -159,9 +159,8 @@ class OpenVinoRunner(ModelRunner):
 
     @needs_no_copies
     def infer_impl(self, feed_dict: dict[str, Any]) -> dict[str, Any]:
-        if new := [
-            name for name in self.get_optional_input_metadata() if name in feed_dict and name not in self._overridden
-        ]:
+        given = [name for name in self.get_optional_input_metadata() if name in feed_dict]
+        if new := [name for name in given if name not in self._overridden]:
             self._prepare(self._overridden + new)
         for name in set(self._overridden).difference(feed_dict):
             feed_dict[name] = self._graph.weights.read(cast("TensorProto", self._graph.tensor(name).initializer))

@@ -7,7 +7,7 @@ import zlib
 from onnx import NodeProto, helper
 
 from onnxchain.loaders.graph import Graph, protos
-from onnxchain.loaders.graph.ir import RANDOM_OPS
+from onnxchain.loaders.graph.ir import op_traits
 
 
 def noise_sources(graph: Graph) -> frozenset[str]:
@@ -33,4 +33,4 @@ def seeded(graph: Graph, seed: int) -> Graph:
 
 def _is_random(node: NodeProto) -> bool:
     may_train = node.op_type == "Dropout" and len(node.input) > 2
-    return (node.op_type in RANDOM_OPS or may_train) and node.domain in ("", "ai.onnx")
+    return (node.op_type in op_traits.RANDOM or may_train) and node.domain in ("", "ai.onnx")

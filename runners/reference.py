@@ -13,6 +13,7 @@ from onnxchain.errors import BackendError, one_line
 from onnxchain.loaders.base import ModelSource
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.ir import edits
+from onnxchain.loaders.graph.target import Target
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.model_runner import ModelRunner
@@ -88,3 +89,6 @@ class ReferenceBackend(Backend):
 
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         return ReferenceRunner(model)
+
+    def target(self) -> Target:
+        return Target(name="reference")

@@ -9,12 +9,12 @@ import numpy as np
 from onnx import ModelProto, NodeProto, ValueInfoProto, checker, defs, helper, shape_inference
 
 from onnxchain.errors import BackendError, InputError, listed, one_line
-from onnxchain.loaders.graph import Graph, dtypes
-from onnxchain.runners.base import Backend, BaseRunner
+from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.runner_types import DEFAULT
+from onnxchain.runners.base import Backend, BaseRunner, as_backend
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.isolation.isolated import make_runner
 from onnxchain.runners.isolation.process import WorkerLostError
-from onnxchain.runners.registry import DEFAULT, as_backend
 
 RunnerLike: TypeAlias = str | Backend | Callable[[ModelProto], BaseRunner]
 """A runner type's name, a `Backend`, or a runner class or other callable that takes a model."""
@@ -101,14 +101,12 @@ def _model(node: NodeProto, feed: Feed, domain: str, version: int) -> ModelProto
     opsets.setdefault("", 18)
     imports = [helper.make_opsetid(*pair) for pair in opsets.items()]
     inputs = [_declare(name, value) for name, value in feed.items()]
-    graph = helper.make_graph([node], node.op_type, inputs, [ValueInfoProto(name=name) for name in node.output if name])
-    ir_version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), 4)
+    model = protos.single_node_model(node, opsets, inputs, helper.find_min_ir_version_for(imports, ignore_unknown=True))
     context, scope = checker.C.CheckerContext(), checker.C.LexicalScopeContext()
-    context.ir_version, context.opset_imports = ir_version, opsets
+    context.ir_version, context.opset_imports = model.ir_version, opsets
     # A subgraph may read outer-scope names, which the checker would report as undefined.
     if not any(attribute.HasField("g") for attribute in node.attribute):
         checker.check_node(node, context, scope)
-    model = helper.make_model(graph, opset_imports=imports, ir_version=ir_version)
     return shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
 
 

@@ -7,23 +7,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, ValueInfoProto, helper
+from onnx import GraphProto, ModelProto, helper
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.graph import Graph, dtypes
 from onnxchain.loaders.tensor_metadata import TensorMetadata
 from onnxchain.runners.base import BaseRunner, needs_no_copies
 from onnxchain.runners.inputs.feeds import Feed, all_inputs
+from onnxchain.runners.side import Side
 
 
 @dataclass(frozen=True)
-class RunnerSide:
+class RunnerSide(Side):
     """A side that is a `BaseRunner`. The runner is left active or inactive, as it was found."""
 
     runner: BaseRunner
-    inputs: TensorMetadata
-    optional_inputs: TensorMetadata
-    template: Graph
+    required: TensorMetadata
+    optional: TensorMetadata
 
     @classmethod
     def describe(cls, runner: BaseRunner, other: Graph | None) -> RunnerSide:
@@ -33,12 +33,16 @@ class RunnerSide:
             with suppress(NotImplementedError):
                 required = _with_numpy_types(runner.get_input_metadata())
             optional = _with_numpy_types(runner.get_optional_input_metadata())
-        is_described = other is not None and set(required) <= set(all_inputs(other))
-        return cls(runner, required, optional, other if other and is_described else _graph_of_inputs(required))
+        graph = other if other and set(required) <= set(all_inputs(other)) else _graph_of_inputs(required)
+        return cls(runner.name, graph, runner, required, optional)
 
     @property
-    def name(self) -> str:
-        return self.runner.name
+    def inputs(self) -> TensorMetadata:
+        return self.required
+
+    @property
+    def optional_inputs(self) -> TensorMetadata:
+        return self.optional
 
     @property
     def outputs(self) -> list[str]:
@@ -47,10 +51,6 @@ class RunnerSide:
     @property
     def noise(self) -> list[str]:
         return [type(self.runner).__name__]
-
-    @property
-    def builds_for_feeds(self) -> bool:
-        return False
 
     def start(self, feeds: list[Feed], seed: int) -> BaseRunner:
         borrowed = _Borrowed(self.runner, resets=True)
@@ -102,12 +102,8 @@ def _with_numpy_types(metadata: TensorMetadata) -> TensorMetadata:
 
 
 def _graph_of_inputs(inputs: TensorMetadata) -> Graph:
-    infos = [
-        ValueInfoProto(name=name)
-        if dtype is None
-        else helper.make_tensor_value_info(name, dtypes.from_numpy(dtype), None if shape is None else list(shape))
-        for name, (dtype, shape) in inputs.items()
-    ]
-    return Graph.from_onnx(
-        ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 18)], graph=GraphProto(input=infos))
-    )
+    model = ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 18)], graph=GraphProto())
+    for name, (dtype, shape) in inputs.items():
+        kind = None if dtype is None else helper.make_tensor_type_proto(dtypes.from_numpy(dtype), shape)
+        model.graph.input.add(name=name, type=kind)
+    return Graph.from_onnx(model)

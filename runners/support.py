@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
-from onnx import ModelProto, TensorProto, ValueInfoProto, helper
+from onnx import TensorProto, helper
 
 from onnxchain.errors import BackendError, OnnxchainError
 from onnxchain.loaders.graph import Graph, dtypes, protos
@@ -14,7 +14,8 @@ from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, DimEv
 from onnxchain.loaders.graph.ir import Node, stored_value
 from onnxchain.loaders.graph.passes import inline_functions
 from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs.generator import generate_feeds
+from onnxchain.runners.inputs.generated.generator import generate_feeds
+from onnxchain.runners.isolation.isolated import build, make_runner
 
 _SIZE = 32
 
@@ -32,11 +33,14 @@ def unsupported_nodes(graph: Graph, backend: Backend) -> list[Unsupported]:
     """Load a model on a backend. If that fails, load each kind of node by itself, in subgraphs and functions too."""
     if (whole := _refusal(graph, backend)) is None:
         return []
-    if (basic := _refusal(_identity_model(graph), backend)) is not None:  # such as an opset that is too new
+    backend = backend.for_submodels()
+    if (basic := _refusal(_identity_model(graph, graph.opsets, graph.header.ir_version), backend)) is not None:
+        build(backend, _identity_model(graph, {}, 7), [])  # raises for a runner that loads nothing here
         return [Unsupported("", [], basic)]
     graph = graph.copy()
     inline_functions(graph)
-    analysis, kinds = Analysis(graph.index, TRUST_DECLARATIONS), dict[Hashable, list[Node]]()
+    analysis = Analysis(graph.index, TRUST_DECLARATIONS)
+    kinds: dict[Hashable, list[Node]] = {}
     for node in (node for node in graph.nodes() if not node.subgraphs and node.op != "Constant"):
         infos = [analysis[tensor] for tensor in node.inputs]
         if all(info.is_typed for info, tensor in zip(infos, node.inputs, strict=True) if tensor):
@@ -54,9 +58,18 @@ def unsupported_nodes(graph: Graph, backend: Backend) -> list[Unsupported]:
     return [Unsupported(op, names, reason) for (op, reason), names in found.items()] or [Unsupported("", [], whole)]
 
 
+def fallbacks(graph: Graph, backend: Backend) -> list[str]:
+    """Describe the nodes of a model that a backend for another device leaves to the CPU."""
+    if backend.target().device == "cpu" or backend.builds_for_feeds:
+        return []
+    with make_runner(backend, graph, []) as runner:
+        return runner.placement_warnings()
+
+
 def _at_one_size(analysis: Analysis, infos: list[TensorInfo]) -> list[TensorInfo]:
     """Give a node's inputs sizes that fit together. Raise `NotKnownError` if the graph does not tell any."""
-    evaluate, sized = DimEvaluator(analysis.symbols, dict.fromkeys(analysis.free_sizes, _SIZE)), []
+    evaluate = DimEvaluator(analysis.symbols, dict.fromkeys(analysis.free_sizes, _SIZE))
+    sized = []
     for info in infos:
         if info.constant or not info.dtype:
             sized.append(info)
@@ -76,31 +89,22 @@ def _refusal(graph: Graph, backend: Backend) -> str | None:
     except OnnxchainError:
         feeds = []
     try:
-        backend.check_build(graph, feeds)
+        build(backend, graph, feeds)
     except BackendError as error:
         return str(error)
     return None
 
 
-def _empty_model(graph: Graph) -> ModelProto:
-    model = ModelProto(ir_version=max(graph.header.ir_version, 4), opset_import=graph.header.opset_import)
-    model.graph.name = "node"
-    return model
-
-
-def _identity_model(graph: Graph) -> Graph:
-    model = _empty_model(graph)
-    if "" not in graph.opsets:
-        model.opset_import.add(domain="", version=13)
-    model.graph.node.add(op_type="Identity", input=["x"], output=["y"])
-    model.graph.input.append(helper.make_tensor_value_info("x", TensorProto.FLOAT, [1]))
-    model.graph.output.append(helper.make_tensor_value_info("y", TensorProto.FLOAT, [1]))
+def _identity_model(graph: Graph, opsets: dict[str, int], ir_version: int) -> Graph:
+    node = helper.make_node("Identity", ["x"], ["y"])
+    given = helper.make_tensor_value_info("x", TensorProto.FLOAT, [1])
+    model = protos.single_node_model(node, {"": 13} | opsets, [given], ir_version)
+    model.graph.output[0].type.CopyFrom(given.type)
     return Graph(model, graph.weights)
 
 
 def _single_node_model(graph: Graph, analysis: Analysis, node: Node, infos: list[TensorInfo]) -> Graph:
-    model = _empty_model(graph)
-    model.graph.node.append(node.proto)
+    model = protos.single_node_model(node.proto, graph.opsets, ir_version=graph.header.ir_version)
     model.graph.node[0].ClearField("name")
     for tensor, info in {tensor: info for tensor, info in zip(node.inputs, infos, strict=True) if tensor}.items():
         if info.constant and (info.value is not None or stored_value(tensor) is not None):
@@ -108,8 +112,8 @@ def _single_node_model(graph: Graph, analysis: Analysis, node: Node, infos: list
             model.graph.initializer.append(value)
             model.graph.initializer[-1].name = tensor.name
         else:
-            model.graph.input.append(ValueInfoProto(name=tensor.name, type=info.to_type()))
-    for tensor in filter(None, node.outputs):
-        known = protos.without_shapes(analysis[tensor].to_type()) if analysis[tensor].is_typed else None
-        model.graph.output.append(ValueInfoProto(name=tensor.name, type=known))
+            model.graph.input.add(name=tensor.name, type=info.to_type())
+    for tensor, output in zip(filter(None, node.outputs), model.graph.output, strict=True):
+        if analysis[tensor].is_typed:
+            output.type.CopyFrom(protos.without_shapes(analysis[tensor].to_type()))
     return Graph(model, graph.weights)

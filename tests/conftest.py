@@ -27,6 +27,12 @@ def minilm():
         pytest.skip(f"MiniLM cannot be fetched: {error}")
 
 
+def pytest_collection_modifyitems(config, items):
+    """Tests that need a runtime of their own run only when they are asked for, and then never skip for its lack."""
+    absent = {"webgpu", "web", "oldest", "pretrained"} - {config.option.markexpr}
+    items[:] = [item for item in items if absent.isdisjoint(marker.name for marker in item.iter_markers())]
+
+
 def pytest_runtest_setup(item):
     for marker in ("posix", "symlinks") if os.name == "nt" else ():
         if item.get_closest_marker(marker):

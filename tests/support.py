@@ -62,6 +62,22 @@ def infer(model, **feed):
     return ort.run(ort.plain_session(model.SerializeToString()), feed)
 
 
+def first_output(model, **feed):
+    return next(iter(infer(model, **feed).values()))
+
+
+def relative_error(wanted, got):
+    return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+
+
+def with_weight(model, name, value):
+    """A copy of a model in which one initializer has other values."""
+    changed = protos.clone(model)
+    tensor = next(each for each in changed.graph.initializer if each.name == name)
+    tensor.CopyFrom(numpy_helper.from_array(np.asarray(value, numpy_helper.to_array(tensor).dtype), name))
+    return changed
+
+
 def kernels(model):
     """The ops that ONNX Runtime really runs."""
     options = ort.quiet_options()

@@ -18,9 +18,14 @@ def computing_nodes(scope: Scope) -> list[Node]:
     return [node for node in scope.sorted_nodes() if constant_node_value(node) is None]
 
 
+def has_value(tensor: Tensor) -> bool:
+    """Return whether a tensor is a dense constant, or an input with a default value."""
+    return stored_or_default_value(tensor) is not None
+
+
 def computed_inputs(node: Node) -> list[Tensor]:
     """Return the tensors that a node depends on, except constants and inputs with a default value."""
-    return [tensor for tensor in node.dependencies() if stored_or_default_value(tensor) is None]
+    return [tensor for tensor in node.dependencies() if not has_value(tensor)]
 
 
 class Alignment:
@@ -64,10 +69,8 @@ class Alignment:
             other = self.counterpart(node)
             if other is None or not self.fits(node):
                 return 1
-            new_constants, old_constants = (
-                {self._signature(t) for t in n.inputs if stored_or_default_value(t) is not None} for n in (node, other)
-            )
-            return (new_constants != old_constants) / 2
+            ours, theirs = ({self._signature(t) for t in each.inputs if has_value(t)} for each in (node, other))
+            return 0 if ours == theirs else 0.5
 
         return sum(map(cost, computing_nodes(new)))
 
@@ -127,10 +130,8 @@ class Alignment:
             by_position = list(zip(new_inputs, old_inputs, strict=True)) if len(new_inputs) == len(old_inputs) else []
             # Inputs with the same signature belong together, even if their positions have changed.
             by_signature = {self._signature(b): b for b in reversed(old_inputs)}
-            anywhere = by_position + [
-                (a, by_signature[self._signature(a)]) for a in new_inputs if self._signature(a) in by_signature
-            ]
-            pending += self._pair_all((a, b) for a, b in anywhere if self._signature(a) == self._signature(b))
+            pending += self._pair_all((a, b) for a, b in by_position if self._signature(a) == self._signature(b))
+            pending += self._pair_all((a, b) for a in new_inputs if (b := by_signature.get(self._signature(a))))
             for a, b in by_position:
                 if a.producer and b.producer and self._resemble(a.producer, b.producer):
                     # A consumer may have moved to another output of the same node.
@@ -145,7 +146,7 @@ class Alignment:
     def _compute_signatures(self, scope: Scope) -> None:
         """Give each tensor a structural hash. Tensors computed the same way from the same inputs get equal ones."""
         for position, tensor in enumerate(scope.inputs):
-            if stored_or_default_value(tensor) is None:
+            if not has_value(tensor):
                 self._signatures[tensor] = hash(tensor.name if scope.owner is None else position)
         for node in computing_nodes(scope):
             plain = [a for a in node.proto.attribute if a.type not in (AttributeProto.GRAPH, AttributeProto.TENSOR)]
@@ -187,7 +188,6 @@ def _pairs_by_name(old: Scope, new: Scope) -> list[tuple[Tensor, Tensor]]:
     named = {tensor.name: tensor for tensor in _results(old) + old.inputs}
     pairs = [(tensor, named[tensor.name]) for tensor in _results(new) + new.inputs if tensor.name in named]
     producers = [(a.producer, b.producer) for a, b in pairs if a.producer and b.producer and not a.is_output]
-    alike = sum(
-        a.op == b.op and any(x.name == y.name for x, y in zip(a.inputs, b.inputs, strict=False)) for a, b in producers
-    )
+    same_op = [zip(a.inputs, b.inputs, strict=False) for a, b in producers if a.op == b.op]
+    alike = sum(any(x.name == y.name for x, y in inputs) for inputs in same_op)
     return pairs if 2 * alike >= len(producers) else []

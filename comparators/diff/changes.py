@@ -8,7 +8,7 @@ from typing import Literal
 
 from onnx import AttributeProto, TensorProto, helper
 
-from onnxchain.comparators.diff.alignment import Alignment, computing_nodes
+from onnxchain.comparators.diff.alignment import Alignment, computing_nodes, has_value
 from onnxchain.comparators.diff.constants import StoredTensor, constant_change
 from onnxchain.comparators.diff.trees import tree_change
 from onnxchain.errors import listed
@@ -80,7 +80,8 @@ class Differ:
     def renamings(self) -> Iterator[Change]:
         """Yield a single change that summarizes all the renamed nodes and tensors seen so far, if there are any."""
         if renamed := [names for names in self._renamed if names[0] != names[1]]:
-            (old, new), more = renamed[0], f", and {len(renamed) - 1:,} more names differ" * (len(renamed) > 1)
+            old, new = renamed[0]
+            more = f", and {len(renamed) - 1:,} more names differ" if len(renamed) > 1 else ""
             yield Change("name", "changed", new, f"{old!r} is now called {new!r}{more}")
 
     def nodes(self, old: Node, new: Node) -> Iterator[Change]:
@@ -117,11 +118,7 @@ class Differ:
         """Return whether two tensors are paired, both constant, or both omitted."""
         if not (old and new):
             return not (old or new)
-        if (
-            stored_or_default_value(old) is not None
-            and stored_or_default_value(new) is not None
-            and not (old.is_fed and new.is_fed)
-        ):
+        if has_value(old) and has_value(new) and not (old.is_fed and new.is_fed):
             return True
         both_sparse = old.sparse is not None and new.sparse is not None
         return both_sparse or self._alignment.pairs.get(new) is old
@@ -133,10 +130,9 @@ class Differ:
         if before is not None and after is not None:
             change = constant_change(before, after)
         elif old.sparse is not None and new.sparse is not None:
-            parts = [(getattr(old.sparse, part), getattr(new.sparse, part)) for part in ("values", "indices")]
-            stores = old.scope.index.weights, new.scope.index.weights
-            is_same = not any(constant_change(StoredTensor(a, stores[0]), StoredTensor(b, stores[1])) for a, b in parts)
-            change = None if is_same and old.sparse.dims == new.sparse.dims else "differs"
+            parts = ([sparse.values, sparse.indices] for sparse in (old.sparse, new.sparse))
+            is_same = not _first_change(old.scope, new.scope, *parts) and old.sparse.dims == new.sparse.dims
+            change = None if is_same else "differs"
         elif old.is_stored and new.is_stored:
             change = "changed between sparse and dense storage"
         else:
@@ -149,7 +145,9 @@ class Differ:
     def _attributes(self, old: Node, new: Node) -> Iterator[Change]:
         before, after, node = _with_defaults(old), _with_defaults(new), node_name(new)
         for name in dict.fromkeys(a.name for a in (*old.proto.attribute, *new.proto.attribute)):
-            a, b, subject = before.get(name), after.get(name), f"the attribute {name!r} of {new}"
+            a = before.get(name)
+            b = after.get(name)
+            subject = f"the attribute {name!r} of {new}"
             if a is None or b is None:
                 text = f"is new: {attribute_text(new, b)}" if b is not None else "is gone"
                 yield Change("attribute", "added" if a is None else "removed", node, f"{subject} {text}")
@@ -187,9 +185,7 @@ class Differ:
 
 
 def _constants(scope: Scope) -> list[Tensor]:
-    return [
-        tensor for tensor in scope.tensors.values() if tensor.is_stored or stored_or_default_value(tensor) is not None
-    ]
+    return [tensor for tensor in scope.tensors.values() if tensor.is_stored or has_value(tensor)]
 
 
 def _role(tensor: Tensor) -> str:
@@ -217,20 +213,22 @@ def _with_defaults(node: Node) -> dict[str, AttributeProto]:
 
 def _attribute_change(old: Node, a: AttributeProto, new: Node, b: AttributeProto) -> str | None:
     if a.ref_attr_name or b.ref_attr_name:  # inside a function, it may refer to an attribute of the calling node
-        return (
-            None if a.ref_attr_name == b.ref_attr_name else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"
-        )
+        is_same = a.ref_attr_name == b.ref_attr_name
+        return None if is_same else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"
     if new.op_type.startswith("TreeEnsemble") and (change := tree_change(old, new, b.name)):
         return change
     before, after = helper.get_attribute_value(a), helper.get_attribute_value(b)
     if a.type == b.type and a.type in (AttributeProto.TENSOR, AttributeProto.TENSORS):
         lists: list[list[TensorProto]] = [value if isinstance(value, list) else [value] for value in (before, after)]
         if len(lists[0]) == len(lists[1]):
-            stores = old.scope.index.weights, new.scope.index.weights
-            found = (
-                constant_change(StoredTensor(x, stores[0]), StoredTensor(y, stores[1]))
-                for x, y in zip(*lists, strict=True)
-            )
-            return next(filter(None, found), None)
+            return _first_change(old.scope, new.scope, *lists)
     # Compare as text, so that NaN equals NaN.
     return None if repr(before) == repr(after) else f"is {attribute_text(new, b)}, was {attribute_text(old, a)}"
+
+
+def _first_change(old: Scope, new: Scope, before: list[TensorProto], after: list[TensorProto]) -> str | None:
+    """Describe the first difference between two equally long lists of constants."""
+    for a, b in zip(before, after, strict=True):
+        if change := constant_change(StoredTensor(a, old.index.weights), StoredTensor(b, new.index.weights)):
+            return change
+    return None

@@ -62,7 +62,7 @@ def constant_change(old: StoredTensor, new: StoredTensor) -> str | None:
     has_text = TensorProto.STRING in (old.message.data_type, new.message.data_type)
     if retyped and (has_text or list(old.message.dims) != list(new.message.dims)):
         return retyped
-    count, first, error, norm = 0, 0, 0.0, 0.0
+    count, first, error = 0, 0, 0.0
     for number, (a, b) in enumerate(zip(old.parts(), new.parts(), strict=True)):
         wrong = np.flatnonzero(_unequal(a, b))
         if wrong.size and not count:

@@ -32,7 +32,8 @@ def diff(old: ModelSource, new: ModelSource, *, summary: bool = False) -> list[C
     original = before.copy() if quantized else before
     if quantized:
         bypass_quantization(before, after)
-    a, b, differ = before.index.main, after.index.main, Differ(Alignment())
+    a, b = before.index.main, after.index.main
+    differ = Differ(Alignment())
     changes = [
         *_entries("model", _header(before), _header(after)),
         *_ports("input", *([port for port in scope.input_ports if port.tensor.is_fed] for scope in (a, b))),
@@ -78,21 +79,21 @@ def _port_text(port: Port, is_input: bool) -> str:
     while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, field).elem_type
         shape = dtypes.shape_text(protos.declared_shape(ValueInfoProto(type=kind)))
-    return protos.type_text(port.info) + shape + " with a default" * (is_input and port.tensor.is_stored)
+    return protos.type_text(port.info) + shape + (" with a default" if is_input and port.tensor.is_stored else "")
 
 
 def _functions(old: Graph, new: Graph) -> Iterator[Change]:
-    before, after = (
-        {"::".join(filter(None, (f.domain, f.name, f.overload))): f for f in graph.header.functions}
-        for graph in (old, new)
-    )
-    yield from _entries(
-        "model", *({f"function {name}": _signature(f) for name, f in each.items()} for each in (before, after))
-    )
+    before, after = ({_function_name(f): f for f in graph.header.functions} for graph in (old, new))
+    signatures = ({f"function {name}": _signature(f) for name, f in each.items()} for each in (before, after))
+    yield from _entries("model", *signatures)
     for name in (name for name in after if name in before):
         bodies = _body(old, before[name]).main, _body(new, after[name]).main
         for change in Differ(Alignment()).scopes(*bodies):
             yield Change(change.kind, change.action, change.name, f"in the function {name}, {change.detail}")
+
+
+def _function_name(function: FunctionProto) -> str:
+    return "::".join(filter(None, (function.domain, function.name, function.overload)))
 
 
 def _signature(function: FunctionProto) -> str:

@@ -28,7 +28,7 @@ def bypass_quantization(old: Graph, new: Graph) -> dict[Tensor, list[Tensor]]:
 
     Return for each remaining tensor the chain of tensors that it stands for.
     """
-    skipped = {*_QDQ, *_CLAMPS, *[_NORM] * all(node.op != _NORM for node in new.nodes())}
+    skipped = {*_QDQ, *_CLAMPS, *({_NORM} - {node.op for node in new.nodes()})}
     scopes = [scope for graph in (old, new) for scope in graph.index.main.walk()]
     chains = {tensor: [tensor] for scope in scopes for tensor in scope.tensors.values()}
     for node in (node for scope in scopes for node in scope.sorted_nodes()):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from onnxchain.errors import counted
 from onnxchain.loaders.graph.ir import Node
 
 
@@ -16,20 +17,19 @@ def tree_change(old: Node, new: Node, name: str) -> str | None:
     changed = np.flatnonzero((before != after) & ((before == before) | (after == after)))  # NaN equals NaN
     if not changed.size or not set(changed.tolist()) <= places.keys():
         return None
-    (tree, node), values = places[int(changed[0])], [x[changed[0]] for x in (after, before)]
+    tree, node = places[int(changed[0])]
+    values = [x[changed[0]] for x in (after, before)]
     now, was = (f"{value:.7g}" if before.dtype.kind == "f" else str(value) for value in values)
     trees = len({places[index][0] for index in changed.tolist()})
-    more = f", and {changed.size - 1:,} more differ, in {trees:,} tree{'s' * (trees > 1)} in all" * (changed.size > 1)
+    more = f", and {changed.size - 1:,} more differ, in {counted(trees, 'tree')} in all" if changed.size > 1 else ""
     return f"is {now} at {node} of tree {tree}, was {was}{more}"
 
 
 def _places(node: Node, prefix: str) -> dict[int, tuple[int, str]]:
     """Return the tree and the node for each position in the attributes that start with a prefix."""
     if trees := node.attribute(f"{prefix}_treeids"):
-        return {
-            i: (t, f"node {n}")
-            for i, (t, n) in enumerate(zip(trees, node.attribute(f"{prefix}_nodeids", []), strict=False))
-        }
+        pairs = zip(trees, node.attribute(f"{prefix}_nodeids", []), strict=False)
+        return {position: (tree, f"node {number}") for position, (tree, number) in enumerate(pairs)}
     # TreeEnsemble lists only the roots, so its trees are walked.
     links = [[node.attribute(f"nodes_{side}{key}", []) for key in ("nodeids", "leafs")] for side in ("true", "false")]
     places: dict[str, dict[int, tuple[int, str]]] = {"nodes": {}, "leaf": {}}

@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
 
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.metrics.output_result import OutputResult
-from onnxchain.comparators.metrics.tolerance import QUANTIZED_SCORES
 from onnxchain.comparators.reference.baseline import Baseline
-from onnxchain.comparators.results import CheckResult, largest_error
+from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict, worst
+from onnxchain.runners.precision import Precision
 
 UNREPEATABLE = "the reference differs from run to run"
 _SUPPLY_FEEDS = "Supply real feeds (`--inputs`, or `files` under `inputs`)"
-_QUANTIZED_WARNING_ERROR = 5e-3
-"""Two quantized models that pass with a larger error get a warning, since their presets are loose."""
 
 
-def conclude(result: CheckResult, baseline: Baseline, blank: Collection[str]) -> CheckResult:
-    """Return the result with its verdict and reason. The `blank` outputs were empty or NaN on every feed.
+def conclude(result: CheckResult, baseline: Baseline, doubts: Mapping[str, str]) -> CheckResult:
+    """Return the result with its verdict and reason. `doubts` says why some outputs may show nothing.
 
     A check in which all outputs agree is still inconclusive if none of them could have shown a difference.
     """
@@ -35,12 +33,11 @@ def conclude(result: CheckResult, baseline: Baseline, blank: Collection[str]) ->
         return replace(
             result, verdict=Verdict.INCONCLUSIVE, reason="the candidate has no output that the reference computes."
         )
-    doubts = {
-        name: "the reference does not respond to the generated inputs"
-        for name in judged
-        if name in baseline.unresponsive
-    }
-    doubts |= {name: "the reference is empty or NaN on every feed" for name in judged if name in blank}
+    dull = dict.fromkeys(baseline.unresponsive, "the reference does not respond to the generated inputs")
+    doubts = {name: doubt for name in judged if (doubt := doubts.get(name) or dull.get(name))}
+    if baseline.unreached:
+        reason = f"no feed took {baseline.unreached[0]}, which is most of the model. {_SUPPLY_FEEDS} that do."
+        return replace(result, verdict=Verdict.INCONCLUSIVE, reason=reason)
     if len(doubts) < len(judged):
         noted = {n: replace(outputs[n], warnings=(*outputs[n].warnings, doubt)) for n, doubt in doubts.items()}
         return replace(result, verdict=Verdict.PASS, outputs=outputs | noted)
@@ -60,11 +57,11 @@ def _rest(output: OutputResult, result: CheckResult, baseline: Baseline) -> str:
     if not output.step:
         return where
     when = f"at token {output.step} after the prompt" if baseline.is_cache else f"in iteration {output.step + 1}"
-    return f"{' at worst, and it first fails' * is_later}{where}, {when}"
+    return f" at worst, and it first fails{where}, {when}" if is_later else f"{where}, {when}"
 
 
 def tolerance_warnings(
-    result: CheckResult, criteria: Criteria, reference: str, candidate: str, is_generated: bool
+    result: CheckResult, criteria: Criteria, reference: Precision, candidate: Precision, is_generated: bool
 ) -> list[str]:
     """Return warnings about tolerances that say little. `reference` and `candidate` are the presets of the sides."""
     warnings = [
@@ -72,20 +69,11 @@ def tolerance_warnings(
         for tolerance in criteria.tolerances.values()
         if (tolerance.rel_l2 or 0) >= 1 and len(tolerance.limits()) == 1 and not tolerance.metrics
     ]
-    if candidate in QUANTIZED_SCORES and candidate != reference and is_generated:
+    for key in criteria.tolerances[""].limits().keys() & result.outputs.keys() if "" in criteria.tolerances else ():
+        warnings.append(f"{key!r} is read as the limit. For the output of that name, write {{{key}: {{rel_l2: …}}}}")
+    if candidate.is_quantized and candidate != reference and is_generated:
         warnings.append(
             "the candidate is quantized, and generated feeds cannot show its accuracy. "
             "It needs real feeds: give `--inputs`, `--text` or `--images`"
-        )
-    error = largest_error(result)
-    if (
-        result
-        and reference == candidate in QUANTIZED_SCORES
-        and not criteria.tolerances
-        and error > _QUANTIZED_WARNING_ERROR
-    ):
-        warnings.append(
-            f"both sides are quantized, yet they differ by a relative L2 error of {error:.2g}. "
-            "If they should be the same model, give a tolerance"
         )
     return list(dict.fromkeys(warnings))

@@ -15,9 +15,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, ValueInfoProto, helper
+from onnx import TensorProto, helper
 
-from onnxchain.comparators.metrics.task_metrics import share_slack
+from onnxchain.comparators.metrics.task_metric import share_slack
 from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
 from onnxchain.comparators.reference.baseline import Outputs
@@ -25,15 +25,14 @@ from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import Graph, dtypes
 from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis
-from onnxchain.loaders.graph.ir import Node, Port, Tensor, edits
+from onnxchain.loaders.graph.ir import Node, Port, edits, op_traits
+from onnxchain.loaders.graph.passes import add_observed_output
 from onnxchain.runners.base import BaseRunner
 from onnxchain.runners.inputs.feeds import Feed
-from onnxchain.runners.inputs.roles import COMPARISONS
 from onnxchain.runners.side import ModelSide
 
 _log = logging.getLogger(__name__)
-_LABELS = {"ArgMax", "ArgMin", "Hardmax", *COMPARISONS}
-_DECISIONS = {*_LABELS, "Equal", "NonMaxSuppression", "TopK"}
+_LABELS = {"ArgMax", "ArgMin", "Hardmax", *op_traits.ORDERINGS}
 _CONSTANT_ROUNDING = Tolerance(rtol=4e-3, atol=1e-7)
 """A threshold may be rounded to 16 bits, but not changed."""
 _MIN_SAME_LABELS = {"fp32": 0.97, "fp16": 0.97, "bf16": 0.8, "int8": 0.8, "int4": 0.6}
@@ -42,14 +41,14 @@ _MIN_SAME_LABELS = {"fp32": 0.97, "fp16": 0.97, "bf16": 0.8, "int8": 0.8, "int4"
 
 def find_decisions(graph: Graph) -> list[Node]:
     """Return the decisions of the main graph that depend on the values of its inputs, in topological order."""
-    if not any(node.op in _DECISIONS for node in graph.index.main.nodes):
+    if not any(node.op in op_traits.DECISIONS for node in graph.index.main.nodes):
         return []
     varying, found = {tensor for tensor in graph.index.main.inputs if not tensor.is_stored}, []
     for node in graph.index.main.sorted_nodes():
         if node.op not in ("Shape", "Size") and not varying.isdisjoint(node.dependencies()):
             varying.update(filter(None, node.outputs))
-            found += [node] * (node.op in _DECISIONS)
-    return found
+            found.append(node)
+    return [node for node in found if node.op in op_traits.DECISIONS]
 
 
 def outputs_after(graph: Graph, nodes: Collection[Node]) -> list[str]:
@@ -138,7 +137,7 @@ class NearTies:
                 count = len(kept[0] ^ kept[1]) or int((a != b).any(1).sum())
             else:
                 count = int(np.count_nonzero(a != b))
-            self._labels += a.size * (op in _LABELS)
+            self._labels += a.size if op in _LABELS else 0
             if count:
                 self.flips[op] = self.flips.get(op, 0) + count
 
@@ -157,12 +156,13 @@ class NearTies:
                 continue
             twin = [edits.new_tensor(ours.scope, "own_decision") for _ in ours.outputs]
             edits.add_node(ours.scope, ours.op_type, ours.inputs, twin, dict(ours.attrs))
-            self._results.append((ours.op, _expose(twin[-1]), _expose(ours.outputs[-1])))
+            self._results.append((ours.op, add_observed_output(twin[-1]), add_observed_output(ours.outputs[-1])))
             for position in floats(0, ours):
                 own, other = analyses[0][ours.inputs[position]], analyses[1][theirs.inputs[position]]
                 wide = TensorProto.DOUBLE if other.dtype == TensorProto.DOUBLE else TensorProto.FLOAT
-                name, fed = _expose(theirs.inputs[position], wide), edits.new_tensor(ours.scope, "candidate_scores")
-                self._scores.append((name, fed.name, _expose(ours.inputs[position]), own.constant))
+                name = add_observed_output(theirs.inputs[position], wide)
+                fed = edits.new_tensor(ours.scope, "candidate_scores")
+                self._scores.append((name, fed.name, add_observed_output(ours.inputs[position]), own.constant))
                 self._types[name] = dtypes.to_numpy(own.dtype), dtypes.to_numpy(other.dtype)
                 info = helper.make_tensor_value_info(
                     fed.name, own.dtype, None if own.shape is None else [None] * len(own.shape)
@@ -177,20 +177,10 @@ def _paired(ours: list[Node], theirs: list[Node]) -> Iterator[tuple[Node, Node]]
     by_name = {(node.op, node.outputs[-1].name): node for node in theirs}
     named = {node: other for node in ours if (other := by_name.get((node.op, node.outputs[-1].name)))}
     yield from named.items()
-    for op in sorted(_DECISIONS):
+    for op in sorted(op_traits.DECISIONS):
         left = [node for node in ours if node.op == op and node not in named]
         right = [node for node in theirs if node.op == op and node not in named.values()]
         yield from zip(left, right, strict=True) if len(left) == len(right) else ()
-
-
-def _expose(tensor: Tensor, dtype: int | None = None) -> str:
-    """Add an output with a tensor's value, and return its name."""
-    main = tensor.scope
-    result = edits.new_tensor(main, f"{tensor.name}_observed")
-    edits.add_node(main, "Cast" if dtype else "Identity", [tensor], [result], {"to": dtype and int(dtype)})
-    info = helper.make_tensor_value_info(result.name, dtype, None) if dtype else ValueInfoProto(name=result.name)
-    edits.set_outputs(main, [*main.output_ports, Port(result, info)])
-    return result.name
 
 
 def _agree(reference: Any, candidate: Any, tolerance: Tolerance) -> bool:

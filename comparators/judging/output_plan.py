@@ -2,47 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from onnxchain.comparators.criteria import Criteria
-from onnxchain.comparators.metrics.class_scores import are_probabilities, token_ids
-from onnxchain.comparators.metrics.output_kinds import (
-    ClassScores,
-    class_scores,
-    could_be_scores,
-    is_named_like_features,
-)
+from onnxchain.comparators.metrics.metric import Output, UserMetric
+from onnxchain.comparators.metrics.registry import METRICS, SHOWN_FOR_SCORES
 from onnxchain.comparators.metrics.tolerance import (
     CLOSENESS_LIMITS,
     PRESETS,
-    QUANTIZED_SCORES,
     TASK_LIMITS,
+    TEXT_LIMITS,
     Tolerance,
-    with_output_names,
+    metric_name,
 )
-from onnxchain.comparators.metrics.values import element_kind
 from onnxchain.comparators.reference.baseline import Sample
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import Graph
 from onnxchain.name_patterns import by_name, matching
+from onnxchain.runners.precision import Precision
+from onnxchain.runners.roles.outputs import axes_for_classes
+from onnxchain.runners.roles.role import CLASS_SCORES, Role
 
-_NEEDS = {
-    **dict.fromkeys(CLOSENESS_LIMITS, "floats (for labels use agree, and for 8-bit images psnr)"),
-    **dict.fromkeys(["top1", "kl"], "class scores"),
-    "mean_cosine": "rows of floats",
-    "agree": "integers, booleans or strings",
-    "psnr": "numbers",
-    "accuracy_drop": "class scores or labels",
-    "perplexity_ratio": "scores for the tokens of an input",
-}
-_VOCABULARY = 4096
-"""Scores for at least this many classes are taken for those of a language model."""
 _EXACT = Tolerance(rel_l2=0)
 """Beside limits for floats, outputs of other types have to be equal."""
+
+
+_TASKS: dict[str, dict[str, Sequence[float | None]]] = {
+    "classes": {"top1": (None, None, 0.8, 0.6), "kl": (1e-3, 2e-2, 0.25, 0.5)},
+    # Quantized probabilities round their tail to zero, which makes any KL divergence large.
+    "probabilities": {"top1": (None, None, 0.8, 0.6), "overlap": (0.98, 0.9, 0.6, 0.45)},
+    "independent_scores": {"overlap": (0.98, 0.9, 0.75, 0.6)},
+    "embeddings": {"mean_cosine": (0.9995, 0.995, 0.98, 0.88)},
+    "head": {"matched": (0.95, 0.9, 0.85, 0.7)},
+}
+"""For each role, the limits that tell a usable model from a broken one in fp16, bf16, int8 and int4."""
+_SPEECH_ERRORS = (0.05, 0.1, 0.15, 0.25)
+"""The same for the word error rate of a transcript. A translation or a chat may rightly take other words."""
 
 
 @dataclass(frozen=True)
@@ -50,20 +47,38 @@ class OutputPlan:
     """How one output is judged."""
 
     tolerance: Tolerance
-    scores: ClassScores | None = None
-    preset: str | None = None
-    """The preset that the tolerance comes from, if the user gave no limits of their own."""
-    shift_axis: int | None = None
-    """For logits whose rows may be shifted by rounding, the axis of the classes."""
+    role: Role | None = None
+    preset: Precision | None = None
+    """The preset that the tolerance is, if the user gave no limits of their own."""
+    is_default: bool = False
+    """Whether the user gave no tolerance for it at all."""
+    task: Tolerance | None = None
+    """Under a preset, the limits that take its place if rounding explains the error."""
+    needs_task: bool = False
+    """Whether those limits must hold even if the preset does."""
+
+
+def _task(role: Role | None, preset: Precision | None, is_generated: bool, is_speech: bool) -> Tolerance | None:
+    if role is None or role.kind not in _TASKS or preset in (None, Precision.FP32):
+        return None
+    limits: dict[str, Any] = {key: row[list(Precision).index(preset) - 1] for key, row in _TASKS[role.kind].items()}
+    if not role.is_certain:  # it keeps the preset too
+        return Tolerance(top1=limits["top1"]) if limits.get("top1") and not is_generated else None
+    if is_speech and role.kind in CLASS_SCORES:
+        limits["wer"] = _SPEECH_ERRORS[list(Precision).index(preset) - 1]
+    if is_generated:  # on noise, most classes are nearly tied
+        limits.pop("top1", None)
+    return Tolerance(**limits)
 
 
 def plan_outputs(
     criteria: Criteria,
-    first: Sample,
+    samples: Sequence[Sample],
     names: Sequence[str],
     *,
     graph: Graph,
-    presets: Mapping[str, str],
+    roles: Mapping[str, Role],
+    presets: Mapping[str, Precision],
     is_generated: bool,
     others: Sequence[str] = (),
     decided: Sequence[str] = (),
@@ -73,8 +88,9 @@ def plan_outputs(
     `presets` are the defaults. A tolerance may also name one of the `others`, which are not compared. The `decided`
     outputs follow from a decision on floats, so that a preset has a meaning for them even if they are integers.
     """
-    outputs = _Outputs(first, names, graph)
-    tolerances = with_output_names(criteria.tolerances, [name for name in names if outputs.kind(name) == "float"])
+    first = samples[0]
+    outputs = {name: Output(name, first.outputs[name], first.feed, first.labels, roles.get(name)) for name in names}
+    tolerances = dict(criteria.tolerances)
     general = tolerances.pop("", None)
     known = [*names, *others]
     for name in tolerances:
@@ -85,125 +101,67 @@ def plan_outputs(
     if first.labels is None and any(t.accuracy_drop is not None for t in criteria.tolerances.values()):
         raise InputError("accuracy_drop needs the true classes. Name their array in each feed with `labels`.")
     for name in (name for name in names if name in named and not (name in decided and named[name] in PRESETS.values())):
-        if unfit := [key for key in named[name].limits() if not outputs.fits(key, name)]:
-            raise InputError(
-                f"{unfit[0]} needs {_NEEDS[unfit[0]]}, so it cannot apply to the output {outputs.describe(name)}."
-            )
+        for limit in _limits(named[name]):
+            if not limit.fits(outputs[name]):
+                problem = f"{limit.key} needs {limit.needs}, so it cannot apply to the output {outputs[name]}."
+                raise InputError(problem + _role_hint(outputs[name]))
     rest = [name for name in names if name not in named]
-    shared = (
-        dict.fromkeys(rest, general) if general is None or general in PRESETS.values() else outputs.share(general, rest)
-    )
+    is_for_all = general is None or general in PRESETS.values()
+    shared = dict.fromkeys(rest, general) if general is None or is_for_all else _share(general, outputs, rest)
     plans: dict[str, OutputPlan | None] = {}
     for name in names:
         if name not in named and name not in shared:
             plans[name] = None
             continue
         tolerance = named.get(name) or shared[name] or PRESETS[presets.get(name, presets[""])]
-        preset = str(tolerance) if tolerance in PRESETS.values() else None
-        is_asked = {"top1", "kl", "accuracy_drop"} & set(tolerance.limits()) and could_be_scores(first.outputs[name])
-        scores = outputs.scores[name] or (ClassScores() if is_asked else None)
-        if scores and preset in QUANTIZED_SCORES and not is_generated:
-            tolerance = _for_quantized_scores(preset, scores, first.outputs[name])
-        plans[name] = OutputPlan(tolerance, scores, preset)
-        if scores and scores.is_certain and preset and preset != "fp32" and tolerance.rel_l2:
-            plans[name] = _for_rounded_scores(OutputPlan(tolerance, scores, preset), scores.axis, first.outputs[name])
+        preset, role = Precision(str(tolerance)) if tolerance in PRESETS.values() else None, roles.get(name)
+        is_asked = not {*SHOWN_FOR_SCORES, *TEXT_LIMITS}.isdisjoint(tolerance.limits()) and outputs[name].has_rows
+        if is_asked and not (role and role.kind in CLASS_SCORES):
+            axes = axes_for_classes(graph, name, [sample.outputs[name] for sample in samples])
+            role = Role("classes", "the limit that you gave", axes=axes, is_certain=False)
+        task = _task(role, preset, is_generated, bool(criteria.inputs.audio and criteria.inputs.generate))
+        needs_task = bool(task and preset and preset.is_quantized and not is_generated)
+        plans[name] = OutputPlan(tolerance, role, preset, not (named.get(name) or shared[name]), task, needs_task)
     return plans
 
 
-def _for_rounded_scores(plan: OutputPlan, axis: int, value: Any) -> OutputPlan:
-    """Allow for what rounding does to logits: it shifts whole rows, and in a language model some tokens amplify it."""
-    is_vocabulary = not isinstance(value, list) and value.shape[axis] >= _VOCABULARY
-    if _are_probabilities(value, axis) or (plan.preset in QUANTIZED_SCORES and not is_vocabulary):
-        return plan
-    row_limit = plan.tolerance.worst_row or (3 * (plan.tolerance.rel_l2 or 0) if is_vocabulary else None)
-    return replace(plan, tolerance=replace(plan.tolerance, worst_row=row_limit), shift_axis=axis)
+@dataclass(frozen=True)
+class _Limit:
+    """One limit of a tolerance, with the outputs that it can apply to."""
+
+    key: str
+    needs: str
+    fits: Callable[[Output], bool]
+    suited: Callable[[list[Output]], list[Output]] = list
 
 
-def _are_probabilities(value: Any, axis: int) -> bool:
-    return isinstance(value, list) or bool(value.size and are_probabilities(np.moveaxis(value, axis, -1)))
+def _limits(tolerance: Tolerance) -> Iterator[_Limit]:
+    for key in tolerance.limits():
+        if key in METRICS:
+            yield _Limit(key, (metric := METRICS[key]()).needs, metric.fits, metric.suited)
+        else:
+            yield _Limit(
+                key, "floats (for labels use agree, and for 8-bit images psnr)", lambda output: output.kind == "float"
+            )
+    yield from (_Limit(metric_name(own), "another kind of output", UserMetric(own).fits) for own in tolerance.metrics)
 
 
-def _for_quantized_scores(preset: str, scores: ClassScores, value: Any) -> Tolerance:
-    """Judge quantized class scores by their classes. What may be no class scores keeps its L2 limits too."""
-    limits = QUANTIZED_SCORES[preset]
-    if not scores.is_certain:
-        return replace(PRESETS[preset], top1=limits.top1)
-    # Quantized probabilities round the tail of the distribution to zero, which makes any KL divergence large.
-    return (
-        replace(PRESETS[preset], top1=limits.top1, worst_row=2.0) if _are_probabilities(value, scores.axis) else limits
-    )
+def _share(tolerance: Tolerance, outputs: Mapping[str, Output], names: Sequence[str]) -> dict[str, Tolerance | None]:
+    """Give each limit of a tolerance without a name to those of `names` that it suits. Leave out outputs with none."""
+    limits, metrics = tolerance.limits(), iter(tolerance.metrics)
+    given: dict[str, dict[str, Any]] = {name: {} for name in names}
+    for limit in _limits(tolerance):
+        suited = limit.suited([outputs[name] for name in names if limit.fits(outputs[name])])
+        if not suited and (limit.key in METRICS or (names and not any(map(limit.fits, outputs.values())))):
+            found = ", ".join(str(outputs[name]) for name in names[:6]) or "none that lacks a tolerance of its own"
+            advice = " To apply it to one anyway, give that output's name and role." if limit.key in METRICS else ""
+            raise InputError(f"{limit.key} needs {limit.needs}, and fits no output: the model has {found}.{advice}")
+        metric = None if limit.key in limits else next(metrics)
+        for own in (given[output.name] for output in suited):
+            own |= {limit.key: limits[limit.key]} if metric is None else {"metrics": [*own.get("metrics", ()), metric]}
+    is_default_like = not set(CLOSENESS_LIMITS).isdisjoint(limits)
+    return {name: Tolerance(**own) if own else _EXACT for name, own in given.items() if own or is_default_like}
 
 
-class _Outputs:
-    def __init__(self, first: Sample, names: Sequence[str], graph: Graph) -> None:
-        self._first = first
-        self.scores = {name: class_scores(graph, name, first.outputs[name], names) for name in names}
-
-    def kind(self, name: str) -> str:
-        return element_kind(self._first.outputs[name])
-
-    def describe(self, name: str) -> str:
-        value = self._first.outputs[name]
-        form = (
-            f"{value.dtype.name.replace('object', 'string')}{list(value.shape)}"
-            if isinstance(value, np.ndarray)
-            else "no tensor"
-        )
-        return f"{name!r} ({form})"
-
-    def fits(self, key: str, name: str) -> bool:
-        """Return whether a limit can be computed for an output at all."""
-        value, kind = self._first.outputs[name], self.kind(name)
-        is_tensor = isinstance(value, np.ndarray) and value.dtype.kind != "c"
-        if key in CLOSENESS_LIMITS:
-            return kind == "float"
-        if key == "perplexity_ratio":
-            return is_tensor and could_be_scores(value) and token_ids(self._first.feed, value) is not None
-        return {
-            "agree": is_tensor and kind != "float",
-            "psnr": is_tensor and kind in ("float", "integer"),
-            "accuracy_drop": could_be_scores(value) or (is_tensor and kind != "float"),
-        }.get(key, could_be_scores(value))
-
-    def share(self, tolerance: Tolerance, names: Sequence[str]) -> dict[str, Tolerance | None]:
-        """Give each limit of a tolerance without a name to the outputs that it suits. Leave out outputs with none."""
-        limits: dict[str, dict[str, Any]] = {name: {} for name in names}
-        for key, limit in tolerance.limits().items():
-            suited = self._suited(key, [name for name in names if self.fits(key, name)])
-            if not suited and (names or key in TASK_LIMITS):
-                found = ", ".join(map(self.describe, names[:6])) or "none that lacks a tolerance of its own"
-                advice = "" if key in CLOSENESS_LIMITS else " To apply it to one anyway, give the output's name."
-                if key in TASK_LIMITS or not any(self.fits(key, name) for name in self.scores):
-                    raise InputError(f"{key} needs {_NEEDS[key]}, and fits no output: the model has {found}.{advice}")
-            for name in suited:
-                limits[name][key] = limit
-        is_default_like = not set(CLOSENESS_LIMITS).isdisjoint(tolerance.limits())
-        return {
-            name: Tolerance(**own, metrics=tolerance.metrics) if own or tolerance.metrics else _EXACT
-            for name, own in limits.items()
-            if own or tolerance.metrics or is_default_like
-        }
-
-    def _suited(self, key: str, names: list[str]) -> list[str]:
-        """Return those of the outputs that a limit is meant for."""
-        if key in CLOSENESS_LIMITS or key == "agree":
-            return names
-        certain = [name for name in names if (scores := self.scores[name]) and scores.is_certain]
-        if key in ("mean_cosine", "psnr"):
-            others = [name for name in names if name not in certain]
-            signals = [n for n in others if self.kind(n) == "float" or self._first.outputs[n].itemsize <= 2]
-            return signals if key == "psnr" else others or names
-        if key == "accuracy_drop":
-            names = [name for name in names if self._predictions(name) == np.size(self._first.labels)] or names
-        labels = [name for name in names if self.kind(name) != "float"]
-        likely = [name for name in names if self.scores[name]]
-        plain = [name for name in names if not is_named_like_features(name)]
-        return ([name for name in certain if name in names] or likely) + labels or plain
-
-    def _predictions(self, name: str) -> int:
-        value = self._first.outputs[name]
-        if isinstance(value, list):
-            return len(value)
-        return int(
-            value.size // (value.shape[(self.scores[name] or ClassScores()).axis] if could_be_scores(value) else 1)
-        )
+def _role_hint(output: Output) -> str:
+    return f" Its role is {output.role} ({output.role.evidence}), unless you give another." if output.role else ""

@@ -16,7 +16,20 @@ from onnxchain.runners.tracing.trace import Trace
 
 _BROKEN = 0.35
 """The relative L2 error beyond which a quantized tensor has lost its resemblance to the reference's."""
-_MIN_SAMPLES, _NEIGHBOURS = 4, 16
+_MIN_SAMPLES = 4
+"""With fewer values in a channel, a factor would fit any error."""
+_NEIGHBOURS = 16
+"""About one block of a network, over which the error of a sound model changes little."""
+_MIN_ERROR = 0.02
+"""Rounding to 8 bits alone gives this much, so no factors are looked for below it."""
+_MIN_SPREAD = 1.15
+"""Factors that differ less among the channels are one wrong scale, and no smoothing."""
+_SOME_GAIN = 0.8
+"""Fitting factors to noise removes less than a fifth of the error."""
+_CLEAR_GAIN = 1 / 3
+"""A model counts as smoothed only if the factors of some tensor leave at most this share of its error."""
+_JUMP = 4
+"""A tensor breaks if it has this many times the error of those before it, and those after it keep half of that."""
 
 
 @dataclass(frozen=True)
@@ -39,17 +52,16 @@ def find_channel_scales(
     scales = {
         tensor: fit.factors
         for tensor, fit in fits.items()
-        if fit.factors is not None and fit.remaining < min(0.8 * fit.error, _BROKEN) and not tensor.is_output
+        if fit.factors is not None and fit.remaining < min(_SOME_GAIN * fit.error, _BROKEN) and not tensor.is_output
     }
-    if not any(fits[tensor].remaining < fits[tensor].error / 3 for tensor in scales):
+    if not any(fits[tensor].remaining < fits[tensor].error * _CLEAR_GAIN for tensor in scales):
         return {}, None
-    tensors, errors = list(fits), [fit.remaining if t in scales else fit.error for t, fit in fits.items()]
+    tensors = list(fits)
+    errors = [fit.remaining if t in scales else fit.error for t, fit in fits.items()]
     for position, error in enumerate(errors):
         usual = statistics.median(errors[max(position - _NEIGHBOURS, 0) : position] or [0])
-        if (
-            error > max(_BROKEN / 2, 4 * usual)
-            and statistics.median(errors[position : position + _NEIGHBOURS]) > 2 * usual
-        ):
+        later = statistics.median(errors[position : position + _NEIGHBOURS])
+        if error > max(_BROKEN / 2, _JUMP * usual) and later > _JUMP / 2 * usual:
             break
     else:
         return scales, None
@@ -69,7 +81,7 @@ def _fit(reference: Array, candidate: Array) -> _Fit:
         return _Fit(None, 0, 0)
     error = float(np.linalg.norm(actual - exact)) / size
     best = _Fit(None, error, error)
-    for axis in {1, exact.ndim - 1} if exact.ndim > 1 and error > 0.02 else ():
+    for axis in {1, exact.ndim - 1} if exact.ndim > 1 and error > _MIN_ERROR else ():
         others = tuple(other for other in range(exact.ndim) if other != axis)
         energy = (exact * exact).sum(others, keepdims=True)
         factors = (exact * actual).sum(others, keepdims=True) / np.maximum(energy, 1e-30)
@@ -80,5 +92,5 @@ def _fit(reference: Array, candidate: Array) -> _Fit:
         factors = np.where(is_known, factors, np.median(factors[is_known]))
         remaining = float(np.linalg.norm(actual / factors - exact)) / size
         if remaining < best.remaining:
-            best = _Fit(factors if high > 1.15 * low else None, error, remaining)
+            best = _Fit(factors if high > _MIN_SPREAD * low else None, error, remaining)
     return best

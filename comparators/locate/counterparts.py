@@ -13,13 +13,15 @@ from onnxchain.comparators.diff.alignment import Alignment
 from onnxchain.comparators.diff.quantizers import align_through_quantizers
 from onnxchain.comparators.locate.channel_scales import find_channel_scales
 from onnxchain.comparators.locate.layer_errors import is_float, relative_error
+from onnxchain.comparators.rounding.fp16_simulation import Simulation, is_simulating
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.runners.tracing.trace import Trace
 
-_SKETCH_SIZE, _MAX_FULL_COMPARISONS = 64, 3
-_MAX_MATCH_ERROR, _MAX_QUANTIZED_ERROR = 0.05, 0.3
-"""Two tensors with a larger relative error are never paired by value: in floats, and if one is quantized."""
+_SKETCH_SIZE = 64  # enough sampled elements to tell unrelated tensors apart
+_MAX_FULL_COMPARISONS = 3  # each one reads a whole tensor, which may be on disk
+_MAX_MATCH_ERROR = 0.05  # two float tensors with a larger relative error are never paired by value
+_MAX_QUANTIZED_ERROR = 0.3  # the same if one is quantized, where rounding alone gives more
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,20 @@ class Counterparts:
 
 def find_counterparts(reference: Trace, candidate: Trace, limit: float, is_quantized: bool) -> Counterparts:
     """Pair the tensors of two runs and measure their errors. `limit` is the relative error that the check allows."""
-    alignment, main = Alignment(), candidate.cutter.main
+    alignment, main, side = Alignment(), candidate.cutter.main, candidate.cutter.side
     if is_quantized:
         alignment = align_through_quantizers(reference.cutter.side.graph, candidate.cutter.side.graph)
         _pair_by_name(reference, candidate, alignment)
+    elif isinstance(side, Simulation):  # its Casts would hide the structure
+        (plain := Alignment()).align(reference.cutter.main, side.original.index.main)
+        for new, old in plain.pairs.items():
+            if new.scope.owner is None and (own := main.tensors.get(new.name)) and own.is_defined:
+                alignment.force_pair(own, old)
     else:
         alignment.align(reference.cutter.main, main)
-    tensors = [tensor for tensor in main.inputs if tensor.name in candidate.cutter.feed]
-    tensors += candidate.cutter.results(candidate.cutter.nodes)
+    tensors = candidate.cutter.fed_and_computed()
+    if isinstance(side, Simulation):
+        tensors = [tensor for tensor in tensors if not is_simulating(tensor)]
     errors: dict[Tensor, float] = {}
 
     def measure() -> None:
@@ -58,8 +66,7 @@ def find_counterparts(reference: Trace, candidate: Trace, limit: float, is_quant
     near = _MAX_QUANTIZED_ERROR if is_quantized else min(10 * limit, _MAX_MATCH_ERROR)
     settled = {alignment.pairs[tensor] for tensor, error in errors.items() if error <= near}
     settled |= {old for new, old in alignment.pairs.items() if new.producer and alignment.fits(new.producer)}
-    old_tensors = [tensor for tensor in reference.cutter.main.inputs if tensor.name in reference.cutter.feed]
-    by_value = ValueIndex(reference, old_tensors + reference.cutter.results(reference.cutter.nodes))
+    by_value = ValueIndex(reference, reference.cutter.fed_and_computed())
     for new in tensors:
         if errors.get(new, np.inf) <= near or not is_float(candidate, new) or (new in errors and new.is_output):
             continue
@@ -70,30 +77,29 @@ def find_counterparts(reference: Trace, candidate: Trace, limit: float, is_quant
             errors[new] = found[1]
     alignment.spread_forwards(main)
     measure()
+    for new in [new for new in errors if _is_other_size(new, alignment.pairs[new], candidate, reference)]:
+        del errors[new], alignment.pairs[new]
     pairs = {tensor: alignment.pairs[tensor] for tensor in tensors if tensor in errors}
     if not is_quantized:
         return Counterparts(alignment, pairs, errors)
-    pairs = {
-        new: old
-        for new, old in pairs.items()
-        if new.is_output or is_float(candidate, new) or not is_float(reference, old)
-    }
+    as_integers = {new for new, old in pairs.items() if is_float(reference, old) and not is_float(candidate, new)}
+    pairs = {new: old for new, old in pairs.items() if new.is_output or new not in as_integers}
     scales, broken = find_channel_scales(reference, candidate, pairs)
-    errors = {
-        t: relative_error(reference[old], candidate[t] / scales[t]) if t in scales else errors[t]
-        for t, old in pairs.items()
-    }
-    return Counterparts(alignment, pairs, errors, scales, broken)
+    errors |= {new: relative_error(reference[pairs[new]], candidate[new] / factors) for new, factors in scales.items()}
+    return Counterparts(alignment, pairs, {new: errors[new] for new in pairs}, scales, broken)
+
+
+def _is_other_size(new: Tensor, old: Tensor, candidate: Trace, reference: Trace) -> bool:
+    """Return whether a pair is a coincidence of structure: a step has added shape arithmetic beside the old."""
+    is_computed = new in candidate and old in reference and not new.is_output and not is_float(candidate, new)
+    return is_computed and new.name != old.name and np.size(candidate[new]) != np.size(reference[old])
 
 
 def _pair_by_name(reference: Trace, candidate: Trace, alignment: Alignment) -> None:
     """Pair the remaining tensors by name, if names still hold. Integer ops keep those of the results they replace."""
     old_tensors, new_tensors = (side.cutter.main.tensors for side in (reference, candidate))
-    named = {
-        new: old_tensors[name]
-        for name, new in new_tensors.items()
-        if new in candidate and old_tensors.get(name) in reference
-    }
+    recorded = [(new, old_tensors.get(name)) for name, new in new_tensors.items() if new in candidate]
+    named = {new: old for new, old in recorded if old is not None and old in reference}
     alike = {new: old for new, old in named.items() if candidate.form(new) == reference.form(old)}
     for new, old in alike.items() if len(alike) > 0.9 * len(named) else ():
         if new not in alignment.pairs:
@@ -130,7 +136,8 @@ class ValueIndex:
         for other in others:
             if other not in self._sketches:
                 self._sketches[other] = _sketch(self._trace[other])
-        sketch, counts = _sketch(value), 1.0 if keep is None else _sketch(np.broadcast_to(keep.T, value.T.shape).T)
+        sketch = _sketch(value)
+        counts = 1.0 if keep is None else _sketch(np.broadcast_to(keep.T, value.T.shape).T)
         distances = np.linalg.norm((np.stack([self._sketches[other] for other in others]) - sketch) * counts, axis=1)
         reach = 4 * limit * np.linalg.norm(sketch * counts)
         close = [others[i] for i in distances.argsort(kind="stable") if distances[i] <= reach]

@@ -5,17 +5,19 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from onnxchain.comparators.culprit import Culprit, CulpritInput, LayerCost, LayerError
+from onnxchain.comparators.culprit import Culprit, CulpritInput, LayerCost
 from onnxchain.comparators.diff.changes import Differ, attribute_text, node_name, stored
 from onnxchain.comparators.diff.constants import StoredTensor, constant_change
 from onnxchain.comparators.diff.quantizers import is_qdq
-from onnxchain.comparators.locate.layer_errors import is_float
+from onnxchain.comparators.locate.layer_errors import is_float, layer_error
 from onnxchain.comparators.locate.ranking import Ranking, is_layer, layer_of
 from onnxchain.comparators.locate.search import CulpritSearch, Divergence
 from onnxchain.comparators.locate.unfolding import original_name, place_of
+from onnxchain.comparators.rounding.fp16_simulation import Simulation, is_simulating
 from onnxchain.errors import listed
 from onnxchain.loaders.graph.ir import Node, Tensor
 
@@ -26,8 +28,11 @@ def make_culprit(search: CulpritSearch, divergence: Divergence) -> Culprit:
     """Build the `Culprit` for a divergence, with its reason, inputs and per-tensor errors."""
     node = _blamed(search, divergence)
     tensor = divergence.tensor if divergence.tensor.producer is node else next(filter(None, node.outputs))
+    entries, sources = search.candidate.cutter.entries(divergence.nodes), node.inputs
+    if isinstance(search.case.candidate, Simulation) and sum(each.op != "Cast" for each in divergence.nodes) == 1:
+        sources = [t.producer.inputs[0] if t.producer and t.producer in divergence.nodes else t for t in sources]
+        tensor, divergence = divergence.tensor, replace(divergence, nodes=[node])  # the Casts only do its rounding
     diverging = search.diverging_tensors() if divergence.kind != "fusion" else []
-    entries = search.candidate.cutter.entries(divergence.nodes)
     return Culprit(
         node=place_of(node).node,
         op_type=node.op_type,
@@ -41,38 +46,32 @@ def make_culprit(search: CulpritSearch, divergence: Divergence) -> Culprit:
         own_error=divergence.own_error,
         inherited_error=max((search.errors.get(entry, 0.0) for entry in entries), default=0.0),
         output_error=divergence.output_error,
-        inputs=tuple(_input(search, source) for source in node.inputs if source),
+        inputs=tuple(_input(search, source) for source in sources if source),
         attributes={attribute.name: attribute_text(node, attribute) for attribute in node.proto.attribute},
         differences=tuple(_differences(search, divergence, node)),
         among=tuple(t.name for t in search.candidate.cutter.results(divergence.nodes) if len(divergence.nodes) > 1),
         first_non_finite=next((t.name for t in diverging if _turns_non_finite(search, t)), None),
         first_integer=next((t.name for t in diverging if _is_wrong_integer(search, t)), None),
         harmless=tuple(t.name for t in divergence.harmless),
-        layers=tuple(
-            LayerError(
-                node=t.producer.name,
-                op_type=t.producer.op_type,
-                tensor=t.name,
-                error=search.errors[t],
-                own_error=search.own[t],
-            )
-            for t in search.pairs
-            if t.producer is not None
-        ),
+        layers=tuple(layer_error(t, search.errors[t], search.own[t]) for t in search.pairs if t.producer),
     )
 
 
 def layer_costs(search: CulpritSearch, ranking: Ranking) -> tuple[LayerCost, ...]:
     """Describe the ranked layers by names that the reference has, since that is the model which `keep_nodes` is for."""
-    layers, cutter, costs = search.layers(), search.reference.cutter, []
-    named, paired = {node.name: node for node in cutter.nodes if node.name}, set(search.pairs.values())
+    layers = search.layers()
+    cutter = search.reference.cutter
+    named = {node.name: node for node in cutter.nodes if node.name}
+    paired = set(search.pairs.values())
+    costs = []
     for layer, cost in ranking.costs.items():
         own = [old for new, old in layers[layer].items() if new.producer and not is_qdq(new.producer)]
         old = own[-1] if own else search.alignment.pairs.get(layer.outputs[0], next(iter(layers[layer].values())))
         nodes = cutter.behind([old], paired)
         node = named.get(layer.name) or (layer_of(cutter, old, nodes) if nodes else layer)
-        value = {"kl": cost, "mean_cosine": 1 - cost, "rel_l2": math.sqrt(cost)}[ranking.metric]
-        name, share = place_of(node).node or node_name(node), cost / (ranking.total or 1)
+        value = ranking.values.get(layer, math.inf)
+        name = place_of(node).node or node_name(node)
+        share = cost / (ranking.total or 1)
         costs.append(LayerCost(node=name, op_type=node.op_type, metric=ranking.metric, value=value, share=share))
     return tuple(costs)
 
@@ -85,13 +84,14 @@ def _blamed(search: CulpritSearch, divergence: Divergence) -> Node:
     """
     last = divergence.tensor.producer
     assert last is not None
-    if divergence.kind == "fusion":
-        return last
+    if divergence.kind == "fusion" or divergence.backend_fault:
+        return divergence.backend_fault or last
     if divergence.share is not None and any(map(is_layer, divergence.nodes)):
         return layer_of(search.candidate.cutter, divergence.tensor, divergence.nodes)
     trace = search.candidate
     for node in divergence.nodes:
-        reads_data = any(tensor in search.pairs and is_float(trace, tensor) for tensor in node.dependencies())
+        sources = (t.producer.inputs[0] if t.producer and is_simulating(t) else t for t in node.dependencies())
+        reads_data = any(tensor in search.pairs and is_float(trace, tensor) for tensor in sources)
         if reads_data and node.op not in ("Cast", "Identity") and any(is_float(trace, t) for t in node.outputs if t):
             return node
     return last
@@ -149,12 +149,12 @@ def _weights(nodes: Sequence[Node]) -> dict[str, StoredTensor]:
 
 
 def _reason(search: CulpritSearch, divergence: Divergence, diverging: list[Tensor]) -> str:
+    if divergence.backend_fault:
+        return "the two backends give different results for this node, from the same input values"
     """Explain to the user why the node is blamed."""
     if divergence.kind == "fusion":
-        ops, side = (
-            " → ".join(node.op_type for node in divergence.nodes),
-            "reference" if divergence.in_reference else "candidate",
-        )
+        ops = " → ".join(node.op_type for node in divergence.nodes)
+        side = "reference" if divergence.in_reference else "candidate"
         return (
             f"the {side}'s backend gives a different result for {ops} when the intermediate tensors are marked as "
             "outputs, so a fusion or another optimization is at fault"
@@ -186,10 +186,8 @@ def _reason(search: CulpritSearch, divergence: Divergence, diverging: list[Tenso
             f"this node is in a group of {len(divergence.nodes)} whose output is wrong even when the group is given "
             "the reference's input values. The tensors inside the group have no counterparts in the reference"
         )
-    form, expected_form = (
-        search.candidate.form(divergence.tensor),
-        search.reference.form(search.pairs[divergence.tensor]),
-    )
+    form = search.candidate.form(divergence.tensor)
+    expected_form = search.reference.form(search.pairs[divergence.tensor])
     if form and expected_form and form[1] != expected_form[1]:
         return f"this node's output has the shape {list(form[1])}, but the reference's has {list(expected_form[1])}"
     if _turns_non_finite(search, divergence.tensor):
@@ -210,7 +208,7 @@ def _input(search: CulpritSearch, tensor: Tensor) -> CulpritInput:
 
 def _turns_non_finite(search: CulpritSearch, tensor: Tensor) -> bool:
     """Return whether a tensor has more NaN or infinite values than its counterpart in the reference."""
-    if search.errors[tensor] < math.inf or not (is_float(search.candidate, tensor)):
+    if search.errors[tensor] < math.inf or not is_float(search.candidate, tensor):
         return False
     values = search.candidate[tensor], search.reference[search.pairs[tensor]]
     in_candidate, in_reference = (np.count_nonzero(~np.isfinite(value)) for value in values)

@@ -10,11 +10,10 @@ from typing import Any
 
 from onnxchain.comparators.compare import prepare_reference
 from onnxchain.comparators.criteria import Criteria
-from onnxchain.comparators.judging.candidate_feeds import CandidateFeeds
 from onnxchain.comparators.judging.masks import kept_positions, mask_applies
 from onnxchain.comparators.locate.layer_errors import error_of
-from onnxchain.comparators.metrics.output_result import OutputResult
-from onnxchain.comparators.metrics.precision import lowest, presets_of
+from onnxchain.comparators.metrics.registry import built_in_metrics
+from onnxchain.comparators.metrics.task_metric import TaskMetric
 from onnxchain.comparators.metrics.tolerance import CLOSENESS_LIMITS, PRESETS, Tolerance
 from onnxchain.comparators.metrics.values import compare_values, element_kind
 from onnxchain.comparators.reference.baseline import Sample
@@ -23,9 +22,11 @@ from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.errors import OnnxchainError
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.runners.inputs.decoder import find_decoder
 from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.inputs.recurrence.decoder import find_decoder
 from onnxchain.runners.inputs.spec import Inputs
+from onnxchain.runners.precision import lowest
+from onnxchain.runners.roles.outputs import output_roles
 from onnxchain.runners.side import ModelSide, Side
 
 
@@ -52,19 +53,19 @@ class FailingCase:
     """The tolerance of each output that failed. The key `""` covers all other tensors."""
     mask: str | None
     seed: int
-    metrics: Mapping[str, str] = field(default_factory=dict)
-    """The task metric, `kl` or `mean_cosine`, of each output that is judged by one."""
+    metrics: Mapping[str, TaskMetric] = field(default_factory=dict)
+    """For each output that is judged by a smooth task metric, that metric, with nothing measured yet."""
 
     @property
     def reference_model(self) -> ModelSide:
-        if not isinstance(self.reference, ModelSide):
+        if not self.reference.traceable:
             raise NotLocatedError("that takes the graphs of both sides, and the reference has none")
-        return self.reference
+        return self.reference.traceable
 
     @property
     def is_quantized(self) -> bool:
         """Whether the candidate is quantized and the reference is not, so that every layer differs a little."""
-        return [presets_of(side)[""].startswith("int") for side in (self.reference, self.candidate)] == [False, True]
+        return [side.precisions({})[""].is_quantized for side in (self.reference, self.candidate)] == [False, True]
 
     @property
     def limit(self) -> float:
@@ -116,13 +117,20 @@ def open_case(reference: Side, candidate: ModelSide, criteria: Criteria, result:
     number = (first.worst_feed if first.feed is None else first.feed) or 0
     exposed, pairing, request = prepare_reference(reference, candidate, criteria)
     with closing(record(exposed, replace(request, cache_by_value=["*"], first=number))) as baseline:
-        presets = presets_of(exposed, baseline.state), presets_of(candidate, baseline.state)
+        presets = exposed.precisions(baseline.state), candidate.precisions(baseline.state)
         defaults = {n: PRESETS[lowest(side.get(n, side[""]) for side in presets)] for n in ("", *exposed.outputs)}
         given = {name: _per_feed(output.tolerance) for name, output in result.outputs.items()}
         tolerances = defaults | {name: tolerance for name, tolerance in given.items() if tolerance}
         tolerances[""] = _per_feed(criteria.tolerances.get("")) or defaults[""]
         masked = [name for name in failed if mask_applies(baseline.first_runs(), name, criteria.mask, candidate.graph)]
-        feeds = CandidateFeeds(candidate, pairing.inner_inputs, baseline.state)
+        stepper = candidate.stepper(candidate.following(baseline.state))
+        metrics = {}
+        for name in failed:
+            trials = {name: [sample.outputs[name] for sample in baseline.first_runs()]}
+            role = result.roles.get(name) or output_roles(candidate.graph, trials, {}).get(name)
+            found = built_in_metrics(result.outputs[name].tolerance or PRESETS["fp32"], role)
+            if smooth := [each for each in found if each.is_smooth]:
+                metrics[name] = smooth[0]
 
         def case(sample: Sample, feed: Feed, names: list[str]) -> FailingCase:
             return FailingCase(
@@ -130,18 +138,21 @@ def open_case(reference: Side, candidate: ModelSide, criteria: Criteria, result:
                 candidate,
                 number,
                 feed,
-                feeds.feed(sample, {name: feed[name] for name in baseline.state}),
+                stepper.follow(sample.feed_with(pairing.inner_inputs) | feed),
                 {name: sample.outputs[name] for name in names},
-                {name: kept_positions(sample, name, criteria.mask) if name in masked else None for name in names},
+                {
+                    name: kept_positions(sample, name, criteria.mask if name in masked else sample.mask)
+                    for name in names
+                },
                 {name: tolerances[name] for name in ("", *names)},
                 criteria.mask,
                 criteria.inputs.seed,
-                {name: metric for name in names if (metric := _task_metric(result.outputs.get(name)))},
+                {name: metrics[name] for name in names if name in metrics},
             )
 
         runs = itertools.takewhile(lambda run: run[0].number <= number, baseline.with_state())
         own = (run for run in runs if run[0].number == number)
-        if first.feed is not None and not first.step and failed[0] in mismatching:
+        if first.feed is not None and not first.step and failed[0] in mismatching and first.explained is None:
             return case(*next(own), failed)
         state = [name for name in baseline.state.values() if name in candidate.outputs and name not in failed]
         return _first_failing((case(*run, failed), case(*run, state) if state else None) for run in own)
@@ -169,12 +180,6 @@ def _first_failing(runs: Iterator[tuple[FailingCase, FailingCase | None]]) -> Fa
     if wrong_state is None and not error:
         raise NotLocatedError("no single run shows a difference when both sides are given the same state")
     return wrong_state or replace(case, tolerances=dict.fromkeys(case.tolerances, Tolerance(rel_l2=error / 2)))
-
-
-def _task_metric(output: OutputResult | None) -> str | None:
-    if output is None or output.tolerance is None:
-        return None
-    return "mean_cosine" if output.tolerance.mean_cosine is not None else "kl" if output.kl is not None else None
 
 
 def _per_feed(tolerance: Tolerance | None) -> Tolerance | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxchain.comparators.culprit import LayerError
 from onnxchain.comparators.metrics.output_result import OutputResult
 from onnxchain.comparators.metrics.tolerance import Tolerance
 from onnxchain.comparators.metrics.values import compare_values
@@ -39,6 +40,13 @@ def error_of(result: OutputResult) -> float:
     return max(result.rel_l2 or 0, result.worst_row or 0)
 
 
+def layer_error(tensor: Tensor, error: float, own_error: float) -> LayerError:
+    """Describe the errors of a node's output."""
+    node = tensor.producer
+    assert node is not None
+    return LayerError(node=node.name, op_type=node.op_type, tensor=tensor.name, error=error, own_error=own_error)
+
+
 def is_float(trace: Trace, tensor: Tensor) -> bool:
     """Return whether a tensor's value in a trace is a float array."""
     form = trace.form(tensor)
@@ -62,6 +70,11 @@ def interchangeable(reference: Trace, old: Tensor, candidate: Trace, new: Tensor
     return a[1] == b[1] and (a[0] == b[0] or dtypes.is_float(a[0]) == dtypes.is_float(b[0]))
 
 
+def interchangeable_pairs(reference: Trace, candidate: Trace, pairs: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+    """Return the pairs whose candidate tensor can be fed the reference's value."""
+    return {new: old for new, old in pairs.items() if interchangeable(reference, old, candidate, new)}
+
+
 def own_errors(
     reference: Trace,
     candidate: Trace,
@@ -76,7 +89,7 @@ def own_errors(
     of the candidate's tensors are meant to differ from the reference's.
     """
     _log.info("Running each node of %s on the reference's inputs", candidate.cutter.side.name)
-    fed = {new: old for new, old in pairs.items() if interchangeable(reference, old, candidate, new)}
+    fed = interchangeable_pairs(reference, candidate, pairs)
     tainted = {tensor for tensor in pairs if errors[tensor]}
     incompatible = tainted.difference(fed)
     nodes: list[Node] = []
@@ -106,11 +119,9 @@ def own_errors(
         for results in values.run(window, value, pairs, fed):
             for tensor, result in results.items():
                 if tensor in pairs:
-                    own[tensor] = relative_error(
-                        reference[pairs[tensor]], result / scales[tensor] if tensor in scales else result
-                    )
-                if tensor in pairs and not own[tensor]:
-                    continue
-                values[tensor] = result
+                    unscaled = result / scales[tensor] if tensor in scales else result
+                    own[tensor] = relative_error(reference[pairs[tensor]], unscaled)
+                if tensor not in pairs or own[tensor]:
+                    values[tensor] = result
             results.clear()
     return own, values

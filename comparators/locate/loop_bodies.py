@@ -39,10 +39,9 @@ def body_case(search: CulpritSearch, loop: Node) -> tuple[FailingCase, int] | No
 
     def candidate_value(tensor: Tensor) -> Any:
         old = search.pairs.get(tensor)
-        is_fed = old is not None and interchangeable(search.reference, old, search.candidate, tensor)
-        return (
-            in_type_of(search.candidate, tensor, search.reference[old]) if old and is_fed else search.candidate[tensor]
-        )
+        if old and interchangeable(search.reference, old, search.candidate, tensor):
+            return in_type_of(search.candidate, tensor, search.reference[old])
+        return search.candidate[tensor]
 
     _log.info("Going through the iterations of %s", loop)
     values, last, worst = search.reference.__getitem__, None, None
@@ -69,9 +68,8 @@ def body_case(search: CulpritSearch, loop: Node) -> tuple[FailingCase, int] | No
     failed = {name: value for name, value in expected.items() if errors[name] > limit}
     tolerances = dict.fromkeys(["", *failed], Tolerance(rel_l2=limit))
     sides = bodies[0].side, bodies[1].side
-    return FailingCase(
-        *sides, case.number, feeds[0], feeds[1], failed, dict.fromkeys(failed), tolerances, None, case.seed
-    ), number
+    keeps = dict.fromkeys(failed)
+    return FailingCase(*sides, case.number, feeds[0], feeds[1], failed, keeps, tolerances, None, case.seed), number
 
 
 def _body_inputs(loop: Node, value: Callable[[Tensor], Any], number: int, last: list[Any] | None) -> list[Any] | None:
@@ -102,7 +100,8 @@ class _Body:
         outer = [t for node in scope.nodes for t in node.dependencies() if t.scope is not scope]
         # Cutting out the loop gives a model with the weights and the outer tensors that the body reads.
         part = cutter.cut([loop], [], value)
-        model, read = part.graph.skeleton(), {tensor.name for tensor in outer + scope.outputs}
+        model = part.graph.skeleton()
+        read = {tensor.name for tensor in outer + scope.outputs}
         body = protos.clone(next(protos.subgraphs(model.graph.node[0]))[1])
         read -= {tensor.name for tensor in scope.inputs}
         inputs = [info for info in model.graph.input if info.name in read]

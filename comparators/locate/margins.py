@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir import Node
-from onnxchain.runners.inputs.roles import COMPARISONS
+from onnxchain.loaders.graph.ir import Node, op_traits
 
 _STEPS = ("Cast", "Ceil", "Floor", "Round", "Sign")
-DECISIONS = frozenset({"ArgMax", "ArgMin", "Hardmax", "TopK", "NonMaxSuppression", "Equal", *COMPARISONS, *_STEPS})
+DECISIONS = op_traits.DECISIONS | set(_STEPS)
 """Ops whose result can jump when their input moves a little."""
 
 
@@ -29,9 +28,8 @@ def margin(node: Node, inputs: Sequence[Any], expected: Array, actual: Array) ->
     if node.op in ("ArgMax", "ArgMin", "Hardmax", "TopK"):
         axis = node.attribute("axis", 0 if node.op.startswith("Arg") else -1)
         chosen = [x.argmax(axis) if node.op == "Hardmax" else x for x in (expected, actual)]
-        a, b = (
-            np.take_along_axis(scores, x if x.ndim == scores.ndim else np.expand_dims(x, axis), axis) for x in chosen
-        )
+        indices = [x if x.ndim == scores.ndim else np.expand_dims(x, axis) for x in chosen]
+        a, b = (np.take_along_axis(scores, x, axis) for x in indices)
         return float(np.abs(a - b).max())
     if node.op == "Sign" or (node.op == "Cast" and expected.dtype == bool):
         gaps = scores

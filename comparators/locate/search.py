@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -25,8 +27,9 @@ from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import Trace, trace
 
 _log = logging.getLogger(__name__)
-_MAX_LARGE, _MAX_SMALL = 12, 4
-"""How many nodes with an own error above the tolerance, and below it, are tested for their effect on the outputs."""
+# Testing the effect of a node on the outputs takes a run of the rest of the model, so only a few are tested.
+_MAX_LARGE = 12  # of those with an own error above the tolerance, which are the likely culprits
+_MAX_SMALL = 4  # of those below it, in case a later node amplifies their error
 _SEARCH_SECONDS = 5.0
 
 
@@ -49,6 +52,8 @@ class Divergence:
     margin: float | None = None
     share: float | None = None
     """In a quantized candidate, the share of the output error that the tensor's layer causes."""
+    backend_fault: Node | None = None
+    """The one of `nodes` that the two backends compute differently."""
 
 
 class CulpritSearch:
@@ -94,14 +99,14 @@ class CulpritSearch:
     def layers(self) -> dict[Node, dict[Tensor, Tensor]]:
         """Return the layers that have an own error in floats, each with its tensors and their counterparts."""
         finite = {t: e for t, e in self.own.items() if t.producer and e < math.inf and is_float(self.candidate, t)}
-        floor, cutter = max(finite.values(), default=0) * 1e-4, self.candidate.cutter
+        floor = max(finite.values(), default=0) * 1e-4
+        cutter = self.candidate.cutter
         layers: dict[Node, dict[Tensor, Tensor]] = {}
         unknown = set(cutter.after([self._scales_end] if self._scales_end else []))
-        for tensor in (
-            tensor for tensor in self.pairs if finite.get(tensor, 0) > floor and tensor.producer not in unknown
-        ):
-            layer = layer_of(cutter, tensor, cutter.behind([tensor], self.pairs))
-            layers.setdefault(layer, {})[tensor] = self.pairs[tensor]
+        for tensor, counterpart in self.pairs.items():
+            if finite.get(tensor, 0) > floor and tensor.producer not in unknown:
+                layer = layer_of(cutter, tensor, cutter.behind([tensor], self.pairs))
+                layers.setdefault(layer, {})[tensor] = counterpart
         return layers
 
     def rank(self, count: int, seconds: float) -> Ranking:
@@ -126,7 +131,8 @@ class CulpritSearch:
         if any(broken) or not (ranking := self.rank(1, _SEARCH_SECONDS)).total:
             return None
         ((layer, cost),) = ranking.costs.items()
-        tensor, share = max(self.layers()[layer], key=self.own.__getitem__), cost / ranking.total
+        tensor = max(self.layers()[layer], key=self.own.__getitem__)
+        share = cost / ranking.total
         nodes = self.candidate.cutter.behind([tensor], self.pairs)
         kind: Literal["node", "drift"] = "node" if share > 0.5 else "drift"
         # Only the scale of a Q/DQ pair can be at fault for it. Otherwise the layer is what a user can act on.
@@ -135,7 +141,8 @@ class CulpritSearch:
 
     def _find_decision(self, found: Divergence) -> Divergence | None:
         """Find the decision that turns rounding into the mismatch, unless the node that was found is wrong itself."""
-        limit, nodes = self.case.limit, dict.fromkeys(tensor.producer for tensor in self.diverging_tensors())
+        limit = self.case.limit
+        nodes = dict.fromkeys(tensor.producer for tensor in self.diverging_tensors())
         for node in (node for node in nodes if node and node.op in DECISIONS and node.outputs[-1] in self.pairs):
             tensor, twin = node.outputs[-1], self.pairs[node.outputs[-1]].producer
             scores = [source for source in node.inputs if source in self.pairs and is_float(self.candidate, source)]
@@ -150,7 +157,8 @@ class CulpritSearch:
             largest = np.abs(np.nan_to_num(self.reference[self.pairs[scores[-1]]].astype(float), posinf=0, neginf=0))
             # Rounding explains a margin only up to the error of the scores, and their precision in the candidate.
             noise = max(self.errors[t] for t in scores) + float(np.spacing(self.candidate[scores[-1]].dtype.type(1)))
-            if gap is None or gap > 4 * noise * max(largest.max(initial=0), node.op == "NonMaxSuppression"):
+            least_scale = 1 if node.op == "NonMaxSuppression" else 0  # its margin may be an overlap, from 0 to 1
+            if gap is None or gap > 4 * noise * largest.max(initial=least_scale):
                 return None
             fails, error = self._effect(tensor, self.candidate)
             if fails:
@@ -161,7 +169,8 @@ class CulpritSearch:
 
     def _find_among_tensors(self, output_error: float) -> Divergence:
         """Find the first suspect whose own error fails the check, or else the one that affects the outputs most."""
-        limit, suspects = self.case.limit, [tensor for tensor in self.diverging_tensors() if self.own[tensor]]
+        limit = self.case.limit
+        suspects = [tensor for tensor in self.diverging_tensors() if self.own[tensor]]
         if not suspects:
             raise NotLocatedError("no node computes the output that differs")
         # In low precision every node has some own error, so only an error far above the median indicates a fault.
@@ -182,12 +191,27 @@ class CulpritSearch:
     def _divergence(
         self, kind: Literal["node", "drift"], tensor: Tensor, suspects: list[Tensor], effects: dict[Tensor, float]
     ) -> Divergence:
-        limit, reaching = self.case.limit, {t for t in suspects if effects.get(t, math.inf) > self.case.limit / 10}
+        limit = self.case.limit
+        reaching = {tensor, *(t for t in suspects if effects.get(t, math.inf) > limit / 10)}
         harmless = [t for t in self.pairs if t in self.candidate and self.own[t] > limit and t not in reaching]
         nodes = self.candidate.cutter.behind([tensor], self.pairs)
-        return Divergence(
-            kind, tensor, nodes, self.own[tensor], effects[tensor], [t for t in harmless if t is not tensor]
-        )
+        suspect = self._backend_fault(nodes, self.own[tensor]) if len(nodes) > 1 else None
+        return Divergence(kind, tensor, nodes, self.own[tensor], effects[tensor], harmless, backend_fault=suspect)
+
+    def _backend_fault(self, nodes: Sequence[Node], error: float) -> Node | None:
+        """Return the node of a group that gives another result on the reference's backend, from the same inputs."""
+        side, backend = self.case.candidate, self.case.reference_model.backend
+        if side.backend == backend:
+            return None
+        cutter, values = self.candidate.cutter, self.candidate
+        other = copy.copy(cutter)
+        other.side = replace(cutter.side, backend=backend.for_submodels())
+        for node in nodes:
+            with suppress(BackendError):
+                results = other.run(cutter.cut([node], cutter.results([node]), values.__getitem__))
+                if any(relative_error(value, values[tensor]) > error / 4 for tensor, value in results.items()):
+                    return node
+        return None
 
     def _effect(self, tensor: Tensor, values: Trace | None = None) -> tuple[bool, float]:
         """Inject one node's own error into the reference. Return whether the outputs then fail, and their error.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import re
+from typing import Literal
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from onnxchain.comparators.culprit import Culprit, LayerError
 from onnxchain.comparators.diff.changes import node_name
 from onnxchain.comparators.locate.counterparts import ValueIndex
 from onnxchain.comparators.locate.failing_case import FailingCase, NotLocatedError
-from onnxchain.comparators.locate.layer_errors import is_float, relative_error
+from onnxchain.comparators.locate.layer_errors import is_float, layer_error, relative_error
 from onnxchain.comparators.locate.ranking import is_layer
 from onnxchain.comparators.locate.unfolding import original_name, place_of
 from onnxchain.loaders.frameworks.torch_values import to_array
@@ -24,9 +25,9 @@ from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import trace
 
 _log = logging.getLogger(__name__)
-_NEAR, _NOISE, _JUMP = 0.3, 1e-6, 5
-"""The largest error at which a tensor is taken for a value's counterpart; the error of float32 rounding; and the
-factor by which a submodule must raise the error to be at fault alone."""
+_NEAR = 0.3  # the largest error at which a tensor is taken for a value's counterpart
+_NOISE = 1e-6  # the error of float32 rounding
+_JUMP = 5  # the factor by which a submodule must raise the error to be at fault alone
 _SCOPES_KEY = "pkg.torch.onnx.name_scopes"
 
 
@@ -48,8 +49,7 @@ class _SubmoduleSearch:
         self._recording = record_module(reference, case.feed, memory // 8)
         self._cutter = cutter = SubmodelExtractor(case.candidate, case.candidate_feed, case.seed)
         self._trace = trace(cutter, memory // 2)
-        fed = [tensor for tensor in cutter.main.inputs if tensor.name in cutter.feed]
-        self._index = ValueIndex(self._trace, fed + cutter.results(cutter.nodes), any_shape=True)
+        self._index = ValueIndex(self._trace, cutter.fed_and_computed(), any_shape=True)
         self._pairs: dict[Value, Tensor] = {}
         self._errors: dict[Value, float] = {}
         self._inherited: dict[Value, float] = {}
@@ -80,9 +80,8 @@ class _SubmoduleSearch:
             return self._culprit(value, tensor, "node")
         # The error may start within the tolerance, and grow beyond it later.
         earlier = _ancestors([value])
-        value = max(
-            (v for v in self._pairs if v in earlier and self._errors[v] > self._errors[value] / 100), key=self._jump
-        )
+        suspects = (v for v in self._pairs if v in earlier and self._errors[v] > self._errors[value] / 100)
+        value = max(suspects, key=self._jump)
         return self._culprit(value, self._pairs[value], "node" if self._jump(value) > _JUMP else "drift")
 
     def _faded(self) -> set[Value]:
@@ -118,18 +117,16 @@ class _SubmoduleSearch:
     def _counterpart(self, value: Value) -> Tensor | None:
         """Return the tensor that should have had a wrong value: by scope, else by value, else by its place."""
         array = self._recording.store[value]
-        open_tensors = [
-            t for t in self._index.like(array.shape) if t.producer and t.producer not in self._cleared_nodes
-        ]
+        alike = self._index.like(array.shape)
+        open_tensors = [tensor for tensor in alike if tensor.producer and tensor.producer not in self._cleared_nodes]
         scoped = [t for t in open_tensors if t.producer and _is_in_scope(t.producer, value.calls)]
         if (paired := self._pairs.get(value)) in (scoped or open_tensors):
             return paired
         if scoped:  # a submodule may be called several times, so take the end of its first run of nodes
             inside = {tensor.producer for tensor in scoped}
             return next((t for t in scoped if t.is_output or inside.isdisjoint(t.readers)), scoped[-1])
-        after = set(
-            self._cutter.after(self._pairs[source] for source in self._right_sources(value)) or self._cutter.nodes
-        )
+        sources = [self._pairs[source] for source in self._right_sources(value)]
+        after = set(self._cutter.after(sources) or self._cutter.nodes)
         return next((tensor for tensor in open_tensors if tensor.producer in after), None)
 
     def _past_fused_norm(self, value: Value, tensor: Tensor) -> Value:
@@ -157,11 +154,9 @@ class _SubmoduleSearch:
         self._pairs.pop(following[0], None)
         return following[0]
 
-    def _culprit(self, value: Value, tensor: Tensor, kind: str) -> Culprit:
-        name, right = (
-            value.calls[-1],
-            {self._pairs[v] for v in self._right if v in self._pairs and v is not value} - {tensor},
-        )
+    def _culprit(self, value: Value, tensor: Tensor, kind: Literal["node", "drift"]) -> Culprit:
+        name = value.calls[-1]
+        right = {self._pairs[v] for v in self._right if v in self._pairs and v is not value} - {tensor}
         behind = self._cutter.behind([tensor], right)
         behind = [node for node in behind if node not in self._cleared_nodes] or behind
         nodes = [node for node in behind if _is_in_scope(node, value.calls)] or behind
@@ -184,7 +179,7 @@ class _SubmoduleSearch:
             node=place_of(node).node,
             op_type=node.op_type,
             tensor=original_name(tensor if tensor.producer is node else node.outputs[0]),
-            kind="drift" if kind == "drift" else "node",
+            kind=kind,
             reason=reason,
             feed=self._case.number,
             own_error=error,
@@ -199,13 +194,7 @@ class _SubmoduleSearch:
     def _layers(self) -> tuple[LayerError, ...]:
         real = {t: v for v, t in self._pairs.items() if v in self._right or v not in self._cleared_values}
         return tuple(
-            LayerError(
-                node=tensor.producer.name,
-                op_type=tensor.producer.op_type,
-                tensor=tensor.name,
-                error=self._errors[value],
-                own_error=max(self._errors[value] - self._inherited[value], 0),
-            )
+            layer_error(tensor, self._errors[value], max(self._errors[value] - self._inherited[value], 0))
             for tensor, value in real.items()
             if tensor.producer
         )

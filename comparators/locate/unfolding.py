@@ -49,8 +49,8 @@ def unfold(case: FailingCase, memory: int) -> FailingCase:
     An If whose condition differs between the sides stays, since the fault then lies before it.
     """
     sides = {"candidate": (case.candidate, case.candidate_feed)}
-    if isinstance(case.reference, ModelSide):
-        sides["reference"] = case.reference, case.feed
+    if case.reference.traceable:
+        sides["reference"] = case.reference.traceable, case.feed
     if not any(side.graph.header.functions or _ifs(side.graph) for side, _ in sides.values()):
         return case
     sides = {role: (replace(side, graph=_inlined(side.graph, case.seed)), feed) for role, (side, feed) in sides.items()}
@@ -111,7 +111,8 @@ def _record_places(
         holder = f"{node.op_type} {node.name or next(iter(node.output), '')!r}"
         for attribute, body in protos.subgraphs(node):
             # A loop's body is searched as a model of its own, so its paths start there.
-            _record_places(body.node, [*path, f"{attribute} of {holder}"] * (node.op_type == "If"), model, functions)
+            inner = [*path, f"{attribute} of {holder}"] if node.op_type == "If" else []
+            _record_places(body.node, inner, model, functions)
             for position, output in enumerate(body.output if node.op_type == "If" and is_new else ()):
                 # The If's output takes over the Identity's, so that the branch's own tensor keeps its name.
                 body.node.append(helper.make_node("Identity", [output.name], [f"{output.name}/returned_{position}"]))

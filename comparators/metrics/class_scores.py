@@ -1,62 +1,158 @@
-"""Metrics for class scores: top-1 agreement, KL divergence, and a language model's perplexity."""
+"""Metrics for class scores: top-1 agreement, KL divergence, accuracy, and a language model's perplexity."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from onnxchain.comparators.metrics.metric import Metric, Observation
-from onnxchain.comparators.metrics.output_result import OutputResult, merge
-from onnxchain.comparators.metrics.task_metrics import comparable_arrays, judged_figure, share_slack
+from onnxchain.comparators.metrics.metric import Metric, Observation, Output
+from onnxchain.comparators.metrics.output_result import OutputResult
+from onnxchain.comparators.metrics.task_metric import (
+    ENOUGH_DECISIONS,
+    LATER_SLACK,
+    TaskMetric,
+    comparable_arrays,
+    share_slack,
+)
+from onnxchain.comparators.metrics.values import as_native
+from onnxchain.comparators.verdict import Verdict
+from onnxchain.errors import InputError
 from onnxchain.loaders.graph.dtypes import Array
+from onnxchain.runners.roles.role import CLASS_SCORES
 
 _CHUNK = 1 << 18
 _LEAST_PROBABILITY = 1e-12
 
 
-class ClassAgreement(Metric):
-    """The share of rows with the same best class, and the mean KL divergence of the rows."""
+class _ScoresMetric(TaskMetric):
+    needs = "class scores"
 
-    def __init__(self, axis: int, top1: float | None, kl: float | None, lenient: bool = False) -> None:
-        """A `lenient` metric fails only if the rows are enough to rule out chance."""
-        self._axis, self._top1, self._kl, self._lenient = axis, top1, kl, lenient
-        self._same, self._rows, self._divergence = 0, 0, 0.0
+    def fits(self, output: Output) -> bool:
+        return output.has_rows and (output.role is None or output.role.kind in (*CLASS_SCORES, "embeddings"))
+
+    def suited(self, outputs: list[Output]) -> list[Output]:
+        likely = [output for output in outputs if output.role and output.role.kind in CLASS_SCORES]
+        labels = [output for output in outputs if output.kind != "float"]
+        certain = [output for output in likely if output.is_surely(*CLASS_SCORES)]
+        return (certain or likely) + labels or [output for output in outputs if output.role is None]
+
+    @property
+    def _axis(self) -> int:
+        return self.role.axes[0] if self.role and self.role.axes else -1
+
+    def _rows(self, observation: Observation) -> Iterator[tuple[Array, Array]]:
+        """Yield the rows of both sides, a few at a time, without those in which the reference has NaN."""
+        if (pair := comparable_arrays(observation)) and pair[0].size and pair[0].ndim:
+            a, b = (np.moveaxis(x, self._axis, -1).reshape(-1, x.shape[self._axis]) for x in pair)
+            step = max(_CHUNK // a.shape[1], 1)
+            for p, q in ((a[start : start + step], b[start : start + step]) for start in range(0, len(a), step)):
+                is_defined = ~np.isnan(p.max(-1))
+                self.count += int(is_defined.sum())
+                yield (p, q) if is_defined.all() else (p[is_defined], q[is_defined])
+
+
+class Top1(_ScoresMetric):
+    """The share of rows with the same best class."""
+
+    key, label = "top1", "top-1 agreement"
+    is_minimum = True
+    least_count = ENOUGH_DECISIONS
 
     def update(self, observation: Observation) -> None:
-        if not (pair := comparable_arrays(observation)) or not pair[0].size or not pair[0].ndim:
+        self.total += sum(int(np.count_nonzero(p.argmax(-1) == q.argmax(-1))) for p, q in self._rows(observation))
+
+    def basis(self) -> str:
+        return f"{self.total:,.0f} of {self.count:,} rows"
+
+    def chance(self) -> float:
+        return share_slack(self.total, self.count)
+
+
+class KlDivergence(_ScoresMetric):
+    """The mean KL divergence of the rows."""
+
+    key, label = "kl", "KL"
+    is_smooth = True
+
+    def update(self, observation: Observation) -> None:
+        for p, q in (pair for pair in self._rows(observation) if not np.array_equal(*pair)):
+            is_probability = are_probabilities(p)
+            with np.errstate(all="ignore"):
+                log_p, log_q = log_probabilities(p, is_probability), log_probabilities(q, is_probability)
+                weights = np.exp(log_p)
+                total = float((weights * (log_p - log_q)).sum(where=weights > 0))
+            self.total += math.inf if math.isnan(total) else max(total, 0)
+
+    def basis(self) -> str:
+        return f"{self.count:,} rows"
+
+    def error(self, value: float) -> float:
+        return math.sqrt(value)
+
+    def chance(self) -> float:
+        return 3 * (self.limit or 0) / math.sqrt(self.count)
+
+    def after_the_prompt(self) -> Metric | None:
+        return KlDivergence(self.limit and LATER_SLACK * self.limit, self.role, lenient=True)
+
+
+class AccuracyDrop(_ScoresMetric):
+    """The reference's accuracy on the labels less the candidate's, for labels or for class scores."""
+
+    key, label, needs = "accuracy_drop", "accuracy drop", "class scores or labels"
+    _right = 0
+    """How many the reference gets right. `total` is how many fewer the candidate does."""
+
+    def fits(self, output: Output) -> bool:
+        return super().fits(output) or (output.is_tensor and output.kind != "float")
+
+    def suited(self, outputs: list[Output]) -> list[Output]:
+        return super().suited([out for out in outputs if _may_predict(out, np.size(out.labels))] or outputs)
+
+    def update(self, observation: Observation) -> None:
+        if observation.labels is None or not (pair := comparable_arrays(observation)) or not pair[0].size:
             return
-        a, b = (np.moveaxis(x, self._axis, -1).reshape(-1, x.shape[self._axis]) for x in pair)
-        step, is_probability = max(_CHUNK // a.shape[1], 1), are_probabilities(a)
-        for p, q in ((a[start : start + step], b[start : start + step]) for start in range(0, len(a), step)):
-            if not (is_defined := ~np.isnan(p.max(-1))).all():
-                p, q = p[is_defined], q[is_defined]
-            self._rows += len(p)
-            self._same += int(np.count_nonzero(p.argmax(-1) == q.argmax(-1)))
-            if not np.array_equal(p, q):
-                with np.errstate(all="ignore"):
-                    log_p, log_q = log_probabilities(p, is_probability), log_probabilities(q, is_probability)
-                    weights = np.exp(log_p)
-                    total = float((weights * (log_p - log_q)).sum(where=weights > 0))
-                self._divergence += math.inf if math.isnan(total) else total
+        predictions = [np.argmax(x, self._axis) if x.dtype.kind == "f" else x for x in pair]
+        if isinstance(observation.reference, list):  # maps, whose keys are the classes
+            predictions = [as_native(np.array(list(observation.reference[0])))[index] for index in predictions]
+        try:
+            labels = _true_classes(observation, np.shape(predictions[0]))
+        except InputError:
+            if self.limit is None:  # the labels are for another output
+                return
+            raise
+        before, after = (int(np.count_nonzero(each == labels)) for each in predictions)
+        self._right += before
+        self.total += before - after
+        self.count += labels.size
+
+    def basis(self) -> str:
+        return f"{self._right - self.total:,.0f} of {self.count:,} right, against {self._right:,} for the reference"
 
     def result(self) -> OutputResult:
-        if not (rows := self._rows):
-            return merge([judged_figure("top1", None, "", self._top1), judged_figure("kl", None, "", self._kl)])
-        slacks = (share_slack(self._same, rows), 3 * (self._kl or 0) / math.sqrt(rows)) if self._lenient else (0, 0)
-        top1 = judged_figure("top1", self._same / rows, f"{self._same:,} of {rows:,} rows", self._top1, slacks[0])
-        kl = judged_figure("kl", max(self._divergence / rows, 0.0), f"{rows:,} rows", self._kl, slacks[1])
-        return merge([top1, kl])
+        result = super().result()
+        if result.verdict is Verdict.PASS and self.count and not self._right and self.limit is not None:
+            return replace(result, verdict=Verdict.INCONCLUSIVE, reason="the reference gets none of the labels right")
+        return result
+
+    def after_the_prompt(self) -> Metric | None:
+        return None
 
 
-class PerplexityRatio(Metric):
+class PerplexityRatio(_ScoresMetric):
     """The candidate's perplexity on the tokens of the feeds, divided by the reference's."""
 
-    def __init__(self, limit: float) -> None:
-        self._limit, self._tokens, self._losses = limit, 0, [0.0, 0.0]
+    key, label, needs = "perplexity_ratio", "perplexity ratio", "scores for the tokens of an input"
+    _loss = 0.0
+    """The reference's loss. `total` is how much higher the candidate's is."""
+
+    def fits(self, output: Output) -> bool:
+        return output.is_tensor and super().fits(output) and token_ids(output.feed, output.value) is not None
 
     def update(self, observation: Observation) -> None:
         pair = comparable_arrays(replace(observation, keep=None))
@@ -68,21 +164,50 @@ class PerplexityRatio(Metric):
                 counts = counts & (mask != 0)
         is_probability = are_probabilities(pair[0][:, 0])
         for row, position in np.argwhere(counts[:, :-1] & counts[:, 1:]):
-            self._tokens += 1
-            for side, scores in enumerate(pair):
-                with np.errstate(all="ignore"):
-                    self._losses[side] -= log_probabilities(scores[row, position], is_probability)[
-                        tokens[row, position + 1]
-                    ]
+            with np.errstate(all="ignore"):
+                before, after = (
+                    log_probabilities(x[row, position], is_probability)[tokens[row, position + 1]] for x in pair
+                )
+            self._loss -= before
+            self.total += before - after
+            self.count += 1
 
-    def result(self) -> OutputResult:
-        with np.errstate(all="ignore"):
-            before, after = np.exp(np.divide(self._losses, self._tokens))
-            ratio = np.nan_to_num(
-                np.exp(np.divide(self._losses[1] - self._losses[0], self._tokens)), nan=math.inf, posinf=math.inf
-            )
-        basis = f"{after:.4g} against {before:.4g}, on {self._tokens:,} tokens"
-        return judged_figure("perplexity_ratio", ratio if self._tokens else None, basis, self._limit)
+    def value(self) -> float | None:
+        return _exp(self.total / self.count) if self.count else None
+
+    def basis(self) -> str:
+        before, after = (_exp(loss / max(self.count, 1)) for loss in (self._loss, self._loss + self.total))
+        return f"{after:.4g} against {before:.4g}, on {self.count:,} tokens"
+
+    def error(self, value: float) -> float:
+        return math.sqrt(max(value - 1, 0))
+
+    def after_the_prompt(self) -> Metric | None:
+        # In expectation, the logarithm of a perplexity ratio is the KL divergence.
+        return KlDivergence(math.log(self.limit or 1), self.role).after_the_prompt()
+
+
+def _may_predict(output: Output, count: int) -> bool:
+    if isinstance(output.value, list):
+        return len(output.value) == count
+    return any(output.value.size == count * size for size in (output.value.shape if output.has_rows else [1]))
+
+
+def _exp(value: float) -> float:
+    return math.exp(value) if value < math.log(sys.float_info.max) else math.inf
+
+
+def _true_classes(observation: Observation, shape: tuple[int, ...]) -> Array:
+    """Return the labels for predictions of some shape, without masked positions."""
+    labels, keep = np.asarray(observation.labels), observation.keep
+    if keep is not None and labels.shape[: keep.ndim] == keep.shape:
+        labels = labels[keep]
+    if labels.size != math.prod(shape):
+        raise InputError(
+            f"feed {observation.number} has labels of the shape {list(labels.shape)}, "
+            f"for predictions of the shape {list(shape)}. Give one class for each prediction."
+        )
+    return as_native(labels).reshape(shape)
 
 
 def token_ids(feed: Mapping[str, Any], scores: Array) -> Array | None:

@@ -11,6 +11,11 @@ from onnxchain.loaders.graph.dtypes import Array
 MIN_ROWS = 8
 """A column with fewer values may be small by chance."""
 _WIDE = 16
+"""So many columns are features of one kind. Fewer may each have a unit of their own."""
+_LOST = 0.5
+"""A column with this relative error says little about the reference's, whatever has caused that."""
+_SIZABLE = 0.1
+"""Values of this size can be scores or logits, however large the other columns are."""
 
 
 def worst_column(reference: Array, candidate: Array, limit: float) -> tuple[float, str] | None:
@@ -37,6 +42,7 @@ def _column_errors(a: Array, b: Array, limit: float) -> Array:
         # A column of both signs may be small because larger terms cancel, and then it carries their rounding errors.
         # Scores, which are positive throughout, are as exact as their own size, down to where the precision ends.
         signed_floor = float(np.median(size)) if size.size >= _WIDE else top / 50
-        floor = np.where(a.min(axis=(0, 2)) > 0, 0, signed_floor)
+        is_lost = (error > _LOST * size) & (size > _SIZABLE * min(top, 1)) & (size.size < _WIDE)
+        floor = np.where((a.min(axis=(0, 2)) > 0) | is_lost, 0, signed_floor)
         floor = np.maximum(floor, max(max(limit / 50, 1e-4) * min(top, 1), top * 1e-7))
         return np.asarray(np.nan_to_num(error / np.maximum(np.maximum(size, other), floor), posinf=0))

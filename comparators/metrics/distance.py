@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -44,13 +45,8 @@ def distance(reference: Array, candidate: Array, typical: float = 0.0) -> Distan
     # A fill value such as the -1e9 that masks logits would swamp every other error, so measure it separately.
     rest = distance(np.where(filled, 0, reference), np.where(filled, 0, candidate))
     of_fills = _distance(reference[filled][:, None], candidate[filled][:, None])
-    return Distance(
-        max(rest.rel_l2, of_fills.rel_l2),
-        max(rest.worst_row, of_fills.worst_row),
-        rest.row,
-        max(rest.max_abs, of_fills.max_abs),
-        min(rest.cosine, of_fills.cosine),
-    )
+    worst = {key: max(getattr(rest, key), getattr(of_fills, key)) for key in ("rel_l2", "worst_row", "max_abs")}
+    return replace(rest, **worst, cosine=min(rest.cosine, of_fills.cosine))
 
 
 def error_histogram(reference: Array, candidate: Array) -> Counter[str]:
@@ -130,3 +126,27 @@ def _blocks(height: int, width: int) -> Iterator[tuple[slice, slice]]:
     for top in range(0, height, rows):
         for left in range(0, width, _CHUNK):
             yield slice(top, top + rows), slice(left, left + _CHUNK)
+
+
+def ordinary_places(reference: Array, keep: Array | None) -> Array | None:
+    """Return where an output has values that count: no padding, NaN or fill of masked logits. None means everywhere."""
+    values = reference.astype(np.float32, copy=False)
+    if keep is None and np.abs(values).max(initial=0) < _MIN_FILL:
+        return None
+    valid = np.isfinite(values)
+    if values.size and (fills := _fills(np.where(valid, values, 0).reshape(1, -1))) is not None:
+        valid = valid & ~fills.reshape(values.shape)
+    return np.asarray(valid if keep is None else valid & keep.reshape(keep.shape + (1,) * (values.ndim - keep.ndim)))
+
+
+def quick_error(reference: Any, candidate: Any, keep: Array | None) -> float:
+    """Return the relative L2 error of two tensors, which is good enough to order feeds by. It is 0 for other values."""
+    if not (isinstance(reference, np.ndarray) and isinstance(candidate, np.ndarray)) or reference.dtype.kind in "Oc":
+        return 0.0
+    if reference.shape != candidate.shape or candidate.dtype.kind in "Oc":
+        return np.inf
+    valid = ordinary_places(reference, keep)
+    a, b = ((x if valid is None else x[valid]).astype(np.float32, copy=False) for x in (reference, candidate))
+    with np.errstate(all="ignore"):
+        error = float(np.linalg.norm((a - b).ravel()) / (np.linalg.norm(a.ravel()) or 1))
+    return np.inf if np.isnan(error) else error

@@ -57,10 +57,21 @@ class OutputResult:
     """What backs each task metric or figure, such as `95 of 96 rows`."""
     differing: float | None = None
     """For integers, booleans and strings, the share of the values that differ, on the worst feed."""
+    usage: float | None = None
+    """The largest share of a limit that the error takes up. It grows in proportion to the error."""
+    cost: float | None = None
+    """A smooth measure of the error, by the first metric that has one. Searches rank layers by it."""
+    overlap: float | None = None
+    explained: float | None = None
+    """How much of `rel_l2` rounding explains, if that was measured."""
+    is_rounding: bool = False
+    """Whether rounding explains all of the error, so that no node is at fault."""
+    same_text: float | None = None
+    wer: float | None = None
+    cer: float | None = None
 
 
-_WORST = {"rel_l2": max, "worst_row": max, "worst_column": max, "max_abs": max, "differing": max, "cosine": min}
-TASK_FIGURES = (*TASK_LIMITS, "matched")
+_WORST = dict.fromkeys(["rel_l2", "worst_row", "worst_column", "max_abs", "differing", "usage"], max) | {"cosine": min}
 
 
 def merge(results: Iterable[OutputResult]) -> OutputResult:
@@ -70,21 +81,22 @@ def merge(results: Iterable[OutputResult]) -> OutputResult:
     first = next((result for result in results if result.verdict is verdict), OutputResult(verdict=verdict))
 
     def given(name: str) -> list[Any]:
-        return [value for result in results if (value := getattr(result, name)) is not None]
+        return [value for result in [first, *results] if (value := getattr(result, name)) is not None]
 
     figures: dict[str, Any] = {name: pick(given(name), default=None) for name, pick in _WORST.items()}
-    figures |= {name: next(iter(given(name)), None) for name in ("tolerance", *TASK_FIGURES)}
+    figures |= {name: next(iter(given(name)), None) for name in ("tolerance", "explained", *TASK_LIMITS)}
+    figures["cost"] = next((result.cost for result in results if result.cost is not None), None)
     counts = sum((Counter(result.histogram) for result in results), Counter[str]())
     return replace(
         first,
         histogram={bound: counts[bound] for bound in ERROR_BINS if counts[bound]},
         warnings=tuple(dict.fromkeys(warning for result in results for warning in result.warnings)),
         figures={name: value for result in results for name, value in result.figures.items()},
-        basis={name: text for result in results for name, text in result.basis.items()},
+        basis={name: text for result in [*results, first] for name, text in result.basis.items()},
         **figures,
     )
 
 
 def task_figures(result: OutputResult) -> dict[str, float]:
     """Return the task metrics that a result has, followed by the figures of the user's own metrics."""
-    return {name: value for name in TASK_FIGURES if (value := getattr(result, name)) is not None} | dict(result.figures)
+    return {name: value for name in TASK_LIMITS if (value := getattr(result, name)) is not None} | dict(result.figures)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 from onnxchain.arguments import as_dataclass, as_list
@@ -13,12 +14,8 @@ from onnxchain.loaders.base import FilePath
 
 CLOSENESS_LIMITS = ("rel_l2", "atol", "rtol", "cosine", "worst_row", "worst_column")
 """The limits that hold on each feed."""
-TASK_LIMITS = ("top1", "kl", "mean_cosine", "agree", "psnr", "accuracy_drop", "perplexity_ratio")
-"""The limits that hold over all feeds together."""
-_KEYS = (*CLOSENESS_LIMITS, *TASK_LIMITS, "metrics")
-_NEVER_OUTPUT_NAMES = CLOSENESS_LIMITS[:5]
-"""A key of a tolerance that is one of the other limits may also be the name of an output."""
-_SHARES = ("cosine", "top1", "mean_cosine", "agree")
+TEXT_LIMITS = ("same_text", "wer", "cer")
+_SHARE = {"is_share": True}
 
 
 class MetricLike(Protocol):
@@ -51,19 +48,19 @@ class Tolerance:
     """The absolute tolerance. Each element must be within `atol + rtol * |reference|` of the reference."""
     rtol: float | None = None
     """The relative tolerance that goes with `atol`."""
-    cosine: float | None = None
+    cosine: float | None = field(default=None, metadata=_SHARE)
     """The minimum cosine similarity."""
     worst_row: float | None = None
     """The maximum relative L2 error of the worst row, if it should differ from `rel_l2`."""
     worst_column: float | None = None
     """The maximum relative L2 error of the worst column. The default is ten times `rel_l2`, and at most 0.9."""
-    top1: float | None = None
+    top1: float | None = field(default=None, metadata=_SHARE)
     """For class scores, the minimum share of rows with the same best class."""
     kl: float | None = None
     """For class scores, the maximum mean KL divergence of the candidate from the reference, in nats."""
-    mean_cosine: float | None = None
+    mean_cosine: float | None = field(default=None, metadata=_SHARE)
     """For embeddings, the minimum mean cosine similarity of the rows."""
-    agree: float | None = None
+    agree: float | None = field(default=None, metadata=_SHARE)
     """For labels, the minimum share of equal values."""
     psnr: float | None = None
     """For images and audio, the minimum peak signal-to-noise ratio, in decibels."""
@@ -73,6 +70,16 @@ class Tolerance:
     """For a language model, the maximum ratio of the candidate's perplexity on the input tokens to the reference's."""
     metrics: Sequence[MetricScript | Any] = ()
     """Your own `Metric` objects. In a config, each is `{script, name, args}`."""
+    overlap: float | None = field(default=None, metadata=_SHARE)
+    """For probabilities and masks, the minimum share of the probability that is in the same places."""
+    matched: float | None = field(default=None, metadata=_SHARE)
+    """For a detector's raw head, the minimum share of detections that find a partner."""
+    same_text: float | None = field(default=None, metadata=_SHARE)
+    """For a decoder or a CTC head, the minimum share of the samples for which both sides give the same text."""
+    wer: float | None = None
+    """The maximum word error rate of the candidate's texts against the reference's, without case and punctuation."""
+    cer: float | None = None
+    """The same for characters."""
 
     def __post_init__(self) -> None:
         metrics = [
@@ -82,8 +89,9 @@ class Tolerance:
         if not (self.limits() or self.metrics):
             raise InputError("a tolerance needs at least one limit, such as rel_l2, atol, cosine or top1.")
         for name, limit in self.limits().items():
-            if not 0 <= limit < math.inf or (name in _SHARES and not 0 < limit <= 1):
-                span = "above 0 and at most 1" if name in _SHARES else "a finite number, not negative"
+            is_share = self.__dataclass_fields__[name].metadata == _SHARE
+            if not 0 <= limit < math.inf or (is_share and not 0 < limit <= 1):
+                span = "above 0 and at most 1" if is_share else "a finite number, not negative"
                 raise InputError(f"{name} must be {span}, not {limit}.")
         if self.perplexity_ratio is not None and self.perplexity_ratio < 1:
             raise InputError(f"perplexity_ratio must be at least 1, such as 1.02, not {self.perplexity_ratio}.")
@@ -95,7 +103,12 @@ class Tolerance:
 
     def limits(self) -> dict[str, float]:
         """Return the limits that are set, by name."""
-        return {name: limit for name in _KEYS[:-1] if (limit := getattr(self, name)) is not None}
+        return {name: limit for name in (*CLOSENESS_LIMITS, *TASK_LIMITS) if (limit := getattr(self, name)) is not None}
+
+
+_KEYS = tuple(each.name for each in dataclasses.fields(Tolerance))
+TASK_LIMITS = tuple(key for key in _KEYS if key not in (*CLOSENESS_LIMITS, "metrics"))
+"""The limits that hold over all feeds together."""
 
 
 def _script(given: Any) -> MetricScript | None:
@@ -116,8 +129,6 @@ PRESETS = {
 }
 """The named tolerances, ordered from the highest precision to the lowest."""
 
-QUANTIZED_SCORES = {"int8": Tolerance(top1=0.8, kl=0.25), "int4": Tolerance(top1=0.6, kl=0.5)}
-"""What the quantized presets mean for class scores on real feeds."""
 
 _SingleTolerance: TypeAlias = Tolerance | str | float | Mapping[str, Any]
 ToleranceLike: TypeAlias = _SingleTolerance | MetricLike | None
@@ -138,22 +149,12 @@ def parse_tolerances(given: ToleranceLike) -> dict[str, Tolerance]:
     return named | ({"": _parse(limits)} if limits else {})
 
 
-def with_output_names(tolerances: Mapping[str, Tolerance], floats: Sequence[str]) -> dict[str, Tolerance]:
-    """Read `{top1: 0.001}` as a relative L2 error for the output `top1`, if the model has a float output so named."""
-    limits = tolerances[""].limits() if "" in tolerances else {}
-    named = {key: Tolerance(rel_l2=limits[key]) for key in limits if key in floats and key not in _NEVER_OUTPUT_NAMES}
-    if not named:
-        return dict(tolerances)
-    rest = {"": replace(tolerances[""], **dict.fromkeys(named))} if len(named) < len(limits) else {}  # type: ignore[arg-type]
-    return {name: tolerance for name, tolerance in tolerances.items() if name} | named | rest
-
-
 def _is_limit(key: object, value: object) -> bool:
     """Return whether an entry of a mapping is a limit, as opposed to the tolerance of an output with that name."""
     if key == "metrics":
         return isinstance(value, list | tuple) or (isinstance(value, Mapping) and "script" in value)
     is_tolerance = isinstance(value, Mapping | Tolerance) or (isinstance(value, str) and value in PRESETS)
-    return key in _NEVER_OUTPUT_NAMES or (key in _KEYS and not is_tolerance)
+    return key in _KEYS and not is_tolerance
 
 
 def _parse(given: Any) -> Tolerance:

@@ -18,8 +18,8 @@ from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph import dtypes
 from onnxchain.runners.base import BaseRunner
-from onnxchain.runners.inputs import polygraphy_json
 from onnxchain.runners.inputs.feeds import adapt_to
+from onnxchain.runners.inputs.real import polygraphy_json
 from onnxchain.runners.isolation.isolated import Isolated
 
 _log = logging.getLogger(__name__)
@@ -116,15 +116,12 @@ class Comparator:
 
 def non_finite_outputs(run_results: RunResults, check_nan: bool = True, check_inf: bool = False) -> Iterator[str]:
     """Describe each output that has NaN or infinity."""
-    tests = [("NaN", np.isnan)] * check_nan + [("infinity", np.isinf)] * check_inf
-    return (
-        f"{runner}: output {name!r} has {what} in iteration {number}"
-        for runner, iterations in run_results
-        for number, outputs in enumerate(iterations)
-        for name, value in outputs.items()
-        for what, test in tests
-        if any(test(array).any() for array in _float_arrays(value))
-    )
+    tests = list(itertools.compress([("NaN", np.isnan), ("infinity", np.isinf)], [check_nan, check_inf]))
+    runs = ((runner, number, outputs) for runner, each in run_results for number, outputs in enumerate(each))
+    for runner, number, outputs in runs:
+        for (name, value), (what, test) in itertools.product(outputs.items(), tests):
+            if any(test(array).any() for array in _float_arrays(value)):
+                yield f"{runner}: output {name!r} has {what} in iteration {number}"
 
 
 def _accuracy(runs: RunResults, pairs: Sequence[tuple[int, int]], compare: _Compare, fail_fast: bool) -> AccuracyResult:

@@ -111,11 +111,8 @@ class SimpleCompareFunc(ByOutput):
             relative = absolute / np.maximum(np.abs(b), np.finfo(np.float64).eps)
         quantile = functools.partial(np.quantile, q=option_for(name, self.error_quantile, 0.99))
         reducers: dict[str, Any] = {"max": np.max, "mean": np.mean, "median": np.median, "quantile": quantile}
-        figures = {
-            f"{stat}_{kind}diff": float(reduce(errors))
-            for stat, reduce in reducers.items()
-            for kind, errors in (("abs", absolute), ("rel", relative))
-        }
+        kinds = {"abs": absolute, "rel": relative}
+        figures = {f"{stat}_{kind}diff": float(reducers[stat](kinds[kind])) for stat in reducers for kind in kinds}
         if statistic == "elemwise":
             wrong = np.count_nonzero((absolute > atol) & (relative > rtol))
             reason = f"{wrong:,} of {a.size:,} values are outside atol and rtol" if wrong else None

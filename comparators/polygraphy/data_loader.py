@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from onnxchain.comparators.polygraphy.compare_funcs import option_for
-from onnxchain.errors import InputError, did_you_mean
+from onnxchain.errors import InputError
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.tensor_metadata import TensorMetadata, TensorSpec
+from onnxchain.name_patterns import by_name
 from onnxchain.runners.inputs.feeds import fits, is_fixed
 
 _log = logging.getLogger(__name__)
+NO_INPUT = "the model has no input {}."
 
 
 class DataLoader:
@@ -31,7 +32,10 @@ class DataLoader:
         input_metadata: TensorMetadata | None = None,
         val_range: Any = None,
     ) -> None:
-        """`input_metadata` overrides types and shapes. `val_range` is `(low, high)`, or a dict of these by input."""
+        """`input_metadata` overrides types and shapes. `val_range` is `(low, high)`, or a dict of these by input.
+
+        A name may be a pattern, such as `past.*`.
+        """
         self.seed = 1 if seed is None else seed
         self.iterations = 1 if iterations is None else iterations
         self.val_range = val_range
@@ -49,14 +53,19 @@ class DataLoader:
         if not 0 <= index < self.iterations:
             raise IndexError(index)
         inputs = self._overrides if self.input_metadata is None else self.input_metadata
-        for name in (*self._overrides, *(self.val_range if isinstance(self.val_range, dict) else ())):
-            if name and name not in inputs:
-                raise InputError(f"the model has no input {name!r}.{did_you_mean(name, inputs)}")
-        random = np.random.RandomState(self.seed + index)
-        return OrderedDict((name, self._generate(name, spec, random, index)) for name, spec in inputs.items())
+        given = self.val_range if isinstance(self.val_range, dict) else {"": self.val_range}
+        ranges = by_name({name: span for name, span in given.items() if name}, inputs, NO_INPUT)
+        overrides, random = by_name(self._overrides, inputs, NO_INPUT), np.random.RandomState(self.seed + index)
+        feed: OrderedDict[str, Any] = OrderedDict()
+        for name, spec in inputs.items():
+            span = ranges.get(name) or given.get("") or (None, None)
+            feed[name] = self._generate(name, spec, overrides.get(name, TensorSpec()), span, random, index)
+        return feed
 
-    def _generate(self, name: str, spec: TensorSpec, random: np.random.RandomState, index: int) -> Any:
-        override = self._overrides.get(name, TensorSpec())
+    @staticmethod
+    def _generate(
+        name: str, spec: TensorSpec, override: TensorSpec, span: Any, random: np.random.RandomState, index: int
+    ) -> Any:
         kind = spec.dtype if override.dtype is None else override.dtype
         if kind is None or (dtype := dtypes.to_numpy(kind) if isinstance(kind, int) else np.dtype(kind)).kind in "OUS":
             raise InputError(
@@ -70,8 +79,9 @@ class DataLoader:
             _log.warning(
                 "Input %r gets the shape %s. For other sizes, give input_metadata or --input-shapes.", name, list(shape)
             )
-        low, high = option_for(name, self.val_range, (None, None))
+        low, high = span
         low, high = 0 if low is None else low, 1 if high is None else high
         if dtypes.is_float(dtype):
             return np.asarray(random.random_sample(shape) * (high - low) + low).astype(dtype)
-        return np.asarray(random.randint(int(low), int(high) + 1, shape, np.int64)).astype(dtype)
+        drawn = dtype if dtype.kind in "iub" else np.int64  # the type decides how the random bits are used
+        return np.asarray(random.randint(int(low), int(high) + 1, shape, drawn)).astype(dtype)

@@ -49,10 +49,10 @@ class _ByFigure(ByOutput):
         limit = option_for(name, next(iter(vars(self).values())), self._default)
         holds = found <= limit if self._is_maximum else found >= limit
         reason = f"its {self._figure} is {found:.6g}, {'above' if self._is_maximum else 'below'} {limit:g}"
+        if math.isnan(found):
+            reason = "it has NaN or infinity"
         figures: dict[str, Any] = {self._figure: found}
-        return MetricCompareResult(
-            None if holds else "it has NaN or infinity" if math.isnan(found) else reason, **figures
-        )
+        return MetricCompareResult(None if holds else reason, **figures)
 
     def _measure(self, first: Array, second: Array) -> float:
         raise NotImplementedError

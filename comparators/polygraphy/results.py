@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from onnxchain.errors import did_you_mean
 from onnxchain.loaders.base import FilePath
-from onnxchain.runners.inputs import polygraphy_json
-from onnxchain.runners.inputs.polygraphy_json import Iteration
+from onnxchain.runners.inputs.real import polygraphy_json
+from onnxchain.runners.inputs.real.polygraphy_json import Iteration
 
 
 class IterationResult(OrderedDict[str, Any]):

@@ -7,15 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.analysis import multiply_adds
+from onnxchain.loaders.graph.ir import Node, Tensor, op_traits
 from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import memory_budget, trace
 
-_Shape = Callable[[Tensor], tuple[int, ...]]
-_MATRIX_PRODUCTS = {"MatMul", "MatMulInteger", "QLinearMatMul", "FusedMatMul", "MatMulNBits", "MatMulBnb4"}
-_MATRIX_PRODUCTS |= {"DynamicQuantizeMatMul", "MatMulIntegerToFloat"}
-_CONVOLUTION_WEIGHTS = {"Conv": 1, "FusedConv": 1, "ConvInteger": 1, "QLinearConv": 3, "DeformConv": 1}
-_VIEWS = {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
+_VIEWS = op_traits.RESHAPES | {"Identity"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +43,7 @@ def count_costs(model: SubmodelExtractor) -> Costs:
             stored |= dict.fromkeys(node.outputs, _weights_of(node, stored))
         else:
             computing.append(node)
-    counts = {node: _multiply_adds(node, lambda tensor: form(tensor)[1]) for node in computing}
+    counts = {node: multiply_adds(node, lambda tensor: form(tensor)[1]) for node in computing}
     return Costs(
         {node: count for node, count in counts.items() if count},
         {node: sum(form(tensor)[0] for tensor in _weights_of(node, stored)) for node in computing},
@@ -75,37 +72,3 @@ def _peak_bytes(nodes: Sequence[Node], size: Callable[[Tensor], int]) -> int:
         changes[first] += size(tensor)
         changes[last + 1] -= size(tensor)
     return max(itertools.accumulate(changes))
-
-
-def _multiply_adds(node: Node, shape: _Shape) -> int:
-    op, inputs = node.proto.op_type, [shape(tensor) if tensor else () for tensor in node.inputs]
-    if not (inputs and inputs[0]):
-        return 0
-    first, results = inputs[0], math.prod(shape(node.outputs[0])) if node.outputs[0] else 0
-    if op in _MATRIX_PRODUCTS or op in ("Gemm", "FusedGemm", "QGemm"):
-        return results * first[-2 if node.attribute("transA") else -1]
-    if op in _CONVOLUTION_WEIGHTS:
-        return results * math.prod(inputs[_CONVOLUTION_WEIGHTS[op]][1:])
-    if op == "ConvTranspose":
-        return math.prod(first) * math.prod(inputs[1][1:])
-    if op in ("LSTM", "GRU", "RNN"):
-        return math.prod(first[:2]) * (math.prod(inputs[1]) + math.prod(inputs[2]))
-    if op == "Einsum" and len(inputs) > 1:
-        return _einsum_multiply_adds(node.attribute("equation"), inputs)
-    if op == "Attention" and node.domain:  # it projects its input to queries, keys and values itself
-        return math.prod(first) * inputs[1][-1] + 2 * results * first[1]
-    if op in ("Attention", "MultiHeadAttention", "GroupQueryAttention"):
-        keys = shape(node.outputs[1]) if len(node.outputs) > 1 and node.outputs[1] else inputs[1] or first
-        return 2 * results * keys[-2]
-    return 0
-
-
-def _einsum_multiply_adds(equation: str | bytes, shapes: list[tuple[int, ...]]) -> int:
-    text = equation.decode() if isinstance(equation, bytes) else equation
-    sizes: dict[object, int] = {}
-    for term, shape in zip(text.replace(" ", "").partition("->")[0].split(","), shapes, strict=True):
-        before, _, after = term.partition("...")
-        labels = [*before, *range(len(before) + len(after) - len(shape), 0), *after]
-        for label, size in zip(labels, shape, strict=False):
-            sizes[label] = max(size, sizes.get(label, 0))
-    return math.prod(sizes.values())

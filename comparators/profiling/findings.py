@@ -6,17 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from onnxchain.comparators.profiling.results import NodeTime
 from onnxchain.errors import listed
-from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.ir import Node, op_traits
 
 _MIN_SHARE = 0.05
 _OVERHEADS = {
     "convert between types": (("Cast", "Convert"), "A backend adds these itself around ops that it lacks in a type"),
     "only move data": (("Transpose", "Reorder", "ReorderInput", "ReorderOutput"), "Simplify removes those that cancel"),
     "quantize or dequantize": (
-        ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear", "FakeQuantize"),
+        (*op_traits.QUANTIZERS, "FakeQuantize"),
         "Each float node between two quantized ones needs a pair",
     ),
-    "copy between devices": (("MemcpyToHost", "MemcpyFromHost"), "Each node on the CPU needs them"),
 }
 
 
@@ -36,6 +35,12 @@ def find_reasons(times: Sequence[NodeTime], nodes: Mapping[str, Node]) -> Iterat
     on_cpu = [time for time in times if time.device == "CPU"]
     if on_cpu and len(on_cpu) < len(times):
         yield describe(on_cpu, f"nodes that fell back to the CPU ({len(on_cpu)} of {len(times)})")
+    copies = [time for time in times if time.op_type in ("MemcpyToHost", "MemcpyFromHost")]
+    if sum(time.seconds for time in copies) >= _MIN_SHARE * total:
+        yield (
+            f"{describe(copies, f'copies between devices ({len(copies)})')} Each node on the CPU needs them. A copy "
+            "also waits for the work that is queued, so the other nodes may show only the time to queue them."
+        )
     for what, (ops, advice) in _OVERHEADS.items():
         found = [time for time in times if time.op_type in ops]
         if sum(time.seconds for time in found) >= _MIN_SHARE * total:

@@ -11,28 +11,52 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 from onnxchain.comparators.locate.unfolding import unfolded
+from onnxchain.comparators.pairing import float_ports, in_floats
 from onnxchain.comparators.profiling.costs import Costs, count_costs
 from onnxchain.comparators.profiling.findings import find_reasons
-from onnxchain.comparators.profiling.results import Change, NodeTime, OpTime, Profile
+from onnxchain.comparators.profiling.results import Change, ModelProfile, NodeTime, OpTime
 from onnxchain.comparators.reference.recording import Request, record
-from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.base import ModelSource
+from onnxchain.loaders.evaluation import Evaluation
+from onnxchain.loaders.graph.ir import Node, op_traits
+from onnxchain.runners.base import BackendLike, as_backend
 from onnxchain.runners.inputs.feeds import Feed, adapt_to, feed_shapes
-from onnxchain.runners.inputs.spec import Inputs
+from onnxchain.runners.inputs.spec import Inputs, InputsLike, as_inputs
 from onnxchain.runners.kernels import Kernel
-from onnxchain.runners.side import ModelSide
+from onnxchain.runners.side import ModelSide, label
 from onnxchain.runners.tracing.submodels import SubmodelExtractor
 from onnxchain.runners.tracing.trace import memory_budget
 
 _log = logging.getLogger(__name__)
-_SECONDS, _MIN_RUNS, _MAX_RUNS = 1.5, 3, 30
-_PRODUCT_WORDS = ("Attention", "Conv", "FullyConnected", "Gemm", "MatMul")
+_SECONDS = 1.5  # for each measurement of a model, which keeps the command quick
+_MIN_RUNS = 3  # the fewest whose median leaves out an outlier
+_MAX_RUNS = 30  # the profiler's trace grows with each run
 _MAX_FUSED = 5
 """How many nodes a backend may fuse into a product, after it."""
 
 
-def profile(side: ModelSide, inputs: Inputs, other: ModelSide | None = None) -> Profile:
+def profile(
+    model: ModelSource,
+    *,
+    inputs: InputsLike = None,
+    runner: BackendLike = None,
+    against: ModelSource | None = None,
+    against_runner: BackendLike = None,
+) -> ModelProfile:
+    """Measure where a model spends its time on its first feed, by node and by op type, as `onnxchain profile` does.
+
+    With `against`, that model is profiled too, and the result lists what is slower in `model`.
+    """
+    given = [(model, runner)] if against is None else [(model, runner), (against, against_runner)]
+    evaluation = Evaluation(source for source, _ in given)
+    sides = [ModelSide(label(each, "the model"), evaluation.graph(each), as_backend(own)) for each, own in given]
+    return profile_sides(sides[0], as_inputs(inputs), *sides[1:])
+
+
+def profile_sides(side: ModelSide, inputs: Inputs, other: ModelSide | None = None) -> ModelProfile:
     """Profile a model on the first feed of `inputs`. With `other`, profile that too, and list what changed."""
-    sides = [_with_named_nodes(one) for one in (side, other) if one]
+    floats = float_ports(side) | float_ports(other or side)
+    sides = [_with_named_nodes(in_floats(one, floats)) for one in (side, other) if one]
     with closing(record(sides[0], Request(inputs, cache_by_value=["*"]))) as baseline:
         feed = next(feed for sample, feed in baseline.with_state() if not sample.is_probe)
     feeds = [adapt_to(feed, one.inputs | one.optional_inputs) for one in sides]
@@ -70,27 +94,23 @@ def _run_times(sides: Sequence[ModelSide], feeds: Sequence[Feed]) -> list[float]
     return [statistics.median(times) for times in zip(*rounds[1:], strict=True)]
 
 
-def _profile(side: ModelSide, feed: Feed, seconds: float) -> Profile:
+def _profile(side: ModelSide, feed: Feed, seconds: float) -> ModelProfile:
     _log.info("Profiling %s", side.name)
     kernels = side.backend.profile(side.graph, [feed], min(max(int(_SECONDS / seconds), _MIN_RUNS), _MAX_RUNS))
     model = SubmodelExtractor(unfolded(side, feed, memory_budget()), feed, 0)
-    costs, nodes = count_costs(model), {node.name: node for node in model.nodes}
+    costs = count_costs(model)
+    nodes = {node.name: node for node in model.nodes}
     by_name = {tensor.name: node for node in model.nodes for tensor in node.outputs if tensor} | nodes
     unclaimed = dict(costs.multiply_adds)
     times = [_node_time(k, by_name, costs, unclaimed) for k in sorted(kernels, key=lambda kernel: -kernel.seconds)]
     by_op: dict[str, list[NodeTime]] = {}
     for one in times:
         by_op.setdefault(one.op_type, []).append(one)
-    ops = [
-        OpTime(
-            op_type=op,
-            nodes=len(own),
-            seconds=sum(t.seconds for t in own),
-            multiply_adds=sum(t.multiply_adds for t in own),
-        )
-        for op, own in by_op.items()
-    ]
-    return Profile(
+    ops = []
+    for op, own in by_op.items():
+        total, count = sum(one.seconds for one in own), sum(one.multiply_adds for one in own)
+        ops.append(OpTime(op_type=op, nodes=len(own), seconds=total, multiply_adds=count))
+    return ModelProfile(
         model=side.name,
         shapes=feed_shapes(feed),
         seconds=seconds,
@@ -107,7 +127,7 @@ def _node_time(kernel: Kernel, by_name: Mapping[str, Node], costs: Costs, unclai
     """Find a kernel's node. Backends name a fusion after one of its nodes or tensors, with something appended."""
     name = _longest_prefix(kernel.name, by_name)
     node, count = by_name[name] if name else None, 0
-    is_product = any(word in kernel.op_type for word in _PRODUCT_WORDS) and kernel.op_type != "Convert"
+    is_product = op_traits.layer_kind(kernel.op_type) in ("matrix", "conv", "attention")
     if node and (is_product or kernel.op_type == node.proto.op_type):
         node = _product_before(node, unclaimed) if is_product else node
         count = unclaimed.pop(node, 0)

@@ -37,7 +37,7 @@ class Change:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile:
+class ModelProfile:
     """The time and size of one run of a model. All lists have the largest first."""
 
     format: int = 1
@@ -52,7 +52,7 @@ class Profile:
     nodes: list[NodeTime]
     findings: list[str]
     """The usual reasons for a slow model that apply to this one."""
-    against: Profile | None = None
+    against: ModelProfile | None = None
     op_changes: list[Change] = field(default_factory=list)
     """With `against`, how each op type differs, from the one that got slowest."""
     node_changes: list[Change] = field(default_factory=list)

@@ -14,12 +14,12 @@ from typing import Any
 
 import yaml
 
-from onnxchain.arguments import takes_path
+from onnxchain.arguments import default_of, takes_path
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
 from onnxchain.errors import InputError
+from onnxchain.runner_types import backend_names, backend_type
 from onnxchain.runners.base import Backend
-from onnxchain.runners.registry import backend_names, backend_type
 
 
 def config_text(
@@ -30,24 +30,22 @@ def config_text(
     `files` maps each model's name to its file. `sides` maps `candidate` and `reference` to a model's name and a
     backend. Without a reference, the check only builds the candidate.
     """
-    targets = {role: f"{model}@{role}_runner" for role, (model, _) in sides.items()}
+    named = {role: f"{model}@{role}_runner" for role, (model, _) in sides.items()}
     judging = {"tolerance": criteria.tolerances and _tolerances(criteria.tolerances), "mask": criteria.mask}
-    check = targets | {key: value for key, value in judging.items() if value}
+    check = named | {key: value for key, value in judging.items() if value}
     config = {
         "format": 1,
         "models": files,
         "inputs": {"files": [feed_file], "seed": criteria.inputs.seed}
         | ({} if criteria.inputs.generate is None else {"generate": criteria.inputs.generate}),
         "runners": {f"{role}_runner": runner_entry(backend) for role, (_, backend) in sides.items()},
-        "checks": [check if "reference" in sides else {"builds": targets["candidate"]}],
+        "checks": [check if "reference" in sides else {"builds": named["candidate"]}],
     }
     return yaml.safe_dump(_plain(config), sort_keys=False, default_flow_style=None, allow_unicode=True)
 
 
 def _tolerances(tolerances: Mapping[str, Tolerance]) -> object:
-    plain = {
-        name: str(tolerance) if tolerance in PRESETS.values() else tolerance for name, tolerance in tolerances.items()
-    }
+    plain = {name: str(each) if each in PRESETS.values() else each for name, each in tolerances.items()}
     return plain[""] if "" in plain and len(set(tolerances.values())) == 1 else plain
 
 
@@ -63,10 +61,7 @@ def runner_entry(backend: Backend) -> dict[str, Any]:
 
 def _non_default_fields(instance: Any) -> dict[str, Any]:
     """Return the fields of a dataclass that differ from their defaults."""
-    defaults = {
-        field.name: field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        for field in dataclasses.fields(instance)
-    }
+    defaults = {field.name: default_of(field) for field in dataclasses.fields(instance)}
     return {name: value for name, default in defaults.items() if (value := getattr(instance, name)) != default}
 
 

@@ -19,8 +19,8 @@ from onnxchain.errors import BackendError
 from onnxchain.loaders.graph import Graph, dtypes
 from onnxchain.loaders.graph.ir import Node
 from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs.decoder import find_decoder
 from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.inputs.recurrence.decoder import find_decoder
 from onnxchain.runners.inputs.spec import Inputs
 from onnxchain.runners.isolation.isolated import build
 from onnxchain.runners.side import ModelSide
@@ -42,13 +42,8 @@ class Crash:
     message: str
 
     def reproducer(self) -> Reproducer:
-        criteria = Criteria(
-            Inputs(
-                seed=self.seed,
-                feeds=[self.feed],
-                generate=0 if find_decoder(self.side.inputs, self.side.outputs) else None,
-            )
-        )
+        decoder = find_decoder(self.side.inputs, self.side.outputs)
+        criteria = Criteria(Inputs(seed=self.seed, feeds=[self.feed], generate=0 if decoder else None))
         return Reproducer(None if self.in_build else self.side, self.side, criteria, self.message)
 
     def recurs(self, graph: Graph, feed: Feed) -> Crash | None:
@@ -60,17 +55,20 @@ class Crash:
         words, other_words = _words(self.message), _words(other.message)
         if ops.intersection(words) and not ops.intersection(words, other_words):
             return None
-        shared = sum(
-            block.size for block in difflib.SequenceMatcher(None, words, other_words, False).get_matching_blocks()
-        )
+        matcher = difflib.SequenceMatcher(None, words, other_words, autojunk=False)
+        shared = sum(block.size for block in matcher.get_matching_blocks())
         # Measure against the shorter message: a backend may list every unsupported node, and a submodel has fewer.
         return other if shared >= 0.8 * min(len(words), len(other_words)) else None
 
 
 def find_crash(side: ModelSide, feeds: Iterable[Feed], seed: int) -> Crash | None:
     """Build the model and run it on each feed. Return the first failure, or None if there is none."""
-    attempts = ((feed, builds) for number, feed in enumerate(feeds) for builds in (True, False)[bool(number) :])
-    return next(filter(None, (_attempt(side, feed, seed, in_build) for feed, in_build in attempts)), None)
+    for number, feed in enumerate(feeds):
+        if number == 0 and (crash := _attempt(side, feed, seed, in_build=True)):
+            return crash
+        if crash := _attempt(side, feed, seed, in_build=False):
+            return crash
+    return None
 
 
 def reduce_crash(crash: Crash, fallbacks: Sequence[Backend], memory: int, offer: Callable[[Reproducer], None]) -> None:
@@ -79,9 +77,7 @@ def reduce_crash(crash: Crash, fallbacks: Sequence[Backend], memory: int, offer:
     `fallbacks` are other backends, which compute a submodel's input values where the failing backend cannot.
     """
     if crash.recurs(Graph.from_onnx(parser.parse_model(_TRIVIAL_MODEL)), {"x": np.ones(2, np.float32)}):
-        raise BackendError(
-            f"this backend fails even on a trivial model, so there is nothing to reduce: {crash.message}"
-        )
+        raise BackendError(f"the backend fails even on a trivial model, so there is nothing to reduce: {crash.message}")
     cutter = SubmodelExtractor(crash.side, crash.feed, crash.seed)
     values = Trace(cutter, memory)
 

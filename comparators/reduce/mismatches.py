@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from onnxchain.comparators.compare import compare_sides
 from onnxchain.comparators.locate.failing_case import FailingCase, failed_outputs
-from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable
+from onnxchain.comparators.locate.layer_errors import in_type_of, interchangeable_pairs
 from onnxchain.comparators.locate.minimize import minimize_nodes, shortest_prefix
 from onnxchain.comparators.locate.search import CulpritSearch, Divergence
 from onnxchain.comparators.reduce.reproducer import Reproducer, can_store, declare_outputs
@@ -50,10 +50,7 @@ class _SubmodelPairs:
         self._harmless = set(divergence.harmless)
         self._dynamic = divergence.is_dynamic
         self._is_one_model = is_one_model
-        pairs = search.pairs.items()
-        self._feedable = {
-            new: old for new, old in pairs if interchangeable(search.reference, old, search.candidate, new)
-        }
+        self._feedable = interchangeable_pairs(search.reference, search.candidate, search.pairs)
 
     def failing(self, nodes: Sequence[Node]) -> Reproducer | None:
         """Return a reproducer for these nodes of the candidate, or None if they do not show a mismatch."""
@@ -65,9 +62,8 @@ class _SubmodelPairs:
         reference, candidate, feed = self._cut(set(nodes), outputs)
         if not can_store(feed):
             return None
-        criteria = case.criteria_for(
-            feed, {name: search.candidate[tensor] for tensor, name in candidate.outputs.items()}
-        )
+        values = {name: search.candidate[tensor] for tensor, name in candidate.outputs.items()}
+        criteria = case.criteria_for(feed, values)
         sides = replace(case.reference_model, graph=reference.graph), replace(case.candidate, graph=candidate.graph)
         try:
             result = compare_sides(*sides, criteria)
@@ -94,12 +90,9 @@ class _SubmodelPairs:
             return candidate, candidate, candidate.feed
         entries = {stops[new]: new for new in candidate_trace.cutter.entries(nodes) if new in stops}
         computed = {self._feedable.get(tensor) for tensor in candidate_trace.cutter.results(nodes)}
-        reference_nodes = reference_trace.cutter.behind(
-            outputs, set(stops.values()).difference(computed).union(entries)
-        )
-        reference = reference_trace.cutter.cut(
-            reference_nodes, list(outputs), reference_trace.__getitem__, dynamic=self._dynamic
-        )
+        cutter = reference_trace.cutter
+        reference_nodes = cutter.behind(outputs, set(stops.values()).difference(computed).union(entries))
+        reference = cutter.cut(reference_nodes, list(outputs), reference_trace.__getitem__, dynamic=self._dynamic)
         declare_outputs(reference, reference_trace)
         feed = _rename(reference, {old.name: new.name for old, new in {**entries, **outputs}.items()}, candidate)
         return reference, candidate, feed
@@ -119,7 +112,6 @@ def _rename(reference: Submodel, names: Mapping[str, str], candidate: Submodel) 
             edits.rename(tensor, name)
     for port in candidate.graph.index.main.input_ports:
         if port.tensor.name not in main.tensors:
-            edits.set_inputs(
-                main, [*main.input_ports, Port(index.local(main, port.tensor.name), protos.clone(port.info))]
-            )
+            unused = Port(index.local(main, port.tensor.name), protos.clone(port.info))
+            edits.set_inputs(main, [*main.input_ports, unused])
     return candidate.feed | {tensor.name: value for tensor, value in values.items()}

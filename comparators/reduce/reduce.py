@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import time
 from collections.abc import Callable
@@ -11,7 +12,6 @@ from pathlib import Path
 
 from onnxchain.comparators.compare import compare_sides, open_sides, prepare_reference
 from onnxchain.comparators.criteria import Criteria, DetectionsLike, OutputsLike, make_criteria
-from onnxchain.comparators.judging.candidate_feeds import CandidateFeeds
 from onnxchain.comparators.locate.failing_case import NotLocatedError, open_case
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.reduce.crashes import Crash, find_crash, reduce_crash
@@ -22,10 +22,10 @@ from onnxchain.comparators.verdict import Verdict
 from onnxchain.comparators.verify import InconclusiveError
 from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import FilePath, ModelSource
-from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs.generator import generate_feeds
+from onnxchain.runners.base import Backend, BackendLike, as_backend
+from onnxchain.runners.inputs.generated.generator import generate_feeds
 from onnxchain.runners.inputs.spec import InputsLike
-from onnxchain.runners.registry import as_backend
+from onnxchain.runners.roles.role import RolesLike
 from onnxchain.runners.side import ModelSide
 from onnxchain.runners.tracing.trace import memory_budget
 
@@ -56,22 +56,22 @@ def reduce(
     inputs: InputsLike = None,
     tolerance: ToleranceLike = None,
     mask: str | None = None,
-    reference_runner: str | Backend | None = None,
-    candidate_runner: str | Backend | None = None,
+    reference_runner: BackendLike = None,
+    candidate_runner: BackendLike = None,
     max_memory: int | None = None,
     outputs: OutputsLike = None,
     detections: DetectionsLike = None,
+    roles: RolesLike = None,
 ) -> Reduction:
     """Reduce a mismatch, or a failure to build or run, to a small reproducer, and write that to `folder`.
 
     `reference` is needed only for a mismatch, and may otherwise be None. The keyword arguments are the same as for
     `locate`. If the search is interrupted, the folder holds the best result so far.
     """
-    criteria = make_criteria(inputs, tolerance, mask, outputs, detections)
-    first, second = open_sides(
-        candidate if reference is None else reference, candidate, reference_runner, candidate_runner
-    )
-    if not (isinstance(first, ModelSide) and isinstance(second, ModelSide)):
+    criteria = make_criteria(inputs, tolerance, mask, outputs, detections, roles)
+    source = candidate if reference is None else reference
+    first, second = (side.traceable for side in open_sides(source, candidate, reference_runner, candidate_runner))
+    if not (first and second):
         raise InputError("reduce cuts models apart, so it needs models and not runners.")
     return reduce_sides(None if reference is None else first, second, criteria, Path(folder), max_memory)
 
@@ -103,35 +103,26 @@ def reduce_sides(
     except NotLocatedError as error:
         raise InputError(f"there is nothing to reduce: {error}.") from error
     whole = Reproducer(case.reference_model, candidate, case.criteria, result.reason or "")
-    is_one_model = _is_one_model(reference, candidate)
+    # This reads no weights, since copies of a graph share their weight tokens.
+    is_one_model = reference.graph.snapshot() == candidate.graph.snapshot()
     return _search(whole, Verdict.MISMATCH, folder, lambda offer: reduce_mismatch(case, memory, offer, is_one_model))
-
-
-def _is_one_model(reference: ModelSide, candidate: ModelSide) -> bool:
-    """Return whether both sides have the same graph. No weights are read, since copies share their weight tokens."""
-    return reference.graph.snapshot() == candidate.graph.snapshot()
 
 
 def _crash_of(reference: ModelSide, candidate: ModelSide, criteria: Criteria) -> Crash | None:
     """Find the crash that stopped a check, whether the reference or the candidate caused it."""
-    inputs, (exposed, pairing, request) = criteria.inputs, prepare_reference(reference, candidate, criteria)
+    exposed, pairing, request = prepare_reference(reference, candidate, criteria)
     try:
         with closing(record(exposed, replace(request, cache_by_value=["*"]))) as baseline:
-            feeds = CandidateFeeds(candidate, pairing.inner_inputs, baseline.state)
-            runs = (
-                feeds.feed(sample, {name: feed[name] for name in baseline.state})
-                for sample, feed in baseline.with_state()
-            )
-            return find_crash(candidate, runs, inputs.seed)
+            stepper = candidate.stepper(candidate.following(baseline.state))
+            feeds = (sample.feed_with(pairing.inner_inputs) | feed for sample, feed in baseline.with_state())
+            return find_crash(candidate, map(stepper.follow, feeds), criteria.inputs.seed)
     except BackendError:
-        return find_crash(reference, generate_feeds(reference.graph, inputs), inputs.seed)
+        return find_crash(reference, generate_feeds(reference.graph, criteria.inputs), criteria.inputs.seed)
 
 
 def _reduce_crash(crash: Crash, fallbacks: list[Backend], folder: Path, memory: int) -> Reduction:
-    fallbacks = [*fallbacks, as_backend(None)]
-    return _search(
-        crash.reproducer(), Verdict.ERROR, folder, lambda offer: reduce_crash(crash, fallbacks, memory, offer)
-    )
+    search = functools.partial(reduce_crash, crash, [*fallbacks, as_backend(None)], memory)
+    return _search(crash.reproducer(), Verdict.ERROR, folder, search)
 
 
 def _search(

@@ -15,12 +15,14 @@ from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis import refresh_outputs
 from onnxchain.loaders.graph.io import WeightLayout, write_model
 from onnxchain.loaders.graph.weights import write_file
-from onnxchain.runners.inputs.feeds import Feed, feed_file
+from onnxchain.runners.inputs.feeds import Feed
+from onnxchain.runners.inputs.real.files import feed_file
 from onnxchain.runners.side import ModelSide
 from onnxchain.runners.tracing.submodels import Submodel
 from onnxchain.runners.tracing.trace import Trace
 
-CONFIG, FEED = "config.yaml", "feed.npz"
+CONFIG = "config.yaml"
+FEED = "feed.npz"
 _MODELS = {"reference": "reference.onnx", "candidate": "candidate.onnx"}
 _MARK = "# Written by onnxchain reduce. `onnxchain run` on this file shows the failure."
 
@@ -92,6 +94,6 @@ def write_reproducer(reproducer: Reproducer, folder: Path) -> None:
         else:
             (folder / name).unlink(missing_ok=True)
     write_file(folder / FEED, [feed_file(feed)])
-    targets = {role: (model, side.backend) for role, model in models.items() if (side := sides[role]) is not None}
-    text = config_text({model: _MODELS[model] for model in models.values()}, targets, FEED, reproducer.criteria)
+    checked = {role: (model, side.backend) for role, model in models.items() if (side := sides[role]) is not None}
+    text = config_text({model: _MODELS[model] for model in models.values()}, checked, FEED, reproducer.criteria)
     write_file(folder / CONFIG, [f"{_MARK}\n{text}".encode()])

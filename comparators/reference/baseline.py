@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnxchain.runners.inputs.feeds import Feed
-from onnxchain.runners.inputs.recurrence import carried_state
+from onnxchain.runners.inputs.recurrence.recurrence import carried_state
 from onnxchain.runners.inputs.spool import Spool
+from onnxchain.runners.roles.role import Role
 
 Outputs = dict[str, Any]
 HEAD_FEEDS = 4
@@ -30,6 +31,16 @@ class Sample:
     labels: Any = None
     is_probe: bool = False
     """Whether the feed was generated for an edge case, and so is not typical."""
+    name: str | None = None
+    """The file or line that a real feed came from."""
+    mask: str | None = None
+    """For a generated feed, an input whose zeros mark positions whose outputs have no meaning."""
+    chunk: int = 1
+    """For a decoder's prompt, how many tokens the run after it gets."""
+
+    def feed_with(self, inner: Iterable[str]) -> Feed:
+        """Return the feed with some outputs added, for a candidate that starts in the middle of the reference."""
+        return {name: self.outputs[name] for name in inner} | self.feed
 
 
 @dataclass
@@ -56,6 +67,10 @@ class Baseline:
     unresponsive: set[str] = field(default_factory=set)
     """The outputs that stay the same whatever input values are generated."""
     warnings: list[str] = field(default_factory=list)
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    """The roles of inputs that the feeds were made by."""
+    unreached: list[str] = field(default_factory=list)
+    """The main branches that no generated feed has taken. Like `warnings`, it grows."""
     version: str | None = None
     """The name and version of the library that computed the outputs."""
     close: Callable[[], None] = lambda: None

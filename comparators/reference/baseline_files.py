@@ -12,7 +12,8 @@ import numpy as np
 from onnxchain.comparators.reference.baseline import HEAD_FEEDS, Baseline, Sample
 from onnxchain.errors import InputError, one_line
 from onnxchain.runners.array_json import pack, unpack
-from onnxchain.runners.inputs.feeds import write_arrays
+from onnxchain.runners.inputs.real.files import write_arrays
+from onnxchain.runners.roles.role import Role
 
 _OUTPUT_SETS = ("noisy", "unrepeatable", "unresponsive")
 
@@ -29,6 +30,7 @@ def write_baseline(baseline: Baseline, file: IO[bytes], compress: bool = False) 
                 for key, values in (("feed", sample.feed), ("outputs", sample.outputs))
             }
             rest = {"number": sample.number, "step": sample.step, "is_probe": sample.is_probe}
+            rest |= {key: text for key in ("name", "mask") if (text := getattr(sample, key))}
             cases.append(case | rest | {"labels": pack(sample.labels, pending, "labels")})
             new = list(itertools.takewhile(lambda key: pending[key] is not None, reversed(pending)))
             yield from ((key, pending[key]) for key in reversed(new))
@@ -41,6 +43,8 @@ def write_baseline(baseline: Baseline, file: IO[bytes], compress: bool = False) 
         "is_cache": baseline.is_cache,
         "is_generated": baseline.is_generated,
         "warnings": baseline.warnings,
+        "unreached": baseline.unreached,
+        "roles": {name: [role.kind, role.evidence] for name, role in baseline.roles.items()},
         "cases": cases,
     }
 
@@ -59,6 +63,8 @@ def read_baseline(data: Mapping[str, Any], file: IO[bytes], version: str | None)
         is_generated=bool(data.get("is_generated")),
         count=int(cases[-1].get("number", len(cases) - 1)) + 1,
         warnings=list(data["warnings"]),
+        unreached=list(data.get("unreached", ())),
+        roles={name: Role(*role) for name, role in data.get("roles", {}).items()},
         version=version,
         close=file.close,
         **{flag: set(data[flag]) for flag in _OUTPUT_SETS},
@@ -81,4 +87,13 @@ class _StoredTail:
 def _sample(case: Mapping[str, Any], index: int, arrays: Mapping[str, Any]) -> Sample:
     feed, outputs = ({name: unpack(value, arrays) for name, value in case[key].items()} for key in ("feed", "outputs"))
     number, step = int(case.get("number", index)), int(case.get("step", 0))
-    return Sample(feed, outputs, number, step, unpack(case.get("labels"), arrays), bool(case.get("is_probe")))
+    return Sample(
+        feed,
+        outputs,
+        number,
+        step,
+        unpack(case.get("labels"), arrays),
+        bool(case.get("is_probe")),
+        case.get("name"),
+        case.get("mask"),
+    )

@@ -7,23 +7,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from onnxchain._lazy import is_built_in
-from onnxchain.comparators.generation import token_scores
 from onnxchain.comparators.reference.baseline import Outputs, Sample
 from onnxchain.comparators.reference.coverage import Coverage
-from onnxchain.errors import BackendError, InputError, did_you_mean
+from onnxchain.errors import BackendError
 from onnxchain.runners.base import BaseRunner
-from onnxchain.runners.inputs.feeds import Feed, adapt_to, feed_shapes
-from onnxchain.runners.inputs.recurrence import Recurrence, carried_state, initial_state
+from onnxchain.runners.inputs.feeds import Feed, adapt_to
+from onnxchain.runners.inputs.recurrence.recurrence import Recurrence
+from onnxchain.runners.inputs.recurrence.stepper import Redraw
 from onnxchain.runners.isolation.process import WorkerLostError
-from onnxchain.runners.random_ops import noise_sources
-from onnxchain.runners.side import ModelSide, Side
+from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
-Redraw = Callable[[int], Feed]
-"""Generates the feed for a later iteration, given the number of that iteration."""
 
 
 class RunError(BackendError):
@@ -38,13 +32,10 @@ class ReferenceRun:
         self.coverage = Coverage(side)
         self._side, self._recurrence, self._seed, self._keeps = self.coverage.side, recurrence, seed, keeps
         self._inputs = side.inputs | side.optional_inputs
-        self.has_random_ops = isinstance(side, ModelSide) and bool(noise_sources(side.graph))
-        self.may_keep_state = not (isinstance(side, ModelSide) and is_built_in(type(side.backend)))
-        """Whether a run may affect the next. That cannot be ruled out for a user's runner."""
+        self.has_random_ops = len(side.noise) > 1
         self._runner: BaseRunner | None = None
         self._spanning: list[Feed] = []
-        self._state: Feed = {}
-        self._step = 0
+        self._stepper = side.stepper(recurrence)
         self.version: str | None = None
         self.placement_warnings: list[str] = []
         self.longest_seconds = 0.0
@@ -58,8 +49,8 @@ class ReferenceRun:
 
     def reset(self) -> None:
         """Make the next run the first one, as far as random ops and a runner's own state are concerned."""
-        self._state = {}
-        if self.has_random_ops or self.may_keep_state:
+        self._stepper.reset()
+        if self.has_random_ops or self._side.may_keep_state:
             self.close()
 
     def close(self) -> None:
@@ -85,44 +76,19 @@ class ReferenceRun:
             raise
         except BackendError as error:
             raise RunError(f"{self._side.name}: {error}") from error
-        self.longest_seconds = max(self.longest_seconds, (time.perf_counter() - started) * is_warm)
+        if is_warm:
+            self.longest_seconds = max(self.longest_seconds, time.perf_counter() - started)
         return outputs
 
     def kept(self, outputs: Outputs) -> Outputs:
         return {n: value for n, value in outputs.items() if self._keeps(n) and n not in self.coverage.extra_outputs}
 
     def samples(self, first: Sample, redraw: Redraw | None = None) -> Iterator[Sample]:
-        """Run the feed of a sample that has no outputs yet, and then the runs that follow it.
-
-        If each feed is run only once, a feed that lacks the state continues from the feed before it.
-        """
-        state, decoder, further_runs = self._recurrence.state, self._recurrence.decoder, self._recurrence.further_runs
-        feed = first.feed
-        continues = bool(self._state) and not further_runs and not any(name in feed for name in state)
-        if not continues:
-            self._state, self._step = {}, 0
-            feed = feed | initial_state(state, feed, self._side.inputs)
-        for run in range(further_runs + 1):
-            whole = feed | self._state
-            outputs = self.once(whole)
-            if missing := [source for source in state.values() if source not in outputs]:
-                raise InputError(
-                    f"the state's source {missing[0]!r} is not an output.{did_you_mean(missing[0], outputs)}"
-                )
+        """Run the feed of a sample that has no outputs yet, and then the runs that follow it."""
+        for feed, outputs, step in self._stepper.lead(first.feed, self.once, redraw, first.chunk):
             self.coverage.observe(outputs)
-            labels = None if decoder and run else first.labels
-            yield replace(first, feed=feed, outputs=self.kept(outputs), step=self._step, labels=labels)
-            self._state, self._step = carried_state(state, whole, outputs), self._step + 1
-            if run == further_runs:
-                break
-            if decoder:
-                scores = token_scores(decoder, feed, outputs)
-                chosen = None if scores is None else np.argmax(scores, -1)
-                feed = decoder.next_feed(feed, decoder.past_length(feed_shapes(self._state)), chosen)
-            else:
-                feed = {
-                    name: value for name, value in (redraw(run + 1) if redraw else feed).items() if name not in state
-                }
+            labels = None if self._recurrence.decoder and step else first.labels
+            yield replace(first, feed=feed, outputs=self.kept(outputs), step=step, labels=labels)
 
     def _adapted(self, feed: Feed) -> Feed:
         return adapt_to(feed, self._inputs) if self._inputs else feed

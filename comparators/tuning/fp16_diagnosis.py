@@ -46,11 +46,8 @@ class Diagnosis:
         """
         cutter, found = self._cutter, dict[str, KeepReason]()
         tensors = [t for t in cutter.main.inputs if t.name in cutter.feed] + cutter.results(cutter.nodes)
-        peaks = {
-            t: self._peak(t)
-            for t in tensors
-            if self._still_fp16(_producer_and_consumers(t)) and is_float(self._reference, t)
-        }
+        narrow = (t for t in tensors if self._still_fp16(_producer_and_consumers(t)))
+        peaks = {t: self._peak(t) for t in narrow if is_float(self._reference, t)}
         if max(peaks.values(), default=0) > FP16_MAX:
             # A value that is near the limit on this feed may overflow on another.
             large = {tensor: peak for tensor, peak in peaks.items() if peak > FP16_MAX / _HEADROOM}
@@ -77,9 +74,7 @@ class Diagnosis:
                 exact = {t for t in self._errors if not (self._errors[t] or is_float(self._reference, t))}
                 nodes = self._cutter.behind([tensor], exact)
                 if not any(map(self._has_weights, nodes)):
-                    keep = KeepReason(
-                        f"it leads to {tensor.name!r}, the first integer or boolean tensor that differs", True
-                    )
+                    keep = KeepReason(f"it leads to {tensor.name!r}, the first integer or boolean that differs", True)
                     return dict.fromkeys(self._still_fp16(nodes), keep)
         return {}
 

@@ -2,47 +2,45 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import math
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxchain.comparators.criteria import Criteria
+from onnxchain.comparators.layer_ranking import BROKEN_COST, LayerRanking
 from onnxchain.comparators.reference.baseline import Baseline
-from onnxchain.comparators.results import CheckResult
 from onnxchain.comparators.tuning.data_split import DataSplit
 from onnxchain.comparators.tuning.search import Budget, KeepReason, KeptNodes, Search, Trial
 from onnxchain.loaders.graph import Graph
-from onnxchain.loaders.graph.passes import Quantizer, Scheme
+from onnxchain.loaders.graph.passes import Raised
+from onnxchain.loaders.graph.passes.quantize import Plan, Scheme
 from onnxchain.runners.base import Backend
+from onnxchain.runners.precision import Precision
 from onnxchain.runners.side import ModelSide
 
 _log = logging.getLogger(__name__)
-_RANKING_SECONDS, _RANKING_ROWS, _RANKING_FEEDS, _FIRST_GROUPS, _MAX_SPLITS = 40.0, 256, 8, 6, 40
-
-
-@dataclass(frozen=True)
-class Plan:
-    """One way to quantize a model."""
-
-    title: str
-    graph: Graph
-    quantizer: Quantizer
-    schemes: Mapping[str, Scheme]
-    """The scheme of each node, by key and in running order."""
-    fallbacks: Mapping[str, Scheme]
-    """The more exact scheme of a node that is raised. A node without one stays in floats."""
-
-    def quantized(self, schemes: Mapping[str, Scheme]) -> Graph:
-        graph = self.graph.copy()
-        self.quantizer.apply(graph, schemes)
-        return graph
-
-    def with_keeps(self, keeps: KeptNodes) -> dict[str, Scheme]:
-        raised = {key: self.fallbacks.get(key) if not keep.with_weights else None for key, keep in keeps.items()}
-        return {key: scheme for key, scheme in {**self.schemes, **raised}.items() if scheme is not None}
+_RANKING_STEPS = 48
+"""Enough to single out some ten layers among hundreds. It is a count, so that a busy machine gives the same model."""
+_DECODER_STEPS = 16
+"""A decoder's trial takes a run for each token."""
+_RANKING_RUNS = 32
+_RANKING_ROWS = 256
+"""With this many rows of output, the order of the costly layers is stable."""
+_RANKING_FEEDS = 8
+"""The most feeds to rank on, where each gives few rows. Every trial runs them all."""
+_MARGIN = 0.92
+"""The share of the tolerance to aim for. The error on held-out feeds is usually within a few percent of that."""
+_OVERSHOOT = 0.05
+"""A round removes this share of the cost beyond what the estimate asks for, which saves a further round."""
+_MOST_IN_A_ROUND = 0.9
+"""A round removes at most this share of the cost, since the estimate of the rest is poor."""
+_UNKNOWN_RATIO = 1.5
+"""A failure without a figure is taken to be this many times the limit."""
+_MAX_GAP = 2
+"""Held-out feeds that are further beyond the limit than this are not believed to be typical."""
 
 
 @dataclass(frozen=True)
@@ -54,21 +52,41 @@ class Quantized:
 class QuantizationSearch(Search[Quantized]):
     """Ranks layers by the error that each causes alone, and raises those that cause the most."""
 
-    margin, preset = 0.92, "int8"
+    margin = _MARGIN
+    preset = Precision.INT8
 
-    def __init__(self, plan: Plan, backend: Backend, reference: ModelSide, criteria: Criteria, budget: Budget) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        fallbacks: Callable[[], Collection[str]],
+        gains: Callable[[Graph], bool],
+        backend: Backend,
+        reference: ModelSide,
+        criteria: Criteria,
+        budget: Budget,
+    ) -> None:
+        """`fallbacks` returns the layers that get 8-bit weights as they are raised. The others go to floats.
+
+        `gains` tells whether a variant is still better than the best model that is known. If not, the search ends.
+        """
         super().__init__(reference, criteria, budget)
-        self._plan, self._backend = plan, backend
+        self._plan, self._backend, self._gains = plan, backend, gains
+        self._fallbacks = functools.cache(fallbacks)
+        self.has_lost_gain = False
         self._harm: dict[tuple[str, ...], float] = {}
 
     def build(self, keeps: KeptNodes) -> Quantized:
-        return Quantized(self._plan.quantized(schemes := self._plan.with_keeps(keeps)), schemes)
+        return Quantized(self._plan.quantized(schemes := self._plan.raising(self.raised(keeps))), schemes)
+
+    def raised(self, keeps: KeptNodes) -> Raised:
+        return {key: kind if key in self._fallbacks() else "float" for key, kind in super().raised(keeps).items()}
 
     def side(self, variant: Quantized) -> ModelSide:
         return ModelSide("the quantized model", variant.graph, self._backend)
 
     def is_worthwhile(self, variant: Quantized) -> bool:
-        return bool(variant.schemes)
+        self.has_lost_gain = bool(variant.schemes) and not self._gains(variant.graph)
+        return bool(variant.schemes) and not self.has_lost_gain
 
     def validation_sets(self, data: DataSplit) -> Iterator[Baseline]:
         """Generated feeds cannot show the accuracy of a quantized model, so only real ones confirm it."""
@@ -77,19 +95,20 @@ class QuantizationSearch(Search[Quantized]):
     def learn_from(self, tuning: Baseline, failed: Baseline, trial: Trial[Quantized]) -> Baseline:
         """Aim lower on the same feeds, so that the held-out ones stay out of the choice of layers."""
         tuned = self.trial(tuning, trial.keeps).error_ratio
-        self.margin = min(self.margin, tuned or 1) * 0.92 / min(trial.error_ratio, 2)
+        self.margin = min(self.margin, tuned or 1) * _MARGIN / min(trial.error_ratio, _MAX_GAP)
         return tuning
 
     def propose(self, baseline: Baseline, trial: Trial[Quantized]) -> KeptNodes:
         if not self._harm:
-            self._rank(baseline)
+            self._harm = self._rank(_first_feeds(baseline))
         total = sum(self._harm.values()) or 1.0
         left = {group: harm for group, harm in self._harm.items() if not set(group) <= trial.keeps.keys()}
         # Errors add up as squares. Once all layers are raised, they go on to floats in the same order.
         to_floats = not left
         left = left or {g: h for g, h in self._harm.items() if any(key in trial.variant.schemes for key in g)}
-        ratio = trial.error_ratio if math.isfinite(trial.error_ratio) else 1.5
-        wanted, found = sum(left.values()) * min(1.05 - (self.margin / ratio) ** 2, 0.9), dict[str, KeepReason]()
+        ratio = trial.error_ratio if math.isfinite(trial.error_ratio) else _UNKNOWN_RATIO
+        wanted = sum(left.values()) * min(1 + _OVERSHOOT - (self.margin / ratio) ** 2, _MOST_IN_A_ROUND)
+        found: dict[str, KeepReason] = {}
         for group in sorted(left, key=lambda group: -left[group] / len(group)):
             who = "it causes" if len(group) == 1 else f"these {len(group)} cause"
             found |= dict.fromkeys(group, KeepReason(f"{who} {left[group] / total:.0%} of the error", to_floats))
@@ -97,39 +116,29 @@ class QuantizationSearch(Search[Quantized]):
                 break
         return found
 
-    def _rank(self, baseline: Baseline) -> None:
-        """Measure groups of neighbouring layers, and halve the most harmful group for as long as time allows."""
-        end, few = time.monotonic() + min(_RANKING_SECONDS, self.budget.left / 2), _first_feeds(baseline)
-        keys, trials = tuple(self._plan.schemes), itertools.count(1)
+    def _rank(self, baseline: Baseline) -> dict[tuple[str, ...], float]:
+        """Return what groups of neighbouring layers cost, in at most half of what is left of a budget."""
+        plan, reserve, trials = self._plan, self.budget.left / 2, itertools.count(1)
+        order = (node.outputs[0].name for node in plan.graph.index.main.running_order() if node.outputs)
+        keys = [key for key in order if key in plan.schemes]
         _log.info("Ranking %d layers by the error that they cause", len(keys))
 
-        def measure(group: tuple[str, ...]) -> None:
-            graph = self._plan.quantized({key: self._plan.schemes[key] for key in group})
+        def measure(group: Sequence[str]) -> float:
+            graph = plan.quantized({key: plan.schemes[key] for key in group})
             name = f"ranking trial {next(trials)}, with {len(group)} of {len(keys)} layers quantized"
-            self._harm[group] = _squared_error(self.judge(few, ModelSide(name, graph, self._backend)))
+            outputs = self.judge(baseline, ModelSide(name, graph, self._backend)).outputs
+            return min(sum(output.cost or 0 for output in outputs.values()), BROKEN_COST) if outputs else BROKEN_COST
 
-        size = -(-len(keys) // _FIRST_GROUPS)
-        for start in range(0, len(keys), size):
-            measure(keys[start : start + size])
-        for _ in range(_MAX_SPLITS):
-            if time.monotonic() > end or not (groups := [group for group in self._harm if len(group) > 1]):
+        ranking = LayerRanking(keys, measure)
+        for _ in range(_DECODER_STEPS if baseline.is_cache else _RANKING_STEPS):
+            if self.budget.left < reserve or not ranking.refine():
                 break
-            del self._harm[group := max(groups, key=self._harm.__getitem__)]
-            for half in group[: len(group) // 2], group[len(group) // 2 :]:
-                measure(half)
+        return ranking.costs
 
 
 def _first_feeds(baseline: Baseline) -> Baseline:
     """Return a few feeds that together have enough rows to rank by."""
     sizes = [math.prod(getattr(value, "shape", ())[:-1]) for value in baseline.head[0].outputs.values()]
     count = min(max(_RANKING_ROWS // max([*sizes[:1], 1]), 2), _RANKING_FEEDS)
-    return baseline.with_samples(itertools.takewhile(lambda sample: sample.number < count, baseline))
-
-
-def _squared_error(result: CheckResult) -> float:
-    """Return a smooth measure of a result's error, in the check's own metric where that is one."""
-    errors = (
-        1 - output.mean_cosine if output.mean_cosine is not None else output.kl or (output.rel_l2 or 0) ** 2
-        for name, output in result.outputs.items()
-    )
-    return min(sum(errors), 1e6) if result.outputs else 1e6
+    first = itertools.takewhile(lambda sample: sample.number < count, baseline)
+    return baseline.with_samples(itertools.islice(first, _RANKING_RUNS if baseline.is_cache else None))

@@ -1,4 +1,4 @@
-"""The search that `AutoFp16` and `AutoQuantize` share: raise the fewest nodes to a higher precision, then confirm."""
+"""The search within one form of a model: raise the fewest nodes to a higher precision, then confirm."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Generic, TypeVar
 
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.judging.judgement import Judgement
-from onnxchain.comparators.metrics.output_result import OutputResult, task_figures
+from onnxchain.comparators.metrics.output_result import OutputResult
 from onnxchain.comparators.pairing import pair
 from onnxchain.comparators.reference.baseline import Baseline
 from onnxchain.comparators.results import CheckResult
@@ -19,10 +19,15 @@ from onnxchain.comparators.tuning.data_split import DataSplit
 from onnxchain.comparators.verdict import Verdict
 from onnxchain.comparators.verify import InconclusiveError
 from onnxchain.errors import BackendError, InputError
+from onnxchain.loaders.graph.passes import Raised
+from onnxchain.runners.precision import Precision
 from onnxchain.runners.side import ModelSide
 
 _log = logging.getLogger(__name__)
-_MAX_ROUNDS, _MAX_RELEASES = 24, 8
+_MAX_ROUNDS = 24
+"""Each round removes a large share of the error, so a search that needs more will not get there."""
+_MAX_RELEASES = 8
+"""How many trials go into lowering nodes again, which gains little."""
 _V = TypeVar("_V")
 
 
@@ -86,7 +91,7 @@ class Search(Generic[_V]):
 
     margin = 0.8
     """The fraction of the tolerance that the tuning feeds may use. The rest is headroom for other feeds."""
-    preset = "fp16"
+    preset = Precision.FP16
     """The default tolerance."""
 
     def __init__(self, reference: ModelSide, criteria: Criteria, budget: Budget) -> None:
@@ -106,6 +111,10 @@ class Search(Generic[_V]):
     def is_worthwhile(self, variant: _V) -> bool:
         """Return whether enough of a variant is in the low precision. The original meets any tolerance."""
         raise NotImplementedError
+
+    def raised(self, keeps: KeptNodes) -> Raised:
+        """Return the `raise_nodes` with which a plain step builds the same variant."""
+        return {key: "float" if keep.with_weights else "weights" for key, keep in keeps.items()}
 
     def validate(self, baseline: Baseline, variant: _V) -> CheckResult:
         return self.judge(baseline, self.side(variant))
@@ -143,7 +152,7 @@ class Search(Generic[_V]):
                 return Outcome(trial)
         if trial.result:
             return Outcome(checked, failure="reaches the tolerance on the tuning feeds, but not on new ones")
-        return Outcome(trial, failure="cannot reach the tolerance" + " within the budget" * (not self.budget.left))
+        return Outcome(trial, failure=f"cannot reach the tolerance{'' if self.budget.left else ' within the budget'}")
 
     def tune(self, baseline: Baseline, keeps: KeptNodes) -> Trial[_V]:
         """Return the best variant found. It may still fail the check."""
@@ -195,30 +204,10 @@ class Search(Generic[_V]):
 
 def error_ratio(output: OutputResult) -> float:
     """Return an output's error divided by its limit, or infinity if it fails for another reason."""
-    ratio = max((each[0] for each in _ratios(output)), default=0.0)
+    ratio = output.usage or 0.0
     return ratio if output.verdict is Verdict.PASS or ratio > 1 else math.inf
 
 
-def _ratios(output: OutputResult) -> Iterator[tuple[float, str, float, float]]:
-    """Yield for each limit a ratio that grows in proportion to the error, its name, the figure and the limit."""
-    limits = output.tolerance.limits() if output.tolerance else {}
-    limits.update({"worst_row": limits["rel_l2"]} if "rel_l2" in limits and "worst_row" not in limits else {})
-    figures = task_figures(output) | {"rel_l2": output.rel_l2, "worst_row": output.worst_row}
-    for key, limit in limits.items():
-        if (value := figures.get(key)) is None or math.isnan(value):
-            continue
-        if key == "psnr":
-            yield 10 ** min((limit - value) / 20, 9), key, value, limit
-            continue
-        error, allowed = (1 - value, 1 - limit) if key in ("top1", "agree", "mean_cosine") else (value, limit)
-        error, allowed = (value - 1, limit - 1) if key == "perplexity_ratio" else (error, allowed)
-        if allowed > 0:
-            is_squared = key in ("kl", "mean_cosine", "perplexity_ratio")
-            yield (max(error, 0) / allowed) ** (0.5 if is_squared else 1), key, value, limit
-
-
 def _progress(result: CheckResult) -> str:
-    worst = max((each for output in result.outputs.values() for each in _ratios(output)), default=None)
-    if worst is None or (not result and worst[0] <= 1):
-        return result.reason or "all outputs agree"
-    return f"{worst[1]} is {worst[2]:.4g}, against a limit of {worst[3]:g}"
+    usage = max((output.usage or 0 for output in result.outputs.values()), default=0)
+    return result.reason or f"the error is {usage:.0%} of its limit"

@@ -80,11 +80,8 @@ def _guess_outputs(graph: Any) -> list[str]:
     control_dependencies = {earlier.name for op in ops for earlier in op.control_inputs}
     outputs: list[str] = []
     for op in ops:
-        is_sink = (
-            len(op.inputs)
-            and op.name not in control_dependencies
-            and not any(tensor.consumers() for tensor in op.outputs)
-        )
+        is_used = op.name in control_dependencies or any(tensor.consumers() for tensor in op.outputs)
+        is_sink = len(op.inputs) and not is_used
         # TensorFlow 1 loops and branches leave their counters and conditions without consumers. Those are not outputs.
         if is_sink and op.type not in _BOOKKEEPING_OPS | {"Exit"} and op.inputs[0].op.type != "Switch":
             outputs += (tensor.name for tensor in (op.outputs[:1] if "FusedBatchNorm" in op.type else op.outputs))

@@ -13,13 +13,7 @@ from onnx import ModelProto
 from onnxchain.errors import InputError, import_extra, one_line
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.frameworks.tf2onnx_conversion import (
-    DEFAULT_OPSET,
-    check_opset,
-    convert_function,
-    output_names_of,
-    tensorflow,
-)
+from onnxchain.loaders.frameworks.tf2onnx_conversion import check_opset, convert_function, tensorflow
 from onnxchain.loaders.graph.io import require_file
 
 
@@ -46,8 +40,8 @@ class OnnxFromKeras(Loader[ModelProto]):
         # A functional model takes all its inputs as one argument.
         arguments = [list(specs)] if len(specs) > 1 and getattr(model, "inputs", None) else specs
         function = tf.function(lambda *inputs: model(*inputs, training=False)).get_concrete_function(*arguments)
-        names = output_names_of(function.structured_outputs, getattr(model, "output_names", None) or ())
-        return convert_function(function, names, self.opset or DEFAULT_OPSET, self.optimize is not False)
+        layers = getattr(model, "output_names", None) or ()
+        return convert_function(function, self.opset, self.optimize is not False, layers)
 
     def _model(self) -> Any:
         keras = import_extra("keras", "tf")

@@ -11,13 +11,7 @@ from onnx import ModelProto
 from onnxchain.errors import InputError, did_you_mean, one_line
 from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Upstream
-from onnxchain.loaders.frameworks.tf2onnx_conversion import (
-    DEFAULT_OPSET,
-    check_opset,
-    convert_function,
-    output_names_of,
-    tensorflow,
-)
+from onnxchain.loaders.frameworks.tf2onnx_conversion import check_opset, convert_function, tensorflow
 
 
 @dataclass(frozen=True)
@@ -49,9 +43,7 @@ class OnnxFromSavedModel(Loader[ModelProto]):
         name = self.signature or (known[0] if len(known) == 1 else "serving_default")
         if name not in known:
             raise InputError(f"{folder} has no signature {name!r}.{did_you_mean(name, known) or ' Save it with one.'}")
-        function = loaded.signatures[name]
-        names = output_names_of(function.structured_outputs, ())
-        return convert_function(function, names, self.opset or DEFAULT_OPSET, self.optimize is not False)
+        return convert_function(loaded.signatures[name], self.opset, self.optimize is not False)
 
 
 onnx_from_saved_model = immediate(OnnxFromSavedModel)

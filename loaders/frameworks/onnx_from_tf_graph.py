@@ -36,9 +36,7 @@ class OnnxFromTfGraph(Loader[ModelProto]):
         check_opset(self.opset)
         pair = upstream.value(self.graph)
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], tensorflow().Graph)):
-            raise InputError(
-                f"expected a tf.Graph and its output names, not {type(pair).__name__}. Use GraphFromFrozen."
-            )
+            raise InputError(f"expected a tf.Graph and output names, not {type(pair).__name__}. Use GraphFromFrozen.")
         outputs = tensor_names(pair[0], pair[1])
         graph_def = _prune_to_outputs(pair[0].as_graph_def(add_shapes=True), outputs)
         inputs = [f"{node.name}:0" for node in graph_def.node if node.op == "Placeholder"]

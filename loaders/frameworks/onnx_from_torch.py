@@ -34,7 +34,7 @@ class OnnxFromTorch(Loader[onnx.ModelProto]):
     called `output`, or `output_0` and so on. A decoder's cache is returned as `present.0.key` and so on.
     """
 
-    uses_framework: ClassVar[bool] = True
+    cacheable: ClassVar[bool] = False  # what a module computes may depend on any object or global
     source_keyword: ClassVar[str] = "module"
 
     module: TorchModule | Any
@@ -57,11 +57,12 @@ class OnnxFromTorch(Loader[onnx.ModelProto]):
         return (self.module,)
 
     def load(self, upstream: Upstream) -> Graph:
-        module, torch = upstream.value(self.module), import_extra("torch", "torch")
-        feed, constants = self._arguments(module)
+        torch = import_extra("torch", "torch")
+        module = upstream.value(self.module)
+        feed, constants = self.arguments(module)
 
         def run(inner: Any, tensors: Sequence[Any]) -> dict[str, Any]:
-            return dict(leaves(call(inner, dict(zip(feed, tensors, strict=True)), **constants)))
+            return dict(leaves(call(inner, dict(zip(feed, tensors, strict=True)), constants)))
 
         class Flat(torch.nn.Module):  # type: ignore[name-defined, misc]
             def forward(self, *tensors: Any) -> tuple[Any, ...]:
@@ -89,18 +90,15 @@ class OnnxFromTorch(Loader[onnx.ModelProto]):
                 raise
             except Exception as error:
                 cause = error.__cause__ or error
-                raise StepError(
-                    f"PyTorch cannot export the module: {type(cause).__name__}: {one_line(cause)}"
-                ) from error
+                reason = f"{type(cause).__name__}: {one_line(cause)}"
+                raise StepError(f"PyTorch cannot export the module: {reason}") from error
             model = onnx.load(path)
         written = next((entry.version for entry in model.opset_import if not entry.domain), self.opset)
         if self.opset not in (None, written):
-            raise StepError(
-                f"the exporter wrote opset {written} for {self.opset}. Leave out opset, and add ConvertOpset."
-            )
+            raise StepError(f"the exporter wrote opset {written} for {self.opset}. Leave opset to ConvertOpset.")
         return Graph.from_onnx(model)
 
-    def _arguments(self, module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    def arguments(self, module: Any) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the example's tensors by input name, and its other values by argument name."""
         example = self.example
         if isinstance(example, str | os.PathLike):
@@ -111,13 +109,11 @@ class OnnxFromTorch(Loader[onnx.ModelProto]):
                 raise InputError(f"{path} is not an .npz file of arrays.") from error
         if not isinstance(example, Mapping):
             values = example if isinstance(example, tuple | list) else (example,)
-            names = [
-                p.name
-                for p in inspect.signature(module.forward).parameters.values()
-                if p.kind <= p.POSITIONAL_OR_KEYWORD
-            ]
+            parameters = inspect.signature(module.forward).parameters.values()
+            names = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
             example = {names[i] if i < len(names) else f"input_{i}": value for i, value in enumerate(values)}
-        feed, constants, generator = dict[str, Any](), dict[str, Any](), np.random.default_rng(0)
+        feed, constants = dict[str, Any](), dict[str, Any]()
+        generator = np.random.default_rng(0)
         are_shapes = not any(leaves(example))
         for name, value in example.items():
             if are_shapes and isinstance(value, list | tuple):

@@ -11,8 +11,9 @@ from onnx import ModelProto, checker
 
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, StepError, did_you_mean, import_extra, listed, one_line
+from onnxchain.loaders.graph import protos
 
-DEFAULT_OPSET = 17
+_DEFAULT_OPSET = 17
 _OPSETS = range(7, 19)
 
 
@@ -30,14 +31,13 @@ def tf2onnx() -> Any:
 def check_opset(opset: int | None) -> None:
     """Raise an `InputError` if tf2onnx cannot write this opset. None, which selects the default, is accepted."""
     if opset is not None and opset not in _OPSETS:
-        raise InputError(
-            f"tf2onnx writes opsets {_OPSETS[0]} to {_OPSETS[-1]}, not {opset}. Use ConvertOpset for others."
-        )
+        raise InputError(f"tf2onnx writes opsets {_OPSETS[0]} to {_OPSETS[-1]}, not {opset}. Add ConvertOpset.")
 
 
-def convert_function(function: Any, names: Sequence[str], opset: int, optimize: bool) -> ModelProto:
-    """Freeze the variables of a TensorFlow concrete function and convert it to ONNX, with `names` as output names."""
+def convert_function(function: Any, opset: int | None, optimize: bool, layers: Sequence[str] = ()) -> ModelProto:
+    """Freeze the variables of a TensorFlow concrete function and convert it to ONNX. `layers` may name its outputs."""
     tf = tensorflow()
+    names = _output_names(function.structured_outputs, layers)
     specs = [spec for spec in tf.nest.flatten(function.structured_input_signature) if isinstance(spec, tf.TensorSpec)]
     inputs = [tensor.name for tensor in function.inputs[: len(specs)]]
     outputs = [tensor.name for tensor in function.outputs[: len(names)]]
@@ -45,7 +45,8 @@ def convert_function(function: Any, names: Sequence[str], opset: int, optimize: 
     wanted += [f"{name}_output" if name in wanted else name for name in names]
     with tf.device("/cpu:0"), _capture_failures():
         graph_def = tf2onnx().tf_loader.from_function(function, inputs, outputs)
-    return convert(graph_def, inputs, outputs, opset, optimize, dict(zip(inputs + outputs, wanted, strict=True)))
+    renames = dict(zip(inputs + outputs, wanted, strict=True))
+    return convert(graph_def, inputs, outputs, opset or _DEFAULT_OPSET, optimize, renames)
 
 
 def convert(
@@ -88,8 +89,7 @@ def _expand_gelu_erfc(graph_def: Any) -> None:
 
 def _check(model: ModelProto) -> None:
     """Run the ONNX checker, but allow inputs and outputs of unknown rank, which it rejects and backends accept."""
-    probe = ModelProto()
-    probe.CopyFrom(model)
+    probe = protos.clone(model)
     for info in (*probe.graph.input, *probe.graph.output):
         if info.type.HasField("tensor_type"):
             info.type.tensor_type.shape.SetInParent()
@@ -153,7 +153,7 @@ def tensor_names(graph: Any, names: Sequence[str]) -> list[str]:
     return full
 
 
-def output_names_of(outputs: Any, layers: list[str] | tuple[()]) -> list[str]:
+def _output_names(outputs: Any, layers: Sequence[str]) -> list[str]:
     """Choose output names: the keys of a dict of outputs, or else the names of the output layers.
 
     If those do not give each output a unique name, use `output_0`, `output_1` and so on.

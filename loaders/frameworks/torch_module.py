@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import os
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from onnxchain.errors import InputError, import_extra
 from onnxchain.loaders.base import FilePath, Loader
 from onnxchain.loaders.evaluation import Upstream
+from onnxchain.loaders.pretrained import folders
+from onnxchain.loaders.pretrained.checkpoint import load_module
 from onnxchain.loaders.scripts import call_script
 from onnxchain.loaders.sources import is_module
 
@@ -48,3 +51,22 @@ class TorchModule(Loader[Any]):
 def as_torch_module(value: object) -> TorchModule | None:
     """Return a `TorchModule` for one or for a bare module, and None for anything else."""
     return TorchModule(value) if is_module(value) else value if isinstance(value, TorchModule) else None
+
+
+def pretrained_module(location: FilePath, task: str | None = None) -> TorchModule:
+    """Return the module of transformers that a repository or a folder holds, in float32."""
+    return TorchModule(_Pretrained(os.fspath(location), task))
+
+
+def as_reference_module(value: object) -> TorchModule | None:
+    """Like `as_torch_module`. As a reference, the weights of a model of transformers stand for the module too."""
+    return pretrained_module(str(value)) if folders.has_weights(value) else as_torch_module(value)
+
+
+@dataclass(frozen=True)
+class _Pretrained:
+    location: str
+    task: str | None
+
+    def __call__(self) -> Any:
+        return load_module(folders.fetch_weights(self.location), self.task)

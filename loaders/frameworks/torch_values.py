@@ -28,7 +28,8 @@ def to_array(tensor: Any) -> Array:
 
 def to_tensor(array: Array, module: Any) -> Any:
     """Return a copy of an array as a tensor on a module's device."""
-    torch, device = import_extra("torch", "torch"), next((p.device for p in module.parameters()), None)
+    torch = import_extra("torch", "torch")
+    device = next((p.device for p in module.parameters()), None)
     if array.dtype.name == "bfloat16":
         return torch.tensor(array.astype(np.float32), dtype=torch.bfloat16, device=device)
     return torch.tensor(np.array(array, order="C"), device=device)
@@ -42,15 +43,15 @@ def leaves(value: Any, name: str = "", cache: str = "present") -> Iterator[tuple
     if is_tensor(value) or isinstance(value, np.ndarray):
         yield name, value
     elif hasattr(value, "self_attention_cache") or hasattr(value, "get_seq_length"):
-        is_pair = hasattr(value, "self_attention_cache")
-        parts = (
-            {".decoder": value.self_attention_cache, ".encoder": value.cross_attention_cache}
-            if is_pair
-            else {"": value}
-        )
+        parts = {"": value}
+        if hasattr(value, "self_attention_cache"):
+            parts = {".decoder": value.self_attention_cache, ".encoder": value.cross_attention_cache}
         for number, layers in enumerate(zip(*(part.layers for part in parts.values()), strict=False)):
             for part, layer in zip(parts, layers, strict=True):
-                yield from leaves({"key": layer.keys, "value": layer.values}, f"{cache}.{number}{part}")
+                held = {
+                    kind: getattr(layer, f"{kind}s", None) for kind in ("key", "value")
+                }  # a convolution has neither
+                yield from leaves(held, f"{cache}.{number}{part}")
     else:
         for key, item in _members(value).items():
             yield from leaves(item, f"{name}.{key}" if name else str(key), cache)
@@ -72,11 +73,15 @@ def evaluating(module: Any) -> Iterator[None]:
     torch = import_extra("torch", "torch")
     modes = {inner: inner.training for inner in module.modules()}
     buffers = [(inner, name, b, b.clone()) for inner in modes for name, b in inner.named_buffers(recurse=False)]
+    had_fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
+        # That path of attention cannot be traced, and gives zeros at padded positions.
+        torch.backends.mha.set_fastpath_enabled(False)
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             module.eval()
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(had_fast_path)
         for inner, mode in modes.items():
             inner.training = mode
         for inner, name, buffer, saved in buffers:

@@ -14,9 +14,10 @@ from onnx import TensorProto, helper
 Array: TypeAlias = NDArray[Any]
 
 
+@functools.cache
 def is_known(dtype: int) -> bool:
     """Whether the installed onnx knows this element type."""
-    return dtype in _known_dtypes()
+    return dtype in helper.get_all_tensor_dtypes()
 
 
 @functools.cache
@@ -53,6 +54,11 @@ def is_integer(dtype: np.dtype[Any]) -> bool:
     return "int" in dtype.name
 
 
+def is_native(dtype: np.dtype[Any]) -> bool:
+    """Whether a type is one of numpy's own booleans, integers or floats, and not from ml_dtypes."""
+    return dtype.isbuiltin != 2 and dtype.kind in "biuf"
+
+
 @functools.cache
 def bits(dtype: int) -> int:
     """Return the number of bits that one element takes in a file."""
@@ -74,8 +80,3 @@ def raw_bytes(value: Array) -> memoryview:
 def is_plain(dtype: int) -> bool:
     """Whether a type's raw data has the same layout as a numpy array. False for strings and sub-byte types."""
     return dtype != TensorProto.STRING and bits(dtype) >= 8
-
-
-@functools.cache
-def _known_dtypes() -> frozenset[int]:
-    return frozenset(helper.get_all_tensor_dtypes())

@@ -137,9 +137,8 @@ class EditMethods:
         """
         node = self._session.node(node)
         input_tensors = [self._session.tensor(item, node.scope) for item in as_list(input_name)]
-        position = _input_position(
-            node, input_tensors[0] if input_index is None and input_tensors else None, input_index
-        )
+        replaced = input_tensors[0] if input_index is None and input_tensors else None
+        position = _input_position(node, replaced, input_index)
         name = self._session.node_name(name, op_type)
         output = self.index.fresh_name(f"{name}:0")
         new = edits.add_node(node.scope, op_type, input_tensors, [output], kwargs, name=name, domain=domain or "")
@@ -190,13 +189,10 @@ class EditMethods:
         if old is new:
             return
         chosen = None if ops is None else set(ops)
-        readers = [
-            node
-            for node in old.readers
-            if not is_within(node, {new.producer}) and (chosen is None or is_within(node, chosen))
-        ]
+        readers = [node for node in old.readers if chosen is None or is_within(node, chosen)]
+        readers = [node for node in readers if not is_within(node, {new.producer})]
         moves_output = chosen is None and old.is_output
-        for scope in [node.scope for node in readers] + [old.scope] * moves_output:
+        for scope in [node.scope for node in readers] + ([old.scope] if moves_output else []):
             if innermost([scope, new.scope]) is not scope:
                 raise InputError(
                     f"{new.name!r} is defined inside a subgraph, so some consumers of {old.name!r} cannot see it."

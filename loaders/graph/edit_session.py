@@ -152,16 +152,11 @@ def is_within(node: Node, nodes: Container[Node | None]) -> bool:
 
 def innermost(scopes: Iterable[Scope]) -> Scope:
     """Return the innermost of the scopes, which sees the tensors of all others. Raise if they are not nested."""
-    chains = [_enclosing_scopes(scope) for scope in set(scopes)]
+    chains = [[scope, *scope.enclosing()] for scope in set(scopes)]
     longest = max(chains, key=len)
     if any(chain[0] not in longest for chain in chains):
         raise InputError("a node cannot read tensors from two subgraphs unless one contains the other.")
     return longest[0]
-
-
-def _enclosing_scopes(scope: Scope) -> list[Scope]:
-    """Return a scope and its ancestors, from the inside out."""
-    return [scope, *(_enclosing_scopes(scope.parent) if scope.parent else ())]
 
 
 def _check_links(scope: Scope, already_undefined: set[Tensor]) -> None:

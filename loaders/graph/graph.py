@@ -12,19 +12,9 @@ from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.edit_methods import EditMethods
 from onnxchain.loaders.graph.edit_session import EditSession
-from onnxchain.loaders.graph.ir import (
-    Index,
-    Node,
-    Port,
-    Tensor,
-    build_index,
-    edits,
-    export_model,
-    find_faults,
-    mend,
-    to_dot,
-)
+from onnxchain.loaders.graph.ir import Index, Node, Port, Tensor, build_index, edits, find_faults, mend, to_dot
 from onnxchain.loaders.graph.weights import WeightStore
+from onnxchain.notes import WarningNote
 
 
 @dataclass(frozen=True)
@@ -37,6 +27,8 @@ class Origin:
     """Whether that file stored its weights as external data."""
     dropped_outputs: frozenset[str] = frozenset()
     """Outputs that a step removed on purpose."""
+    tuned_on: frozenset[str] = frozenset()
+    """The digests of the feeds that a step has fitted the model to."""
 
 
 class Graph(EditMethods):
@@ -67,10 +59,14 @@ class Graph(EditMethods):
 
     def to_onnx(self) -> ModelProto:
         """Return the model as a plain `ModelProto`, with all of its weights in memory."""
-        model = self.skeleton()
+        model = protos.without_links(self.skeleton())
         for tensor, _ in protos.all_tensors(model):
             self.weights.fill(tensor)
         return model
+
+    def warn(self, text: str) -> None:
+        """Add a note at the level of a warning. Reports mark it, and a Python caller gets it through `logging`."""
+        self.notes.append(WarningNote(text))
 
     def to_dot(self) -> str:
         """Return a drawing of the model in Graphviz's DOT language."""
@@ -86,9 +82,13 @@ class Graph(EditMethods):
             raise InputError(fault)
 
     def skeleton(self) -> ModelProto:
-        """Return a new copy of the skeleton, including all edits made so far."""
+        """Return a new copy of the skeleton, including all edits made so far. An edited graph is sorted."""
         self._finalize_edits()
-        return protos.clone(self._skeleton) if self._index is None else export_model(self._index)
+        model = protos.clone(self._skeleton)
+        if self._index is not None and self._index.edited:
+            edits.make_results_unique(self._index)
+            self._index.main.write_to(model.graph)
+        return model
 
     def finish_editing(self) -> None:
         """Finalize and close the edit session, if one is open. Evaluating a chain calls this after each step."""
@@ -142,9 +142,8 @@ class Graph(EditMethods):
             return tensors[name]
         if any(name in scope.tensors for scope in self.index.main.walk() if scope.owner):
             raise InputError(f"tensor {name!r} lives inside a subgraph, where nothing outside can reach it.")
-        raise InputError(
-            f"unknown tensor {name!r}.{did_you_mean(name, (n for n, t in tensors.items() if t.is_defined))}"
-        )
+        known = (name for name, tensor in tensors.items() if tensor.is_defined)
+        raise InputError(f"unknown tensor {name!r}.{did_you_mean(name, known)}")
 
     def choose_outputs(self, ports: list[Port]) -> None:
         """Replace the model's outputs, and record in `origin` that the omitted ones were dropped on purpose."""

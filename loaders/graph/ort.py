@@ -27,6 +27,21 @@ def runtime() -> Any:
     return onnxruntime
 
 
+def has_kernel(op: str, version: int) -> bool:
+    """Return whether some provider has a kernel for a version of a standard op."""
+    return any(first == version or first < version <= last < 1000 for first, last in _kernel_versions().get(op, ()))
+
+
+@functools.cache
+def _kernel_versions() -> dict[str, list[tuple[int, int]]]:
+    """An open range ends at a huge number, but holds only for the version that it starts with."""
+    versions: dict[str, list[tuple[int, int]]] = {}
+    for kernel in runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def():
+        if not kernel.domain:
+            versions.setdefault(kernel.op_name, []).append(kernel.version_range)
+    return versions
+
+
 def quiet_options() -> Any:
     """Return session options under which a failure is raised without also being printed."""
     options = runtime().SessionOptions()
@@ -55,9 +70,8 @@ def run(session: Any, feed: Mapping[str, Any]) -> dict[str, Any]:
     # Python cannot read a sequence from an `OrtValue`, so outputs other than tensors take a second run.
     ort_inputs = {name: _to_ort_value(value) for name, value in feed.items() if value is not None}
     tensors = [name for name, kind in types.items() if kind.startswith("tensor")]
-    outputs = dict(
-        zip(tensors, map(_from_ort_value, session.run_with_ort_values(tensors, ort_inputs, options)), strict=True)
-    )
+    results = session.run_with_ort_values(tensors, ort_inputs, options)
+    outputs = dict(zip(tensors, map(_from_ort_value, results), strict=True))
     if others := [name for name in types if name not in tensors]:
         outputs |= zip(others, session.run(others, ort_inputs, options), strict=True)
     return {name: outputs[name] for name in types}

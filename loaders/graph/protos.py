@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TypeAlias, TypeVar
 
 from google.protobuf.message import Message
@@ -16,11 +17,14 @@ from onnx import (
     TypeProto,
     ValueInfoProto,
 )
+from onnx.helper import make_graph, make_opsetid
 
 from onnxchain.loaders.graph import dtypes
 
 Holder: TypeAlias = NodeProto | GraphProto | None
 """The graph or node that stores a tensor, as `all_tensors` reports it."""
+GRAPH_CONTENTS = ("node", "initializer", "sparse_initializer", "input", "output", "value_info")
+"""The fields of a `GraphProto` that hold its nodes and tensors."""
 _M = TypeVar("_M", bound=Message)
 
 
@@ -65,15 +69,16 @@ def all_tensors(model: ModelProto) -> Iterator[tuple[TensorProto, Holder]]:
     The holder is None where a tensor is never a stub: in a sparse tensor, in a training graph, or as the default of a
     function's attribute.
     """
-    yield from _graph_tensors(model.graph)
+    yield from graph_tensors(model.graph)
     for function in model.functions:
         yield from _node_tensors(function.node)
         yield from ((tensor, None) for tensor, _ in _attribute_tensors(function.attribute_proto, None))
     for graph in (graph for info in model.training_info for graph in (info.initialization, info.algorithm)):
-        yield from ((tensor, None) for tensor, _ in _graph_tensors(graph))
+        yield from ((tensor, None) for tensor, _ in graph_tensors(graph))
 
 
-def _graph_tensors(graph: GraphProto) -> Iterator[tuple[TensorProto, Holder]]:
+def graph_tensors(graph: GraphProto) -> Iterator[tuple[TensorProto, Holder]]:
+    """Yield the stored tensors of a graph and of its subgraphs, each with its holder."""
     for tensor in graph.initializer:
         yield tensor, graph
     yield from _sparse_parts(graph.sparse_initializer)
@@ -93,14 +98,14 @@ def _attribute_tensors(attributes: Iterable[AttributeProto], holder: Holder) -> 
         if attribute.HasField("t"):
             yield attribute.t, holder
         elif attribute.HasField("g"):
-            yield from _graph_tensors(attribute.g)
+            yield from graph_tensors(attribute.g)
         elif attribute.HasField("sparse_tensor"):
             yield from _sparse_parts([attribute.sparse_tensor])
         else:
             yield from ((tensor, holder) for tensor in attribute.tensors)
             yield from _sparse_parts(attribute.sparse_tensors)
             for graph in attribute.graphs:
-                yield from _graph_tensors(graph)
+                yield from graph_tensors(graph)
 
 
 def _sparse_parts(tensors: Iterable[SparseTensorProto]) -> Iterator[tuple[TensorProto, None]]:
@@ -119,6 +124,11 @@ def declared_shape(info: ValueInfoProto) -> tuple[int | str | None, ...] | None:
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
         for dim in tensor_type.shape.dim
     )
+
+
+def is_container(info: ValueInfoProto) -> bool:
+    """Whether a declaration gives a type other than a dense tensor, such as a sequence."""
+    return info.type.WhichOneof("value") not in ("tensor_type", None)
 
 
 def type_name(kind: TypeProto) -> str:
@@ -171,3 +181,35 @@ def set_shape(info: ValueInfoProto, sizes: Iterable[int | str | None]) -> None:
             dim.dim_param = given
         elif given is not None and int(given) >= 0:
             dim.dim_value = int(given)
+
+
+def single_node_model(
+    node: NodeProto, opsets: Mapping[str, int], inputs: Iterable[ValueInfoProto] = (), ir_version: int = 10
+) -> ModelProto:
+    """Wrap a node in a model whose outputs are the node's, without types."""
+    outputs = [ValueInfoProto(name=name) for name in node.output if name]
+    imports = [make_opsetid(*item) for item in opsets.items()]
+    graph = make_graph([node], "node", list(inputs), outputs)
+    return ModelProto(ir_version=max(ir_version, 4), graph=graph, opset_import=imports)
+
+
+MAX_LENGTH = "onnxchain.max_length"
+LINK_DOMAIN = "onnxchain"
+"""The domain of the nodes that link a decoder to its encoder. See `passes.parts`."""
+
+
+def without_links(model: ModelProto) -> ModelProto:
+    """Turn the links of a model into Identity nodes, in place, and return it."""
+    for entry in [entry for entry in model.opset_import if entry.domain == LINK_DOMAIN]:
+        links = [node for node in model.graph.node if (node.domain, node.op_type) == (LINK_DOMAIN, "Link")]
+        for node in links:
+            node.CopyFrom(NodeProto(op_type="Identity", name=node.name, input=node.input, output=node.output))
+        if not any(node.domain == LINK_DOMAIN for node in all_nodes(model)):
+            model.opset_import.remove(entry)
+    return model
+
+
+def stated_length(model: ModelProto) -> int:
+    """Return the most tokens that a decoder takes, as `Fuse` has noted it in the metadata."""
+    stated = (int(e.value) for e in model.metadata_props if e.key == MAX_LENGTH and e.value.isdecimal())
+    return min(stated, default=sys.maxsize)

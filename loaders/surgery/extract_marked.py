@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from onnx import ModelProto
 
 from onnxchain.errors import InputError
-from onnxchain.loaders.base import ModelSource, Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, ModelSource, immediate
 from onnxchain.loaders.graph import Graph, protos
 from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis, make_value_info
 from onnxchain.loaders.graph.ir import Node, Port, Tensor, edits
@@ -19,7 +19,7 @@ from onnxchain.loaders.surgery.mark_nodes import Mark, find_marks, select, strip
 
 
 @dataclass(frozen=True)
-class ExtractMarked(Transform):
+class ExtractMarked(CheckedTransform):
     """Extract the part of a model between marks that `@mark` added during a PyTorch export.
 
     The result has no `Mark` nodes. Its inputs and outputs are named after their marks. If a mark has no name, the

@@ -18,7 +18,6 @@ from onnxchain.loaders.graph.rewriter import (
     PatternPart,
     View,
     identity_view,
-    in_graph_order,
 )
 from onnxchain.loaders.sources import to_graph
 from onnxchain.loaders.surgery.graphsurgeon_view import GraphsurgeonView
@@ -60,26 +59,22 @@ class GraphPattern:
         which is called with the matched node, or with the `PatternMapping` of a sub-pattern.
         """
         # onnx-graphsurgeon takes `check_func` before `inputs`, so accept the two positional arguments in either order.
-        given: Any = (
-            (check_func, inputs) if callable(inputs) or isinstance(check_func, Sequence) else (inputs, check_func)
-        )
+        is_swapped = callable(inputs) or isinstance(check_func, Sequence)
+        given: Any = (check_func, inputs) if is_swapped else (inputs, check_func)
         if name in self._definition.parts:
             raise InputError(f"the pattern already has a node {name!r}.")
         if op is self or not isinstance(op, str | GraphPattern):
             raise InputError(f"the op of {name!r} must be a name or another GraphPattern, not {op!r}.")
         input_ids = self._checked_ids(given[0] or [])
         produced = [self._new_tensor() for _ in range(num_output_tensors)]
-        self._definition.parts[name] = PatternPart(
-            op if isinstance(op, str) else op._definition, input_ids, produced, given[1]
-        )
+        part = op if isinstance(op, str) else op._definition
+        self._definition.parts[name] = PatternPart(part, input_ids, produced, given[1])
         return produced[0] if len(produced) == 1 else tuple(produced) or None
 
     def set_output_tensors(self, output_tensors: Sequence[int]) -> None:
         """Declare the tensors that may be used outside the pattern."""
-        outputs, produced = (
-            self._checked_ids(output_tensors),
-            {n for part in self._definition.parts.values() for n in part.outputs},
-        )
+        outputs = self._checked_ids(output_tensors)
+        produced = {n for part in self._definition.parts.values() for n in part.outputs}
         if not produced.issuperset(outputs):
             raise InputError("an output of a pattern must come from one of its nodes.")
         self._definition.outputs = outputs
@@ -95,7 +90,9 @@ class GraphPattern:
         except InvalidPatternError:
             return []
         nodes = opened.get_nodes(subgraphs=True)
-        return [dag.mapping(match) for match in in_graph_order(dag.matcher.match_all(nodes), nodes)]
+        positions = {node: position for position, node in enumerate(nodes)}
+        matches = sorted(dag.matcher.match_all(nodes), key=lambda match: positions[match.nodes[0]])
+        return [dag.mapping(match) for match in matches]
 
     def explain(self, graph: ModelSource, node: Any) -> str | None:
         """Explain why no match contains a node, or return None if one does. The node may be given by name."""

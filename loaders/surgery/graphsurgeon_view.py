@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import Any
 
-from onnx import AttributeProto, GraphProto, ModelProto
+from onnx import AttributeProto, GraphProto, ModelProto, ValueInfoProto
 
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.io import is_surgeon_graph
@@ -38,10 +38,8 @@ def _copy_structure(original: Any, graph: GraphProto) -> None:
     constant = sys.modules["onnx_graphsurgeon"].Constant
     for name in dict.fromkeys(t.name for node in original.nodes for t in node.inputs if isinstance(t, constant)):
         graph.initializer.add(name=name)
-    for tensor in original.inputs:
-        graph.input.add(name=tensor.name)
-    for tensor in original.outputs:
-        graph.output.add(name=tensor.name)
+    graph.input.extend(ValueInfoProto(name=tensor.name) for tensor in original.inputs)
+    graph.output.extend(ValueInfoProto(name=tensor.name) for tensor in original.outputs)
     for node in original.nodes:
         proto = graph.node.add(op_type=node.op, name=node.name, domain=node.domain or "")
         proto.input.extend(tensor.name for tensor in node.inputs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from onnx import TensorProto
@@ -29,16 +29,11 @@ def localize_sizes(analysis: Analysis, inputs: Sequence[Tensor]) -> None:
                 continue
             info = analysis[tensor]
             sizes = info.elements if info.dtype == TensorProto.INT64 else None
-            if sizes and info.value is not None and all(_is_computable(size, axes) for size in sizes):
+            if sizes and info.value is not None and all(n in axes or symbols_in(n).issubset(axes) for n in sizes):
                 edits.set_output(node, position, edits.new_tensor(main, tensor.name))
                 _compute_from_shapes(tensor, sizes, info.value.shape, axes)
             else:
                 outside.add(tensor)
-
-
-def _is_computable(size: Dim, axes: Collection[Dim]) -> bool:
-    """Return whether a size can be computed from the given dimensions alone."""
-    return size in axes or symbols_in(size).issubset(axes)
 
 
 def _compute_from_shapes(
@@ -48,9 +43,8 @@ def _compute_from_shapes(
     scope = result.scope
 
     def constant(values: Sequence[int]) -> Tensor:
-        return edits.add_constant(
-            scope, f"{result.name}_k", scope.index.weights.make_tensor(np.array(values, np.int64))
-        )
+        stored = scope.index.weights.make_tensor(np.array(values, np.int64))
+        return edits.add_constant(scope, f"{result.name}_k", stored)
 
     def apply(op: str, *operands: Tensor, **attributes: int) -> Tensor:
         return edits.add_node(scope, op, operands, [edits.new_tensor(scope, result.name)], attributes).outputs[0]

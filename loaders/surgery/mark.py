@@ -70,7 +70,7 @@ class _MarkedCall:
     def mark_arguments(self, bound: inspect.BoundArguments, names: Sequence[str]) -> None:
         def visit(tensor: Any, name: str) -> Any:
             marked = self._emit(tensor, type="input", id=len(self._inputs), name=name)
-            self._inputs.append((tensor, marked, _version(marked)))
+            self._inputs.append((tensor, marked, marked._version))  # the number of changes in place so far
             return marked
 
         remaining, by_parameter = iter(names), _names_by_parameter(bound.signature, names)
@@ -112,7 +112,7 @@ class _MarkedCall:
     def propagate_mutations(self) -> None:
         """Copy in-place changes from the marked arguments back to the caller's tensors, since marking copied them."""
         for original, marked, version in self._inputs:
-            if _version(marked) != version:
+            if marked._version != version:
                 original.copy_(marked)
 
     def _name_items(self, container: Any, names: Iterator[str], visit: _Visit, in_place: bool) -> Any:
@@ -168,8 +168,3 @@ def _items(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, MutableMapping):
         return list(value.items())
     return list(enumerate(value)) if isinstance(value, list | tuple) else []
-
-
-def _version(tensor: Any) -> int:
-    """Return how many times a tensor has been modified in place."""
-    return int(tensor._version)

@@ -70,7 +70,7 @@ def select(marks: Sequence[Mark], selectors: str | Sequence[str], notes: list[st
         if not marks:
             raise InputError("the model has no Mark nodes. Put @mark on a function, and export the model again.")
         if not (calls := sorted({mark.call for mark in marks if mark.func == func})):
-            raise InputError(f"unknown mark {func!r}.{did_you_mean(func, dict.fromkeys(mark.func for mark in marks))}")
+            raise InputError(f"unknown mark {func!r}.{did_you_mean(func, (mark.func for mark in marks))}")
         found = [mark for mark in marks if (mark.func, mark.call, mark.side) == (func, call, side)]
         if not found:
             present = dict.fromkeys(f"{func}[{mark.call}]:{mark.side}" for mark in marks if mark.func == func)

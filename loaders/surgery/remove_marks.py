@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.surgery.mark_nodes import find_marks, strip_marks
 
 
 @dataclass(frozen=True)
-class RemoveMarks(Transform):
+class RemoveMarks(CheckedTransform):
     """Remove the `Mark` nodes that `@mark` added during a PyTorch export, so that the model can run."""
 
     def transform(self, graph: Graph) -> None:

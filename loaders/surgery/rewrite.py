@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, StepError, did_you_mean
-from onnxchain.loaders.base import Transform, immediate
+from onnxchain.loaders.base import CheckedTransform, immediate
 from onnxchain.loaders.graph import EditSession, Graph
 from onnxchain.loaders.graph.analysis import Analysis, Assumptions, DeclarationChecker
 from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.loaders.graph.passes import function_bodies, new_type_conflict
+from onnxchain.loaders.graph.passes import function_bodies, type_conflict
 from onnxchain.loaders.graph.protos import type_text
 from onnxchain.loaders.graph.rewriter import (
     DagPattern,
     Match,
-    MatchCounts,
     Matcher,
     MatchResult,
     OpTypePattern,
@@ -62,7 +62,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Rewrite(Transform):
+class Rewrite(CheckedTransform):
     """Find patterns in a model and replace them, including in subgraphs and local functions.
 
     The rules are applied in order, with one pass each. A match is skipped if it overlaps an earlier match, or if
@@ -92,18 +92,21 @@ rewrite = immediate(Rewrite)
 
 def apply_rule(graph: Graph, rule: Rule, number: int) -> tuple[int, str]:
     """Apply a rule once, in the local functions too. Return the number of matches replaced, and a summary."""
-    totals, misses = [0, 0, 0, 0], []
+    wanted = 1 if rule.expect is None else rule.expect
+    totals: Counter[str] = Counter()
+    misses = []
     try:
         for each in itertools.chain([graph], function_bodies(graph)):
             compiled = _CompiledRule(rule, each)
-            totals = [a + b for a, b in zip(totals, astuple(compiled.run()), strict=True)]
-            if totals[0] < (1 if rule.expect is None else rule.expect):
+            totals += compiled.run()
+            if compiled.first_objection and rule.expect is None:
+                graph.warn(f"{_label(rule, number)} matches, but cannot be built at {compiled.first_objection}")
+            if totals["replaced"] < wanted:
                 misses.append(compiled.nearest_miss())
             each.finish_editing()
     except InputError as error:
         raise InputError(f"{_label(rule, number)}: {error}") from error
-    too_few = totals[0] < (1 if rule.expect is None else rule.expect)
-    return totals[0], _report(MatchCounts(*totals)) + (max(misses)[1] if too_few else "")
+    return totals["replaced"], _report(totals) + (max(misses)[1] if totals["replaced"] < wanted else "")
 
 
 def require_expected(rule: Rule, number: int, replaced: int, report: str) -> None:
@@ -112,7 +115,9 @@ def require_expected(rule: Rule, number: int, replaced: int, report: str) -> Non
 
 
 def require_same_types(original: Graph, graph: Graph) -> None:
-    if mismatch := new_type_conflict(original, graph) or _changed_output(original, graph):
+    conflict = type_conflict(graph)
+    is_new = conflict and not type_conflict(original)
+    if mismatch := conflict if is_new else _changed_output(original, graph):
         raise StepError(f"the replacements do not fit the model's types or shapes: {mismatch}")
 
 
@@ -140,6 +145,8 @@ class _CompiledRule:
         self._rule = rule
         self._graph = graph
         self._text: TextReplacement | None = None
+        self._objections: dict[Node, str] = {}
+        self.first_objection: str | None = None
         self._matcher: Matcher
         self._view: Callable[[Match], Any]
         snippet = parse_snippet(rule.replacement, "replacement") if isinstance(rule.replacement, str) else None
@@ -149,7 +156,8 @@ class _CompiledRule:
             # A name that both sides produce and consume is a temporary, and need not be the same tensor in both.
             named = set(snippet.made) - (snippet.read & pattern.read) if snippet and snippet.outputs is None else ()
             text = TextPattern(pattern, graph, named)
-            self._matcher, self._view, shared = text.matcher, text.layout.mapping, (text.references, text.captured)
+            self._matcher, self._view = text.matcher, text.layout.mapping
+            shared = (text.references, text.captured)
         elif isinstance(rule.pattern, OpTypePattern):
             tree = Tree(rule.pattern)
             self._matcher, self._view = tree.matcher, lambda match: MatchResult(tree, match)
@@ -161,14 +169,20 @@ class _CompiledRule:
         if snippet is not None:
             self._text = TextReplacement(snippet, self._matcher.template, graph.index, *shared)
 
-    def run(self) -> MatchCounts:
+    def run(self) -> Counter[str]:
         counts = replace_matches(self._graph.index, self._matcher, self._objection, self._build)
         for scope in self._graph.index.main.walk() if self._text is None else ():
             scope.sorted_nodes()  # raises on a cycle, which a replacement function can create by using any tensor
+        for node, objection in self._objections.items():
+            if node.is_present:
+                counts["unbuilt"] += 1
+                self.first_objection = self.first_objection or f"{node}: {objection}"
         return counts
 
     def _objection(self, match: Match) -> str | None:
-        return self._text.objection(match) if self._text else None
+        if objection := self._text.objection(match) if self._text else None:
+            self._objections[match.nodes[match.template.root]] = objection
+        return objection
 
     def _build(self, match: Match) -> list[Tensor] | None:
         """Add the replacement nodes for a match and return their outputs, or return None to skip the match."""
@@ -210,10 +224,11 @@ def _as_rule(item: Any) -> Rule:
     return Rule(**item)
 
 
-def _report(counts: MatchCounts) -> str:
-    skipped = {"for overlap": counts.overlapping, "to avoid a cycle": counts.cyclic, "as declined": counts.declined}
-    reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items() if count)
-    return f"replaced {_format_match_count(counts.replaced)}" + (f" (skipped {reasons})" if reasons else "")
+def _report(counts: Counter[str]) -> str:
+    skipped = {"overlapping": "for overlap", "cyclic": "to avoid a cycle", "declined": "as declined"}
+    skipped["unbuilt"] = "whose replacement cannot be built"
+    reasons = ", ".join(f"{counts[outcome]} {reason}" for outcome, reason in skipped.items() if counts[outcome])
+    return f"replaced {_format_match_count(counts['replaced'])}" + (f" (skipped {reasons})" if reasons else "")
 
 
 def _format_match_count(count: int) -> str:

@@ -23,7 +23,7 @@ from onnxchain.pipeline.config.binder import adapter
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.loaded_model import LoadedModel
 from onnxchain.runners.random_ops import noise_sources
-from onnxchain.runners.side import ModelSide, Side
+from onnxchain.runners.side import Side
 
 _log = logging.getLogger(__name__)
 _MAX_RECENT = 4
@@ -98,7 +98,7 @@ class Cache:
 
         def find_key() -> str | None:
             with suppress(NoKeyError):
-                return self.keys.baseline(model, side, request) if model and isinstance(side, ModelSide) else None
+                return self.keys.baseline(model, side.traceable, request) if model and side.traceable else None
             return None
 
         if not (key := find_key()):
@@ -122,6 +122,6 @@ def _may_pass_by_chance(check: Check, models: Sequence[LoadedModel]) -> bool:
     Random ops that the reference has too do not count: running the reference has shown that they have no effect.
     """
     random_tensors = [noise_sources(model.graph) for model in models]
-    seeded = [target.backend.seeds_random_ops for target in check.targets]
+    seeded = [side.backend.seeds_random_ops for side in check.sides]
     harmless = random_tensors[0] if len(random_tensors) > 1 else frozenset()
     return bool(check.reference) and not seeded[-1] and not random_tensors[-1] <= harmless

@@ -43,9 +43,8 @@ class CodeDigests:
             if name not in self._packages:
                 self._packages[name] = _source_digest(_with_imports(name))
         covers_all = third_party or getattr(declaration, "uses_framework", False)
-        return digest_of(
-            self.own, [self._packages[name] for name in third_party], self._all_distributions if covers_all else None
-        )
+        packages = [self._packages[name] for name in third_party]
+        return digest_of(self.own, packages, self._all_distributions if covers_all else None)
 
     @cached_property
     def source(self) -> str:
@@ -56,9 +55,8 @@ class CodeDigests:
     def own(self) -> str:
         """The digest of onnxchain's source, its core libraries, and the CPU and settings that affect rounding."""
         settings = sorted((k, v) for k, v in os.environ.items() if k.startswith(_ENV_PREFIXES) and "TELEMETRY" not in k)
-        init_files = [
-            Path(spec.origin) for name in _LIBRARIES if (spec := importlib.util.find_spec(name)) and spec.origin
-        ]
+        specs = map(importlib.util.find_spec, _LIBRARIES)
+        init_files = [Path(spec.origin) for spec in specs if spec and spec.origin]
         return digest_of(
             __version__,
             _source_digest([*self._own_files, *init_files]),

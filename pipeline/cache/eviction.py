@@ -16,7 +16,8 @@ from onnxchain.pipeline.cache.store import ALIVE, CLAIM, LOCK, read_entry
 
 _LIMIT_VARIABLE = "ONNXCHAIN_CACHE_SIZE"
 # The user may keep other files in the folder, so only names that match these patterns are touched.
-_HASH, _RUN = re.compile(r"[0-9a-f]{64}"), re.compile(r"[0-9a-f]{16}")
+_HASH = re.compile(r"[0-9a-f]{64}")
+_RUN = re.compile(r"[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)

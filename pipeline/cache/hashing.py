@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 
 from onnxchain.loaders.graph.weights import SourceFile, Span
@@ -18,6 +19,14 @@ class NoKeyError(Exception):
 def digest_of(*parts: object) -> str:
     """Return the SHA-256 of some JSON-serializable values."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def digest_of_bytes(parts: Iterable[bytes | memoryview]) -> str:
+    """Return the SHA-256 of some data that comes in parts."""
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return digest.hexdigest()
 
 
 def file_state(stat: os.stat_result) -> tuple[int, ...]:
@@ -39,10 +48,7 @@ class FileDigests:
             file.check_unchanged()
             state = file_state(file.stat)
             if state not in self._by_state:
-                digest = hashlib.sha256()
-                for part in Span(file, 0, file.size).chunks() if file.size else ():
-                    digest.update(part)
-                self._by_state[state] = digest.hexdigest()
+                self._by_state[state] = digest_of_bytes(Span(file, 0, file.size).chunks() if file.size else ())
             self._digests[file] = self._by_state[state]
             self._open[self._digests[file]] = file
         return self._digests[file]

@@ -5,20 +5,24 @@ from __future__ import annotations
 import dataclasses
 import enum
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 from onnxchain._lazy import is_built_in
-from onnxchain.arguments import takes_path
+from onnxchain.arguments import members, takes_path
+from onnxchain.comparators.chain_reference import TakeReference
 from onnxchain.comparators.golden_files import golden_folder
 from onnxchain.comparators.metrics.tolerance import MetricScript
 from onnxchain.comparators.reference.recording import Request
-from onnxchain.comparators.verify import TakeReference
 from onnxchain.errors import InputError
+from onnxchain.loaders import hub
 from onnxchain.loaders.base import Loader
 from onnxchain.loaders.evaluation import has_own_call_impl
+from onnxchain.loaders.graph.target import TargetSource
 from onnxchain.loaders.invoke_from_script import InvokeFromScript
+from onnxchain.loaders.pretrained.folders import fetch_weights
+from onnxchain.loaders.pretrained.sidecars import sidecar_files
 from onnxchain.loaders.surgery.edit_graph import EditGraph
 from onnxchain.pipeline.cache.code import CodeDigests
 from onnxchain.pipeline.cache.hashing import FileDigests, NoKeyError, digest_of
@@ -26,9 +30,7 @@ from onnxchain.pipeline.config.checks import Check, GoldenFile, ModuleReference
 from onnxchain.pipeline.config.declarations import parameters
 from onnxchain.pipeline.config.saved_files import SAVING_STEPS
 from onnxchain.runners.base import Backend
-from onnxchain.runners.hardware import needs_gpu
-from onnxchain.runners.inputs.feeds import find_feed_files
-from onnxchain.runners.onnxrt_providers import provider_settings
+from onnxchain.runners.inputs.real.files import find_feed_files
 from onnxchain.runners.side import ModelSide
 
 
@@ -41,11 +43,8 @@ class CacheKeys:
 
     def step(self, step: Loader[Any], sources: Sequence[str | None]) -> str:
         """Return the key of a step's result. `sources` are the digests of the models that the step receives."""
-        if (
-            isinstance(step, (*SAVING_STEPS, InvokeFromScript, EditGraph))
-            or not step.cacheable
-            or has_own_call_impl(step)
-        ):
+        has_effects = isinstance(step, (*SAVING_STEPS, InvokeFromScript, EditGraph))
+        if has_effects or not step.cacheable or has_own_call_impl(step):
             raise NoKeyError("it always runs")
         if None in sources:
             raise NoKeyError("it takes something other than a model")
@@ -61,7 +60,7 @@ class CacheKeys:
         return digest_of("baseline", model, side.outputs, wanted)
 
     def check(self, check: Check, models: Sequence[str]) -> str:
-        """Return the key of a check's result. `models` are the digests of the check's targets."""
+        """Return the key of a check's result. `models` are the digests of the models of its sides."""
         if check.criteria.max_slowdown is not None:
             raise NoKeyError("it measures time")
         if isinstance(check.reference, ModuleReference):
@@ -69,7 +68,7 @@ class CacheKeys:
         golden = None
         if isinstance(check.reference, GoldenFile):
             golden = self._files.content(golden_folder(check.reference.path))
-        backends = [target.backend for target in check.targets]
+        backends = [side.backend for side in check.sides]
         return digest_of("check", models, golden, self._describe([backends, vars(check.criteria)], {}))
 
     def _describe_dataclass(self, value: Any, sources: Mapping[int, int]) -> object:
@@ -80,7 +79,10 @@ class CacheKeys:
         declared, described = parameters(kind), {}
         for field in dataclasses.fields(value):
             item = getattr(value, field.name)
-            is_path = field.name in declared and takes_path(declared[field.name].hint)
+            hint = declared[field.name].hint if field.name in declared else None
+            if isinstance(item, Backend) and TargetSource in members(hint):  # the step does not run it
+                item = item.target()
+            is_path = takes_path(hint)
             if not is_ours and id(item) not in sources and _names_file(item, is_path):
                 raise NoKeyError("it is given a file, which it may write")
             described[field.name] = self._describe(item, sources, is_path)
@@ -91,11 +93,15 @@ class CacheKeys:
         if id(value) in sources:
             return {"source": sources[id(value)]}
         if is_path and isinstance(value, str | os.PathLike):
-            return {"files": [self._files.content(path) for path in _matching_paths(value)]}
+            paths = _matching_paths(value)
+            paths += [other for path in paths if path.name == "tokenizer.json" for other in sidecar_files(path)]
+            return {"files": list(map(self._files.content, paths))}
         if value is None or isinstance(value, bool | int | float | str | enum.Enum):
             return repr(value)
         if isinstance(value, list | tuple):
             return [self._describe(item, sources, is_path) for item in value]
+        if isinstance(value, Set):
+            return sorted(map(repr, value))
         if isinstance(value, Mapping):
             return {"map": [self._describe(pair, sources) for pair in value.items()]}
         if isinstance(value, MetricScript):
@@ -107,6 +113,8 @@ class CacheKeys:
 
 def _matching_paths(pattern: str | os.PathLike[str]) -> list[Path]:
     try:
+        if hub.is_repo(pattern):
+            return [fetch_weights(pattern)]
         return [Path(pattern)] if os.path.isdir(pattern) else find_feed_files([pattern])
     except InputError as error:
         raise NoKeyError(str(error)) from error
@@ -125,6 +133,5 @@ def _require_repeatable(backend: Backend, is_ours: bool) -> None:
         raise NoKeyError("its runner is in another environment")
     if getattr(backend, "custom_op_libraries", None):
         raise NoKeyError("its runner loads libraries")
-    providers = provider_settings(getattr(backend, "providers", None) or ["cpu"])
-    if needs_gpu(backend) or set(providers) != {"cpu"} or getattr(backend, "device", "CPU") != "CPU":
+    if backend.target().device != "cpu":
         raise NoKeyError("it runs on a device other than the CPU")

@@ -8,9 +8,8 @@ is verified against its hash before any of it is used.
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +25,8 @@ from onnxchain.loaders.graph.weights import (
     Weight,
     WeightStore,
 )
-from onnxchain.pipeline.cache.hashing import FileDigests, digest_of
+from onnxchain.loaders.pretrained.sidecars import sidecar_files
+from onnxchain.pipeline.cache.hashing import FileDigests, digest_of, digest_of_bytes
 from onnxchain.pipeline.cache.store import PendingEntry, Store
 
 Manifest = dict[str, Any]
@@ -40,7 +40,7 @@ def make_manifest(
     The skeleton and any weights that are not in a reusable file are added to `draft`, or only hashed if there is no
     draft. `copy_all` adds every weight.
     """
-    add: Callable[[Iterable[bytes | memoryview]], str] = draft.add if draft else _hash
+    add = draft.add if draft else digest_of_bytes
     skeleton = graph.skeleton()
     stubs = [(n, t, w) for n, (t, _) in enumerate(protos.all_tensors(skeleton)) if (w := graph.weights.find(t))]
     places: dict[str, str | None] = {}
@@ -61,7 +61,8 @@ def make_manifest(
     weights = []
     for position, tensor, weight in stubs:
         tensor.ClearField("external_data")
-        span, file_number = weight.span, file_numbers[digests.get(weight.span.file, packed)]
+        span = weight.span
+        file_number = file_numbers[digests.get(weight.span.file, packed)]
         offset = offsets.get(span, span.offset)
         weights.append([position, file_number, offset, span.length, weight.field, weight.states_location])
     origin = {name: value for name, value in dataclasses.asdict(graph.origin).items() if name != "path"}
@@ -70,6 +71,8 @@ def make_manifest(
         "files": list(places),
         "weights": weights,
         "origin": {name: sorted(value) if isinstance(value, frozenset) else value for name, value in origin.items()},
+        # Roles and feeds depend on these. One that cannot be read is of no use to them either.
+        "sidecars": {p.name: files.content(p) for p in sidecar_files(graph.origin.path) if os.access(p, os.R_OK)},
     }
     return {**content, "digest": digest_of(content), "places": list(places.values())}
 
@@ -79,7 +82,8 @@ def assemble(manifest: Manifest, store: Store, files: FileDigests, path: Path | 
 
     Raise OSError or ValueError if one of its files is missing or has changed.
     """
-    skeleton, weights = ModelProto.FromString(store.read_blob(manifest["skeleton"])), WeightStore()
+    skeleton = ModelProto.FromString(store.read_blob(manifest["skeleton"]))
+    weights = WeightStore()
     opened = [
         files.find(digest, Path(place) if place else store.blob(digest), hold=number < MAX_OPEN_FILES)
         for number, (digest, place) in enumerate(zip(manifest["files"], manifest["places"], strict=True))
@@ -99,10 +103,3 @@ def _packed(spans: Iterable[Span], offsets: dict[Span, int]) -> Iterator[bytes |
         offsets[span] = end + -end % LARGE_TENSOR_BYTES
         end = offsets[span] + span.length
         yield from span.chunks() if span.length else ()
-
-
-def _hash(parts: Iterable[bytes | memoryview]) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()

@@ -9,17 +9,17 @@ from typing import Any
 
 from onnx import ModelProto
 
-from onnxchain.comparators.verify import TakeReference
+from onnxchain.comparators.chain_reference import TakeReference
 from onnxchain.loaders.evaluation import StepResult
-from onnxchain.loaders.frameworks.torch_module import TorchModule
+from onnxchain.loaders.frameworks.onnx_from_transformers import OnnxFromTransformers
 from onnxchain.loaders.graph import Graph, GraphSize
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.notes import INTERRUPTED, SearchNote, StepCall, Tried, WarningNote, search_among, warnings_among
 from onnxchain.pipeline.cache.cache import Cache
 from onnxchain.pipeline.cache.hashing import NoKeyError
 from onnxchain.pipeline.cache.models import assemble, make_manifest
-from onnxchain.pipeline.cache.torch_modules import module_digest
 from onnxchain.pipeline.config.saved_files import SAVING_STEPS
-from onnxchain.pipeline.loaded_model import input_names
+from onnxchain.runners.inputs.feeds import input_names
 from onnxchain.runners.random_ops import noise_sources
 
 
@@ -68,11 +68,14 @@ class StepCache:
         if not (entry := self._cache.store.read(key)):
             return None
         path = None if entry["continues"] is None else paths[entry["continues"]]
+        path = step.origin_path() if isinstance(step, OnnxFromTransformers) else path
         try:
             graph = assemble(entry["model"], self._cache.store, self._cache.files, path)
         except (OSError, ValueError):
             return None
-        graph.notes = entry["notes"]
+        graph.notes = [WarningNote(note) if note in entry["warnings"] else note for note in entry["notes"]]
+        if tried := [Tried(*row) for row in entry["tried"]]:  # the note of a search comes last
+            graph.notes[-1] = SearchNote.of(graph.notes[-1], tried, (StepCall(*call) for call in entry["recipe"]))
         self._digests[id(step)] = entry["model"]["digest"]
         self._cache.input_names[entry["model"]["digest"]] = frozenset(entry["names"])
         return StepResult(graph, entry["before"] and GraphSize(*entry["before"]), cached=True)
@@ -83,22 +86,30 @@ class StepCache:
         value, cache = result.value, self._cache
         if isinstance(value, ModelProto):
             self._digests[id(step)] = cache.identify(Graph.from_onnx(value))
-        if isinstance(step, TorchModule):
-            self._digests[id(step)] = module_digest(step, value, cache.files)
         if not isinstance(value, Graph):
             return result
         # Do not reuse the result if a file argument changed while the step ran, or if the step ran a model with
         # random ops and so may have passed by chance.
-        if key != self._key(step, digests) or (getattr(step, "runner", None) and noise_sources(value)):
+        is_partial = INTERRUPTED in value.notes
+        if is_partial or key != self._key(step, digests) or (getattr(step, "runner", None) and noise_sources(value)):
             key = None
         continued = [position for position, path in enumerate(paths) if path and path == value.origin.path]
         with cache.writing() as draft:
             model = make_manifest(value, cache.files, draft)
             before = result.before and astuple(result.before)
-            entry = {"model": model, "notes": value.notes, "before": before, "continues": max(continued, default=None)}
-            draft.commit(key or model["digest"], entry | {"names": sorted(input_names(value))})
+            entry: dict[str, Any] = {
+                "model": model,
+                "notes": value.notes,
+                "before": before,
+                "continues": max(continued, default=None),
+            }
+            entry |= {"names": sorted(input_names(value)), "warnings": warnings_among(value.notes)}
+            search = search_among(value.notes)
+            entry["tried"], entry["recipe"] = [astuple(r) for r in search.tried], [astuple(c) for c in search.recipe]
+            draft.commit(key or model["digest"], entry)
             # Continue with the stored model: its new weights are in a blob that the next step's entry can refer to.
             stored = assemble(model, cache.store, cache.files, value.origin.path)
-            stored.notes, self._digests[id(step)] = value.notes, model["digest"]
+            stored.notes = value.notes
+            self._digests[id(step)] = model["digest"]
             return replace(result, value=stored)
         return result

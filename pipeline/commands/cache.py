@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
 
 import click
 
@@ -14,7 +13,7 @@ from onnxchain.pipeline.commands.common import JSON, command
 @click.argument("action", type=click.Choice(["show", "prune", "clear"]), default="show")
 @click.option("--max-size", metavar="SIZE", help="Prune to this size, such as 2GB, instead of the size limit.")
 @JSON
-def cache(action: str, max_size: str | None, json_path: str | None) -> int:
+def cache(action: str, max_size: str | None, json: str | None) -> int:
     """Show the cache's size, prune it, or clear it.
 
     `prune` removes the least recently used results until the cache fits its size limit. Results that a running job uses
@@ -28,17 +27,14 @@ def cache(action: str, max_size: str | None, json_path: str | None) -> int:
     from onnxchain.runners.cache_folder import cache_folder
 
     root, limit = cache_folder(), eviction.size_limit()
-    target = 0 if action == "clear" else parse_size(max_size, "--max-size") if max_size else limit
+    size = 0 if action == "clear" else parse_size(max_size, "--max-size") if max_size else limit
     usage = eviction.usage(root)
     if (action != "show" or max_size) and root.is_dir():
-        eviction.prune(root, target, thorough=True)
+        eviction.prune(root, size, thorough=True)
         before, usage = usage, eviction.usage(root)
         print_line(f"Freed {file_size(max(before.bytes - usage.bytes, 0))}")
-    if json_path:
-        write_json(
-            Path(json_path), {"format": FORMAT, "folder": str(root), "limit": limit, **dataclasses.asdict(usage)}
-        )
-    print_line(
-        f"{root}: {file_size(usage.bytes)} of {file_size(limit)}, {usage.entries:,} results, {usage.engines:,} engines"
-    )
+    if json:
+        write_json(json, {"format": FORMAT, "folder": str(root), "limit": limit, **dataclasses.asdict(usage)})
+    counts = f"{usage.entries:,} results, {usage.engines:,} engines"
+    print_line(f"{root}: {file_size(usage.bytes)} of {file_size(limit)}, {counts}")
     return 0

@@ -7,7 +7,7 @@ import itertools
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -15,15 +15,15 @@ import click
 from onnxchain import _system
 from onnxchain.errors import OnnxchainError, one_line
 from onnxchain.pipeline import crashes
-from onnxchain.pipeline.commands.check_options import repeat_list_options
+from onnxchain.pipeline.commands.check_options import Command, option_group, repeat_list_options
 from onnxchain.pipeline.commands.pending_reports import PendingReports
 
 if TYPE_CHECKING:
     from onnxchain.pipeline.reports.report import Report
 
-_Command = Callable[..., int]
 DEBUG = click.option("--debug", is_flag=True, help="Show the traceback of an error.")
-_REPORT_FLAGS = {"--json": "json", "--junit": "junit", "--markdown": "markdown", "--html": "html"}
+REPORT_FORMATS = ("json", "junit", "markdown", "html")
+"""Each has an option of its name, and a method of `Report` such as `save_json`."""
 _INPUT_SUFFIXES = (".onnx", ".data", ".npz", ".yaml", ".yml", ".py")
 
 
@@ -38,7 +38,7 @@ def _report_path(context: click.Context, option: click.Parameter, path: str | No
 
 
 _report_option = functools.partial(click.option, metavar="FILE", callback=_report_path)
-JSON = _report_option("--json", "json_path", help="Write the report as JSON.")
+JSON = _report_option("--json", help="Write the report as JSON.")
 HTML = _report_option("--html", help="Write the report as one web page.")
 MAX_MEMORY = click.option(
     "--max-memory",
@@ -47,7 +47,8 @@ MAX_MEMORY = click.option(
     show_default=True,
     help="The memory limit for intermediate tensors. Tensors that do not fit are kept on disk.",
 )
-_REPORTS = (
+with_reports = option_group(
+    JSON,
     _report_option("--junit", help="Write the report as JUnit XML."),
     _report_option("--markdown", help="Write a summary in Markdown."),
     HTML,
@@ -56,28 +57,29 @@ _REPORTS = (
 
 class _Parser(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        counts = [param.nargs for param in self.params if isinstance(param, click.Argument)]
+        counts = [param.nargs for param in self.params if isinstance(param, click.Argument) and param.name != "others"]
         if any(param.name == "inputs" for param in self.params):
             args = list(repeat_list_options(args, None if -1 in counts else len(counts)))
         words = [part for word in args for part in (word.split("=", 1) if word.startswith("--") else [word])]
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:
-            paths = {_REPORT_FLAGS[flag]: path for flag, path in itertools.pairwise(words) if flag in _REPORT_FLAGS}
+            following = dict(itertools.pairwise(words))
+            paths = {kind: following[f"--{kind}"] for kind in REPORT_FORMATS if f"--{kind}" in following}
             wanted = {kind: path for kind, path in paths.items() if not path.endswith(_INPUT_SUFFIXES)}
             PendingReports(str(self.name), wanted).stop(error.format_message(), error.exit_code)
             raise
 
 
-def command(function: _Command) -> click.Command:
+def command(function: Command) -> click.Command:
     """Make a click command that exits with the function's return value, and prints any error as one line."""
 
     @functools.wraps(function)
     def guarded(debug: bool, **arguments: Any) -> None:
         from onnxchain.pipeline.reports.terminal import print_problem, tracebacks
 
-        paths = {kind: arguments.get("json_path" if kind == "json" else kind) for kind in _REPORT_FLAGS.values()}
-        reports = PendingReports(function.__name__, {"json": paths["json"]} if arguments.get("plan") else paths)
+        formats = ["json"] if arguments.get("plan") else REPORT_FORMATS
+        reports = PendingReports(function.__name__, {kind: arguments.get(kind) for kind in formats})
         try:
             with tracebacks(debug or click.get_current_context().find_root().params["debug"]), crashes.unit("command"):
                 reports.start()
@@ -98,13 +100,6 @@ def command(function: _Command) -> click.Command:
     return click.command(cls=_Parser)(DEBUG(guarded))
 
 
-def with_reports(function: _Command) -> _Command:
-    """Add the `--junit`, `--markdown` and `--html` options."""
-    for option in reversed(_REPORTS):
-        function = option(function)
-    return function
-
-
 def parse_max_memory(text: str) -> int:
     """Convert the value of `--max-memory` to a memory budget in bytes."""
     from onnxchain.pipeline.byte_sizes import parse_size
@@ -113,21 +108,14 @@ def parse_max_memory(text: str) -> int:
     return memory_budget(parse_size(text, "--max-memory"))
 
 
-def finish(
-    report: Report,
-    json_path: str | None,
-    junit: str | None = None,
-    markdown: str | None = None,
-    html: str | None = None,
-) -> int:
-    """Save the requested report files, print the report and return the exit code."""
+def finish(report: Report, paths: Mapping[str, str | None]) -> int:
+    """Save the report in each format that has a path, print it and return the exit code."""
     from onnxchain.pipeline.reports.text import show_report
 
-    savers = report.save_json, report.save_junit, report.save_markdown, report.save_html
     try:
-        for path, save in zip((json_path, junit, markdown, html), savers, strict=True):
-            if path:
-                save(path)
+        for kind in REPORT_FORMATS:
+            if path := paths.get(kind):
+                getattr(report, f"save_{kind}")(path)
     finally:  # print the results even if a report file cannot be written
         show_report(report)
     return report.exit_code

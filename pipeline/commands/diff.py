@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import click
 
+from onnxchain.errors import counted
 from onnxchain.pipeline.commands.common import JSON, command
 
 _MAX_CHANGES = 20
@@ -22,7 +21,7 @@ _SIGNS = {"added": ("+", "green"), "removed": ("-", "red"), "changed": ("~", "ye
     help=f"List every change, in place of the first {_MAX_CHANGES} of each kind or a summary of quantization.",
 )
 @JSON
-def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
+def diff(old: str, new: str, show_all: bool, json: str | None) -> int:
     """List the differences between two models.
 
     Neither model is run. The exit code is 0 if they are the same, and 1 if they differ.
@@ -32,11 +31,11 @@ def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
     from onnxchain.pipeline.reports.terminal import print_line
 
     changes = diff.diff(old, new, summary=not show_all)
-    if json_path:
-        write_json(Path(json_path), {"format": FORMAT, "same": not changes, "changes": changes})
+    if json:
+        write_json(json, {"format": FORMAT, "same": not changes, "changes": changes})
     for kind in dict.fromkeys(change.kind for change in changes):
         of_kind = [change for change in changes if change.kind == kind]
-        print_line(f"{kind}{'s' * (kind not in ('model', 'quantization'))}", bold=True)
+        print_line(kind if kind in ("model", "quantization") else f"{kind}s", bold=True)
         for change in of_kind if show_all else of_kind[:_MAX_CHANGES]:
             sign, colour = _SIGNS[change.action]
             print_line(f"  {sign} {change.detail}", fg=colour)
@@ -45,7 +44,5 @@ def diff(old: str, new: str, show_all: bool, json_path: str | None) -> int:
     if any(change.kind == "quantization" for change in changes):
         print_line("B is quantized. --all lists each change.", bold=True)
         return 1
-    print_line(
-        f"{len(changes):,} difference{'s' * (len(changes) > 1)}" if changes else "The models are the same.", bold=True
-    )
+    print_line(counted(len(changes), "difference") if changes else "The models are the same.", bold=True)
     return 1 if changes else 0

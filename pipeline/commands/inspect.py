@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import click
 
 from onnxchain.pipeline.commands.common import JSON, command
@@ -15,23 +13,24 @@ from onnxchain.pipeline.commands.common import JSON, command
 @click.option("--dot", is_flag=True, help="Print the graph in Graphviz's DOT language instead.")
 @click.option("--target", metavar="RUNNER", help="List every node that this runner cannot run, and exit with 3 if any.")
 @JSON
-def inspect(model: str, all_weights: bool, dot: bool, target: str | None, json_path: str | None) -> int:
+def inspect(model: str, all_weights: bool, dot: bool, target: str | None, json: str | None) -> int:
     """Show a model's inputs, outputs, ops, weights and problems.
 
     The weights are not loaded, except by the runner that --target names.
     """
     from onnxchain.errors import BackendError, InputError
-    from onnxchain.pipeline.inspection import inspect_model, open_leniently
+    from onnxchain.pipeline.config import command_line
+    from onnxchain.pipeline.inspection import inspect as inspect_model, open_leniently
     from onnxchain.pipeline.reports.inspection_text import show_inspection
     from onnxchain.pipeline.reports.json import write_json
 
-    if dot and json_path:
+    if dot and json:
         raise InputError("give either --dot or --json.")
     if dot:
         click.echo(open_leniently(model)[0].to_dot())
         return 0
-    inspection = inspect_model(model, target)
-    if json_path:
-        write_json(Path(json_path), inspection)
+    inspection = inspect_model(model, target and command_line.runner(target))
+    if json:
+        write_json(json, inspection)
     show_inspection(inspection, all_weights)
     return BackendError.exit_code if inspection.unsupported else 0

@@ -24,7 +24,7 @@ from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, finish
 )
 @MAX_MEMORY
 @JSON
-def locate(reference: str, candidate: str, max_memory: str, json_path: str | None, **options: Any) -> int:
+def locate(reference: str, candidate: str, max_memory: str, json: str | None, **options: Any) -> int:
     """Find the first node where two models or backends diverge.
 
     REF (the reference) and CANDIDATE are each PATH or PATH@RUNNER. RUNNER is the backend that runs the model, and
@@ -44,4 +44,4 @@ def locate(reference: str, candidate: str, max_memory: str, json_path: str | Non
     if check.error_code == BackendError.exit_code:
         reason = f"{str(check.reason).rstrip('.')}. `onnxchain reduce` finds the nodes that cause this."
         report = replace(report, checks=(replace(check, reason=reason),))
-    return finish(report, json_path)
+    return finish(report, {"json": json})

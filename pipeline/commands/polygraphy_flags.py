@@ -14,8 +14,7 @@ _TRT = "Set `{}` on a tensorrt runner in a config, under `runners`"
 _STEP = "Change the model first, with `onnxchain apply IN OUT {}`"
 _INSTEAD = {
     "--gen --gen-script": "Write a YAML config, or call `onnxchain.Comparator` from Python",
-    "-v -vv -vvv -vvvv --verbose --verbosity": "Use --debug for tracebacks, or --json FILE for every figure",
-    "-q --quiet --silent --log-format --log-file": "Redirect the output, or use --json FILE or --junit FILE",
+    "--silent --log-format --log-file": "Redirect the output, or use --json FILE or --junit FILE",
     "--pluginref": "Use ONNX's reference evaluator: `onnxchain compare MODEL MODEL@reference`",
     "--model-type": "Leave it out for an ONNX model. Run an engine from Python, with TrtRunner(EngineFromPath(FILE))",
     (
@@ -30,13 +29,10 @@ _INSTEAD = {
     "--external-data-dir --load-external-data --ext --ignore-external-data": (
         "Put the data beside the model, or give OnnxFromPath `external_data_dir` in a config"
     ),
-    "--onnx-exclude-outputs --trt-exclude-outputs": _STEP.format("'ModifyOutputs: {exclude_outputs: [NAME]}'"),
-    "--onnx-outputs-by-type --trt-outputs-by-type": _STEP.format("'ModifyOutputs: {mark_types: [OP]}'"),
-    "--trt-outputs --mark-debug --mark-unfused-tensors-as-debug-tensors": (
-        "Use --onnx-outputs, which applies to both runners. A mismatch is traced to its node without it"
+    "--mark-debug --mark-unfused-tensors-as-debug-tensors": (
+        "Use --trt-outputs. A mismatch is traced to its node without it"
     ),
     "--fp-to-fp16": _STEP.format("ConvertToFp16"),
-    "--providers --execution-providers": _RUNNER.format("`{type: onnxruntime, providers: [cuda]}`"),
     "--graph-optimization-level": _RUNNER.format("`{type: onnxruntime, optimization_level: basic}`"),
     "--use-subprocess": _RUNNER.format("`isolate: true`"),
     "--tf32": _TRT.format("precision: tf32"),
@@ -60,7 +56,7 @@ _INSTEAD = {
         "--load-tactic-replay --tactic-sources --trt-config-script --trt-config-postprocess-script --trt-cpps "
         "--trt-safety-restricted --refittable --strip-plan --use-dla --allow-gpu-fallback --preview-features "
         "--hardware-compatibility-level --max-aux-streams --profiling-verbosity --weight-streaming --runtime-platform "
-        "--direct-io --tiling-optimization-level --onnx-flags --plugin-instancenorm --decomposable-attentions "
+        "--direct-io --tiling-optimization-level --onnx-flags --plugin-instancenorm "
         "--enable-uint8-asymmetric-quantization-dla --tensor-formats --all-tensor-formats --trt-npps --load-runtime "
         "--trt-network-postprocess-script --dla-workspace-allocation-strategy --optimization-profile "
         "--allocation-strategy --weight-streaming-budget"
@@ -105,7 +101,7 @@ def one_value_each(arguments: Sequence[str], lists: Collection[str]) -> Iterator
             seen.add(flag)
             flag, count = "" if equals else flag, 0
         else:
-            yield from [flag] * (flag in lists and count > 0)
+            yield from [flag] if flag in lists and count > 0 else []
             count += 1
         yield word
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from onnxchain import _system
+from onnxchain.errors import InputError, first_few
 from onnxchain.pipeline import crashes
 from onnxchain.pipeline.commands.check_options import with_criteria
 from onnxchain.pipeline.commands.common import JSON, MAX_MEMORY, command, parse_max_memory
@@ -24,7 +25,7 @@ _MAX_OPS = 12
 @MAX_MEMORY
 @JSON
 def reduce(
-    reference: str, candidate: str | None, folder: str, max_memory: str, json_path: str | None, **options: Any
+    reference: str, candidate: str | None, folder: str, max_memory: str, json: str | None, **options: Any
 ) -> int:
     """Shrink a failure to the smallest model that reproduces it.
 
@@ -43,6 +44,8 @@ def reduce(
 
     memory = parse_max_memory(max_memory)
     config = command_line.compare_config(reference, candidate or reference, **options)
+    if len(config.checks[0].sides) < 2:
+        raise InputError("reduce cuts ONNX models apart. Export the module first.")
     with terminal.progress():
         sides = local_run(config).sides(config)
 
@@ -54,9 +57,9 @@ def reduce(
                 reduction = search(*sides)
         except crashes.CrashError:  # that crash is the failure to reduce, so each try needs a process of its own
             reduction = search(*(replace(side, backend=replace(side.backend, isolate=True)) for side in sides))
-    if json_path:
-        write_json(Path(json_path), {"format": FORMAT, **asdict(reduction), "config": str(reduction.config)})
-    ops = ", ".join(reduction.op_types[:_MAX_OPS]) + ", …" * (len(reduction.op_types) > _MAX_OPS)
+    if json:
+        write_json(json, {"format": FORMAT, **asdict(reduction), "config": str(reduction.config)})
+    ops = first_few(reduction.op_types, _MAX_OPS)
     terminal.print_line(f"Reduced {reduction.nodes_before:,} nodes to {len(reduction.op_types):,}: {ops}", bold=True)
     terminal.print_verdict(reduction.verdict, reduction.reason)
     terminal.print_line(f"To see it again: {_system.join_command(['onnxchain', 'run', str(reduction.config)])}")

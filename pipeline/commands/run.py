@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import glob
 from pathlib import Path
-from typing import Any
 
 import click
 
-from onnxchain.pipeline.commands.common import JSON, command, finish, with_reports
+from onnxchain.pipeline.commands.common import command, finish, with_reports
 
 
 @command
@@ -30,7 +29,6 @@ from onnxchain.pipeline.commands.common import JSON, command, finish, with_repor
 @click.option("--no-locate", is_flag=True, help="Do not look for the node that causes a mismatch.")
 @click.option("-j", "--jobs", type=click.IntRange(1), default=1, metavar="N", help="Run on N local Dask workers.")
 @click.option("--scheduler", metavar="ADDRESS", help="Run on an existing Dask cluster.")
-@JSON
 @with_reports
 def run(
     configs: tuple[str, ...],
@@ -42,8 +40,7 @@ def run(
     no_locate: bool,
     jobs: int,
     scheduler: str | None,
-    json_path: str | None,
-    **reports: Any,
+    **reports: str | None,
 ) -> int:
     """Build the models and run the checks of YAML configs.
 
@@ -62,8 +59,8 @@ def run(
     if plan:
         selected = selection.select(suite.configs, select)
         planned = planner.plan(selected, suite.configs, not no_cache, update_goldens)
-        if json_path:
-            write_json(Path(json_path), planned)
+        if reports["json"]:
+            write_json(reports["json"], planned)
         show_plan(planned)
         return 2 if planned.problems else 0
     with terminal.progress():
@@ -75,4 +72,4 @@ def run(
             jobs=jobs,
             scheduler=scheduler,
         )
-    return finish(report, json_path, **reports)
+    return finish(report, reports)

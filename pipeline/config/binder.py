@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -18,9 +19,11 @@ from onnxchain.arguments import members
 from onnxchain.comparators.metrics.tolerance import Tolerance, parse_tolerances
 from onnxchain.loaders import hub
 from onnxchain.loaders.frameworks.torch_module import TorchModule
+from onnxchain.loaders.graph.target import TargetSource
 from onnxchain.pipeline.config.declarations import dataclasses_in, parameters
 from onnxchain.pipeline.config.document import Entry
 from onnxchain.runners.base import Backend
+from onnxchain.runners.inputs.spec import Inputs
 
 _T = TypeVar("_T")
 
@@ -36,10 +39,11 @@ class Binder:
     find_runner: Callable[[Entry], Backend]
     """Resolves a runner's name, or a mapping with a `type`, to a backend."""
 
-    def build(self, declaration: type[_T], entry: Entry, what: str, *leading: Any) -> _T:
+    def build(self, declaration: type[_T], entry: Entry, what: str, *leading: Any, inputs: Inputs | None = None) -> _T:
         """Create a `declaration` with the arguments in `entry`. `what` names it in error messages.
 
         For a step, a scalar or a list is taken as the first argument, and `leading` is the chain to append the step to.
+        A step that takes feeds, and has no such entry, gets the shared `inputs`.
         """
         declared = parameters(declaration)
         if declared and entry.value is not None and not isinstance(entry.value, dict) and _is_step(declaration):
@@ -51,13 +55,13 @@ class Binder:
             given = {first.name: entry}
         else:
             given = entry.mapping(what, declared, "argument" if _is_step(declaration) else "key")
+        arguments = {name: inputs for name, each in declared.items() if inputs and Inputs in members(each.hint)}
         for parameter in declared.values():
             is_previous_step = leading and parameter.name == getattr(declaration, "source_keyword", None)
-            if parameter.is_required and parameter.name not in given and not is_previous_step:
+            if parameter.is_required and parameter.name not in given | arguments and not is_previous_step:
                 raise entry.error(f"{what} needs {parameter.name!r}.")
-        arguments = {
-            name: self.convert(item, declared[name].hint, f"{name!r} of {what}") for name, item in given.items()
-        }
+        for name, item in given.items():
+            arguments[name] = self.convert(item, declared[name].hint, f"{name!r} of {what}")
         with entry.blamed():
             return typing.cast(_T, leading[0].then(declaration, **arguments)) if leading else declaration(**arguments)
 
@@ -68,8 +72,8 @@ class Binder:
             return None
         if ModelProto in kinds or TorchModule in kinds:
             return self.find_model(entry)
-        if Backend in kinds and not isinstance(entry.value, list):
-            return self.find_runner(entry)
+        if (Backend in kinds or TargetSource in kinds) and not isinstance(entry.value, list):
+            return entry.value if entry.value in kinds else self.find_runner(entry)  # the hint may list other names
         if Tolerance in kinds:
             with entry.blamed():
                 return {name: self._with_script_paths(one) for name, one in parse_tolerances(entry.plain()).items()}
@@ -85,7 +89,7 @@ class Binder:
         """Resolve a path against the config's folder. A Hub address is returned unchanged."""
         if hub.is_address(text):
             return text
-        return str(self.folder / os.path.expanduser(text)) + "/" * _system.ends_with_separator(text)
+        return str(self.folder / os.path.expanduser(text)) + ("/" if _system.ends_with_separator(text) else "")
 
     def _with_script_paths(self, tolerance: Tolerance) -> Tolerance:
         return replace(tolerance, metrics=[replace(m, script=self.path(str(m.script))) for m in tolerance.metrics])
@@ -123,11 +127,10 @@ def _validate(entry: Entry, hint: Any, what: str) -> Any:
         except ValueError as error:
             problems = problems or error.errors()  # type: ignore[attr-defined]
     depth = max(len(problem["loc"]) for problem in problems)
-    deepest = [
-        problem for problem in problems if problem["input"] != value and len(problem["loc"]) == depth
-    ] or problems
-    wanted = dict.fromkeys(_expectation(problem["msg"]) for problem in deepest)
-    raise entry.error(f"{what} cannot take {deepest[0]['input']!r}. It should be {' or '.join(wanted)}.")
+    deepest = [problem for problem in problems if problem["input"] != value and len(problem["loc"]) == depth]
+    shown = deepest or problems
+    wanted = dict.fromkeys(_expectation(problem["msg"]) for problem in shown)
+    raise entry.error(f"{what} cannot take {shown[0]['input']!r}. It should be {' or '.join(wanted)}.")
 
 
 def _expectation(message: str) -> str:
@@ -136,10 +139,5 @@ def _expectation(message: str) -> str:
         return "a list"
     if message.startswith(("Field required", "Tuple should")):
         return "a list of another length"
-    return (
-        message.removeprefix("Input should be ")
-        .split(", unable")[0]
-        .split(", got")[0]
-        .replace("a valid ", "a ")
-        .replace("a int", "an int")
-    )
+    expected = re.split(", unable|, got", message.removeprefix("Input should be "))[0]
+    return expected.replace("a valid ", "a ").replace("a int", "an int")

@@ -10,18 +10,24 @@ from pathlib import Path
 from onnxchain import _system
 from onnxchain.errors import did_you_mean
 from onnxchain.loaders import hub
-from onnxchain.loaders.frameworks.torch_module import TorchModule
+from onnxchain.loaders.frameworks.onnx_from_transformers import OnnxFromTransformers
+from onnxchain.loaders.frameworks.torch_module import TorchModule, pretrained_module
 from onnxchain.loaders.graph.io import require_file
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
+from onnxchain.loaders.pretrained import folders
 from onnxchain.pipeline.config import document
 from onnxchain.pipeline.config.binder import Binder
 from onnxchain.pipeline.config.chains import Config, Model
-from onnxchain.pipeline.config.checks import ModuleReference, Target, read_checks, read_inputs
+from onnxchain.pipeline.config.checks import ModelOnRunner, ModuleReference, read_checks, read_inputs
 from onnxchain.pipeline.config.declarations import find_step, takes_input, takes_input_optionally
-from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.document import ABSENT, Entry, wrap
 from onnxchain.pipeline.config.saved_files import SAVING_STEPS, SavedFiles
+from onnxchain.runner_types import DEFAULT, backend_names, backend_type, implied_options
 from onnxchain.runners.base import Backend
-from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
+from onnxchain.runners.inputs.spec import Inputs, shared
+
+_WITH_OPTIONS = re.compile(r"([\w.-]+):\s*(\{.*)", re.DOTALL)
+"""A runner's type with options, as in `openvino: {device: GPU}`."""
 
 
 class ConfigBuilder:
@@ -29,29 +35,25 @@ class ConfigBuilder:
 
     def __init__(self, folder: Path, sections: Mapping[str, Entry], needs_files: bool = True) -> None:
         """If `needs_files` is false, a missing model file is not an error until the model is read."""
-
-        def section(name: str) -> Entry:
-            return sections.get(name, Entry(None, ""))
-
-        self._binder = Binder(folder, lambda entry: self._chain_of(entry, "a model"), self._runner)
+        self._binder = Binder(folder, lambda entry: self._chain_of(entry, "a model"), self.runner)
         self._config = Config()
         self._needs_files = needs_files
-        self._declared = section("models").mapping("models")
+        self._declared = sections.get("models", ABSENT).mapping("models")
         self._building: list[str] = []
-        self._files: dict[str, OnnxFromPath] = {}
+        self._files: dict[str, OnnxFromPath | OnnxFromTransformers] = {}
         self._modules: dict[TorchModule, TorchModule] = {}
         self._saved = SavedFiles()
         self._backends: dict[str, Backend] = {}
-        for name, entry in section("runners").mapping("runners").items():
+        for name, entry in sections.get("runners", ABSENT).mapping("runners").items():
             self._backends[name] = self._backend(name, entry)
-        self._inputs = read_inputs(section("inputs"), self._binder)
-        self._checks = section("checks").items()
+        self._inputs = read_inputs(sections.get("inputs", ABSENT), self._binder)
+        self._checks = sections.get("checks", ABSENT).items()
 
     def build(self) -> Config:
         for name, entry in self._declared.items():
             self._model(name, entry)
         for entry in self._checks:
-            checks = read_checks(entry, self._binder, self._inputs, self._target)
+            checks = read_checks(entry, self._binder, self._inputs, self._side)
             for check in checks:
                 self._saved.require_two_models(entry, check, self._config)
             self._config.checks += checks
@@ -75,7 +77,8 @@ class ConfigBuilder:
             origin, entries = None, [entry]
         elif isinstance(entry.value, dict):
             keys = entry.mapping(what, ("from", "steps"))
-            origin, entries = keys.get("from"), keys["steps"].items() if "steps" in keys else []
+            origin = keys.get("from")
+            entries = keys["steps"].items() if "steps" in keys else []
         else:
             origin, entries = (None, entry.items()) if isinstance(entry.value, list) else (entry, [])
         chain = None if origin is None else self._chain_of(origin, f"the source of {what}")
@@ -100,10 +103,12 @@ class ConfigBuilder:
         path = self._binder.path(text)
         if self._declared and entry.place and not (_system.has_separator(text) or "." in text or Path(path).exists()):
             raise entry.error(f"unknown model {text!r}.{did_you_mean(text, self._declared)}")
-        if path not in self._files and (saver := self._saved.saver_of(path)):
-            return saver  # any file already at that path is from an earlier run
         if path not in self._files:
-            self._files[path] = self._source(entry, OnnxFromPath(path))
+            if saver := self._saved.saver_of(path):
+                return saver  # any file already at that path is from an earlier run
+            with entry.blamed():
+                is_export = folders.needs_export(path)
+            self._files[path] = OnnxFromTransformers(path) if is_export else self._source(entry, OnnxFromPath(path))
         return self._files[path]
 
     def _module(self, entry: Entry) -> TorchModule:
@@ -117,7 +122,7 @@ class ConfigBuilder:
         with entry.blamed():
             if hub.is_address(loader.path):
                 hub.validate_address(str(loader.path))
-            elif self._needs_files:
+            elif self._needs_files and not folders.is_folder(loader.path):
                 require_file(Path(loader.path))
         self._config.sources.append((entry, loader))
         return loader
@@ -132,13 +137,13 @@ class ConfigBuilder:
         with entry.blamed():
             step = find_step(name)
         if takes_input(step) == (chain is None) and not takes_input_optionally(step):
-            problem = (
-                "needs a model. Give `from`, or start with OnnxFromPath" if chain is None else "can only come first"
-            )
-            raise entry.error(f"{name} {problem}.")
+            if chain is None:
+                raise entry.error(f"{name} needs a model. Give `from`, or start with OnnxFromPath.")
+            raise entry.error(f"{name} can only come first.")
         if step is TorchModule:
             return self._module(arguments)
-        loader: object = self._binder.build(step, arguments, name, *([] if chain is None else [chain]))
+        inputs = None if self._inputs == Inputs() else shared(self._inputs)
+        loader: object = self._binder.build(step, arguments, name, *([] if chain is None else [chain]), inputs=inputs)
         if isinstance(loader, SAVING_STEPS):
             self._saved.add(entry, loader)
         return self._source(entry, loader) if isinstance(loader, OnnxFromPath) else loader
@@ -149,48 +154,53 @@ class ConfigBuilder:
         type_name = kind.text("a runner's type")
         with kind.blamed():
             declaration = backend_type(type_name)
-        backend = self._binder.build(declaration, Entry(options, entry.place), f"runner {name!r}")
+            options |= {key: wrap(value, entry.place) for key, value in implied_options(type_name, options).items()}
+        backend: Backend = self._binder.build(declaration, Entry(options, entry.place), f"runner {name!r}")
         # A bare name such as python3.12 is looked up on the PATH, unless the config's folder has such a file.
         given = str(options["python"].value) if "python" in options else "/"
         if backend.python and not _system.has_separator(given) and not Path(backend.python).exists():
             return replace(backend, python=given)
         return backend
 
-    def _runner(self, entry: Entry) -> Backend:
+    def runner(self, entry: Entry) -> Backend:
+        """Return the backend for a name, a type with options as on the command line, or a mapping with a `type`."""
         if isinstance(entry.value, dict):
             return self._backend(DEFAULT, entry)
         name = entry.text("a runner")
+        if name not in self._backends and (found := _WITH_OPTIONS.fullmatch(name)):
+            return self._backend(found[1], document.parse(found[2], entry.place or name, with_lines=False))
         if name not in self._backends:
             if name != DEFAULT and name not in backend_names():
                 raise entry.error(f"unknown runner {name!r}.{did_you_mean(name, [*self._backends, *backend_names()])}")
             self._backends[name] = self._backend(name, Entry(None, entry.place))
         return self._backends[name]
 
-    def _target(self, entry: Entry) -> Target | ModuleReference:
-        if isinstance(entry.value, dict) and isinstance(
-            module := self._chain_of(entry, "a side of a check"), TorchModule
-        ):
+    def _side(self, entry: Entry, is_reference: bool) -> ModelOnRunner | ModuleReference:
+        module = self._chain_of(entry, "a side of a check") if isinstance(entry.value, dict) else None
+        if isinstance(module, TorchModule):
             return ModuleReference(f"{Path(module.script or '').name}:{module.name}", module)
         text = entry.text("a side of a check")
         model, _, runner = text.rpartition("@")
+        with_options = re.fullmatch(f"(.+?)@({_WITH_OPTIONS.pattern})", text, re.DOTALL)
         # The @ may be part of a path or of a model's name.
-        if (
-            not model
-            or _system.has_separator(runner)
-            or text in self._declared
-            or Path(self._binder.path(text)).is_file()
-        ):
+        has_runner = model and (with_options or not _system.has_separator(runner)) and text not in self._declared
+        model, runner = with_options.group(1, 2) if with_options else (model, runner)
+        if not has_runner or Path(self._binder.path(text)).is_file():
             model, runner = text, DEFAULT
-        backend = self._runner(Entry(runner, entry.place))
-        chain = (
-            self._chain_of(Entry(model, entry.place), "a model")
-            if model not in self._declared
-            else self._config.models[model].chain
-        )
+        if (
+            is_reference
+            and model == text
+            and model not in self._declared
+            and folders.has_weights(self._binder.path(model))
+        ):
+            module = pretrained_module(self._binder.path(model))
+            return ModuleReference(model, self._modules.setdefault(module, module))
+        backend = self.runner(Entry(runner, entry.place))
+        chain = self._chain_of(Entry(model, entry.place), "a model")
         if isinstance(chain, TorchModule):
             if model != text:
                 raise entry.error(f"{model!r} is a PyTorch module, which takes no runner.")
             return ModuleReference(model, chain)
         if model not in self._declared:
             self._config.models[model] = Model(chain, model)
-        return Target(model, runner, backend)
+        return ModelOnRunner(model, runner, backend)

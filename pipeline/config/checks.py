@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from onnxchain.comparators.criteria import Criteria, OutputsLike
 from onnxchain.comparators.metrics.detections import Detections
 from onnxchain.comparators.metrics.tolerance import ToleranceLike
 from onnxchain.comparators.results import check_title
 from onnxchain.loaders.frameworks.torch_module import TorchModule
-from onnxchain.loaders.graph.io import require_file
 from onnxchain.pipeline.config.binder import Binder
-from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.document import ABSENT, Entry
 from onnxchain.runners.base import Backend
-from onnxchain.runners.inputs.feeds import find_feed_files
-from onnxchain.runners.inputs.image_feeds import find_image_files
-from onnxchain.runners.inputs.spec import Inputs, file_patterns
+from onnxchain.runners.inputs.real.files import find_feed_files
+from onnxchain.runners.inputs.spec import HINTS, Inputs, feed_sources, file_patterns, with_roles
+from onnxchain.runners.roles.role import RolesLike, parse_roles
 
 KINDS = {
-    "reference": ("candidate", "tolerance", "mask", "outputs", "detections", "inputs", "max_slowdown", "locate"),
-    "golden": ("candidate", "tolerance", "mask", "outputs", "detections", "inputs"),
+    "reference": (
+        "candidate",
+        "tolerance",
+        "mask",
+        "outputs",
+        "detections",
+        "roles",
+        "inputs",
+        "max_slowdown",
+        "locate",
+    ),
+    "golden": ("candidate", "tolerance", "mask", "outputs", "detections", "roles", "inputs"),
     "builds": ("inputs",),
 }
 """The key that selects each kind of check, mapped to the other keys that the kind accepts."""
-_HINTS = ("dims", "shapes", "ranges")
 
 
 @dataclass(frozen=True)
-class Target:
+class ModelOnRunner:
     """One side of a check: a model and the runner to run it on."""
 
     model: str
@@ -64,13 +71,16 @@ class ModuleReference:
         return self.name
 
 
+Reference = ModelOnRunner | GoldenFile | ModuleReference
+
+
 @dataclass(frozen=True)
 class Check:
     """One check of a config: a candidate, its reference and the criteria for passing."""
 
-    reference: Target | GoldenFile | ModuleReference | None
+    reference: Reference | None
     """None if the candidate only has to build."""
-    candidate: Target
+    candidate: ModelOnRunner
     criteria: Criteria
     shares_inputs: bool = False
     """Whether the check uses the config's top-level `inputs`, which may also name dimensions of other models."""
@@ -90,9 +100,9 @@ class Check:
         return check_title(self.candidate, self.reference)
 
     @property
-    def targets(self) -> list[Target]:
+    def sides(self) -> list[ModelOnRunner]:
         """The sides that run a model, reference first. Feeds are generated for the first one."""
-        return [side for side in (self.reference, self.candidate) if isinstance(side, Target)]
+        return [side for side in (self.reference, self.candidate) if isinstance(side, ModelOnRunner)]
 
 
 def read_inputs(entry: Entry, binder: Binder) -> Inputs:
@@ -100,17 +110,14 @@ def read_inputs(entry: Entry, binder: Binder) -> Inputs:
     inputs = binder.build(Inputs, entry, "inputs")
     with entry.mapping("inputs").get("files", entry).blamed():
         find_feed_files(file_patterns(inputs))
-    if inputs.images:
-        with entry.mapping("inputs")["images"].blamed():
-            find_image_files(inputs.images)
-    if inputs.text:
-        with entry.mapping("inputs")["text"].blamed():
-            require_file(Path(inputs.text.file).expanduser())
+    for name, source in feed_sources(inputs).items():
+        with entry.mapping("inputs")[name].blamed():
+            source.require_files()
     return inputs
 
 
 def read_checks(
-    entry: Entry, binder: Binder, shared: Inputs, target: Callable[[Entry], Target | ModuleReference]
+    entry: Entry, binder: Binder, shared: Inputs, find_side: Callable[[Entry, bool], ModelOnRunner | ModuleReference]
 ) -> list[Check]:
     """Parse one item of `checks` into a check for each of its candidates."""
     keys = entry.mapping("a check", [*KINDS, *KINDS["reference"]])
@@ -120,17 +127,17 @@ def read_checks(
     for key, value in keys.items():
         if key != kind and key not in KINDS[kind] and value.value is not None:
             raise value.error(f"a check with `{kind}` cannot have `{key}`.")
-    candidates = keys.get("builds" if kind == "builds" else "candidate", Entry(None, "")).items()
+    candidates = keys.get("builds" if kind == "builds" else "candidate", ABSENT).items()
     if not candidates:
         raise entry.error("a check needs a candidate.")
     criteria = _read_criteria(keys, binder, shared)
-    reference: Target | GoldenFile | ModuleReference | None = target(keys[kind]) if kind == "reference" else None
+    reference: Reference | None = find_side(keys[kind], True) if kind == "reference" else None
     if kind == "golden":
         reference = GoldenFile(keys[kind].text(kind), Path(binder.path(keys[kind].text(kind))))
-    locate = binder.convert(keys.get("locate", Entry(None, "")), bool | None, "locate") is not False
+    locate = binder.convert(keys.get("locate", ABSENT), bool | None, "locate") is not False
     checks = []
     for candidate in candidates:
-        if not isinstance(side := target(candidate), Target):
+        if not isinstance(side := find_side(candidate, False), ModelOnRunner):
             raise candidate.error("a PyTorch module can only be the reference. To get a model, add OnnxFromTorch.")
         checks.append(Check(reference, side, criteria, "inputs" not in keys, locate))
     return checks
@@ -138,28 +145,19 @@ def read_checks(
 
 def _read_criteria(keys: Mapping[str, Entry], binder: Binder, shared: Inputs) -> Criteria:
     inputs = read_inputs(keys["inputs"], binder) if "inputs" in keys else shared
-    tolerances = binder.convert(keys.get("tolerance", Entry(None, "")), ToleranceLike, "tolerance") or {}
+    tolerances = binder.convert(keys.get("tolerance", ABSENT), ToleranceLike, "tolerance") or {}
     mask = keys["mask"].text("mask") if "mask" in keys and keys["mask"].value is not None else None
-    limit = keys.get("max_slowdown", Entry(None, ""))
+    limit = keys.get("max_slowdown", ABSENT)
     max_slowdown = binder.convert(limit, float | None, "max_slowdown")
-    outputs = binder.convert(keys.get("outputs", Entry(None, "")), OutputsLike, "outputs") or ()
-    detections = binder.convert(keys.get("detections", Entry(None, "")), Detections | None, "detections")
+    outputs = binder.convert(keys.get("outputs", ABSENT), OutputsLike, "outputs") or ()
+    detections = binder.convert(keys.get("detections", ABSENT), Detections | None, "detections")
+    roles = keys.get("roles", ABSENT)
+    with roles.blamed():
+        inputs = with_roles(inputs, parse_roles(binder.convert(roles, RolesLike, "roles")))
     with limit.blamed():
         return Criteria(inputs, tolerances, mask, max_slowdown, tuple(outputs), detections)
 
 
 def hinted_names(check: Check) -> set[str]:
     """Return the input and dimension names in the config's top-level `inputs`, if the check uses that section."""
-    return {name for key in _HINTS for name in getattr(check.criteria.inputs, key) if check.shares_inputs}
-
-
-def without_hints(check: Check, foreign: Set[str]) -> Check:
-    """Return the check without the `dims`, `shapes` and `ranges` given for the names in `foreign`.
-
-    The top-level `inputs` apply to all models of a config, so they may name inputs that only other models have.
-    """
-    inputs = check.criteria.inputs
-    kept: dict[str, Any] = {
-        key: {name: hint for name, hint in getattr(inputs, key).items() if name not in foreign} for key in _HINTS
-    }
-    return replace(check, criteria=replace(check.criteria, inputs=replace(inputs, **kept)))
+    return {name for key in HINTS for name in getattr(check.criteria.inputs, key) if check.shares_inputs}

@@ -13,12 +13,13 @@ import inspect
 import itertools
 import textwrap
 import typing
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import Any
 
 from onnxchain import _lazy
+from onnxchain.arguments import default_of
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.base import Loader, Transform
 
@@ -45,14 +46,8 @@ def parameters(declaration: type) -> dict[str, Parameter]:
     """Return the fields that a config can set, by name. A step's input model is not one of them."""
     hints = _hints(declaration)
     fields = [field for field in dataclasses.fields(declaration) if field.init and "python_only" not in field.metadata]
-    return {
-        field.name: Parameter(
-            field.name,
-            hints[field.name],
-            field.default if field.default_factory is dataclasses.MISSING else field.default_factory(),
-        )
-        for field in fields[takes_input(declaration) :]
-    }
+    own = fields[1:] if takes_input(declaration) else fields
+    return {field.name: Parameter(field.name, hints[field.name], default_of(field)) for field in own}
 
 
 def takes_input(step: type) -> bool:
@@ -73,6 +68,11 @@ def takes_input_optionally(step: type) -> bool:
     return getattr(step, "source_keyword", None) is not None
 
 
+def paragraphs(declaration: type) -> list[str]:
+    """Return the paragraphs of a class's docstring, each on one line. The first is its summary."""
+    return [" ".join(paragraph.split()) for paragraph in (inspect.getdoc(declaration) or "").split("\n\n")]
+
+
 def field_docs(declaration: type) -> dict[str, str]:
     """Return the docstring of each field. They are parsed from the source, since Python discards them at run time."""
     docs = {}
@@ -87,9 +87,8 @@ def field_docs(declaration: type) -> dict[str, str]:
 
 def find_step(name: str) -> type:
     """Return the step class with this name, built in or from a plugin. Raise `InputError` if there is none."""
-    for package in _PACKAGES:
-        if name in _lazy.exports(package) and _is_step(found := getattr(importlib.import_module(package), name)):
-            return typing.cast(type, found)
+    if found := _built_in_step(name):
+        return found
     for entry in entry_points(group=_GROUP, name=name):
         if not _is_step(found := entry.load()):
             raise InputError(f"the step {name!r} ({entry.value}) is not a dataclass derived from Loader.")
@@ -99,14 +98,15 @@ def find_step(name: str) -> type:
 
 def step_names() -> list[str]:
     """Return the sorted names of all built-in and plugin steps."""
-    return sorted({*_built_in_steps(), *entry_points(group=_GROUP).names})
+    exported = (name for package in _PACKAGES for name in _lazy.exports(package))
+    return sorted({*filter(_built_in_step, exported), *entry_points(group=_GROUP).names})
 
 
-def _built_in_steps() -> Iterator[str]:
+def _built_in_step(name: str) -> type | None:
     for package in _PACKAGES:
-        yield from (
-            name for name in _lazy.exports(package) if _is_step(getattr(importlib.import_module(package), name))
-        )
+        if name in _lazy.exports(package) and _is_step(found := getattr(importlib.import_module(package), name)):
+            return typing.cast(type, found)
+    return None
 
 
 def _is_step(found: object) -> bool:

@@ -19,7 +19,8 @@ from onnxchain.errors import InputError, did_you_mean
 MAX_VALUES = 200_000
 MAX_DEPTH = 50
 # Inside [] or {} the braces of `${name}` would end the scalar, so they are hidden from the parser.
-_OPEN, _CLOSE = "\ue000", "\ue001"
+_OPEN = "\ue000"
+_CLOSE = "\ue001"
 _SHOW_BRACES = str.maketrans(_OPEN + _CLOSE, "{}")
 _CONSTANTS = {"": None, "~": None, "null": None, "Null": None, "NULL": None, "true": True, "false": False}
 
@@ -75,6 +76,10 @@ class Entry:
         if isinstance(self.value, dict | list):
             return "a mapping" if isinstance(self.value, dict) else "a list"
         return "empty" if self.value in (None, "") else repr(self.value)
+
+
+ABSENT = Entry(None, "")
+"""What stands for a key that a config leaves out."""
 
 
 def wrap(value: Any, place: str) -> Entry:
@@ -137,7 +142,8 @@ class _Parser:
                 raise InputError(f"{place}: a key must be plain text.")
             if ":" in key.value and not key.style and value.start_mark.index == key.end_mark.index:
                 raise InputError(f"{place}: {key.value!r} has no value. Put a space after the colon.")
-            entry, name = self._convert(value, place, depth + 1), key.value.translate(_SHOW_BRACES)
+            entry = self._convert(value, place, depth + 1)
+            name = key.value.translate(_SHOW_BRACES)
             if key.tag == "tag:yaml.org,2002:merge":
                 for other in entry.items():
                     merged = other.mapping("what `<<` merges") | merged

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from onnxchain.errors import did_you_mean
 from onnxchain.loaders import hub
-from onnxchain.pipeline.config.document import Entry
+from onnxchain.pipeline.config.document import ABSENT, Entry
 from onnxchain.pipeline.config.variables import Variables
 
 EXCLUDE = "exclude"
@@ -39,7 +39,7 @@ def combinations(
     A config without a matrix has one empty combination.
     """
     declared = matrix.mapping("matrix")
-    exclusions = variables.expand(declared.pop(EXCLUDE, Entry(None, ""))).items()
+    exclusions = variables.expand(declared.pop(EXCLUDE, ABSENT)).items()
     axes = {name: _axis(name, entry, overrides.get(name), variables, folder) for name, entry in declared.items()}
     if (count := math.prod(map(len, axes.values()))) > _MAX_ENTRIES:
         raise matrix.error(f"the matrix has {count:,} entries, and the limit is {_MAX_ENTRIES:,}.")
@@ -58,7 +58,8 @@ def combinations(
 def _axis(name: str, entry: Entry, override: Entry | None, variables: Variables, folder: Path) -> _Axis:
     if override is not None:
         # An override selects from the variable's named values if it matches their names, and otherwise replaces them.
-        named = _axis(name, entry, None, variables, folder) if _has_names(entry) else {}
+        has_names = any(isinstance(item.value, dict | list) for item in entry.items())
+        named = _axis(name, entry, None, variables, folder) if has_names else {}
         picked = [str(item.value) for item in override.items()]
         if picked and all(label in named for label in picked):
             return {label: named[label] for label in picked}
@@ -75,10 +76,6 @@ def _axis(name: str, entry: Entry, override: Entry | None, variables: Variables,
     if not axis:
         raise entry.error(f"the matrix has no values for {name!r}.")
     return axis
-
-
-def _has_names(entry: Entry) -> bool:
-    return any(isinstance(item.value, dict | list) for item in entry.items())
 
 
 def _values(item: Entry, number: int, variables: Variables, folder: Path) -> _Axis:
@@ -120,9 +117,8 @@ def _excluded(entry: Entry, axes: Mapping[str, _Axis], overrides: Mapping[str, E
         for pattern in map(_label, given.items()):
             matches = [label for label in axes[name] if label == pattern or fnmatchcase(label, pattern)]
             if not matches and name not in overrides:
-                raise given.error(
-                    f"the matrix has no {name} {pattern!r} to exclude.{did_you_mean(pattern, axes[name])}"
-                )
+                hint = did_you_mean(pattern, axes[name])
+                raise given.error(f"the matrix has no {name} {pattern!r} to exclude.{hint}")
             rule[name].update(matches)
     if not rule:
         raise entry.error("an exclusion needs a variable and its value, such as {runner: openvino}.")

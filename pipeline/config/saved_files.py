@@ -13,7 +13,7 @@ from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.loaders.save_bytes import SaveBytes
 from onnxchain.loaders.save_onnx import SaveOnnx
 from onnxchain.pipeline.config.chains import Config, steps_behind
-from onnxchain.pipeline.config.checks import Check, Target
+from onnxchain.pipeline.config.checks import Check, ModelOnRunner
 from onnxchain.pipeline.config.document import Entry
 
 SAVING_STEPS = (SaveOnnx, SaveBytes)
@@ -46,7 +46,7 @@ class SavedFiles:
     def require_two_models(self, entry: Entry, check: Check, config: Config) -> None:
         """Reject a check that seems to compare a new model with an old file, but would compare a model with itself."""
         reference, chain = check.reference, config.models[check.candidate.model].chain
-        if isinstance(reference, Target) and reference.backend == check.candidate.backend:
+        if isinstance(reference, ModelOnRunner) and reference.backend == check.candidate.backend:
             named = config.models[reference.model]
             is_saved_path = isinstance(named.chain, SAVING_STEPS) and named.origin == reference.model
             if is_saved_path and any(step is named.chain for step in config.models[check.candidate.model].steps):

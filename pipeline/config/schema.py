@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import inspect
 import os
 import types
 import typing
@@ -19,13 +18,22 @@ from onnxchain.comparators.criteria import OutputsLike
 from onnxchain.comparators.metrics.detections import Detections
 from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance
 from onnxchain.loaders.frameworks.torch_module import TorchModule
+from onnxchain.loaders.graph.target import TargetSource
 from onnxchain.pipeline.config.checks import KINDS
-from onnxchain.pipeline.config.declarations import dataclasses_in, field_docs, find_step, parameters, step_names
+from onnxchain.pipeline.config.declarations import (
+    dataclasses_in,
+    field_docs,
+    find_step,
+    paragraphs,
+    parameters,
+    step_names,
+)
 from onnxchain.pipeline.config.files import FORMAT
 from onnxchain.pipeline.config.matrix import EXCLUDE
+from onnxchain.runner_types import DEFAULT, backend_names, backend_type
 from onnxchain.runners.base import Backend
 from onnxchain.runners.inputs.spec import Inputs
-from onnxchain.runners.registry import DEFAULT, backend_names, backend_type
+from onnxchain.runners.roles.role import RolesLike
 
 Schema = dict[str, Any]
 _VARIABLE: Schema = {"type": "string", "pattern": r"\$\{[^{}]+\}"}
@@ -46,18 +54,21 @@ _SCALARS: dict[Any, Schema] = {
 
 def config_schema() -> Schema:
     runners = {name: _runner(name) for name in backend_names()}
-    model = _object(
-        {"from": _described("The model to start from: another model's name, or a path.", _TEXT), "steps": _ref("steps")}
-    )
+    origin = _described("The model to start from: another model's name, or a path.", _TEXT)
+    model = _object({"from": origin, "steps": _ref("steps")})
+    module = _dataclass_schema(TorchModule) | {"required": ["script"]}
+    steps = {"type": "array", "items": _ref("steps")}
+    exclude = _described("Combinations to leave out. A value may be a glob pattern.", _list({"type": "object"}))
+    matrix = {"type": ["object", "null"], "properties": {EXCLUDE: exclude}}
     sections = {
         "format": _described("The version of the config format.", {"const": FORMAT}),
         "vars": _described(
             "Variables, used as ${name} elsewhere in the config. --set overrides them.", {"type": ["object", "null"]}
         ),
-        "matrix": _described("Variables with several values. The config runs once for each combination.", _matrix()),
+        "matrix": _described("Variables with several values. The config runs once for each combination.", matrix),
         "models": _described(
             "The models, by name. Each is a path, a list of steps, or {from, steps}.",
-            _mapping_of(_any_of(_TEXT, model, _ref("module"), _steps_list())),
+            _mapping_of(_any_of(_TEXT, model, _ref("module"), steps)),
         ),
         "inputs": _described("The input data for the checks: how to generate it, or files to read.", _ref("inputs")),
         "runners": _described(
@@ -76,11 +87,8 @@ def config_schema() -> Schema:
         **_object(sections),
         "definitions": {
             "step": _step(),
-            "module": _any_of(
-                module := _dataclass_schema(TorchModule) | {"required": ["script"]},
-                _object({"TorchModule": module}, ["TorchModule"]),
-            ),
-            "steps": _any_of(_ref("step"), _steps_list(), _NULL),
+            "module": _any_of(module, _object({"TorchModule": module}, ["TorchModule"])),
+            "steps": _any_of(_ref("step"), steps, _NULL),
             "inputs": _any_of(_dataclass_schema(Inputs), _NULL),
             "runner": _any_of({"enum": backend_names()}, *typed),
             "tolerance": _any_of({"enum": list(PRESETS)}, _NUMBER, _dataclass_schema(Tolerance)),
@@ -90,11 +98,9 @@ def config_schema() -> Schema:
 
 def _any_of(*choices: Schema) -> Schema:
     """Return a schema that accepts any of the choices, or a `${variable}`."""
-    flat = [
-        option
-        for choice in (*choices, _VARIABLE)
-        for option in (choice["anyOf"] if [*choice] == ["anyOf"] else [choice])
-    ]
+    flat: list[Schema] = []
+    for choice in (*choices, _VARIABLE):
+        flat += choice["anyOf"] if list(choice) == ["anyOf"] else [choice]
     return {"anyOf": [option for position, option in enumerate(flat) if option not in flat[:position]]}
 
 
@@ -120,15 +126,6 @@ def _list(item: Schema) -> Schema:
     return _any_of({"type": "array", "items": _any_of(item)}, item)
 
 
-def _steps_list() -> Schema:
-    return {"type": "array", "items": _ref("steps")}
-
-
-def _matrix() -> Schema:
-    exclude = _described("Combinations to leave out. A value may be a glob pattern.", _list({"type": "object"}))
-    return {"type": ["object", "null"], "properties": {EXCLUDE: exclude}}
-
-
 def _check() -> Schema:
     keys = {
         "reference": _described(
@@ -147,6 +144,7 @@ def _check() -> Schema:
             "The names or patterns of the outputs to judge. By default, all are.", _type_schema(OutputsLike)
         ),
         "detections": _described("For a detector, the outputs to match as sets.", _type_schema(Detections | None)),
+        "roles": _described("What some inputs or outputs mean, by name.", _type_schema(RolesLike)),
         "mask": _described("An input whose zeros mark the output positions to ignore.", _type_schema(str | None)),
         "inputs": _described("The input data for this check, instead of the top-level `inputs`.", _ref("inputs")),
         "max_slowdown": _described(
@@ -164,28 +162,23 @@ def _step() -> Schema:
     bare, with_arguments = [], {}
     for name in step_names():
         step = find_step(name)
+        summary = paragraphs(step)[0]
         declared = list(parameters(step).values())
         forms = [_dataclass_schema(step)]
         if declared and bool not in members(declared[0].hint):  # a scalar or a list is the first argument
             forms.append({"allOf": [_type_schema(declared[0].hint), {"not": {"type": ["object", "null", "boolean"]}}]})
         if not any(parameter.is_required for parameter in declared):
-            bare.append({"const": name, "description": _summary(step)})
+            bare.append({"const": name, "description": summary})
             forms.append(_NULL)
-        with_arguments[name] = _described(_summary(step), _any_of(*forms))
+        with_arguments[name] = _described(summary, _any_of(*forms))
     return _any_of(*bare, _object(with_arguments) | {"minProperties": 1, "maxProperties": 1})
 
 
 def _runner(name: str) -> Schema:
-    schema = _dataclass_schema(backend_type(name))
-    schema["properties"] = {
-        "type": _described(_summary(backend_type(name)), _any_of({"const": name})),
-        **schema["properties"],
-    }
-    return schema
-
-
-def _summary(declaration: type) -> str:
-    return " ".join((inspect.getdoc(declaration) or "").split("\n\n")[0].split())
+    declaration = backend_type(name)
+    schema = _dataclass_schema(declaration)
+    kind = _described(paragraphs(declaration)[0], _any_of({"const": name}))
+    return schema | {"properties": {"type": kind, **schema["properties"]}}
 
 
 def _dataclass_schema(declaration: type) -> Schema:
@@ -207,7 +200,7 @@ def _type_schema(hint: Any) -> Schema:
     origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
     if ModelProto in kinds or TorchModule in kinds:
         return _any_of(_TEXT, _ref("module"), _NULL)
-    if Backend in kinds:
+    if Backend in kinds or TargetSource in kinds:
         return _any_of(_list(_any_of(_TEXT, _ref("runner"))), _NULL)
     if Tolerance in kinds:
         return _any_of(_ref("tolerance"), _mapping_of(_ref("tolerance")))
@@ -215,11 +208,8 @@ def _type_schema(hint: Any) -> Schema:
         # If the union includes a dataclass, a mapping is always read as that dataclass.
         nested = dataclasses_in(hint)
         others = _any_of(*(_type_schema(argument) for argument in arguments if argument not in nested))
-        return (
-            _any_of(_dataclass_schema(nested[0]), {"allOf": [others, {"not": {"type": "object"}}]})
-            if nested
-            else others
-        )
+        not_a_mapping = {"allOf": [others, {"not": {"type": "object"}}]}
+        return _any_of(_dataclass_schema(nested[0]), not_a_mapping) if nested else others
     if origin is typing.Literal:
         return _any_of({"enum": list(arguments)})
     if origin in (Mapping, dict):

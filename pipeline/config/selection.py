@@ -35,15 +35,14 @@ def narrow(config: Config, matches: Callable[[str], bool]) -> Config:
     if not config.checks:
         return _only(config, [], (name for name in config.models if matches(with_matrix_label(name, config.matrix))))
     checks = [check for check in config.checks if matches(check.name)]
-    return _only(config, checks, (target.model for check in checks for target in check.targets))
+    return _only(config, checks, (side.model for check in checks for side in check.sides))
 
 
 def unchecked(config: Config) -> Config:
     """Return a config without checks that builds only the models that no check needs."""
     needed = narrow(config, lambda _: True).models if config.checks else {}
-    return _only(
-        config, [], (n for n, model in config.models.items() if n not in needed and (model.steps or not needed))
-    )
+    rest = (name for name, model in config.models.items() if name not in needed and (model.steps or not needed))
+    return _only(config, [], rest)
 
 
 def _only(config: Config, checks: list[Check], wanted: Iterable[str]) -> Config:
@@ -72,7 +71,8 @@ def _predicate(expression: str) -> Callable[[str], bool]:
             while (word := remaining.pop()) != ")":
                 if word not in ("and", "or"):
                     raise IndexError
-                choices += [[]] * (word == "or")
+                if word == "or":
+                    choices.append([])
                 choices[-1].append(term())
             return any(map(all, choices))
 

@@ -59,9 +59,8 @@ class Variables:
             whole, _, part = name.rpartition(".")
             return _part(Entry(self._value(whole, used_at).value, used_at.place), whole, part)
         if name not in self._declared:
-            raise used_at.error(
-                f"unknown variable {name!r}.{did_you_mean(name, self._declared) or ' Declare it under vars.'}"
-            )
+            hint = did_you_mean(name, self._declared) or " Declare it under vars."
+            raise used_at.error(f"unknown variable {name!r}.{hint}")
         if name in self._expanding or len(self._expanding) > MAX_DEPTH:
             raise used_at.error(f"the variable {name!r} depends on itself: {' → '.join([*self._expanding, name])}.")
         self._expanding.append(name)

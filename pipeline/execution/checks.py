@@ -21,10 +21,8 @@ from onnxchain.runners.side import ModelSide, Side
 
 
 def sides_of(check: Check, models: Sequence[LoadedModel]) -> list[ModelSide]:
-    """Return a `ModelSide` for each of a check's targets, given the targets' models."""
-    return [
-        ModelSide(str(target), model.graph, target.backend) for target, model in zip(check.targets, models, strict=True)
-    ]
+    """Return a `ModelSide` for each side of a check, given the model that was built for each."""
+    return [ModelSide(str(side), model.graph, side.backend) for side, model in zip(check.sides, models, strict=True)]
 
 
 def run_check(check: Check, sides: Sequence[ModelSide], chain: Any, recorder: Recorder) -> CheckResult:

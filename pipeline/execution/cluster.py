@@ -23,7 +23,6 @@ from onnxchain.pipeline.execution.run import BuildTask, CheckTask, Executor, che
 from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, Workspace, failed
 from onnxchain.pipeline.loaded_model import LoadedModel
 from onnxchain.runners.base import Backend
-from onnxchain.runners.hardware import needs_gpu
 
 _log = logging.getLogger(__name__)
 GPU = "GPU"
@@ -50,9 +49,8 @@ def cluster_executor(store: Store, reuses: bool, jobs: int, scheduler: str | Non
             client = stack.enter_context(distributed.Client(address, timeout=WAIT_SECONDS, set_as_default=False))
         except (OSError, ValueError) as error:
             raise OnnxchainError(f"cannot reach the Dask scheduler {scheduler or ''}: {one_line(error)}") from error
-        yield _ClusterExecutor(
-            client, cluster_tasks.SharedStore(store, reuses, cluster_tasks.cache_at(store).keys.code.source)
-        )
+        code = cluster_tasks.cache_at(store).keys.code.source
+        yield _ClusterExecutor(client, cluster_tasks.SharedStore(store, reuses, code))
 
 
 def _local_cluster(distributed: Any, jobs: int, stack: ExitStack) -> Any:
@@ -104,17 +102,17 @@ class _ClusterExecutor(Executor):
     def build(self, config: Config, sources: Mapping[OnnxFromPath, LoadedModel]) -> BuildTask:
         written, checked = dict(saves(config)), checked_models(config)
         # Copy the weights of a source that the config overwrites, since a reference to that file would go stale.
-        handles = {
-            s: self._shared_store.put(model, os.path.realpath(s.path) in written) for s, model in sources.items()
-        }
+        overwritten = {loader for loader in sources if os.path.realpath(loader.path) in written}
+        handles = {loader: self._shared_store.put(model, loader in overwritten) for loader, model in sources.items()}
         started = []
         for models in _groups(config.models):
             steps = steps_behind(model.chain for model in models.values())
             group_sources = {step: handles[step] for step in steps if step.__class__ is OnnxFromPath}
-            gpu = any(isinstance(value, Backend) and needs_gpu(value) for s in steps for value in vars(s).values())
-            work = functools.partial(
-                cluster_tasks.build, self._shared_store, models, group_sources, checked.intersection(models)
-            )
+            # A step only describes its target, or else tries whether that runs.
+            used = (value for step in steps for name, value in vars(step).items() if name != "target")
+            gpu = any(isinstance(value, Backend) and value.target().device == "gpu" for value in used)
+            kept = checked.intersection(models)
+            work = functools.partial(cluster_tasks.build, self._shared_store, models, group_sources, kept)
             started.append((models, self._submit(work, gpu)))
 
         def gather() -> dict[str, BuildResult[Any]]:
@@ -130,7 +128,7 @@ class _ClusterExecutor(Executor):
 
     def check(self, check: Check, models: Sequence[Any], chain: object) -> CheckTask:
         work = functools.partial(cluster_tasks.run_check, self._shared_store, check, models, chain)
-        gpu = any(needs_gpu(target.backend) for target in check.targets)
+        gpu = any(side.backend.target().device == "gpu" for side in check.sides)
         golden = os.path.realpath(check.reference.path) if isinstance(check.reference, GoldenFile) else ""
         if golden in self._recordings:
             self._recordings.pop(golden)()
@@ -193,7 +191,8 @@ class _ClusterExecutor(Executor):
                 raise OnnxchainError(f"on the cluster: {type(error).__name__}: {one_line(error)}") from error
         future.cancel()
         remedy = f' Start one with --resources "{GPU}=1".' if gpu else ""
-        raise OnnxchainError(f"for {WAIT_SECONDS:g} s the cluster has had no worker{' with a GPU' * gpu}.{remedy}")
+        worker = "worker with a GPU" if gpu else "worker"
+        raise OnnxchainError(f"for {WAIT_SECONDS:g} s the cluster has had no {worker}.{remedy}")
 
     def _wait(self, future: Any, gpu: bool) -> bool:
         """Wait for a task to end. Return False if no worker can take it, where Dask itself would wait forever."""

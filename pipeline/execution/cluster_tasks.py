@@ -43,17 +43,15 @@ class SharedStore:
             manifest = make_manifest(model.graph, cache_at(self.store).files, draft, copy_all)
             draft.commit(manifest["digest"], {"model": manifest})
         # A copy gets its own digest, because results cached for the original refer to the original's file.
-        return ModelHandle(
-            manifest["digest"], manifest["digest"] if copy_all else model.digest, model.graph.origin.path
-        )
+        digest = manifest["digest"] if copy_all else model.digest
+        return ModelHandle(manifest["digest"], digest, model.graph.origin.path)
 
-    def get(self, reference: ModelHandle) -> LoadedModel:
+    def get(self, handle: ModelHandle) -> LoadedModel:
         try:
-            if not (entry := self.store.read(reference.key)):
+            if not (entry := self.store.read(handle.key)):
                 raise ValueError("its entry is gone")
-            return LoadedModel(
-                assemble(entry["model"], self.store, cache_at(self.store).files, reference.path), reference.digest
-            )
+            graph = assemble(entry["model"], self.store, cache_at(self.store).files, handle.path)
+            return LoadedModel(graph, handle.digest)
         except (OSError, ValueError) as error:
             raise OnnxchainError(
                 f"a worker cannot read a model: {error}. "
@@ -63,9 +61,7 @@ class SharedStore:
     def workspace(self) -> Workspace:
         """Return a workspace for a task, after verifying that this worker has the client's folder and code."""
         if not (self.store.scratch and self.store.scratch.is_dir()):
-            raise OnnxchainError(
-                f"a worker does not see {self.store.root}. Set ONNXCHAIN_CACHE_DIR to a shared folder."
-            )
+            raise OnnxchainError(f"a worker cannot see {self.store.root}. Set ONNXCHAIN_CACHE_DIR to a shared folder.")
         cache = cache_at(self.store)
         if cache.keys.code.source != self.code:
             raise OnnxchainError(
@@ -87,12 +83,11 @@ def build(
     checked: frozenset[str],
 ) -> dict[str, BuildResult[ModelHandle]]:
     """Build models on a worker, and return handles to those in `checked`."""
-    results = shared_store.workspace().build(
-        models, {loader: shared_store.get(source) for loader, source in sources.items()}, checked
-    )
+    workspace = shared_store.workspace()
+    opened = {loader: shared_store.get(source) for loader, source in sources.items()}
     return {
         name: replace(built, model=built.model and shared_store.put(built.model))  # type: ignore[arg-type, misc]
-        for name, built in results.items()
+        for name, built in workspace.build(models, opened, checked).items()
     }
 
 

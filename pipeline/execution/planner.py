@@ -24,8 +24,9 @@ from onnxchain.runners.cache_folder import cache_folder
 
 def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, update_goldens: bool) -> Plan:
     """Return the plan for running the `chosen` configs, which were selected from `configs`."""
-    result, stored = Plan([], [], []), Cache(Store(cache_folder()))
-    known = KnownNames(replace(config, sources=list(_local_sources(config))) for config in configs)
+    result = Plan([], [], [])
+    stored = Cache(Store(cache_folder()))
+    known = KnownNames(map(_with_local_sources, configs))
     for config in chosen:
         planner = _Planner(stored, cache)
         result.problems.extend(planner.walk(config))
@@ -33,7 +34,7 @@ def plan(chosen: Sequence[Config], configs: Sequence[Config], cache: bool, updat
             steps = tuple(PlannedStep(type(step).__name__, id(step) in planner.cached) for step in model.steps)
             result.models.append(PlannedModel(with_matrix_label(name, config.matrix), model.origin, steps))
         for check in config.checks:
-            chains = [config.models[target.model].chain for target in check.targets]
+            chains = [config.models[side.model].chain for side in check.sides]
             check = known.fit(config, check, planner.names[id(chains[0])])
             result.checks.append(planner.check(check, chains, check.records and update_goldens))
     return result
@@ -57,10 +58,8 @@ class _Planner:
             try:
                 if local := _local(loader):
                     source = self._workspace.open(entry, local)
-                    self._digests[id(loader)], self.names[id(loader)] = (
-                        source.digest,
-                        self._workspace.input_names(source),
-                    )
+                    self._digests[id(loader)] = source.digest
+                    self.names[id(loader)] = self._workspace.input_names(source)
             except OnnxchainError as error:
                 yield with_matrix_label(str(error), config.matrix)
         for step in steps_behind(model.chain for model in config.models.values()):
@@ -88,8 +87,8 @@ class _Planner:
         return entry if self._reuses and entry and store.blob(entry["model"]["skeleton"]).exists() else None
 
 
-def _local_sources(config: Config) -> Iterator[tuple[Any, OnnxFromPath]]:
-    return ((entry, local) for entry, loader in config.sources if (local := _local(loader)))
+def _with_local_sources(config: Config) -> Config:
+    return replace(config, sources=[(entry, local) for entry, loader in config.sources if (local := _local(loader))])
 
 
 def _local(loader: OnnxFromPath) -> OnnxFromPath | None:

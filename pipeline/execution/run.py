@@ -7,7 +7,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, cast
 
 from onnxchain.comparators.results import CheckResult
@@ -16,12 +16,14 @@ from onnxchain.loaders.evaluation import Evaluation
 from onnxchain.loaders.onnx_from_path import OnnxFromPath
 from onnxchain.name_patterns import matching
 from onnxchain.pipeline.config.chains import Config
-from onnxchain.pipeline.config.checks import Check, hinted_names, without_hints
+from onnxchain.pipeline.config.checks import Check, hinted_names
 from onnxchain.pipeline.execution.recovery import guarded_build, guarded_check, require_unchanged
 from onnxchain.pipeline.execution.workspace import BuildResult, CheckOutcome, Workspace, failed
-from onnxchain.pipeline.loaded_model import LoadedModel, input_names
+from onnxchain.pipeline.loaded_model import LoadedModel
 from onnxchain.pipeline.reports.report import Report
 from onnxchain.pipeline.reports.results import ModelResult, PipelineCheck, with_matrix_label
+from onnxchain.runners.inputs.feeds import input_names
+from onnxchain.runners.inputs.spec import without_hints
 
 if TYPE_CHECKING:
     from onnxchain.runners.side import ModelSide
@@ -53,7 +55,7 @@ class Executor:
 
 def checked_models(config: Config) -> frozenset[str]:
     """Return the names of the models that a config's checks use."""
-    return frozenset(target.model for check in config.checks for target in check.targets)
+    return frozenset(side.model for check in config.checks for side in check.sides)
 
 
 class KnownNames:
@@ -69,8 +71,8 @@ class KnownNames:
             self._unread.setdefault(config.path, {}).update({s: None for _, s in config.sources})
             self._names[config.path] = set()
 
-    def add(self, config: Config, names: Set[str]) -> None:
-        self._names[config.path] |= names
+    def add(self, config: Config, names_of_models: Iterable[Set[str]]) -> None:
+        self._names[config.path].update(*names_of_models)
 
     def fit(self, config: Config, check: Check, own: Set[str]) -> Check:
         """Drop from a check the `inputs` settings meant for other models. `own` has the names of its first model."""
@@ -80,7 +82,8 @@ class KnownNames:
             loader, _ = unread.popitem()
             with suppress(OnnxchainError):  # the matrix entry that uses this model reports the error
                 known |= input_names(Evaluation([loader]).graph(loader))
-        return without_hints(check, {name for name in foreign if matching(name, known)}) if foreign else check
+        inputs = without_hints(check.criteria.inputs, {name for name in foreign if matching(name, known)})
+        return replace(check, criteria=replace(check.criteria, inputs=inputs))
 
 
 @dataclass
@@ -91,7 +94,7 @@ class Run:
     known: KnownNames
     update_goldens: bool = False
     locate: bool = True
-    command: Callable[[Config, Check], str | None] = field(default=lambda config, check: None)
+    command: Callable[[Config, Check], str] | None = None
     """Returns the shell command that repeats a check."""
 
     def report(self, configs: Sequence[Config]) -> Report:
@@ -112,18 +115,18 @@ class Run:
         from onnxchain.pipeline.execution.checks import sides_of
 
         (check,), results = config.checks, self._submit_build(config, is_alone=True)()
-        return sides_of(check, [cast("LoadedModel", results[target.model].model) for target in check.targets])
+        return sides_of(check, [cast("LoadedModel", results[side.model].model) for side in check.sides])
 
     def one_by_one(self, config: Config) -> dict[str, Callable[[], Report]]:
         """Build a config's models, and return a function that runs each check, by the check's name."""
         models = self._submit_build(config, is_alone=True)()
 
         def run_one(check: Check) -> Report:
-            own = {target.model: config.models[target.model] for target in check.targets}
+            own = {side.model: config.models[side.model] for side in check.sides}
             task = self._submit_check(config, check, models)
             return self._collect(replace(config, models=own, checks=[check]), models, [task])
 
-        self._add_input_names(config, models)
+        self.known.add(config, (model.input_names for model in models.values()))
         return {check.name: functools.partial(run_one, check) for check in config.checks}
 
     def _submit_build(self, config: Config, is_alone: bool) -> BuildTask:
@@ -138,26 +141,19 @@ class Run:
                 raise
             failures = dict.fromkeys(config.models, BuildResult[Any](error=str(error), exit_code=error.exit_code))
             return lambda: failures
-        for source in sources.values():
-            self.known.add(config, self.executor.workspace.input_names(source))
+        self.known.add(config, map(self.executor.workspace.input_names, sources.values()))
         return functools.partial(guarded_build, config, self.executor.build(config, sources))
 
     def _submit_checks(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> list[CheckTask]:
-        self._add_input_names(config, models)
-        return [
-            functools.partial(guarded_check, config, check, self._submit_check(config, check, models))
-            for check in config.checks
-        ]
-
-    def _add_input_names(self, config: Config, models: Mapping[str, BuildResult[Any]]) -> None:
-        for model in models.values():
-            self.known.add(config, model.input_names)
+        self.known.add(config, (model.input_names for model in models.values()))
+        tasks = [(check, self._submit_check(config, check, models)) for check in config.checks]
+        return [functools.partial(guarded_check, config, check, task) for check, task in tasks]
 
     def _submit_check(self, config: Config, check: Check, models: Mapping[str, BuildResult[Any]]) -> CheckTask:
-        needed = [models[target.model] for target in check.targets]
-        for target, model in zip(check.targets, needed, strict=True):
+        needed = [models[side.model] for side in check.sides]
+        for side, model in zip(check.sides, needed, strict=True):
             if model.error is not None:
-                failure = failed(check, f"model {target.model!r} could not be made.", model.exit_code)
+                failure = failed(check, f"model {side.model!r} could not be made.", model.exit_code)
                 return lambda: failure
         check = replace(check, records=check.records and self.update_goldens, locate=check.locate and self.locate)
         check = self.known.fit(config, check, needed[0].input_names)
@@ -172,10 +168,10 @@ class Run:
                 **where,
                 name=check.name or check.title,
                 cached=outcome.cached,
-                command=None if outcome.result else self.command(config, check),
+                command=self.command(config, check) if self.command and not outcome.result else None,
                 error_code=outcome.exit_code,
                 seconds=outcome.seconds,
-                models=tuple(target.model for target in check.targets),
+                models=tuple(side.model for side in check.sides),
             )
             for check, outcome in zip(config.checks, outcomes, strict=True)
         )

@@ -19,7 +19,8 @@ from onnxchain.pipeline import crashes
 from onnxchain.pipeline.config.chains import Model
 from onnxchain.pipeline.config.checks import Check
 from onnxchain.pipeline.config.document import Entry
-from onnxchain.pipeline.loaded_model import LoadedModel, input_names
+from onnxchain.pipeline.loaded_model import LoadedModel
+from onnxchain.runners.inputs.feeds import input_names
 
 if TYPE_CHECKING:
     from onnxchain.pipeline.cache.cache import Cache
@@ -98,7 +99,7 @@ class Workspace:
         return results
 
     def check(self, check: Check, models: Sequence[LoadedModel], chain: object) -> CheckOutcome:
-        """Run a check. `models` are the models of its targets, and `chain` is the candidate's chain."""
+        """Run a check. `models` are the models of its sides, and `chain` is the candidate's chain."""
         # These are a third of all code, and a command without a check starts sooner without them.
         from onnxchain.comparators.reference.recording import Recorder, record
         from onnxchain.pipeline.execution.checks import run_check, sides_of

@@ -7,10 +7,12 @@ import math
 from collections.abc import Sequence
 
 from onnxchain.comparators.culprit import Culprit, LayerCost
+from onnxchain.comparators.metrics.registry import METRICS
 from onnxchain.errors import listed
 from onnxchain.pipeline.reports.terminal import print_line, table
 
-_MAX_DIFFERENCES, _MAX_LAYERS = 8, 8
+_MAX_DIFFERENCES = 8  # more would bury the culprit, and --json lists them all
+_MAX_LAYERS = 8  # enough rows to show how an error grows
 
 
 def show_culprit(culprit: Culprit) -> None:
@@ -37,10 +39,10 @@ def show_culprit(culprit: Culprit) -> None:
     if culprit.inputs:
         rows = [(i.tensor, i.type, "constant" if i.is_constant else _error(i.error)) for i in culprit.inputs]
         table(("input", "type", "error"), rows, right=(2,))
+    is_renamed = culprit.reference_tensor != culprit.tensor
     details = {
         "attributes": ", ".join(f"{key} = {value}" for key, value in culprit.attributes.items()),
-        "in the reference": culprit.reference_tensor != culprit.tensor
-        and listed(filter(None, [culprit.reference_tensor])),
+        "in the reference": is_renamed and listed(filter(None, [culprit.reference_tensor])),
         "nodes made from the submodule": listed(culprit.module_nodes, 6),
         "outputs of its node group": listed(culprit.among, 6),
         "first NaN or infinity": listed(filter(None, [culprit.first_non_finite])),
@@ -57,15 +59,11 @@ def show_culprit(culprit: Culprit) -> None:
 
 def show_ranking(ranking: Sequence[LayerCost]) -> None:
     """Print what each layer costs alone, and the argument that keeps them all in floats."""
-    rows = [
-        (
-            layer.node,
-            layer.op_type,
-            f"{layer.value:.6f}" if layer.metric == "mean_cosine" else _error(layer.value),
-            f"{layer.share:.0%}",
-        )
-        for layer in ranking
-    ]
+    rows = []
+    for layer in ranking:
+        is_minimum = layer.metric in METRICS and METRICS[layer.metric].is_minimum
+        value = f"{layer.value:.6f}" if is_minimum else _error(layer.value)
+        rows.append((layer.node, layer.op_type, value, f"{layer.share:.0%}"))
     table(("costliest layers", "op", f"{ranking[0].metric} alone", "share"), rows, right=(2, 3))
     print_line(f"  keep_nodes: {json.dumps(list(dict.fromkeys(layer.node for layer in ranking)), ensure_ascii=False)}")
     print_line()

@@ -9,16 +9,23 @@ import jinja2
 from markupsafe import Markup, escape
 
 from onnxchain._version import __version__
-from onnxchain.pipeline.reports import charts, text
+from onnxchain.pipeline.reports import candidates, charts, text
 from onnxchain.pipeline.reports.outline import outline
 from onnxchain.pipeline.reports.results import RunResult, with_matrix_label
 from onnxchain.pipeline.reports.terminal import printable
 
-_MAX_OUTPUTS, _LONG_NAME = 100, 48
+_MAX_OUTPUTS = 100  # each row has a histogram, so more would make the page heavy
+_LONG_NAME = 48  # characters, beyond which a name would crowd out the other columns
 
 
 def render(report: RunResult) -> str:
-    helpers = {"charts": charts, "display": text, "labelled": with_matrix_label, "max_outputs": _MAX_OUTPUTS}
+    helpers: dict[str, Any] = {
+        "charts": charts,
+        "display": text,
+        "labelled": with_matrix_label,
+        "max_outputs": _MAX_OUTPUTS,
+    }
+    helpers |= {"candidates": candidates, "tables": [*candidates.searches(report), *candidates.rivals(report)]}
     return render_page("page.html", report=report, outline=outline(report), **helpers)
 
 

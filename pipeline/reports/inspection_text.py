@@ -6,43 +6,46 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from onnxchain.comparators.results import describe_roles
 from onnxchain.errors import listed
 from onnxchain.loaders.graph.dtypes import shape_text
 from onnxchain.pipeline.byte_sizes import file_size
 from onnxchain.pipeline.inspection import Inspection, Value
 from onnxchain.pipeline.reports.terminal import print_line, table
+from onnxchain.runners.onnxrt_versions import OldestRuntime
 
-_MAX_WEIGHTS, _MIN_FOLDED = 20, 4
+_MAX_WEIGHTS = 20  # about a screen, and --all lists the rest
+_MIN_FOLDED = 4  # fewer numbered tensors are easier to read one by one
 
 
 def show_inspection(inspection: Inspection, all_weights: bool) -> None:
     """Print a model's summary. Only the largest weights are listed, unless `all_weights` is true."""
     opsets = ", ".join(f"{domain} {version}" for domain, version in inspection.opsets.items())
-    print_line(
-        f"IR version {inspection.ir_version}; opsets {opsets}"
-        + (f"; made by {inspection.producer}" if inspection.producer else "")
-    )
+    producer = f"; made by {inspection.producer}" if inspection.producer else ""
+    print_line(f"IR version {inspection.ir_version}; opsets {opsets}{producer}")
+    if oldest := inspection.oldest_onnxruntime:
+        print_line(_oldest_text(oldest))
     for key, value in inspection.metadata.items():
-        print_line(f"  {key}: {value[:100]}{'…' * (len(value) > 100)}")
+        print_line(f"  {key}: {value[:100]}…" if len(value) > 100 else f"  {key}: {value}")
 
     _heading("inputs")
-    table(
-        ("name", "type", "shape", ""),
-        _folded([(*_row(v), "has a default" * v.has_default) for v in inspection.inputs], all_weights),
-    )
+    inputs = [(*_row(value), "has a default" if value.has_default else "") for value in inspection.inputs]
+    table(("name", "type", "shape", ""), _folded(inputs, all_weights))
     _heading("outputs")
     table(("name", "type", "shape"), _folded(list(map(_row, inspection.outputs)), all_weights))
-    _heading(
-        f"{sum(inspection.ops.values()):,} nodes"
-        + f", {len(inspection.functions)} functions" * bool(inspection.functions)
-    )
+    if inspection.roles:
+        _heading("roles")
+    for line in describe_roles(inspection.roles):
+        print_line(f"  {line}")
+    functions = f", {len(inspection.functions)} functions" if inspection.functions else ""
+    _heading(f"{sum(inspection.ops.values()):,} nodes{functions}")
     table(("op", "count"), [(op, f"{count:,}") for op, count in inspection.ops.items()], right=(1,))
 
     by_type: Counter[str] = Counter()
     for weight in inspection.weights:
         by_type[weight.type] += weight.bytes
     shares = ", ".join(f"{file_size(size)} {name}" for name, size in by_type.most_common())
-    _heading(f"{len(inspection.weights):,} weights" + f": {shares}" * bool(shares))
+    _heading(f"{len(inspection.weights):,} weights" + (shares and f": {shares}"))
     shown = inspection.weights if all_weights else inspection.weights[:_MAX_WEIGHTS]
     if shown:
         table(("name", "type", "shape", "size"), [(*_row(w), file_size(w.bytes)) for w in shown], right=(3,))
@@ -56,14 +59,20 @@ def show_inspection(inspection: Inspection, all_weights: bool) -> None:
         print_line(f"  {advice}")
     if inspection.target:
         _heading(f"{inspection.target} {'cannot run' if inspection.unsupported else 'loads the model'}")
+    for text in inspection.fallbacks:
+        print_line(f"  {text}", fg="yellow")
     for found in inspection.unsupported:
-        what = (
-            f"{len(found.nodes):,} {found.op}: {listed(found.nodes, len(found.nodes) if all_weights else 20)}"
-            if found.nodes
-            else "the model"
-        )
-        print_line(f"  {what}", fg="yellow")
+        names = listed(found.nodes, len(found.nodes) if all_weights else 20)
+        print_line(f"  {len(found.nodes):,} {found.op}: {names}" if found.nodes else "  the model", fg="yellow")
         print_line(f"    {found.reason}")
+
+
+def _oldest_text(oldest: OldestRuntime) -> str:
+    if oldest.version is None:
+        return f"No known release of ONNX Runtime has {oldest.reason} on the CPU"
+    if oldest.reason is None:
+        return f"Needs nothing newer than ONNX Runtime {oldest.version}, the oldest release that is known here"
+    return f"Needs ONNX Runtime {oldest.version} or later, for {oldest.reason}"
 
 
 def _heading(text: str) -> None:

@@ -6,17 +6,17 @@ import dataclasses
 import json
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from onnxchain.comparators.metrics.tolerance import PRESETS, Tolerance, metric_name
 from onnxchain.comparators.verdict import Verdict
+from onnxchain.loaders.base import FilePath
 from onnxchain.pipeline.reports.files import write_text
 
 FORMAT = 1
 
 
-def write_json(path: Path, content: object) -> None:
+def write_json(path: FilePath, content: object) -> None:
     write_text(path, json.dumps(to_jsonable(content), indent=2, allow_nan=False) + "\n")
 
 

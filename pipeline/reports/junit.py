@@ -23,15 +23,16 @@ def render(report: RunResult) -> str:
     for config, config_cases in by_config.items():
         suite = ElementTree.SubElement(root, "testsuite", _totals(config, config_cases))
         for case in config_cases:
-            test = ElementTree.SubElement(
-                suite, "testcase", classname=config, name=printable(case.name), time=f"{case.seconds:.3f}"
-            )
+            attributes = {"classname": config, "name": printable(case.name), "time": f"{case.seconds:.3f}"}
+            test = ElementTree.SubElement(suite, "testcase", attributes)
             if case.verdict is Verdict.PASS:
                 body = ElementTree.SubElement(test, "system-out")
             else:
                 message = printable(case.reason)
                 body = ElementTree.SubElement(test, _TAGS[case.verdict], type=case.verdict.value, message=message)
             body.text = case.text
+            if case.warnings:
+                ElementTree.SubElement(test, "system-err").text = "\n".join(map(printable, case.warnings))
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import html
+import itertools
 import re
 from collections.abc import Iterable
 
 from onnxchain.comparators.verdict import Verdict
+from onnxchain.pipeline.reports import candidates
 from onnxchain.pipeline.reports.outline import Case, outline
-from onnxchain.pipeline.reports.results import RunResult
+from onnxchain.pipeline.reports.results import RunResult, with_matrix_label
 from onnxchain.pipeline.reports.terminal import printable
 from onnxchain.pipeline.reports.text import summary
 
 # GitHub drops a summary of more than 1 MiB.
-_MAX_ROWS, _MAX_FAILURES, _MAX_CHARACTERS = 1000, 50, 8000
+_MAX_ROWS = 1000  # of the grid, with the failures first
+_MAX_FAILURES = 50  # that are shown in full
+_MAX_CHARACTERS = 8000  # for each of those, which makes 400 kB at the most
 _MARKS = {Verdict.PASS: "✅", Verdict.INCONCLUSIVE: "❔", Verdict.MISMATCH: "❌", Verdict.ERROR: "💥"}
 _NEEDS_ESCAPE = re.compile(r"[\\`*\[\]|~#!$:]|(?<![^\W_])_|_(?![^\W_])|(?<=www)\.")
 
@@ -26,6 +30,11 @@ def render(report: RunResult) -> str:
     lines += (_row([_escape(name), *(_cell(row.get(c)) for c in layout.columns)]) for name, row in rows[:_MAX_ROWS])
     if len(rows) > _MAX_ROWS:
         lines += ["", f"{len(rows) - _MAX_ROWS:,} more rows are left out."]
+    for title, tried in list(itertools.chain(candidates.searches(report), candidates.rivals(report)))[:_MAX_FAILURES]:
+        lines += ["", f"### {_escape(title)}", "", _row(candidates.HEADERS), _row(["---"] * len(candidates.HEADERS))]
+        lines += (_row(map(_escape, candidates.row_cells(row))) for row in tried[:_MAX_FAILURES])
+    if warnings := [f"{with_matrix_label(m.name, m.matrix)}: {text}" for m in report.models for text in m.warnings]:
+        lines += ["", "### ⚠️ Warnings", "", *(f"- {_escape(text)}" for text in warnings[:_MAX_FAILURES])]
     for case in layout.failures[:_MAX_FAILURES]:
         lines += ["", f"### {_MARKS[case.verdict]} {_escape(case.name)}", "", _code_block(case.text)]
     if len(layout.failures) > _MAX_FAILURES:

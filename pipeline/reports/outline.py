@@ -29,6 +29,8 @@ class Case:
     reason: str
     seconds: float
     check: PipelineCheck | None = None
+    warnings: Sequence[str] = ()
+    """Those of the steps that made its models."""
 
     @property
     def text(self) -> str:
@@ -78,16 +80,20 @@ def _cases(models: Sequence[ModelResult], checks: Sequence[PipelineCheck]) -> It
     unchecked = dict(by_name)
     for number, check in enumerate(checks):
         keys = [(check.config, with_matrix_label(name, check.matrix)) for name in check.models]
-        errors = dict.fromkeys(by_name[key].error for key in keys if key in by_name)
+        own = [by_name[key] for key in dict.fromkeys(keys) if key in by_name]
+        errors = dict.fromkeys(model.error for model in own)
+        warnings = [text for model in own for text in model.warnings]
         reason = " ".join(filter(None, [check.reason, *errors]))
-        yield Case(number, check.name, check.config or "", check.verdict, reason, check.seconds, check)
+        yield Case(number, check.name, check.config or "", check.verdict, reason, check.seconds, check, warnings)
         for key in keys:
             unchecked.pop(key, None)
     with_checks = {check.config for check in checks}
     for number, ((config, name), model) in enumerate(unchecked.items(), len(checks)):
-        if model.error or config not in with_checks:
-            verdict, seconds = Verdict.ERROR if model.error else Verdict.PASS, sum(s.seconds for s in model.steps)
-            yield Case(number, f"making {name}", config or "", verdict, model.error or "", seconds)
+        if model.error or model.warnings or config not in with_checks:
+            verdict = Verdict.ERROR if model.error else Verdict.PASS
+            seconds = sum(step.seconds for step in model.steps)
+            title = f"making {name}"
+            yield Case(number, title, config or "", verdict, model.error or "", seconds, warnings=model.warnings)
 
 
 def _cell(case: Case) -> tuple[str, str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from onnxchain.pipeline.reports.json import FORMAT
+from onnxchain.pipeline.reports.results import with_cache_label
 from onnxchain.pipeline.reports.terminal import print_line, print_problem
 
 
@@ -43,13 +44,13 @@ class Plan:
 def show_plan(plan: Plan) -> None:
     print_line("models", bold=True)
     for model in plan.models:
-        parts = filter(None, [model.origin, *(step.step + " (cached)" * step.cached for step in model.steps)])
+        parts = filter(None, [model.origin, *(with_cache_label(step.step, step.cached) for step in model.steps)])
         print_line(f"  {model.name}: {' → '.join(parts)}")
     if plan.checks:
         print_line("checks", bold=True)
         for check in plan.checks:
             why = f" (runs each time: {check.never_cached})" if check.never_cached else ""
-            print_line(f"  {check.name}{' (cached)' * check.cached}{why}")
+            print_line(f"  {with_cache_label(check.name, check.cached)}{why}")
         print_line(f"{sum(not check.cached for check in plan.checks)} of {len(plan.checks)} checks would run")
     for problem in plan.problems:
         print_problem("error", problem)

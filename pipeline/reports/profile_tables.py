@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from onnxchain.comparators.profiling.results import Change, Profile
+from onnxchain.comparators.profiling.results import Change, ModelProfile, NodeTime, OpTime
+from onnxchain.errors import first_few
 from onnxchain.pipeline.byte_sizes import file_size
 from onnxchain.pipeline.reports.terminal import print_line, table
 
@@ -22,7 +23,7 @@ class Table:
     """How many of the first columns hold names, and not numbers."""
 
 
-def show_profile(profile: Profile, rows: int) -> None:
+def show_profile(profile: ModelProfile, rows: int) -> None:
     for one in filter(None, (profile, profile.against)):
         print_line(one.model, bold=True)
         print_line(f"  {totals(one)}")
@@ -36,7 +37,7 @@ def show_profile(profile: Profile, rows: int) -> None:
     print_line(conclusion(profile), bold=True)
 
 
-def totals(profile: Profile) -> str:
+def totals(profile: ModelProfile) -> str:
     return (
         f"{_ms(profile.seconds)} ms a run, {_count(profile.multiply_adds) or 0} multiply-adds, "
         f"{file_size(profile.weight_bytes)} of weights, "
@@ -44,20 +45,19 @@ def totals(profile: Profile) -> str:
     )
 
 
-def describe_shapes(profile: Profile) -> str:
+def describe_shapes(profile: ModelProfile) -> str:
     shapes = [f"{name} {list(shape)}" for name, shape in profile.shapes.items()]
-    return ", ".join(shapes[:_MAX_SHAPES] + ["…"] * (len(shapes) > _MAX_SHAPES)) or "no input"
+    return first_few(shapes, _MAX_SHAPES) or "no input"
 
 
-def conclusion(profile: Profile) -> str:
+def conclusion(profile: ModelProfile) -> str:
     if other := profile.against:
         return f"{profile.model} takes {profile.seconds / other.seconds:.3g} times as long as {other.model}."
-    return f"{len(profile.nodes):,} kernels ran." + " None of the usual reasons for a slow model applies." * (
-        not profile.findings
-    )
+    count = f"{len(profile.nodes):,} kernels ran."
+    return count if profile.findings else f"{count} None of the usual reasons for a slow model applies."
 
 
-def tables(profile: Profile, rows: int) -> Iterator[Table]:
+def tables(profile: ModelProfile, rows: int) -> Iterator[Table]:
     """Yield the tables of a profile, each with at most that many rows."""
     if profile.against:
         by_size = sorted(profile.op_changes, key=lambda change: -abs(change.seconds - change.other_seconds))[:rows]
@@ -65,41 +65,31 @@ def tables(profile: Profile, rows: int) -> Iterator[Table]:
         if slower := [change for change in profile.node_changes if change.seconds > change.other_seconds]:
             yield _changes("nodes that got slower", slower[:rows])
         return
-    total, ops, nodes = profile.kernel_seconds, profile.ops[:rows], profile.nodes[:rows]
+
+    def figures(one: OpTime | NodeTime) -> tuple[str, ...]:
+        return _ms(one.seconds), f"{one.seconds / total:.1%}", _count(one.multiply_adds)
+
+    total = profile.kernel_seconds
+    ops, nodes = profile.ops[:rows], profile.nodes[:rows]
     yield Table(
         ("op", "nodes", "ms", "share", "multiply-adds"),
-        [
-            (op.op_type, f"{op.nodes:,}", _ms(op.seconds), f"{op.seconds / total:.1%}", _count(op.multiply_adds))
-            for op in ops
-        ],
+        [(op.op_type, f"{op.nodes:,}", *figures(op)) for op in ops],
         [(op.seconds,) for op in ops],
     )
     yield Table(
         ("node", "runs as", "ms", "share", "multiply-adds", "weights"),
-        [
-            (
-                n.node,
-                n.op_type,
-                _ms(n.seconds),
-                f"{n.seconds / total:.1%}",
-                _count(n.multiply_adds),
-                file_size(n.weight_bytes) if n.weight_bytes else "",
-            )
-            for n in nodes
-        ],
+        [(n.node, n.op_type, *figures(n), file_size(n.weight_bytes) if n.weight_bytes else "") for n in nodes],
         [(node.seconds,) for node in nodes],
         names=2,
     )
 
 
 def _changes(title: str, changes: Sequence[Change]) -> Table:
+    times = [(change.name, change.seconds, change.other_seconds) for change in changes]
     return Table(
         (title, "ms", "ms in the other", "change"),
-        [
-            (c.name, _ms(c.seconds), _ms(c.other_seconds), f"{(c.seconds - c.other_seconds) * 1e3:+.3f}")
-            for c in changes
-        ],
-        [(change.seconds, change.other_seconds) for change in changes],
+        [(name, _ms(own), _ms(other), f"{(own - other) * 1e3:+.3f}") for name, own, other in times],
+        [(own, other) for _, own, other in times],
     )
 
 

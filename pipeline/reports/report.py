@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from onnxchain.comparators.verdict import Verdict
@@ -22,7 +21,7 @@ class Report(RunResult):
         return {"format": FORMAT, "verdict": self.verdict.value, **to_jsonable(self)}
 
     def save_json(self, path: FilePath) -> None:
-        write_json(Path(path), self.to_dict())
+        write_json(path, self.to_dict())
 
     def save_junit(self, path: FilePath) -> None:
         """Save the report as JUnit XML, with one test case for each check."""

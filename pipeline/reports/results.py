@@ -27,6 +27,11 @@ class ModelResult:
     exit_code: int = field(default=0, repr=False, metadata=_NOT_IN_JSON)
     """The exit code for `error`, or 0 if there is none."""
 
+    @property
+    def warnings(self) -> list[str]:
+        """The warnings of the steps, each after the step's name."""
+        return [f"{step.step} warns: {warning}" for step in self.steps for warning in step.warnings]
+
 
 @dataclass(frozen=True, kw_only=True)
 class PipelineCheck(CheckResult):
@@ -63,10 +68,8 @@ class RunResult:
     @property
     def exit_code(self) -> int:
         """The exit code of the command line. Bad input takes precedence over every verdict."""
-        codes = [
-            *(model.exit_code for model in self.models),
-            *(as_pipeline_check(check).error_code for check in self.checks),
-        ]
+        codes = [model.exit_code for model in self.models]
+        codes += (as_pipeline_check(check).error_code for check in self.checks)
         return InputError.exit_code if InputError.exit_code in codes else self.verdict.exit_code
 
     def __bool__(self) -> bool:
@@ -83,3 +86,7 @@ def as_pipeline_check(check: CheckResult) -> PipelineCheck:
 def with_matrix_label(text: str, matrix: Mapping[str, str]) -> str:
     """Append a matrix entry's labels to a name or message, as in `name [runner=openvino]`."""
     return f"{text} [{', '.join(f'{name}={label}' for name, label in matrix.items())}]" if matrix else text
+
+
+def with_cache_label(text: str, is_cached: bool) -> str:
+    return f"{text} (cached)" if is_cached else text

@@ -48,10 +48,12 @@ def table(heads: Sequence[str], rows: Iterable[Sequence[str]], right: Sequence[i
 class _Progress(logging.Handler):
     """Shows log messages as progress: a spinner on a terminal, otherwise a line every few seconds."""
 
-    def __init__(self, spinner: Any) -> None:
-        super().__init__(logging.INFO)
+    def __init__(self, spinner: Any, verbosity: int) -> None:
+        super().__init__(logging.WARNING if verbosity < 0 else logging.DEBUG if verbosity else logging.INFO)
+        self._interval = -1 if verbosity > 0 else _QUIET_SECONDS
         self._spinner = spinner
-        self._started, self._printed = time.monotonic(), 0.0
+        self._started = time.monotonic()
+        self._printed = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
         message, seconds = record.getMessage(), time.monotonic() - self._started
@@ -61,21 +63,21 @@ class _Progress(logging.Handler):
             from rich.text import Text
 
             self._spinner.update(Text(printable(message)))
-        elif seconds > self._printed + _QUIET_SECONDS:
+        elif seconds > self._printed + self._interval:
             self._printed = seconds
             click.echo(f"[{seconds:.0f} s] {printable(message)}", err=True)
 
 
 @contextmanager
-def progress() -> Iterator[None]:
-    """Show what the library logs while the block runs."""
+def progress(verbosity: int = 0) -> Iterator[None]:
+    """Show what the library logs while the block runs: above a `verbosity` of 0 every line, and below it warnings."""
     with ExitStack() as stack:
         spinner = None
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not verbosity:
             from rich.console import Console
 
             spinner = stack.enter_context(Console(stderr=True).status("Starting"))
-        stack.enter_context(_with_log_handler(_Progress(spinner)))
+        stack.enter_context(_with_log_handler(_Progress(spinner, verbosity)))
         yield
 
 

@@ -12,23 +12,28 @@ from typing import Any
 import click
 
 from onnxchain.comparators.metrics.output_result import OutputResult, task_figures
-from onnxchain.comparators.metrics.task_metrics import FIGURE_WORDS
-from onnxchain.comparators.results import FIGURE_NAMES, CheckResult, describe_figures
+from onnxchain.comparators.metrics.registry import label_of
+from onnxchain.comparators.results import CheckResult, WorstSample, describe_figures, describe_roles
 from onnxchain.comparators.verdict import Verdict
-from onnxchain.errors import listed
+from onnxchain.errors import first_few, listed
 from onnxchain.loaders.evaluation import StepRecord
 from onnxchain.pipeline.byte_sizes import file_size
+from onnxchain.pipeline.reports import candidates
 from onnxchain.pipeline.reports.culprit_text import show_culprit, show_ranking
 from onnxchain.pipeline.reports.results import (
     ModelResult,
     PipelineCheck,
     RunResult,
     as_pipeline_check,
+    with_cache_label,
     with_matrix_label,
 )
 from onnxchain.pipeline.reports.terminal import print_line, print_problem, print_verdict, table
 
-_MAX_OUTPUTS, _MAX_CHECKS, _LEAST_FAMILY = 30, 8, 6
+_MAX_TEXTS, _EXCERPT = 5, 160
+_MAX_OUTPUTS = 30  # about a screen, and --json lists the rest
+_MAX_CHECKS = 8  # with more, the passes in full would bury the failures
+_LEAST_FAMILY = 6  # fewer numbered outputs are easier to read one by one
 STEP_HEADERS = ("step", "nodes", "size", "time")
 OUTPUT_HEADERS = ("output", "rel. L2", "worst row", "max abs", "cosine", "tolerance", "verdict")
 
@@ -40,7 +45,7 @@ def show_report(report: RunResult) -> None:
     shown_failures = set()
     for model in report.models:
         failure = with_matrix_label(model.error or "", model.matrix)
-        if (model.error and failure not in shown_failures) or not (model.error or is_large):
+        if (model.error and failure not in shown_failures) or (not model.error and (model.warnings or not is_large)):
             show_model(model)
         shown_failures.add(failure)  # models derived from a failed model repeat its error
     for check in checks:
@@ -49,13 +54,17 @@ def show_report(report: RunResult) -> None:
     if is_large or any(check.matrix for check in checks):
         rows = [(c.name, deciding_figure(c), _remarks(c), c.verdict.value) for c in checks]
         table(("check", "error", "", "verdict"), rows, right=(1,))
+    for title, tried in () if is_large else candidates.rivals(report):
+        print_line(title, bold=True)
+        candidates.show_rows(tried)
     if len(checks) != 1 or any(model.error for model in report.models):
         print_verdict(report.verdict, summary(report))
 
 
 def _remarks(check: PipelineCheck) -> str:
     warns = bool(check.warnings or any(output.warnings for output in check.outputs.values()))
-    return ", ".join(["cached"] * check.cached + ["golden updated"] * check.golden_updated + ["warns"] * warns)
+    remarks = {"cached": check.cached, "golden updated": check.golden_updated, "warns": warns}
+    return ", ".join(remark for remark, applies in remarks.items() if applies)
 
 
 def show_model(model: ModelResult) -> None:
@@ -72,7 +81,13 @@ def show_steps(steps: Sequence[StepRecord]) -> None:
     table(STEP_HEADERS, map(step_row, steps), right=(1, 2, 3))
     for step in steps:
         for note in step.notes:
-            print_line(f"  {step.step} {note}")
+            if note in step.warnings:
+                print_line(f"  {step.step} warns: {note}", fg="yellow")
+            else:
+                print_line(f"  {step.step} {note}")
+    for step in (step for step in steps if step.tried):
+        print_line()
+        candidates.show_rows(step.tried)
 
 
 def step_row(step: StepRecord) -> tuple[str, ...]:
@@ -88,7 +103,7 @@ def _change(step: StepRecord, measure: str, format_value: Callable[[Any], str]) 
 def show_check(result: CheckResult) -> None:
     """Print one check in full: its feeds, output errors, warnings, culprit and verdict."""
     check = as_pipeline_check(result)
-    title = check.name + " (cached)" * check.cached
+    title = with_cache_label(check.name, check.cached)
     if check.verdict is Verdict.ERROR:
         print_problem("error", f"{title}: {check.reason}")
         return
@@ -160,7 +175,7 @@ def describe_feeds(check: CheckResult) -> str:
     count = f"{len(check.feeds)} feed{'' if len(check.feeds) == 1 else 's'}, seed {check.seed}"
     for name in check.feeds[0] if check.feeds else ():
         shapes = list(dict.fromkeys(str(list(feed.get(name, ()))) for feed in check.feeds))
-        return f"{count}; {name} {', '.join(shapes[:6])}{', …' if len(shapes) > 6 else ''}"
+        return f"{count}; {name} {first_few(shapes, 6)}"
     return count
 
 
@@ -173,18 +188,15 @@ def output_row(check: CheckResult, name: str) -> tuple[str, ...]:
     limit = f" ({tolerance.rel_l2:g})" if tolerance and "rel_l2" not in str(tolerance) and tolerance.rel_l2 else ""
     if check.cache and name == list(check.outputs)[-1]:
         return (f"{name} (cache of {len(check.cache)})", *errors, cosine, "by later outputs", output.verdict.value)
-    return (
-        name,
-        *errors,
-        cosine,
-        f"{tolerance or ('exact' if output.matched is None else 'as sets')}{limit}",
-        output.verdict.value,
-    )
+    judged_by = tolerance or ("exact" if output.matched is None else "as sets")
+    return (name, *errors, cosine, f"{judged_by}{limit}", output.verdict.value)
 
 
 def findings(check: CheckResult) -> list[str]:
     """Return what a check has found besides its table: task metrics, generated tokens, drift, and what it left out."""
-    lines = describe_figures(check)[:_MAX_OUTPUTS]
+    lines = [*describe_figures(check)[:_MAX_OUTPUTS], *describe_roles(check.roles)[:_MAX_OUTPUTS]]
+    if len(check.feeds) > 1 and check.worst_samples and (not check or check.roles):
+        lines.append(f"worst samples: {', '.join(map(describe_sample, check.worst_samples))}")
     if (generation := check.generation) and generation.tokens:
         line = f"generated tokens: {generation.same:,} of {generation.tokens:,} are the same"
         if first := generation.first_difference:
@@ -193,15 +205,32 @@ def findings(check: CheckResult) -> list[str]:
                 f"id {first.candidate} for {first.reference}, with a margin of {first.margin:.3g}"
             )
         lines.append(line)
-    if len(check.drift) > 1 and any(check.drift) and (check.generation or not check.cache):
-        steps = sorted({round(i * (len(check.drift) - 1) / 4) for i in range(5)})
-        lines.append(
-            "drift, as rel. L2 by iteration: "
-            + ", ".join(f"{step + 1}: {format_error(check.drift[step])}" for step in steps)
+    for text in check.texts[:_MAX_TEXTS]:
+        lines += [f"in {text.name}, the reference gives {_excerpt(text.reference, text.candidate)}"]
+        lines += [f"and the candidate {_excerpt(text.candidate, text.reference)}"]
+    if any(each.rel_l2 for each in check.by_position):
+        errors = ", ".join(
+            f"{each.first:,} to {each.last:,}: {format_error(each.rel_l2)}" for each in check.by_position
         )
+        lines.append(f"rel. L2 by position: {errors}")
+    if len(check.drift) > 1 and any(check.drift) and not (check.cache and (check.texts or not check.generation)):
+        steps = sorted({round(i * (len(check.drift) - 1) / 4) for i in range(5)})
+        errors = ", ".join(f"{step + 1}: {format_error(check.drift[step])}" for step in steps)
+        lines.append(f"drift, as rel. L2 by iteration: {errors}")
     if check.not_judged:
         lines.append(f"not judged, since no given limit fits: {listed(check.not_judged, 6)}")
     return lines
+
+
+def _excerpt(text: str, other: str) -> str:
+    """Quote a text, from a little before it departs from another."""
+    same = next((i for i, letter in enumerate(text) if letter != other[i : i + 1]), len(text))
+    start = max(same - _EXCERPT // 2, 0)
+    return repr(("…" if start else "") + text[start : start + _EXCERPT] + ("…" if text[start + _EXCERPT :] else ""))
+
+
+def describe_sample(sample: WorstSample) -> str:
+    return f"{sample.name} ({f'{sample.missed} unmatched' if sample.missed else format_error(sample.error)})"
 
 
 def check_text(check: CheckResult) -> str:
@@ -229,8 +258,8 @@ def deciding_figure(check: CheckResult) -> str:
         errors = (output.rel_l2 for output in check.outputs.values() if output.rel_l2 is not None)
         return format_error(max(errors, default=None))
     for key, value in task_figures(output).items():
-        if (output.reason or "").startswith(FIGURE_WORDS.get(key, key)) and key != "agree":
-            return f"{FIGURE_NAMES.get(key, key)} {value:.4g}"
+        if f" is {value:.4g}" in (output.reason or "") and key != "agree":
+            return f"{label_of(key)} {value:.4g}"
     if (output.reason or "").startswith("row "):
         return f"worst row {format_error(output.worst_row)}"
     return _main_error(output)

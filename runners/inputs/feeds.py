@@ -1,28 +1,21 @@
-"""Read and write feed files, and validate feeds against a model's inputs."""
+"""A model's inputs, and validating and adapting feeds to them."""
 
 from __future__ import annotations
 
-import glob
-import io
+import functools
 import itertools
-import os
-import re
-import zipfile
-import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import IO, Any, TypeAlias, TypeVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from onnxchain.errors import InputError, did_you_mean, listed, one_line
-from onnxchain.loaders.base import FilePath
+from onnxchain.errors import InputError, did_you_mean, first_few, listed
 from onnxchain.loaders.graph import Graph, dtypes, protos
+from onnxchain.loaders.graph.analysis import TRUST_DECLARATIONS, Analysis
+from onnxchain.loaders.graph.ir import Port
 from onnxchain.loaders.tensor_metadata import TensorMetadata, TensorSpec
-from onnxchain.runners.inputs import polygraphy_json
 
 _FIRST_FEEDS = 8
-_T = TypeVar("_T")
 Feed: TypeAlias = dict[str, Any]
 """A value for each input: an array, or a list of arrays for a sequence."""
 
@@ -32,13 +25,25 @@ def model_inputs(graph: Graph, with_default: bool = False) -> TensorMetadata:
 
     The dtype is None for an input that is not a tensor.
     """
-    metadata = TensorMetadata()
+    metadata, analysis = TensorMetadata(), functools.cache(lambda: Analysis(graph.index, TRUST_DECLARATIONS))
     for port in graph.index.main.input_ports:
         if port.tensor.is_fed and port.tensor.is_stored == with_default:
             dtype = port.info.type.tensor_type.elem_type
             numpy_type = dtypes.to_numpy(dtype) if dtypes.is_known(dtype) else None
-            metadata.add(port.tensor.name, numpy_type, protos.declared_shape(port.info))
+            metadata.add(port.tensor.name, numpy_type, _shape(port, analysis))
     return metadata
+
+
+def _shape(port: Port, analysis: Callable[[], Analysis]) -> Sequence[int | str | None] | None:
+    """Return an input's shape. A cache may name the width of its heads, though its attention takes only one."""
+    shape = protos.declared_shape(port.info)
+    if not shape or len(shape) != 4 or is_fixed(shape[3]):
+        return shape
+    for node in (node for node in port.tensor.readers if node.op == "com.microsoft::GroupQueryAttention"):
+        heads = node.attribute("num_heads") + (0 if node.inputs[1] else 2 * node.attribute("kv_num_heads"))
+        if isinstance(width := (analysis()[node.inputs[0]].shape or [None])[-1], int):
+            return (*shape[:3], width // heads)
+    return shape
 
 
 def all_inputs(graph: Graph) -> TensorMetadata:
@@ -54,76 +59,6 @@ def optional_inputs(graph: Graph) -> list[str]:
 def feed_shapes(feed: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
     """Return the shape of each array in a feed. Other values, such as sequences, are left out."""
     return {name: value.shape for name, value in feed.items() if isinstance(value, np.ndarray)}
-
-
-def find_feed_files(
-    patterns: Iterable[FilePath], suffixes: Collection[str] = (".npz",), what: str = "feed"
-) -> list[Path]:
-    """Expand paths, folders and glob patterns into a list of files. Raise `InputError` for one that gives no file.
-
-    A folder gives the files in and below it that have one of the `suffixes`, with `9.npz` before `10.npz`.
-    """
-    found: list[Path] = []
-    for pattern in (os.path.expanduser(pattern) for pattern in patterns):
-        if os.path.isdir(pattern):
-            inside = (path for path in Path(pattern).rglob("*") if path.suffix.lower() in suffixes)
-            visible = (path for path in inside if not any(p.startswith(".") for p in path.relative_to(pattern).parts))
-            matches = sorted(visible, key=_natural_order)
-        else:
-            # An existing folder is taken literally, even if its name contains glob characters.
-            folder = next((folder for folder in Path(pattern).parents if folder.is_dir()), Path())
-            names = glob.glob(str(Path(pattern).relative_to(folder)), root_dir=folder)
-            matches = [Path(pattern)] if os.path.isfile(pattern) else [folder / name for name in sorted(names)]
-        if not (matches := [path for path in matches if path.is_file()]):
-            if os.path.isdir(pattern):
-                raise InputError(f"the folder {pattern} has no {what} files ({', '.join(suffixes)}).")
-            raise InputError(f"no {what} file matches {pattern}.")
-        found += matches
-    return found
-
-
-def _natural_order(path: Path) -> list[Any]:
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+)", str(path)))]
-
-
-def read_feeds(path: Path) -> list[Feed]:
-    """Read the single feed in an `.npz` file, or all feeds in a `.json` file that Polygraphy saved."""
-    return polygraphy_json.read_inputs(path) if path.suffix == ".json" else [read_feed(path)]
-
-
-def read_feed(path: Path) -> Feed:
-    """Read the arrays of an `.npz` file. Pickled objects are rejected."""
-    if not zipfile.is_zipfile(path):
-        raise InputError(f"{path} is not an .npz file. Save a feed with numpy.savez(path, input_name=array).")
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            return {name: archive[name] for name in archive.files}
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise InputError(f"{path} holds pickled objects, which could run code. Save plain arrays.") from error
-        raise InputError(f"cannot read {path}: {one_line(error)}") from error
-
-
-def write_arrays(file: IO[bytes], arrays: Iterable[tuple[str, Any]], compress: bool = False) -> None:
-    """Write (name, array) pairs as an `.npz` file without timestamps, so that equal arrays give equal bytes.
-
-    Unlike `numpy.savez`, whose parameter names are reserved, this accepts any name for an array.
-    """
-    with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays:
-            entry = zipfile.ZipInfo(f"{name}.npy")
-            entry.compress_type = zipfile.ZIP_DEFLATED if compress else zipfile.ZIP_STORED
-            with archive.open(entry, "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
-
-
-def feed_file(feed: Mapping[str, dtypes.Array]) -> bytes:
-    """Serialize a feed as an `.npz` file, from which `read_feed` followed by `accept_feed` restores it."""
-    buffer = io.BytesIO()
-    strings = {name: value.astype(str) for name, value in feed.items() if value.dtype.kind == "O"}
-    non_numpy = {name: value.view(f"V{value.itemsize}") for name, value in feed.items() if value.dtype.isbuiltin == 2}
-    write_arrays(buffer, {**feed, **strings, **non_numpy}.items())
-    return buffer.getvalue()
 
 
 def accept_feed(feed: Mapping[str, Any], required: TensorMetadata, optional: TensorMetadata, label: str) -> Feed:
@@ -148,13 +83,6 @@ def check_feed(feed: Mapping[str, Any], required: TensorMetadata, optional: Tens
     for name, value in feed.items():
         if isinstance(value, np.ndarray):
             _check_array(name, value, specs[name])
-
-
-def full_batches(items: Iterable[_T], size: int) -> Iterator[list[_T]]:
-    """Group samples for a model with a fixed batch size. The last group is filled up by repeating its samples."""
-    iterator = iter(items)
-    while batch := list(itertools.islice(iterator, size)):
-        yield (batch * size)[:size]
 
 
 def fits(shape: tuple[int, ...], declared: Iterable[int | str | None] | None) -> bool:
@@ -233,10 +161,15 @@ def _converted(name: str, value: dtypes.Array, dtype: np.dtype[np.generic]) -> d
 
 def describe_shapes(feed: Mapping[str, Any]) -> str:
     """Return the shapes of a feed's first few inputs, for a message."""
-    shapes = [f"{name} {list(shape)}" for name, shape in feed_shapes(feed).items()]
-    return ", ".join(shapes[:4]) + ", …" * (len(shapes) > 4)
+    return first_few([f"{name} {list(shape)}" for name, shape in feed_shapes(feed).items()], 4)
 
 
 def dimension_names(shapes: Iterable[Sequence[int | str | None] | None]) -> list[str]:
     """Return the names of the symbolic dimensions in the shapes, in order and without duplicates."""
     return list(dict.fromkeys(size for shape in shapes for size in shape or () if isinstance(size, str)))
+
+
+def input_names(graph: Graph) -> frozenset[str]:
+    """Return the names of a model's inputs and of their dynamic dimensions."""
+    inputs = model_inputs(graph)
+    return frozenset({*inputs, *dimension_names(spec.shape for spec in inputs.values())})

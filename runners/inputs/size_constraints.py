@@ -5,18 +5,16 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis import Analysis, Dim, NotKnownError, Symbols, terms_of
-from onnxchain.loaders.graph.ir import Node, Tensor
-from onnxchain.runners.inputs.roles import COMPARISONS, FORWARDS_FIRST_INPUT, table_rows
+from onnxchain.loaders.graph.ir import Node, Tensor, op_traits
+from onnxchain.runners.inputs.input_uses import FORWARDS_FIRST_INPUT, table_rows
 
-_BROADCASTING = {"Add", "And", "Div", "Equal", "Max", "Mean", "Min", "Mod", "Mul", "Or", "Pow", "PRelu", "Sub", "Sum"}
-_BROADCASTING |= {"Where", "Xor", *COMPARISONS}
 _MIN_SLICED_TABLE = 64
 """A shorter constant that is sliced to a dynamic length may rely on Slice to clamp that length."""
 _INCOMPLETE = (NotKnownError, ArithmeticError, IndexError, TypeError, ValueError)
@@ -28,8 +26,10 @@ class Constraint:
 
     left: Dim
     right: Dim
-    kind: Literal["equal", "at_most", "built_in"] = "equal"
-    """`built_in` is an equality that a Reshape to a constant shape forces. That is a fault of the export more often
+    kind: Literal["equal", "at_most", "positions", "built_in"] = "equal"
+    """`positions` is the `at_most` that a table of positions sets.
+
+    `built_in` is an equality that a Reshape to a constant shape forces. That is a fault of the export more often
     than a property of the network, so it is satisfied only after the usual sizes have failed."""
 
 
@@ -60,7 +60,7 @@ def name_constraints(analysis: Analysis) -> list[Constraint]:
 
 def position_limit(analysis: Analysis, position_inputs: Collection[str]) -> int | None:
     """Return the number of tokens that the model's smallest position table allows, or None if it has no such table."""
-    limits = (c.right - c.left for c in graph_constraints(analysis, position_inputs) if c.kind == "at_most")
+    limits = (c.right - c.left for c in graph_constraints(analysis, position_inputs) if c.kind == "positions")
     return min((rows for slack in limits if (rows := terms_of(slack).get((), 0)) > 0), default=None)
 
 
@@ -68,7 +68,7 @@ def size_thresholds(analysis: Analysis) -> list[tuple[Dim, int]]:
     """Return each (size, number) pair that the model compares, as in `if length > 100`."""
     found = []
     for node in analysis.index.nodes():
-        if node.op in (*COMPARISONS, "Equal") and len(node.inputs) == 2:
+        if node.op in op_traits.COMPARISONS and len(node.inputs) == 2:
             operands = [analysis[tensor].elements or [] for tensor in node.inputs]
             for a, b in itertools.chain(zip(*operands, strict=False), zip(*operands[::-1], strict=False)):
                 found += [(a, b)] if isinstance(b, int) and b > 1 and not isinstance(a, int) else []
@@ -77,7 +77,7 @@ def size_thresholds(analysis: Analysis) -> list[tuple[Dim, int]]:
 
 def _equalities(analysis: Analysis, node: Node) -> Iterator[Constraint]:
     shapes = [analysis[tensor].shape or () for tensor in node.inputs]
-    if node.op in _BROADCASTING:
+    if node.op in op_traits.BROADCASTING or node.op == "PRelu":
         for first, second in itertools.combinations(shapes, 2):
             yield from (Constraint(a, b) for a, b in zip(first[::-1], second[::-1], strict=False) if 1 not in (a, b))
     elif node.op in ("MatMul", "MatMulInteger"):
@@ -86,6 +86,7 @@ def _equalities(analysis: Analysis, node: Node) -> Iterator[Constraint]:
         yield Constraint(shapes[0][0 if node.attribute("transA") else 1], shapes[1][bool(node.attribute("transB"))])
     elif node.op in ("Conv", "ConvInteger"):
         yield Constraint(shapes[0][1], shapes[1][1] * node.attribute("group", 1))
+        yield from _window_fits(node, shapes[0], shapes[1][2:])
     elif node.op in ("BatchNormalization", "InstanceNormalization", "ConvTranspose"):
         yield Constraint(shapes[0][1], shapes[1][0])
     elif node.op == "LayerNormalization" or node.op in ("GRU", "LSTM", "RNN"):
@@ -94,11 +95,20 @@ def _equalities(analysis: Analysis, node: Node) -> Iterator[Constraint]:
         axis = node.attribute("axis", 1) % len(shapes[0])
         for other in shapes[1:]:
             yield from (Constraint(a, b) for i, (a, b) in enumerate(zip(shapes[0], other, strict=False)) if i != axis)
+    elif node.op in ("AveragePool", "LpPool", "MaxPool"):  # only ONNX Runtime lets a window overhang
+        yield from _window_fits(node, shapes[0], node.attribute("kernel_shape"))
     elif node.op == "SpaceToDepth":
         yield from (_multiple(analysis.symbols, size, node.attribute("blocksize")) for size in shapes[0][2:])
     elif node.op == "Reshape" and shapes[0] and (target := analysis[node.outputs[0]].shape):
         size = math.prod(target)
         yield Constraint(math.prod(shapes[0]), size, "built_in" if isinstance(size, int) else "equal")
+
+
+def _window_fits(node: Node, shape: Sequence[Dim], kernel: Sequence[Dim]) -> Iterator[Constraint]:
+    pads, dilations = node.attribute("pads", [0] * 2 * len(kernel)), node.attribute("dilations", [1] * len(kernel))
+    for axis, size in enumerate(kernel) if not node.attribute("auto_pad", "").startswith("SAME") else ():
+        if (least := (size - 1) * dilations[axis] + 1 - pads[axis] - pads[axis + len(kernel)]) != 1:
+            yield Constraint(least, shape[2 + axis], "at_most")
 
 
 def _multiple(symbols: Symbols, size: Dim, factor: int) -> Constraint:
@@ -112,11 +122,13 @@ def _table_limits(analysis: Analysis, node: Node, position_inputs: Collection[st
         ends = ctx.dims(2, "ends")
         for axis, end in zip(ctx.ints(3, "axes") or range(len(ends)), ends, strict=True):
             if isinstance(rows := ctx.shape(0)[axis], int) and rows >= _MIN_SLICED_TABLE:
-                yield Constraint(end, rows, "at_most")
+                yield Constraint(end, rows, "positions")
+    elif node.op_type == "GroupQueryAttention" and node.attribute("do_rotary"):
+        yield Constraint(analysis.node_context(node).shape(0)[1], analysis.node_context(node).shape(7)[0], "positions")
     elif node.op_type == "EmbedLayerNormalization":
-        yield Constraint(analysis.node_context(node).shape(0)[1], analysis.node_context(node).shape(3)[0], "at_most")
+        yield Constraint(analysis.node_context(node).shape(0)[1], analysis.node_context(node).shape(3)[0], "positions")
     elif len(node.inputs) > 1 and (count := table_rows(analysis, node, 1)):
-        yield Constraint(_positions_end(analysis, node.inputs[1], position_inputs), count, "at_most")
+        yield Constraint(_positions_end(analysis, node.inputs[1], position_inputs), count, "positions")
 
 
 def _positions_end(analysis: Analysis, indices: Tensor, position_inputs: Collection[str]) -> Dim:

@@ -2,58 +2,31 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from onnxchain.arguments import as_dataclass, as_list
 from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
+from onnxchain.loaders.graph import Graph
+from onnxchain.name_patterns import matching
+from onnxchain.runners.inputs.feeds import input_names
+from onnxchain.runners.inputs.real.audio import Audio
+from onnxchain.runners.inputs.real.images import Images
+from onnxchain.runners.inputs.real.source import FeedSource
+from onnxchain.runners.inputs.real.text import Text
 from onnxchain.runners.inputs.spool import Replayable
+from onnxchain.runners.roles.role import Role
 
 _MAX_FEEDS = 10_000
-
-
-@dataclass(frozen=True)
-class Text:
-    """Feeds made from a text file, with one sample on each line. This needs the extra `text`."""
-
-    file: FilePath
-    """A file in UTF-8. Blank lines are skipped."""
-    tokenizer: FilePath
-    """A `tokenizer.json`, as a path or as `hf://owner/repo/tokenizer.json`."""
-    max_length: int | None = None
-    """The most tokens of a line to use. The default is the tokenizer's own limit, or else 512, or less if the model
-    takes fewer."""
-
-    def __post_init__(self) -> None:
-        if self.max_length is not None and self.max_length < 1:
-            raise InputError(f"max_length must be at least 1, not {self.max_length}.")
-
-
-@dataclass(frozen=True)
-class Images:
-    """Feeds made from image files. This needs the extra `images`."""
-
-    files: Sequence[FilePath] | FilePath
-    """Image files, folders or glob patterns."""
-    size: int | Sequence[int] | None = None
-    """The side of a square, or a height and a width, to resize to. The default is the model's size, or else 224."""
-    mean: float | Sequence[float] = 0.0
-    """A float input gets `(pixel / 255 - mean) / std`. Give one number, or one for each channel."""
-    std: float | Sequence[float] = 1.0
-    """The divisor that goes with `mean`."""
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "files", tuple(as_list(self.files)))
-        if not self.files:
-            raise InputError("images needs at least one file or folder.")
-        if self.size is not None and not (0 < len(as_list(self.size)) <= 2 and min(as_list(self.size)) > 0):
-            raise InputError(f"the size of images is a side, or a height and a width, above 0, not {self.size}.")
-        if not min(as_list(self.std), default=0) > 0:
-            raise InputError(f"the std of images must be above 0, not {self.std}.")
+SOURCES: dict[str, type[FeedSource]] = {"text": Text, "images": Images, "audio": Audio}
+"""The fields of `Inputs` that are a source of real feeds."""
+HINTS = ("dims", "shapes", "ranges")
+"""The fields of `Inputs` that name inputs or dimensions of a model."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +46,15 @@ class Inputs:
     """The lowest and the highest value of an input, by input name or pattern."""
     files: Sequence[FilePath] | FilePath = ()
     """Feed files, folders of them or glob patterns, used in place of generated feeds: `.npz` files with one feed each,
-    or Polygraphy's `.json` input files."""
+    Polygraphy's `.json` input files, or ONNX's `test_data_set_N` folders."""
     feeds: Iterable[Mapping[str, Any]] = field(default=(), metadata={"python_only": True})
     """Feeds from Python, used in place of generated ones. Any iterable will do, and is read as the check proceeds."""
     text: Text | None = None
     """Lines of text and a tokenizer, used in place of generated feeds."""
     images: Images | None = None
     """Image files, used in place of generated feeds."""
+    audio: Audio | None = None
+    """Audio files, used in place of generated feeds."""
     labels: str | None = None
     """The key of the array in each feed that holds the true classes. It is not given to the model."""
     state: Mapping[str, str] = field(default_factory=dict)
@@ -90,14 +65,16 @@ class Inputs:
     generate: int | None = None
     """For a decoder, the number of tokens to generate after each prompt. The check then reports the first token on
     which the sides differ. With 0, the cache is compared by its values."""
+    _roles: Mapping[str, Role] = field(default_factory=dict, repr=False, metadata={"python_only": True})
+    _is_shared: bool = field(default=False, repr=False, metadata={"python_only": True})
+    """Whether it serves several models, so that a hint for a name which one of them lacks is no mistake."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "files", tuple(as_list(self.files)))
         if not isinstance(self.feeds, Replayable):
-            object.__setattr__(
-                self, "feeds", Replayable(self.feeds) if _is_lazy(self.feeds) else tuple(as_list(self.feeds))
-            )
-        for name, kind in ("text", Text), ("images", Images):
+            feeds = Replayable(self.feeds) if _is_lazy(self.feeds) else tuple(as_list(self.feeds))
+            object.__setattr__(self, "feeds", feeds)
+        for name, kind in SOURCES.items():
             object.__setattr__(self, name, as_dataclass(kind, getattr(self, name), name))
         for item in file_patterns(self):
             if not isinstance(item, str | os.PathLike):
@@ -129,13 +106,15 @@ class Inputs:
 InputsLike: TypeAlias = (
     Inputs | FilePath | Mapping[str, Any] | Sequence[Mapping[str, Any] | FilePath] | Iterator[Mapping[str, Any]] | None
 )
-"""`Inputs`, or one or more feeds, `.npz` files or folders. An iterator is read as the check proceeds."""
+"""`Inputs` or a mapping of its fields, or feeds, `.npz` files or folders. An iterator is read lazily."""
 
 
 def as_inputs(inputs: InputsLike) -> Inputs:
-    """Convert feeds, feed files or None to `Inputs`."""
+    """Convert feeds, feed files, a mapping as in YAML, or None to `Inputs`."""
     if inputs is None or isinstance(inputs, Inputs):
         return inputs or Inputs()
+    if isinstance(inputs, Mapping) and inputs and all(itertools.starmap(_is_setting, inputs.items())):
+        return Inputs(**inputs)
     if _is_lazy(inputs):
         converted = Inputs(feeds=inputs)  # type: ignore[arg-type]
     else:
@@ -147,6 +126,13 @@ def as_inputs(inputs: InputsLike) -> Inputs:
     if not has_real_feeds(converted):
         raise InputError("the list of feeds is empty. Give None to have them generated.")
     return converted
+
+
+def _is_setting(key: str, value: object) -> bool:
+    """Tell a field of `Inputs` from a model's input of the same name, such as `images`, whose value is an array."""
+    if key in SOURCES:
+        return isinstance(value, Mapping | FeedSource)
+    return key in Inputs.__dataclass_fields__ and not hasattr(value, "__array__")
 
 
 def not_a_feed(item: object) -> InputError:
@@ -169,4 +155,42 @@ def file_patterns(inputs: Inputs) -> list[FilePath]:
 
 def has_real_feeds(inputs: Inputs) -> bool:
     """Return whether the user supplies the feeds, so that none are generated."""
-    return bool(inputs.files or inputs.text or inputs.images or inputs.feeds)
+    return bool(inputs.files or feed_sources(inputs) or inputs.feeds)
+
+
+def without_real_feeds(inputs: Inputs) -> Inputs:
+    cleared: dict[str, Any] = dict.fromkeys([*SOURCES, "labels"])
+    return replace(inputs, files=(), feeds=(), **cleared)
+
+
+def feed_sources(inputs: Inputs) -> dict[str, FeedSource]:
+    return {name: source for name in SOURCES if (source := getattr(inputs, name))}
+
+
+def with_roles(inputs: Inputs, roles: Mapping[str, Role]) -> Inputs:
+    """Return the inputs with the roles that the user has given for a check, which decide how feeds are made."""
+    state = {name: str(role.form) for name, role in roles.items() if role.kind == "state"}
+    return replace(inputs, _roles=roles, state={**inputs.state, **state}) if roles else inputs
+
+
+def given_roles(inputs: Inputs) -> Mapping[str, Role]:
+    return inputs._roles  # noqa: SLF001
+
+
+def shared(inputs: Inputs) -> Inputs:
+    """Return the inputs as they are handed down to steps, whose models may each lack some of the hinted names."""
+    return replace(inputs, _is_shared=True)
+
+
+def for_model(inputs: Inputs, graph: Graph) -> Inputs:
+    """Drop the hints of shared inputs that are meant for other models."""
+    own = input_names(graph)
+    foreign = {name for key in HINTS for name in getattr(inputs, key) if not matching(name, own)}
+    return without_hints(inputs, foreign) if inputs._is_shared else inputs  # noqa: SLF001
+
+
+def without_hints(inputs: Inputs, names: Container[str]) -> Inputs:
+    kept: dict[str, Any] = {
+        key: {n: hint for n, hint in getattr(inputs, key).items() if n not in names} for key in HINTS
+    }
+    return replace(inputs, **kept)

@@ -25,6 +25,9 @@ class Spool:
     def __len__(self) -> int:
         return len(self._entries)
 
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
     def __getitem__(self, index: int) -> Any:
         packed, layouts = json.loads(self._entries[index].read())
         arrays = {

@@ -19,6 +19,7 @@ from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require
 from onnxchain.runners.inputs.feeds import Feed, model_inputs
 from onnxchain.runners.isolation.process import Process
 from onnxchain.runners.isolation.spec import backend_spec, find_interpreter
+from onnxchain.runners.onnxrt import OnnxrtBackend
 
 
 class Isolated(BaseRunner):
@@ -54,6 +55,8 @@ class Isolated(BaseRunner):
                 "Use a Backend that is defined in a module, with plain values as its options."
             )
         graph = Evaluation([recipe[1]]).graph(recipe[1]) if recipe and spec else None
+        if recipe and spec and graph and python and type(backend := recipe[0]) is OnnxrtBackend:
+            graph, spec["session"] = backend.session_options(graph)
         self._process = Process(self._timeout, python, None if spec else self._load_in_fork)
         self._close = weakref.finalize(self, self._process.close)
         try:
@@ -126,21 +129,17 @@ class _Deferred(BaseRunner):
 
 def make_runner(backend: Backend, graph: Graph, feeds: Sequence[Feed]) -> BaseRunner:
     """Create an inactive runner for the backend, wrapped in `Isolated` if the backend's options ask for that."""
-    if not _is_isolated(backend):
+    if not backend.is_isolated:
         return backend.runner(graph, feeds)
     return Isolated(_Deferred(backend, graph, feeds), backend.timeout, backend.python)
 
 
 def build(backend: Backend, graph: Graph, feeds: Sequence[Feed]) -> str | None:
     """Call the backend's `check_build`, in a worker process if its options ask for that. Return the library version."""
-    if not _is_isolated(backend):
+    if not backend.is_isolated:
         return backend.check_build(graph, feeds)
     with Isolated(_Deferred(backend, graph, feeds, build_only=True), backend.timeout, backend.python) as runner:
         return runner.library_version()
-
-
-def _is_isolated(backend: Backend) -> bool:
-    return backend.isolate or backend.timeout is not None or backend.python is not None
 
 
 def _to_plain(metadata: TensorMetadata) -> dict[str, Any]:

@@ -19,7 +19,8 @@ from onnxchain.runners.isolation import worker
 from onnxchain.runners.isolation.channel import Channel
 
 _PACKAGE = str(sys.modules["onnxchain"].__file__)
-_START_SECONDS, _STOP_SECONDS = 10.0, 5.0
+_START_SECONDS = 10.0  # a short timeout for the model must not cut off the start of the interpreter
+_STOP_SECONDS = 5.0  # a runner that hangs while it frees its resources is killed after this
 
 
 class WorkerLostError(BackendError):

@@ -15,7 +15,6 @@ from onnxchain.errors import InputError
 from onnxchain.loaders.base import FilePath
 from onnxchain.runners.array_json import pack
 from onnxchain.runners.base import Backend
-from onnxchain.runners.onnxrt import OnnxrtBackend
 
 
 def find_interpreter(python: FilePath) -> str:
@@ -38,15 +37,17 @@ def backend_spec(backend: Backend, is_foreign: bool) -> dict[str, Any] | None:
     """
     backend_class = type(backend)
     base_fields = {field.name for field in dataclasses.fields(Backend)}
-    options = {
-        f.name: getattr(backend, f.name) for f in dataclasses.fields(backend) if f.init and f.name not in base_fields
-    }
+    names = [field.name for field in dataclasses.fields(backend) if field.init and field.name not in base_fields]
+    options = {name: getattr(backend, name) for name in names}
     ancestors = itertools.accumulate(backend_class.__module__.split("."), "{}.{}".format)
     package = next((name for name in ancestors if getattr(sys.modules.get(name), "__file__", None)), None)
-    if package in (None, "__main__") or "<locals>" in backend_class.__qualname__ or not _can_pack(options):
+    if package in (None, "__main__") or "<locals>" in backend_class.__qualname__:
+        return None
+    try:
+        pack(options, {})
+    except InputError:
         return None
     return {
-        "bare": is_foreign and backend_class is OnnxrtBackend,
         "package": package,
         "package_file": sys.modules[str(package)].__file__,
         "module": backend_class.__module__,
@@ -54,11 +55,3 @@ def backend_spec(backend: Backend, is_foreign: bool) -> dict[str, Any] | None:
         "options": options,
         "sys_path": [] if is_foreign else [os.path.abspath(entry) for entry in sys.path],
     }
-
-
-def _can_pack(value: object) -> bool:
-    try:
-        pack(value, {})
-    except InputError:
-        return False
-    return True

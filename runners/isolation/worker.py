@@ -52,7 +52,7 @@ def _load(spec: dict[str, Any]) -> tuple[Any, tuple[str | None, list[str]]]:
 
     Return the runner, and its library version and placement warnings.
     """
-    if spec["bare"]:
+    if "session" in spec:
         runner: Any = _BareOnnxrt(spec)
         return runner, (runner.version, runner.placement)
     from onnxchain.loaders.graph.io import read_model
@@ -65,7 +65,8 @@ def _load(spec: dict[str, Any]) -> tuple[Any, tuple[str | None, list[str]]]:
     backend_class: Any = importlib.import_module(spec["module"])
     for name in spec["class"].split("."):
         backend_class = getattr(backend_class, name)
-    backend, graph = backend_class(**spec["options"]), read_model(Path(spec["model"]), Path(spec["folder"]))
+    backend = backend_class(**spec["options"])
+    graph = read_model(Path(spec["model"]), Path(spec["folder"]))
     if spec["build_only"]:
         return None, (backend.check_build(graph, spec["feeds"]), [])
     runner = backend.runner(graph, spec["feeds"])
@@ -81,10 +82,12 @@ class _BareOnnxrt:
         import onnxruntime
 
         from onnxchain.errors import one_line
-        from onnxchain.runners.onnxrt_providers import fallback_warnings
         from onnxchain.runners.onnxrt_session import open_session
+        from onnxchain.runners.providers.placement import fallback_warnings
 
-        options, model, previous_folder = spec["options"], Path(spec["model"]).read_bytes(), os.getcwd()
+        options = spec["session"]
+        model = Path(spec["model"]).read_bytes()
+        previous_folder = os.getcwd()
         options["custom_op_libraries"] = list(map(os.path.abspath, options["custom_op_libraries"] or ()))
         os.chdir(spec["folder"])  # where older versions look for external data
         with contextlib.ExitStack() as stack:

@@ -59,12 +59,11 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         self._calls: list[str] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **kwargs or {}), getattr(function, "__name__", "")
-        is_in_place = (
-            (name.endswith("_") and not name.endswith("__"))
-            or name.startswith(("__set", "__i"))
-            or (kwargs or {}).get("inplace")
-        )
+        kwargs = kwargs or {}
+        result = function(*args, **kwargs)
+        name = getattr(function, "__name__", "")
+        is_marked = name.endswith("_") and not name.endswith("__")
+        is_in_place = is_marked or name.startswith(("__set", "__i")) or kwargs.get("inplace")
         given = [tensor for _, tensor in leaves([args, kwargs]) if isinstance(tensor, torch.Tensor)]
         sources = frozenset[Value]().union(*(self.sources.get(tensor, ()) for tensor in given))
         for _, tensor in leaves(args[0] if name == "__setitem__" else result):
@@ -88,12 +87,8 @@ class _Recorder(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         # A cache that is passed along holds the tensors of other layers.
         for path, tensor in leaves(nested, cache="/cache"):
             is_new = isinstance(tensor, torch.Tensor) and tensor not in self._unchanged
-            if (
-                is_new
-                and tensor.is_floating_point()
-                and tensor.numel()
-                and not (path.startswith("/cache") and len(self._calls) > 1)
-            ):
+            is_passed_cache = path.startswith("/cache") and len(self._calls) > 1
+            if is_new and tensor.is_floating_point() and tensor.numel() and not is_passed_cache:
                 value = Value(tuple(self._calls), self.sources.get(tensor, frozenset()))
                 self.recording.values.append(value)
                 self.recording.store[value] = to_array(tensor)

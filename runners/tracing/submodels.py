@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterable, Sequence
+import logging
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from onnxchain.runners.inputs.feeds import Feed, feed_shapes
 from onnxchain.runners.random_ops import seeded
 from onnxchain.runners.side import ModelSide
 
+_log = logging.getLogger(__name__)
 # Ops whose inputs after the first are shapes, axes or similar parameters.
 _TAKES_SIZES = {"CumSum", "Expand", "OneHot", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile", "TopK"}
 _TAKES_SIZES |= {"Trilu", "Unsqueeze", "Upsample"}
@@ -56,6 +58,10 @@ class SubmodelExtractor:
         """Return whether a tensor is an initializer or a Constant's output, and is not overridden by the feed."""
         return tensor.name not in self.feed and (tensor.is_stored or stored_or_default_value(tensor) is not None)
 
+    def fed_and_computed(self) -> list[Tensor]:
+        """Return the inputs that the feed has, and then the `results` of all nodes."""
+        return [tensor for tensor in self.main.inputs if tensor.name in self.feed] + self.results(self.nodes)
+
     def results(self, nodes: Iterable[Node]) -> list[Tensor]:
         """Return the outputs of `nodes` that have a consumer or are outputs of the model."""
         return [tensor for node in nodes for tensor in node.outputs if tensor.is_output or tensor in self._consumers]
@@ -90,6 +96,30 @@ class SubmodelExtractor:
                 found.append(node)
         return found
 
+    def windows(
+        self, nodes: Sequence[Node], memory: int, returned: Mapping[Tensor, int] | None = None
+    ) -> Iterator[Sequence[Node]]:
+        """Split `nodes` into consecutive windows whose inputs, weights and outputs fit into `memory` bytes.
+
+        An oversized node gets its own window. If only some tensors are `returned`, each comes with the further bytes
+        that it takes to process it.
+        """
+        start, used, sizes = 0, 0, dict[Tensor, int]()
+        for position, node in enumerate(nodes):
+            inputs = {tensor: sizes.get(tensor) or self.info(tensor).nbytes or 0 for tensor in node.dependencies()}
+            # For an output whose size depends on the data, the best estimate is the largest non-constant input.
+            guess = max((size for tensor, size in inputs.items() if not self.is_constant(tensor)), default=0)
+            outputs = {tensor: self.info(tensor).nbytes or guess for tensor in node.outputs if tensor}
+            held = outputs if returned is None else {t: n + returned[t] for t, n in outputs.items() if t in returned}
+            cost = sum(size for tensor, size in inputs.items() if tensor not in sizes) + sum(held.values())
+            if position > start and used + cost > memory:
+                _log.info("Running nodes %d to %d of %d in %s", start + 1, position, len(nodes), self.side.name)
+                yield nodes[start:position]
+                start, used = position, 0
+            used += cost
+            sizes |= outputs
+        yield nodes[start:]
+
     def cut(
         self,
         nodes: Sequence[Node],
@@ -106,7 +136,9 @@ class SubmodelExtractor:
         The inputs are declared with the static shapes of their values, unless `dynamic` is set. The choice matters:
         with static shapes, a backend may optimize differently or detect an error earlier.
         """
-        model, inside, feed = self._empty_model(), set(nodes), {}
+        model = self._empty_model()
+        inside = set(nodes)
+        feed = {}
         consumed = dict.fromkeys(tensor for node in nodes for tensor in node.dependencies())
         renamed = {t: f"{t.name}/computed" for t in consumed if t in fed and t.producer in inside}
         for tensor in consumed:
@@ -117,9 +149,7 @@ class SubmodelExtractor:
                 if not dynamic and self._is_size(tensor, given, inside):
                     model.graph.initializer.append(self.side.graph.weights.make_tensor(given, tensor.name))
                 else:
-                    model.graph.input.append(
-                        ValueInfoProto(name=tensor.name, type=self._input_type(tensor, given, dynamic))
-                    )
+                    model.graph.input.add(name=tensor.name, type=self._input_type(tensor, given, dynamic))
                     if given is not None:
                         feed[tensor.name] = given
         names = {tensor: renamed.get(tensor, tensor.name) for tensor in outputs}
@@ -130,7 +160,7 @@ class SubmodelExtractor:
                 inner = (t for t in node.outputs if t not in names and self.info(t).is_typed)
                 model.graph.value_info.extend(self._value_info(tensor, tensor.name) for tensor in inner)
         model.graph.output.extend(self._value_info(tensor, name) for tensor, name in names.items())
-        return Submodel(Graph(model, self.side.graph.weights), feed, names)
+        return Submodel(Graph(protos.without_links(model), self.side.graph.weights), feed, names)
 
     def run(self, part: Submodel) -> dict[Tensor, Any]:
         """Run a submodel on this side's backend. The outputs are keyed by the tensors of the whole model."""
@@ -162,12 +192,10 @@ class SubmodelExtractor:
         if (container := self.info(tensor).container) is not None:
             return protos.without_shapes(container)
         if isinstance(value, list) and value:
-            return helper.make_sequence_type_proto(
-                helper.make_tensor_type_proto(dtypes.from_numpy(value[0].dtype), None)
-            )
-        return helper.make_tensor_type_proto(
-            dtypes.from_numpy(value.dtype), [None] * value.ndim if dynamic else value.shape
-        )
+            item = helper.make_tensor_type_proto(dtypes.from_numpy(value[0].dtype), None)
+            return helper.make_sequence_type_proto(item)
+        shape = [None] * value.ndim if dynamic else value.shape
+        return helper.make_tensor_type_proto(dtypes.from_numpy(value.dtype), shape)
 
 
 def _add_constant(model: ModelProto, tensor: Tensor) -> None:

@@ -76,24 +76,8 @@ class Trace(ValueStore[Tensor]):
                     yield from self.run(half, value, wanted, fed)
 
     def windows(self, nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
-        """Split `nodes` into consecutive windows that fit the memory budget. An oversized node gets its own window."""
-        start, used, sizes = 0, 0, dict[Tensor, int]()
-        for position, node in enumerate(nodes):
-            inputs = {
-                tensor: sizes.get(tensor) or self.cutter.info(tensor).nbytes or 0 for tensor in node.dependencies()
-            }
-            # For an output whose size depends on the data, the best estimate is the largest non-constant input.
-            guess = max((size for tensor, size in inputs.items() if not self.cutter.is_constant(tensor)), default=0)
-            outputs = {tensor: self.cutter.info(tensor).nbytes or guess for tensor in node.outputs if tensor}
-            # A backend holds a weight twice while it repacks it, and an output twice while it returns it.
-            cost = 2 * (sum(size for tensor, size in inputs.items() if tensor not in sizes) + sum(outputs.values()))
-            if position > start and used + cost > self.memory // 2:
-                _log.info("Running nodes %d to %d of %d in %s", start + 1, position, len(nodes), self.cutter.side.name)
-                yield nodes[start:position]
-                start, used = position, 0
-            used += cost
-            sizes |= outputs
-        yield nodes[start:]
+        # A backend holds a weight twice while it repacks it, and an output twice while it returns it.
+        return self.cutter.windows(nodes, self.memory // 4)
 
 
 def trace(cutter: SubmodelExtractor, memory: int, wanted: Container[Tensor] | None = None) -> Trace:

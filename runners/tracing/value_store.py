@@ -35,10 +35,9 @@ class ValueStore(Generic[_Key]):
         return key in self._values
 
     def __getitem__(self, key: _Key) -> Any:
-        value = self._values[key]
-        return (
-            np.frombuffer(value.span.read(), value.dtype).reshape(value.shape) if isinstance(value, _Spilled) else value
-        )
+        if isinstance(value := self._values[key], _Spilled):
+            return np.frombuffer(value.span.read(), value.dtype).reshape(value.shape)
+        return value
 
     def __setitem__(self, key: _Key, value: Any) -> None:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind != "O":

@@ -13,6 +13,7 @@ from onnxchain.errors import BackendError, InputError
 from onnxchain.loaders.base import FilePath
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.io import graph_fingerprint, require_file
+from onnxchain.loaders.graph.target import TENSORRT, Target
 from onnxchain.runners.base import Backend, BaseRunner
 from onnxchain.runners.inputs.feeds import Feed
 from onnxchain.runners.trt import library
@@ -69,6 +70,7 @@ class TrtBackend(Backend):
 
     def runner(self, model: Graph, feeds: Sequence[Feed]) -> BaseRunner:
         def engine() -> Any:
+            library.require_supported_gpu()
             plan, was_cached = self._plan(model, feeds)
             if was_cached:
                 with suppress(BackendError):  # a cached engine may not load, as after a driver update
@@ -77,6 +79,9 @@ class TrtBackend(Backend):
             return deserialize(plan)
 
         return TrtRunner(engine)
+
+    def target(self) -> Target:
+        return TENSORRT
 
     def preset(self) -> str:
         return "fp16" if self.precision == "tf32" else self.precision  # TF32 has the mantissa of float16

@@ -15,13 +15,9 @@ from onnxchain.runners.trt.profiles import Profile
 
 _log = logging.getLogger(__name__)
 _PRECISIONS = ("fp16", "int8", "fp8", "bf16")
-_FLAGS = {
-    **{name: name.upper() for name in _PRECISIONS},
-    "tf32": "TF32",
-    "sparse_weights": "SPARSE_WEIGHTS",
-    "refittable": "REFIT",
-    "version_compatible": "VERSION_COMPATIBLE",
-}
+_FOLLOWS_TYPES = " It follows the model's types: convert or quantize the model."
+_FLAGS = {name: name.upper() for name in (*_PRECISIONS, "tf32", "sparse_weights", "version_compatible")}
+_FLAGS["refittable"] = "REFIT"
 _SETTINGS = ("builder_optimization_level", "hardware_compatibility_level", "max_aux_streams", "profiling_verbosity")
 
 
@@ -58,7 +54,7 @@ class CreateConfig:
         for option, flag in _FLAGS.items():
             if getattr(self, option):
                 if not hasattr(flags, flag):
-                    remedy = " It follows the model's types: convert or quantize the model." * (option in _PRECISIONS)
+                    remedy = _FOLLOWS_TYPES if option in _PRECISIONS else ""
                     raise InputError(f"{library.version()} has no option {option}.{remedy}")
                 config.set_flag(getattr(flags, flag))
         for name in _SETTINGS:
@@ -73,6 +69,10 @@ class CreateConfig:
                     raise library.failure(refusal)
         if not library.is_rtx():
             self._attach_timing_cache(config)
+        elif (architecture := library.rtx_architecture()) is not None:  # the default engine leaves some GPUs out
+            config.num_compute_capabilities = 1
+            if not config.set_compute_capability(architecture, 0):
+                raise library.failure("cannot build for this GPU")
         return config
 
     def _attach_timing_cache(self, config: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxchain.errors import BackendError, import_extra
+from onnxchain.errors import BackendError, OnnxchainError, import_extra
 from onnxchain.loaders.graph.dtypes import Array
 
 
@@ -29,6 +29,16 @@ def require_gpu(purpose: str = "run a model") -> None:
         cause = "no CUDA library"
     if cause:
         raise BackendError(f"TensorRT needs an NVIDIA GPU and its driver to {purpose}, and there is none ({cause}).")
+
+
+def compute_capability() -> tuple[int, int] | None:
+    """Return that of the current device, or None without a GPU."""
+    try:
+        require_gpu()
+    except OnnxchainError:
+        return None
+    properties = _call("cudaGetDeviceProperties", _call("cudaGetDevice"))
+    return properties.major, properties.minor
 
 
 def describe_gpu() -> str:
@@ -103,9 +113,8 @@ class Device:
             library.cudaFree(self._buffers.popitem()[1][0])
         library.cudaStreamDestroy(self._stream)
 
-    def _copy(self, target: int, source: int, array: Array, kind: str) -> None:
+    def _copy(self, destination: int, source: int, array: Array, kind: str) -> None:
         if array.nbytes:
             self._in_flight.append(array)
-            _call(
-                "cudaMemcpyAsync", target, source, array.nbytes, getattr(runtime().cudaMemcpyKind, kind), self._stream
-            )
+            direction = getattr(runtime().cudaMemcpyKind, kind)
+            _call("cudaMemcpyAsync", destination, source, array.nbytes, direction, self._stream)

@@ -20,9 +20,9 @@ class CachedEngine:
     """The cache entry for one engine, keyed by `recipe`, the TensorRT version, the platform and the GPU."""
 
     def __init__(self, recipe: object) -> None:
-        # A TensorRT-RTX engine runs on every supported GPU, so its key does not name one.
-        target = "portable" if library.is_rtx() else cuda.describe_gpu()
-        key = json.dumps([library.version(), platform.system(), platform.machine(), target, recipe], sort_keys=True)
+        # TensorRT-RTX builds for an architecture or, without a GPU, for several.
+        gpu = str(library.rtx_architecture()) if library.is_rtx() else cuda.describe_gpu()
+        key = json.dumps([library.version(), platform.system(), platform.machine(), gpu, recipe], sort_keys=True)
         self._path = cache_folder() / "engines" / hashlib.sha256(_MAGIC + key.encode()).hexdigest()
 
     def read(self) -> bytes | None:

@@ -11,7 +11,7 @@ from onnxchain.loaders.base import FilePath, Loader, immediate
 from onnxchain.loaders.evaluation import Evaluation, Upstream
 from onnxchain.loaders.graph.io import require_file
 from onnxchain.loaders.graph.weights import write_file
-from onnxchain.runners.trt import cuda, library
+from onnxchain.runners.trt import library
 from onnxchain.runners.trt.config import CreateConfig
 
 
@@ -61,7 +61,7 @@ class EngineFromNetwork(_Build, Loader[Any]):
     """The `trt.Runtime` to load it with."""
 
     def load(self, upstream: Upstream) -> Any:
-        cuda.require_gpu("load an engine")
+        library.require_supported_gpu("load an engine")
         return deserialize(self._serialized(upstream), self.runtime)
 
 
@@ -138,7 +138,7 @@ save_engine = immediate(SaveEngine)
 def deserialize(plan: Any, runtime: Any = None) -> Any:
     """Load a serialized engine on the GPU, with the given `trt.Runtime` or a new one."""
     trt = library.tensorrt()
-    cuda.require_gpu("load an engine")
+    library.require_supported_gpu("load an engine")
     trt.init_libnvinfer_plugins(library.logger(), "")
     with library.explained("cannot start"):
         runtime = runtime or trt.Runtime(library.logger())

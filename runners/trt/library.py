@@ -12,9 +12,11 @@ from contextlib import contextmanager
 from typing import Any
 
 from onnxchain.errors import BackendError, InputError, import_extra, one_line
+from onnxchain.runners.trt import cuda
 
 _log = logging.getLogger(__name__)
-_STANDARD, _RTX = "tensorrt", "tensorrt_rtx"
+_STANDARD = "tensorrt"
+_RTX = "tensorrt_rtx"
 _errors: deque[str] = deque()
 
 
@@ -42,6 +44,22 @@ def tensorrt() -> Any:
 def is_rtx() -> bool:
     """Return whether the module in use is TensorRT-RTX."""
     return bool(tensorrt().__name__ == _RTX)
+
+
+def rtx_architecture() -> Any:
+    """Return TensorRT-RTX's `ComputeCapability` for this machine's GPU, or None if there is none that it supports."""
+    found = cuda.compute_capability() if is_rtx() else None
+    return found and getattr(tensorrt().ComputeCapability, "SM{}{}".format(*found), None)
+
+
+def require_supported_gpu(purpose: str = "run a model") -> None:
+    """Raise `BackendError` unless there is a GPU on which the TensorRT in use runs."""
+    cuda.require_gpu(purpose)
+    if is_rtx() and rtx_architecture() is None and (found := cuda.compute_capability()):
+        raise BackendError(
+            f"TensorRT-RTX does not support this GPU, whose compute capability is {found[0]}.{found[1]}. "
+            "Use standard TensorRT: pip install 'onnxchain[tensorrt]'."
+        )
 
 
 def version() -> str:

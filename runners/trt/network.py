@@ -112,7 +112,17 @@ def _parse(graph: Graph, options: NetworkFromOnnxBytes | NetworkFromOnnxPath) ->
                 raise library.failure("cannot parse the model")
             more = f"; and {len(errors) - _MAX_ERRORS} more" if len(errors) > _MAX_ERRORS else ""
             raise BackendError(f"TensorRT cannot parse the model: {'; '.join(errors[:_MAX_ERRORS])}{more}")
+    _allow_plain_attention(network)
     return builder, network, parser
+
+
+def _allow_plain_attention(network: Any) -> None:
+    """Without this, an Attention builds only in the types and sizes that a fused kernel has."""
+    trt = library.tensorrt()
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.type.name == "ATTENTION_INPUT":
+            layer.__class__ = trt.IAttentionInputLayer  # the bindings' way to cast a layer
+            layer.attention.decomposable = True
 
 
 def _describe(error: Any, graph: Graph) -> str:

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from onnxchain.errors import BackendError, InputError, did_you_mean
+from onnxchain.errors import BackendError, InputError
+from onnxchain.name_patterns import by_name
 from onnxchain.runners.inputs.feeds import Feed, fits
 
 _log = logging.getLogger(__name__)
@@ -35,14 +36,18 @@ class Profile(dict[str, ShapeRange]):
         self[name] = shapes
         return self
 
+    def expanded(self, inputs: Collection[str]) -> dict[str, ShapeRange]:
+        """Return the range of each input that a name or a pattern covers. TensorRT would ignore a wrong name."""
+        return by_name(self, inputs, "the profile names {}, which is not an input.")
+
     def fill_defaults(self, network: Any, default_shape_value: int | None = None) -> Self:
         """Give each dynamic input without a range one fixed shape, and return the profile.
 
         Its dynamic sizes become `default_shape_value`, or 1 by default.
         """
-        size = 1 if default_shape_value is None else default_shape_value
+        size, ranges = 1 if default_shape_value is None else default_shape_value, self.expanded(_inputs(network))
         for name, tensor in _inputs(network).items():
-            if name not in self and _needs_range(tensor):
+            if name not in ranges and _needs_range(tensor):
                 shape = [size if n < 0 else n for n in tensor.shape]
                 shape = [size] * math.prod(shape) if tensor.is_shape_tensor else shape
                 _log.warning("No profile covers input %r, so the engine takes only %s for it.", name, shape)
@@ -52,9 +57,7 @@ class Profile(dict[str, ShapeRange]):
     def to_trt(self, builder: Any, network: Any) -> Any:
         """Convert the profile to an `IOptimizationProfile` for a network."""
         profile, inputs = builder.create_optimization_profile(), _inputs(network)
-        for name, shapes in self.items():
-            if name not in inputs:  # TensorRT would ignore it
-                raise InputError(f"the profile names {name!r}, which is not an input.{did_you_mean(name, inputs)}")
+        for name, shapes in self.expanded(inputs).items():
             tensor = inputs[name]
             if tensor.is_shape_tensor:
                 profile.set_shape_input(tensor.name, *map(list, shapes))
@@ -87,11 +90,10 @@ def profile_for(network: Any, feeds: Sequence[Feed], given: Profile | None = Non
         if values and _needs_range(tensor):
             rows = [np.ravel(value) if tensor.is_shape_tensor else np.shape(value) for value in values]
             profile.add(name, np.min(rows, axis=0), rows[-1], np.max(rows, axis=0))
-    for name, wanted in (given or {}).items():
+    for name, wanted in (given or Profile()).expanded(_inputs(network)).items():
         needed = profile.get(name, wanted)
-        if len(needed.min) != len(wanted.min) or np.any(
-            np.less(needed.min, wanted.min) | np.greater(needed.max, wanted.max)
-        ):
+        has_same_rank = len(needed.min) == len(wanted.min)
+        if not has_same_rank or np.any(np.less(needed.min, wanted.min) | np.greater(needed.max, wanted.max)):
             raise InputError(
                 f"the feeds give {name!r} shapes from {list(needed.min)} to {list(needed.max)}, "
                 f"but the engine is to take only {list(wanted.min)} to {list(wanted.max)}."

@@ -18,17 +18,8 @@ from onnxchain.runners.base import BaseRunner, needs_no_copies, require_active
 from onnxchain.runners.trt import cuda, library
 from onnxchain.runners.trt.profiles import model_name
 
-_TYPES = {
-    "FLOAT": np.float32,
-    "HALF": np.float16,
-    "BF16": ml_dtypes.bfloat16,
-    "FP8": ml_dtypes.float8_e4m3fn,
-    "INT8": np.int8,
-    "INT32": np.int32,
-    "INT64": np.int64,
-    "UINT8": np.uint8,
-    "BOOL": np.bool_,
-}
+_FLOATS = {"FLOAT": np.float32, "HALF": np.float16, "BF16": ml_dtypes.bfloat16, "FP8": ml_dtypes.float8_e4m3fn}
+_TYPES = {**_FLOATS, "INT8": np.int8, "INT32": np.int32, "INT64": np.int64, "UINT8": np.uint8, "BOOL": np.bool_}
 
 
 @dataclass(frozen=True)
@@ -123,11 +114,10 @@ class TrtRunner(BaseRunner):
         for port in self._outputs:
             if min(shape := shapes[port.name], default=0) < 0:
                 raise library.failure(f"did not give the shape of {port.name!r}")
-            outputs[port.name] = (
-                on_host[port.name]
-                if port.on_host
-                else self._device.download(port.aliases or port.name, shape, port.dtype)
-            )
+            if port.on_host:
+                outputs[port.name] = on_host[port.name]
+            else:
+                outputs[port.name] = self._device.download(port.aliases or port.name, shape, port.dtype)
         self._device.synchronize()
         return outputs
 

@@ -118,7 +118,9 @@ def test_minilm_with_one_layer_blinded_fails(minilm):
 
 def test_a_model_for_audio_gets_enough_samples():
     model = graph("y = Conv(x, w)", "float[n, 1, samples] x", "float[?, ?, ?] y", w=noise(2, 1, 400))
-    assert "the sizes of audio" in oc.compare(model, model).warnings[0]
+    result = oc.compare(model, model)
+    assert result
+    assert min(shapes["x"][2] for shapes in result.feeds) >= 400
 
 
 def test_a_fault_behind_any_combination_of_switches_is_found():
@@ -191,13 +193,13 @@ def test_the_rows_of_a_mask_differ_along_every_axis():
     assert not oc.compare(masked("m = Identity(mask)"), masked("m = Gather<axis = 1>(mask, first)"))
 
 
-def test_two_quantized_models_that_differ_are_warned_of():
+def test_two_quantized_models_that_differ_are_a_mismatch():
     def quantized(factor):
         body = "q, s, z = DynamicQuantizeLinear(x) d = DequantizeLinear(q, s, z) y = Mul(d, k)"
         return graph(body, k=np.float32(factor))
 
     assert not oc.compare(quantized(1), quantized(1)).warnings
-    assert "both sides are quantized" in oc.compare(quantized(1), quantized(1.1)).warnings[0]
+    assert oc.compare(quantized(1), quantized(1.1)).verdict == "mismatch"
 
 
 def test_an_integer_that_is_also_computed_with_gets_ordinary_values_too():

@@ -52,7 +52,7 @@ def test_apply_verifies_before_it_saves(tmp_path):
     result = command("apply", DEMO, tmp_path / "m.onnx", "ConvertToFp16", "--verify", "--tolerance", "fp32")
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
     result = command("apply", DEMO, tmp_path / "m.onnx", "ConvertToFp16", "--verify")
-    assert (result.exit_code, "Verify passed on 5 feeds" in result.stdout) == (0, True)
+    assert (result.exit_code, "Verify passed on 6 feeds" in result.stdout) == (0, True)
 
 
 def test_surgery_of_ones_own_is_not_verified_against_itself():
@@ -64,6 +64,6 @@ def test_surgery_of_ones_own_is_not_verified_against_itself():
 
 def test_the_warnings_of_single_outputs_are_passed_on(caplog):
     model = parse("g (float[2] x) => (float[2] y, float[2] z) { y = Neg(x) z = Sub(x, x) }")
-    with caplog.at_level("INFO"):
+    with caplog.at_level("WARNING"):
         oc.verify(oc.FoldConstants(model))
-    assert "warns: output 'z': the reference does not respond" in caplog.text
+    assert "Verify: output 'z': the reference does not respond" in caplog.text

@@ -8,10 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from differential.builder import (
-    element_type,
-    session,
-)
+from differential.builder import element_type, session
 
 CHANGES_OPSET = ("ConvertOpset", "Fuse", "Fuse for ONNX Runtime", "MakeBatchDynamic")
 

@@ -5,12 +5,7 @@ import math
 
 import numpy as np
 
-from differential.builder import (
-    Builder,
-    RejectedError,
-    recipe,
-    require,
-)
+from differential.builder import Builder, RejectedError, recipe, require
 from differential.tensor_recipes import binary, change_rank, pad, slicing, transpose, unary
 
 

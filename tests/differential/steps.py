@@ -8,6 +8,7 @@ import onnx
 import onnxruntime as ort
 
 import onnxchain as oc
+from differential import patterns
 from differential.builder import RejectedError, require, session
 from differential.cases import generate
 from differential.judge import CHANGES_OPSET, difference, fault, reference_outputs
@@ -87,11 +88,23 @@ def outcomes(case, expected, seed):
         yield "MakeBatchDynamic", *batch_fault(case)
 
 
+def pattern_outcomes(seed):
+    """Each takes several times as long as a step does, so only some seeds have one."""
+    if seed % 4 == 0:
+        yield "Fuse of an attention", patterns.fusion_fault(seed)[1]
+    if seed % 20 == 1:
+        yield "A quantizer", patterns.quantization_fault(seed)
+
+
 def run(seeds, report=print):
     """Report each failure, and return how often each step had each outcome."""
     ort.set_default_logger_severity(4)
     tally = Counter()
     for seed in seeds:
+        for step, reason in pattern_outcomes(seed):
+            tally[step, "failed" if reason else "passed"] += 1
+            if reason:
+                report(f"seed {seed} {step} {' '.join(reason.split())[:300]}")
         with contextlib.suppress(RejectedError):
             case = generate(seed)
             require(expected := reference_outputs(case))

@@ -104,10 +104,11 @@ def test_a_custom_op_keeps_getting_float32():
     assert ops(half) == ["Cast", "MatMul", "Cast", "Op"]
 
 
-def test_minilm_passes_at_the_fp16_preset(minilm):
+def test_rounding_explains_the_error_of_minilm(minilm):
     result = oc.compare(minilm, oc.ConvertToFp16(minilm))
     assert result
-    assert str(result.outputs["last_hidden_state"].tolerance) == "fp16"
+    assert result.outputs["last_hidden_state"].rel_l2 < 0.02
+    assert result.outputs["last_hidden_state"].explained
 
 
 @pytest.mark.parametrize("body", ["y = Cast<to = 7>(table)", "r = Gather(table, x) y = Cast<to = 7>(r)"])

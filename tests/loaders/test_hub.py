@@ -119,7 +119,7 @@ def test_a_link_that_leaves_the_blobs_is_refused(server, tmp_path, target):
         ("owner/repo@v9/onnx/m.onnx", "has no revision 'v9'. The Hub says: Invalid rev id: v9"),
         ("owner/other/onnx/m.onnx", "owner/other was not found.*hf auth login"),
         ("owner/repo/m.onnx", "the file was not found in owner/repo"),
-        ("owner/repo", "not of the form hf://owner/repo/file"),
+        ("owner", "not of the form hf://owner/repo/file"),
         ("buckets/owner/bucket/m.onnx", "is in a bucket"),
     ],
 )

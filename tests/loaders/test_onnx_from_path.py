@@ -163,6 +163,6 @@ def test_the_reader_agrees_with_protobuf_on_damaged_files_or_refuses(tmp_path, m
     assert accepted > 100
 
 
-def test_a_hub_address_needs_a_file():
+def test_a_hub_address_needs_a_repository():
     with pytest.raises(oc.InputError, match="not of the form hf://owner/repo/file"):
-        oc.onnx_from_path("hf://owner/repo")
+        oc.onnx_from_path("hf://owner")

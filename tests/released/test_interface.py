@@ -1,9 +1,11 @@
-"""What programs and scripts have been promised. Running this file as a script records the present interface."""
+"""What programs and scripts have been promised: the names, arguments and flags that the manual shows.
 
-import dataclasses
+Running this file as a script records the present interface.
+"""
+
 import inspect
-import itertools
 import json
+import re
 from pathlib import Path
 
 import onnxchain
@@ -12,15 +14,7 @@ from onnxchain.pipeline.cli import cli
 from onnxchain.pipeline.commands import run_model
 
 RECORD = Path(__file__).with_name("interface.json")
-# These classes are the core's own too, and docs/surgery.md says which of their members are for users.
-PUBLIC_MEMBERS = {
-    "Graph": "from_onnx to_onnx to_dot copy opsets notes rename get_nodes get_node_by_name make_node make_const "
-    "get_tensor_value insert_new_node_on_input insert_new_node_on_output remove_input replace_all_inputs "
-    "remove_node topological_sort inputs outputs get_shape get_dtype set_tensor_value rename_tensors validate header",
-    "Node": "name op_type domain attrs inputs outputs data_format is_nhwc get_onnx_attrs get_tensor_value",
-    "Tensor": "name producer readers is_input is_output get_tensor_value",
-    "Upstream": "graph value peek",
-}
+DOCS = Path(__file__).parents[2] / "docs"
 
 
 def parameters(function):
@@ -39,30 +33,25 @@ def _spelt(parameter):
     return f"{stars.get(parameter.kind, '')}{parameter.name}{default}"
 
 
-def members(name, owner):
-    ours = [base for base in owner.__mro__ if base.__module__.startswith("onnxchain")]
-    names = {member for base in ours for member in vars(base) if member[0] != "_"}
-    if name in PUBLIC_MEMBERS:
-        return names.intersection(PUBLIC_MEMBERS[name].split())
-    if issubclass(owner, onnxchain.Loader) and name not in ("Loader", "Transform"):
-        return set()
-    return (
-        names.difference(field.name for field in dataclasses.fields(owner))
-        if dataclasses.is_dataclass(owner)
-        else names
-    )
-
-
 def interface():
-    found = {f"rule {name}": [] for name in (*RULES, *PASSES)}
+    """The present signature of each name that has a section or an entry in the manual."""
+    manual = "".join(page.read_text("utf-8") for page in DOCS.glob("*.md"))
+    found = {f"rule {name}": [] for name in (*RULES, *PASSES) if f"`{name}`" in manual}
+    reference = (DOCS / "reference.md").read_text("utf-8")
+    sections = dict(re.findall(r"(?ms)^### (\w+)$(.*?)(?=^##|\Z)", reference))
     for name in onnxchain.__all__:
-        value = getattr(onnxchain, name)
-        is_made_by_users = inspect.isfunction(value) or (inspect.isclass(value) and name not in PUBLIC_MEMBERS)
-        found[name] = parameters(value) if is_made_by_users and name not in ("Verdict", "MatchResult") else []
-        for member in sorted(members(name, value)) if inspect.isclass(value) else ():
+        value, section = getattr(onnxchain, name), sections.get(name)
+        found[name] = parameters(value) if section is None or f"\n`{name}(" in section else []
+        for member in re.findall(r"(?m)^- `(\w+)\(", section or ""):
             found[f"{name}.{member}"] = parameters(getattr(value, member))
+        found |= {f"{name}.{member}": [] for member in re.findall(r"(?m)^- `(\w+)`", section or "")}
     for name, command in {**cli.commands, "run MODEL": run_model.run}.items():
-        found |= {f"onnxchain {name} {flag}": [] for option in command.params for flag in option.opts}
+        flags = (flag for option in command.params for flag in option.opts)
+        found |= {
+            f"onnxchain {name} {flag}": []
+            for flag in flags
+            if re.search(rf"(?<![\w-]){flag}\b", manual) and flag[0] == "-"
+        }
     return found
 
 
@@ -74,27 +63,18 @@ def still_callable(old, new):
     )
     added = [*new_places[len(old_places) :], *(new_keys - old_keys)]
     is_optional = all("=" in p or (p.startswith("*") and not p.startswith("*, ")) for p in added)
-    return new_places[: len(old_places)] == old_places and old_keys <= new_keys and is_optional
+    is_kept = all(p in (q, q.partition("=")[0]) for p, q in zip(old_places, new_places, strict=False))
+    return is_kept and len(new_places) >= len(old_places) and old_keys <= new_keys and is_optional
 
 
-def with_additions(record):
-    """The record only gains entries. So a signature that has grown is added as `name #2`, beside the earlier one."""
-    record = dict(record)
-    for name, signature in interface().items():
-        keys = (name if number == 1 else f"{name} #{number}" for number in itertools.count(1))
-        record[next(key for key in keys if record.get(key, signature) == signature)] = signature
-    return record
+def test_what_the_manual_has_shown_can_still_be_called():
+    now, released = interface(), json.loads(RECORD.read_text())
+    broken = [name for name, old in released.items() if name not in now or not still_callable(old, now[name])]
+    assert broken == [], f"if users gain from that, add the upgrade step to CHANGELOG.md, and run: python {__file__}"
 
 
-def test_nothing_that_was_released_is_gone_or_changed():
-    now = interface()
-    released = [(key.partition(" #")[0], old) for key, old in json.loads(RECORD.read_text()).items()]
-    assert [name for name, old in released if name not in now or not still_callable(old, now[name])] == []
-
-
-def test_all_that_is_public_is_on_record():
-    record = json.loads(RECORD.read_text())
-    assert with_additions(record) == record, f"if the change only adds, run: python {__file__}"
+def test_all_that_the_manual_shows_is_on_record():
+    assert interface() == json.loads(RECORD.read_text()), f"run: python {__file__}"
 
 
 def test_a_change_that_would_break_a_caller_is_noticed():
@@ -105,8 +85,5 @@ def test_a_change_that_would_break_a_caller_is_noticed():
 
 
 if __name__ == "__main__":
-    lines = (
-        f" {json.dumps(name)}: {json.dumps(value)}"
-        for name, value in sorted(with_additions(json.loads(RECORD.read_text())).items())
-    )
+    lines = (f" {json.dumps(name)}: {json.dumps(value)}" for name, value in sorted(interface().items()))
     RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")

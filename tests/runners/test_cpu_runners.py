@@ -19,7 +19,7 @@ from onnxchain import (
     compare,
 )
 from onnxchain._system import CAN_FORK
-from onnxchain.runners.onnxrt_providers import provider_settings
+from onnxchain.runners.providers.settings import provider_settings
 from support import DEMO, assert_same_value, noise, parse, save
 
 RUNNERS = {
@@ -186,7 +186,7 @@ def test_openvino_narrowing_int64_is_a_mismatch_and_not_hidden():
 
 
 def test_a_missing_provider_is_an_error_and_not_the_cpu():
-    with pytest.raises(BackendError, match="no provider 'ROCMExecutionProvider'"):
+    with pytest.raises(BackendError, match="no provider 'rocm'"):
         compare(DEMO, DEMO, candidate_runner=OnnxrtBackend(providers=["ROCMExecutionProvider", "cpu"]))
 
 

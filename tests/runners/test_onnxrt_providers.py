@@ -1,14 +1,17 @@
-"""Only the CPU and Azure providers run here. For the others, these tests cover what is read from their settings."""
+"""What is read from the settings of providers. test_webgpu.py runs one."""
 
 import importlib.metadata
+import importlib.util
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 import onnxchain as oc
 from onnxchain.loaders.graph import ort
-from onnxchain.runners.hardware import needs_gpu
-from onnxchain.runners.onnxrt_providers import fallback_warnings, require_work
+from onnxchain.runners.base import as_backend
+from onnxchain.runners.providers.loading import load_providers
+from onnxchain.runners.providers.placement import fallback_warnings, require_work
 from support import DEMO
 
 IDLE = ["azure", "cpu"]
@@ -33,6 +36,9 @@ with_azure = pytest.mark.skipif(
         ({"coreml": {"ModelFormat": "MLProgram", "AllowLowPrecisionAccumulationOnGPU": "1"}}, "fp16", True),
         ("WebGpuExecutionProvider", "fp32", True),
         ("NvTensorRTRTXExecutionProvider", "fp16", True),
+        ("qnn", "fp16", False),
+        ({"qnn": {"backend_path": "C:/sdk/QnnGpu.dll"}}, "fp32", True),
+        ("directml", "fp32", True),
         ("openvino", "fp32", False),
         ({"openvino": {"device_type": "GPU.1"}}, "fp16", True),
         ({"openvino": {"device_type": "GPU_FP32"}}, "fp32", True),
@@ -43,14 +49,14 @@ with_azure = pytest.mark.skipif(
 )
 def test_the_preset_and_the_need_for_a_gpu_follow_a_providers_settings(provider, preset, gpu):
     backend = oc.OnnxrtBackend([provider, "cpu"])
-    assert (backend.preset(), needs_gpu(backend)) == (preset, gpu)
+    assert (backend.preset(), (backend.target().device == "gpu")) == (preset, gpu)
 
 
 @pytest.mark.parametrize(
     ("device", "gpu"), [("AUTO:GPU", True), ("HETERO:CPU,GPU.1", True), ("AUTO:-GPU", False), ("AUTO:CPU", False)]
 )
 def test_openvino_needs_a_gpu_if_its_device_lists_one(device, gpu):
-    assert needs_gpu(oc.OpenVinoBackend(device)) == gpu
+    assert (oc.OpenVinoBackend(device).target().device == "gpu") == gpu
 
 
 @with_azure
@@ -89,3 +95,18 @@ def test_a_missing_provider_comes_with_the_commands_that_bring_it(monkeypatch, i
     names = " ".join(installed).replace("_", "-")
     assert f"`pip uninstall -y {names}`, then `pip install onnxruntime-gpu`" in str(caught.value)
     assert ("one has overwritten the other" in str(caught.value)) == (len(installed) == 2)
+
+
+@pytest.mark.skipif(importlib.util.find_spec("onnxruntime_qnn") is not None, reason="the plugin is installed")
+def test_a_missing_plugin_goes_beside_onnxruntime():
+    with pytest.raises(oc.BackendError, match=r"It is a plugin. Run `pip install onnxruntime-qnn`.$"):
+        oc.compare(DEMO, DEMO, candidate_runner="qnn")
+
+
+def test_the_cuda_libraries_of_pip_are_loaded_once_and_settings_reach_the_provider():
+    runtime = mock.Mock(get_available_providers=lambda: ["CUDAExecutionProvider", "CPUExecutionProvider"])
+    backend = as_backend({"type": "cuda", "provider_options": {"device_id": 1}})
+    for _ in range(2):
+        chosen = load_providers(runtime, backend.all_providers)
+    assert chosen == [("CUDAExecutionProvider", {"use_tf32": 0, "device_id": 1})]
+    runtime.preload_dlls.assert_called_once_with()

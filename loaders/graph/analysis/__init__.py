@@ -12,6 +12,7 @@ if TYPE_CHECKING:
         underlying_symbols as underlying_symbols,
     )
     from onnxchain.loaders.graph.analysis.incremental import IncrementalAnalysis as IncrementalAnalysis
+    from onnxchain.loaders.graph.analysis.node_costs import multiply_adds as multiply_adds
     from onnxchain.loaders.graph.analysis.numpy_kernels import DATA_MOVEMENT_KERNELS as DATA_MOVEMENT_KERNELS
     from onnxchain.loaders.graph.analysis.shape_comparison import (
         are_shapes_compatible as are_shapes_compatible,

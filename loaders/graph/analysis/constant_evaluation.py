@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import NodeProto, TensorProto, helper, numpy_helper
 from onnx.defs import OpSchema
 
 from onnxchain.errors import one_line
@@ -27,8 +27,9 @@ def evaluate_node(ctx: NodeContext, schema: OpSchema) -> list[Array]:
     """
     if kernel := KERNELS.get(ctx.node.op):
         try:
+            is_string = ctx.node.op == "Gather" and ctx.value(0).dtype == object
             with np.errstate(all="ignore"):
-                return [np.asarray(kernel(ctx), object if ctx.node.op == "Gather" and _has_string_input(ctx) else None)]
+                return [np.asarray(kernel(ctx), object if is_string else None)]
         except NotKnownError:
             pass
         except (ArithmeticError, IndexError, MemoryError, TypeError, ValueError) as error:
@@ -55,18 +56,13 @@ class Fp16Evaluator:
         inputs = list(ctx.inputs)
         for position, tensor in enumerate(ctx.node.inputs):
             if inputs[position].dtype == TensorProto.FLOAT16:
-                inputs[position] = TensorInfo.of(
-                    self._unrounded_values.get(tensor, ctx.value(position)).astype(np.float32)
-                )
+                unrounded = self._unrounded_values.get(tensor, ctx.value(position))
+                inputs[position] = TensorInfo.of(unrounded.astype(np.float32))
         ctx = replace(ctx, inputs=inputs)
         results = [ctx.value(0)] if ctx.node.op == "Cast" else evaluate_node(ctx, schema)
         self._unrounded_values.update(zip(filter(None, ctx.node.outputs), results, strict=True))
         with np.errstate(over="ignore"):
             return [result.astype(np.float16) for result in results]
-
-
-def _has_string_input(ctx: NodeContext) -> bool:
-    return ctx.value(0).dtype == object
 
 
 def with_positional_names(ctx: NodeContext) -> NodeProto:
@@ -81,16 +77,10 @@ def with_positional_names(ctx: NodeContext) -> NodeProto:
     return proto
 
 
-def single_node_model(node: NodeProto, opsets: dict[str, int]) -> ModelProto:
-    """Wrap a node in a model. The caller must add the graph inputs."""
-    graph = helper.make_graph([node], "node", [], [ValueInfoProto(name=name) for name in node.output if name])
-    return ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid(*item) for item in opsets.items()])
-
-
 def _evaluate_with_onnxruntime(ctx: NodeContext, schema: OpSchema) -> list[Array]:
     # Use the oldest opset that defines the op the same way, since the model may be newer than ONNX Runtime.
     version = max(schema.since_version, min(ctx.opset, 7)) if not schema.domain else schema.since_version
-    model = single_node_model(with_positional_names(ctx), {"": 17, schema.domain: version})
+    model = protos.single_node_model(with_positional_names(ctx), {"": 17, schema.domain: version})
     feed = {}
     for position, name in enumerate(model.graph.node[0].input):
         if not name:

@@ -29,17 +29,16 @@ def infer_control_flow(ctx: NodeContext, walk: Walk) -> list[TensorInfo]:
     if op == "Scan":
         return [info.type_alone() for info in results[0]]
     if op == "SequenceMap" and all(info.dtype for info in results[0]):
-        return [
-            TensorInfo(container=helper.make_sequence_type_proto(info.type_alone().to_type())) for info in results[0]
-        ]
+        items = (info.type_alone().to_type() for info in results[0])
+        return [TensorInfo(container=helper.make_sequence_type_proto(item)) for item in items]
     return [UNKNOWN] * len(ctx.node.outputs)
 
 
 def taken_branch(condition: TensorInfo) -> str | None:
     """Return "then_branch" or "else_branch" for a constant If condition, and None if the condition is not known."""
-    if not condition.constant or condition.value is None or condition.value.size != 1:
+    if condition.scalar is None:
         return None
-    return "then_branch" if condition.value.item() else "else_branch"
+    return "then_branch" if condition.scalar else "else_branch"
 
 
 def _if(ctx: NodeContext, walk: Walk) -> list[TensorInfo]:
@@ -54,28 +53,23 @@ def _merge_alternatives(symbols: Symbols, a: TensorInfo, b: TensorInfo) -> Tenso
     """Return the tensor info that holds for a tensor which may be either `a` or `b`."""
     if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
         return (a if a.is_typed else b).type_alone()
-    return TensorInfo(
-        a.dtype or b.dtype, tuple(m if m == n else symbols.fresh() for m, n in zip(a.shape, b.shape, strict=True))
-    )
+    shape = tuple(m if m == n else symbols.fresh() for m, n in zip(a.shape, b.shape, strict=True))
+    return TensorInfo(a.dtype or b.dtype, shape)
 
 
 def _infer_body(
-    ctx: NodeContext,
-    walk: Walk,
-    body: Scope,
-    before: list[TensorInfo],
-    state: list[TensorInfo],
-    after: list[TensorInfo],
+    ctx: NodeContext, walk: Walk, before: list[TensorInfo], state: list[TensorInfo], after: list[TensorInfo]
 ) -> list[TensorInfo]:
     """Find shapes of the loop-carried `state` that hold in every iteration, and return the info of the body's outputs.
 
     The first guess is that the state keeps its shape. Each dimension that the body changes then becomes a new symbol.
     `state` is updated in place. `before` and `after` are the body's inputs that precede and follow the state.
     """
+    body = ctx.node.subgraphs[0]
     skip = 1 if before else 0  # a Loop's body returns the condition first
     state[:] = [info.without_value() if info.container is None else info.type_alone() for info in state]
     varying: set[Dim] = set()
-    for _ in range(3 if _depth(body) <= _MAX_RETRY_DEPTH else 0):
+    for _ in range(3 if len(body.enclosing()) <= _MAX_RETRY_DEPTH else 0):
         results = walk(body, before + state + after)
         converged = True
         for position, (old, new) in enumerate(zip(list(state), results[skip:], strict=False)):
@@ -92,39 +86,33 @@ def _infer_body(
     return walk(body, before + state + after)
 
 
-def _depth(scope: Scope) -> int:
-    return 0 if scope.parent is None else 1 + _depth(scope.parent)
-
-
 def _loop(ctx: NodeContext, walk: Walk) -> list[TensorInfo]:
     body, state = ctx.node.subgraphs[0], ctx.inputs[2:]
     # ONNX Runtime passes the iteration counter with shape [1] if the body declares it that way.
     is_scalar = not body.input_ports[0].info.type.tensor_type.shape.dim
     before = [TensorInfo(TensorProto.INT64, () if is_scalar else None), TensorInfo(TensorProto.BOOL)]
-    results = _infer_body(ctx, walk, body, before, state, [])
+    results = _infer_body(ctx, walk, before, state, [])
     count = ctx.symbols.fresh()
     return _final_state(ctx, state) + [_stacked(info, 0, count) for info in results[1 + len(state) :]]
 
 
 def _final_state(ctx: NodeContext, state: list[TensorInfo]) -> list[TensorInfo]:
     """Return the state after the last iteration. A dimension that varies gets a new symbol, not used in the body."""
-    first = 2 if ctx.node.op == "Loop" else 0
-    return [
-        _merge_alternatives(ctx.symbols, inside, initial)
-        for inside, initial in zip(state, ctx.inputs[first:], strict=False)
-    ]
+    initial = ctx.inputs[2:] if ctx.node.op == "Loop" else ctx.inputs
+    return [_merge_alternatives(ctx.symbols, *pair) for pair in zip(state, initial, strict=False)]
 
 
 def _scan(ctx: NodeContext, walk: Walk) -> list[TensorInfo]:
     node, scanned = ctx.node, ctx.node.attribute("num_scan_inputs")
-    state, rows = ctx.inputs[:-scanned], []
+    state = ctx.inputs[:-scanned]
+    rows = []
     count: Dim = ctx.symbols.fresh()
     for info, axis in zip(ctx.inputs[-scanned:], node.attribute("scan_input_axes", [0] * scanned), strict=True):
         sizes = None if info.shape is None else list(info.shape)
         if sizes is not None:
             count = sizes.pop(axis)
         rows.append(TensorInfo(info.dtype, None if sizes is None else tuple(sizes)))
-    results = _infer_body(ctx, walk, node.subgraphs[0], [], state, rows)[len(state) :]
+    results = _infer_body(ctx, walk, [], state, rows)[len(state) :]
     axes = node.attribute("scan_output_axes", [0] * len(results))
     return _final_state(ctx, state) + [_stacked(info, axis, count) for info, axis in zip(results, axes, strict=True)]
 

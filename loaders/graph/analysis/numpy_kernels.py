@@ -95,7 +95,7 @@ def _cast(ctx: NodeContext) -> Array:
     source, target = value.dtype, dtypes.to_numpy(to)
     if source == target:
         return value
-    if not (_is_native(source) and _is_native(target)) or (target == np.float16 and source != np.float32):
+    if not (dtypes.is_native(source) and dtypes.is_native(target)) or (target == np.float16 and source != np.float32):
         raise NotKnownError
     if source.kind == "f" and target.kind in "iu":
         truncated, limits = np.trunc(value.astype(np.float64)), np.iinfo(target)
@@ -112,8 +112,9 @@ def _where(ctx: NodeContext) -> Array:
 def _elementwise(function: Callable[..., Any], kinds: str) -> Kernel:
     def kernel(ctx: NodeContext) -> Any:
         values = [ctx.value(position) for position in range(len(ctx.inputs))]
+        dtype = values[0].dtype
         # Before opset 7, broadcasting followed an `axis` attribute.
-        if ctx.node.attribute("broadcast") or not _is_native(values[0].dtype) or values[0].dtype.kind not in kinds:
+        if ctx.node.attribute("broadcast") or not dtypes.is_native(dtype) or dtype.kind not in kinds:
             raise NotKnownError
         _require_one_type(ctx, 0)
         return function(*values)
@@ -146,10 +147,6 @@ def _require_divisible(a: Array, b: Array) -> None:
 def _require_one_type(ctx: NodeContext, first: int) -> None:
     if len({info.dtype for info in ctx.inputs[first:]}) > 1:
         raise ValueError("its inputs differ in type")
-
-
-def _is_native(dtype: np.dtype[Any]) -> bool:
-    return dtype.isbuiltin != 2 and dtype.kind in "biuf"
 
 
 DATA_MOVEMENT_KERNELS: dict[str, Kernel] = {

@@ -9,7 +9,7 @@ from onnx.checker import ValidationError
 from onnx.defs import OpSchema
 
 from onnxchain.loaders.graph import ort, protos
-from onnxchain.loaders.graph.analysis.constant_evaluation import single_node_model, with_positional_names
+from onnxchain.loaders.graph.analysis.constant_evaluation import with_positional_names
 from onnxchain.loaders.graph.analysis.symbolic_dims import Dim
 from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, TensorInfo
 from onnxchain.loaders.graph.ir import Index
@@ -40,7 +40,7 @@ class OnnxInference:
             return [UNKNOWN] * len(ctx.node.outputs)
         # Symbolic dimensions are renamed in order of appearance, so that similar layers get a cache hit.
         names: dict[Dim, str] = {}
-        model = single_node_model(with_positional_names(ctx), self._opsets)
+        model = protos.single_node_model(with_positional_names(ctx), self._opsets)
         for name, info in zip(model.graph.node[0].input, ctx.inputs, strict=True):
             if info.constant and info.value is not None and info.value.size <= _MAX_ELEMENTS and info.value.ndim <= 1:
                 model.graph.initializer.append(numpy_helper.from_array(info.value, name))

@@ -30,10 +30,8 @@ def are_shapes_compatible(src: Sequence[_Dim] | None, dest: Sequence[_Dim] | Non
     """Whether one tensor could have both shapes."""
     if src is None or dest is None:
         return True
-    return len(src) == len(dest) and all(
-        src_dim == dest_dim or not (_is_size(src_dim) and _is_size(dest_dim))
-        for src_dim, dest_dim in zip(src, dest, strict=True)
-    )
+    sizes = ((a, b) for a, b in zip(src, dest, strict=True) if _is_size(a) and _is_size(b))
+    return len(src) == len(dest) and all(a == b for a, b in sizes)
 
 
 def are_shapes_equal(src: Sequence[_Dim] | None, dest: Sequence[_Dim] | None) -> bool:

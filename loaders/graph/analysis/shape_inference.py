@@ -20,13 +20,11 @@ from onnxchain.loaders.graph.analysis.numpy_kernels import EXPANDING_OPS, KERNEL
 from onnxchain.loaders.graph.analysis.onnx_inference import OnnxInference, Types
 from onnxchain.loaders.graph.analysis.shape_rules import OPEN_END, RULES, RUNTIME_RULES
 from onnxchain.loaders.graph.analysis.spatial_rules import CORRECTIONS
-from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, contradicts
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, Symbols, contradicts
 from onnxchain.loaders.graph.analysis.tensor_info import UNKNOWN, NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.analysis.value_rules import with_value
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import (
-    QUANTIZING_OPS,
-    RANDOM_OPS,
     Index,
     Node,
     Scope,
@@ -34,6 +32,7 @@ from onnxchain.loaders.graph.ir import (
     build_index,
     constant_node_value,
     inline_calls,
+    op_traits,
     stored_value,
 )
 
@@ -92,6 +91,12 @@ class Analysis:
             info = self._infos[tensor] = self._stored_info(stored_value(tensor))
         return info
 
+    def shape(self, tensor: Tensor) -> Shape:
+        """Return a tensor's shape. Raises `NotKnownError` if not even its rank is known."""
+        if (shape := self[tensor].shape) is None:
+            raise NotKnownError
+        return shape
+
     def value(self, tensor: Tensor) -> Array:
         """Return the value of a constant. Raises `NotComputedError` if its postponed computation fails."""
         value = self[tensor].value
@@ -106,9 +111,8 @@ class Analysis:
 
     def node_context(self, node: Node) -> NodeContext:
         """Return the node together with the tensor info of its inputs."""
-        return NodeContext(
-            node, [self[tensor] for tensor in node.inputs], self._opsets.get(node.domain, 0), self.symbols
-        )
+        inputs = [self[tensor] for tensor in node.inputs]
+        return NodeContext(node, inputs, self._opsets.get(node.domain, 0), self.symbols)
 
     def types_if_fed(self, node: Node, inputs: list[TensorInfo]) -> list[TensorInfo]:
         """Return the types and shapes that a node's outputs would have if it had these inputs instead."""
@@ -125,9 +129,8 @@ class Analysis:
             if tensor.name:
                 info = infos[position] if position < len(infos) else UNKNOWN
                 self._saw_stale_size |= self.assumptions.declared_shapes and self._has_stale_size(tensor, info)
-                self._infos[tensor] = (
-                    info if info.shape is not None and info.dtype else self._with_declared(tensor, info)
-                )
+                is_complete = info.shape is not None and info.dtype
+                self._infos[tensor] = info if is_complete else self._with_declared(tensor, info)
 
     def forget(self, tensor: Tensor) -> None:
         """Drop the cached info of a stored tensor whose value has changed."""
@@ -136,9 +139,8 @@ class Analysis:
     def _walk(self, scope: Scope, inputs: Sequence[TensorInfo]) -> list[TensorInfo]:
         for position, tensor in enumerate(scope.inputs):
             if tensor.is_fed:
-                self._infos[tensor] = self._with_declared(
-                    tensor, inputs[position] if position < len(inputs) else UNKNOWN
-                )
+                given = inputs[position] if position < len(inputs) else UNKNOWN
+                self._infos[tensor] = self._with_declared(tensor, given)
         for node in scope.sorted_nodes():
             self.visit(node)
         return [self[tensor] for tensor in scope.outputs]
@@ -193,11 +195,7 @@ class Analysis:
         """
         value_info = tensor.scope.value_info.get(tensor)
         sizes = zip((value_info and protos.declared_shape(value_info)) or (), info.shape or (), strict=False)
-        return any(
-            contradicts(declared, inferred, self.free_sizes)
-            for declared, inferred in sizes
-            if not isinstance(inferred, int)
-        )
+        return any(contradicts(stated, size, self.free_sizes) for stated, size in sizes if not isinstance(size, int))
 
     def _outputs(self, node: Node) -> list[TensorInfo]:
         if node.op == "Constant" and (stored := constant_node_value(node)) is not None:
@@ -216,22 +214,17 @@ class Analysis:
         return self._cache.infer(ctx, lambda ctx: self._variable_outputs(ctx, schema))
 
     def _variable_outputs(self, ctx: NodeContext, schema: OpSchema | None) -> list[TensorInfo]:
-        node, infos = ctx.node, self._types(ctx, schema)
-        if (
-            schema is not None
-            and len(infos) == 1
-            and (self.assumptions.shape_values or node.op not in ("Shape", "Size"))
-        ):
+        infos = self._types(ctx, schema)
+        derives_value = self.assumptions.shape_values or ctx.node.op not in ("Shape", "Size")
+        if schema is not None and len(infos) == 1 and derives_value:
             infos = [with_value(ctx, infos[0])]
-        return (
-            infos
-            if self.assumptions.shapes
-            else [info if info.value is not None else TensorInfo(info.dtype) for info in infos]
-        )
+        if self.assumptions.shapes:
+            return infos
+        return [info if info.value is not None else TensorInfo(info.dtype) for info in infos]
 
     def _is_constant(self, ctx: NodeContext) -> bool:
         op = ctx.node.op
-        if op in RANDOM_OPS or op in QUANTIZING_OPS or op == "Constant" or not ctx.inputs:
+        if op in op_traits.RANDOM or op in op_traits.QUANTIZERS or op == "Constant" or not ctx.inputs:
             return False
         if op == "CastLike":
             return ctx.inputs[0].constant and ctx.inputs[1].dtype != 0
@@ -248,10 +241,10 @@ class Analysis:
 
     def _types(self, ctx: NodeContext, schema: OpSchema | None) -> list[TensorInfo]:
         op = ctx.node.op
-        rules = RULES if schema is not None else RUNTIME_RULES
-        if op in rules and len(ctx.node.outputs) == 1 and (schema or not self._onnx_inference.defines(ctx.node.proto)):
+        rules = RUNTIME_RULES.get(op, ()) if schema is None else [RULES[op]] if op in RULES else ()
+        if 0 < len(ctx.node.outputs) <= len(rules) and (schema or not self._onnx_inference.defines(ctx.node.proto)):
             with suppress(*_RULE_ERRORS):
-                return [rules[op](ctx)]
+                return [rule(ctx) for rule in rules[: len(ctx.node.outputs)]]
         infos = self._onnx_inference.infer(ctx, schema)
         if schema is None and not self.assumptions.declared_shapes and not self._onnx_inference.defines(ctx.node.proto):
             # For a contrib op's extra outputs, such as caches, ONNX Runtime reports shapes that do not always hold.
@@ -268,20 +261,18 @@ class Analysis:
         return infos
 
     def _constant_outputs(self, ctx: NodeContext, schema: OpSchema) -> list[TensorInfo]:
-        node, infos = ctx.node, []
-        is_cheap = (
-            node.op in KERNELS and node.op not in EXPANDING_OPS and all(info.value is not None for info in ctx.inputs)
-        )
-        if not is_cheap:
+        node = ctx.node
+        infos = []
+        if node.op not in KERNELS or node.op in EXPANDING_OPS or any(info.value is None for info in ctx.inputs):
+            # The node may be costly, so see how large its results are before computing them.
             infos = self._types(ctx, schema)
             produced = [info for info, tensor in zip(infos, node.outputs, strict=True) if tensor]
             if any(info.container is not None for info in produced):
                 return infos
             if max(self._estimated_bytes(ctx, info) for info in produced + ctx.inputs) > self.assumptions.largest:
                 return infos
-            if all(info.nbytes is not None for info in produced) and any(
-                (info.nbytes or 0) > SMALL_CONSTANT_BYTES for info in produced
-            ):
+            sizes = [info.nbytes for info in produced]
+            if None not in sizes and any((size or 0) > SMALL_CONSTANT_BYTES for size in sizes):
                 for tensor in filter(None, node.outputs):
                     self._large.postpone(tensor)
                 return [replace(info, constant=True) for info in infos]
@@ -309,18 +300,12 @@ class Analysis:
     def _compute(self, node: Node) -> list[Array]:
         ctx, schema = self.node_context(node), node.schema
         assert schema is not None
-        inputs = [
-            TensorInfo.of(self.value(t)) if info.constant else info
-            for t, info in zip(node.inputs, ctx.inputs, strict=True)
-        ]
+        pairs = zip(node.inputs, ctx.inputs, strict=True)
+        inputs = [TensorInfo.of(self.value(tensor)) if info.constant else info for tensor, info in pairs]
         try:
             if any(info.dtype == TensorProto.FLOAT16 for info in inputs) and node.op not in ("BitCast", "CastLike"):
-                types = zip(node.outputs, self._types(ctx, schema), strict=True)
-                if all(
-                    info.dtype == TensorProto.FLOAT16 and (info.nbytes or 0) <= _MAX_UNROUNDED_BYTES
-                    for t, info in types
-                    if t
-                ):
+                results = [info for t, info in zip(node.outputs, self._types(ctx, schema), strict=True) if t]
+                if all(r.dtype == TensorProto.FLOAT16 and (r.nbytes or 0) <= _MAX_UNROUNDED_BYTES for r in results):
                     return self._fp16_evaluator.compute(replace(ctx, inputs=inputs), schema)
             return evaluate_node(replace(ctx, inputs=inputs), schema)
         except NotComputedError as error:

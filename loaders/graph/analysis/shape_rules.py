@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
-from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, Symbols, divide_exactly, product
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Shape, Symbols, divide_exactly
 from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo, normal_axis
+from onnxchain.loaders.graph.ir import op_traits
 
 Rule = Callable[[NodeContext], TensorInfo]
 OPEN_END = 2**31 - 1
@@ -58,9 +60,8 @@ def _cast(ctx: NodeContext) -> TensorInfo:
 def _shape(ctx: NodeContext) -> TensorInfo:
     if ctx.inputs[0].shape is None:
         return TensorInfo(TensorProto.INT64, (ctx.symbols.fresh(),))
-    return TensorInfo(
-        TensorProto.INT64, (len(ctx.shape(0)[ctx.node.attribute("start", 0) : ctx.node.attribute("end")]),)
-    )
+    sizes = ctx.shape(0)[ctx.node.attribute("start", 0) : ctx.node.attribute("end")]
+    return TensorInfo(TensorProto.INT64, (len(sizes),))
 
 
 def _input_elements(ctx: NodeContext, position: int) -> list[Dim]:
@@ -95,7 +96,7 @@ def _reshape(ctx: NodeContext) -> TensorInfo:
             is_certain = ctx.symbols.is_size(size) and (is_literal or ctx.symbols.is_positive(size, source or ()))
             sizes.append(size if is_certain else None)
     if source is not None and sizes.count(None) == 1:
-        total, rest = product(source), product(size for size in sizes if size is not None)
+        total, rest = math.prod(source), math.prod(size for size in sizes if size is not None)
         missing = divide_exactly(total, rest)
         sizes[sizes.index(None)] = ctx.symbols.derived(("/", total, rest)) if missing is None else missing
     return _like_input(ctx, [ctx.symbols.fresh() if size is None else size for size in sizes])
@@ -160,7 +161,7 @@ def _transpose(ctx: NodeContext) -> TensorInfo:
 
 def _flatten(ctx: NodeContext) -> TensorInfo:
     shape, axis = ctx.shape(0), ctx.node.attribute("axis", 1)
-    return _like_input(ctx, [product(shape[:axis]), product(shape[axis:])])
+    return _like_input(ctx, [math.prod(shape[:axis]), math.prod(shape[axis:])])
 
 
 def _matmul(ctx: NodeContext) -> TensorInfo:
@@ -200,9 +201,8 @@ def _pad(ctx: NodeContext) -> TensorInfo:
 def _slice(ctx: NodeContext) -> TensorInfo:
     sizes = list(ctx.shape(0))
     ctx.note_sizes(sizes)
-    starts, ends = (
-        _input_elements(ctx, i) if ctx.has(i) else ctx.dims(i, name) for i, name in ((1, "starts"), (2, "ends"))
-    )
+    starts = _input_elements(ctx, 1) if ctx.has(1) else ctx.dims(1, "starts")
+    ends = _input_elements(ctx, 2) if ctx.has(2) else ctx.dims(2, "ends")
     axes, steps = ctx.ints(3, "axes") or range(len(starts)), ctx.ints(4) or [1] * len(starts)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         sizes[axis] = _slice_length(ctx.symbols, sizes[axis], start, end, step)
@@ -228,18 +228,12 @@ def _slice_length(symbols: Symbols, size: Dim, start: Dim, end: Dim, step: int) 
     return _steps_in(symbols, symbols.maximum(last - first, 0), step)
 
 
-def _for_each(ops: str, rule: Rule) -> dict[str, Rule]:
-    return dict.fromkeys(ops.split(), rule)
-
-
 RULES: dict[str, Rule] = {
-    **_for_each(
-        "Abs Ceil Clip Cos Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity LeakyRelu Log", _same_as_input
-    ),
-    **_for_each("LogSoftmax Neg Not Reciprocal Relu Round Sigmoid Sign Sin Softmax Softplus Sqrt Tanh", _same_as_input),
-    **_for_each("BatchNormalization CumSum InstanceNormalization LayerNormalization ScatterND Trilu", _same_as_input),
-    **_for_each("Add Div Max Mean Min Mod Mul Pow Sub Sum", _broadcasting()),
-    **_for_each("And Equal Greater GreaterOrEqual Less LessOrEqual Or Xor", _broadcasting(dtype=TensorProto.BOOL)),
+    **dict.fromkeys(op_traits.UNARY, _same_as_input),
+    **dict.fromkeys(["BatchNormalization", "CumSum", "InstanceNormalization", "LayerNormalization"], _same_as_input),
+    **dict.fromkeys(["LogSoftmax", "ScatterND", "Softmax", "Trilu"], _same_as_input),
+    **dict.fromkeys(op_traits.ARITHMETIC, _broadcasting()),
+    **dict.fromkeys(op_traits.COMPARISONS | op_traits.LOGICAL, _broadcasting(dtype=TensorProto.BOOL)),
     "Cast": _cast,
     "Concat": _concat,
     "ConstantOfShape": _constant_of_shape,
@@ -267,9 +261,35 @@ def _multi_head_attention(ctx: NodeContext) -> TensorInfo:
     return _like_input(ctx, [batch, length, value[2] if len(value) == 3 else value[1] * value[3]])
 
 
-RUNTIME_RULES: dict[str, Rule] = {
-    **_for_each("com.microsoft::FastGelu com.microsoft::Gelu com.microsoft::RotaryEmbedding", _same_as_input),
-    "SimplifiedLayerNormalization": _same_as_input,
-    "com.microsoft::MultiHeadAttention": _multi_head_attention,
+def _group_query_attention(ctx: NodeContext) -> TensorInfo:
+    (batch, length, width), heads = ctx.shape(0), ctx.node.attribute("num_heads")
+    if not isinstance(width, int):
+        raise NotKnownError
+    packed = 0 if ctx.has(1) else 2 * ctx.node.attribute("kv_num_heads")
+    return _like_input(ctx, [batch, length, width // (heads + packed) * heads])
+
+
+def _cache_with_any_length(ctx: NodeContext, position: int) -> TensorInfo:
+    """The cache grows, or keeps its length if it is written in place."""
+    batch, heads, _, width = ctx.shape(position)
+    return TensorInfo(ctx.inputs[position].dtype, (batch, heads, ctx.symbols.fresh(), width))
+
+
+def _statistic(ctx: NodeContext) -> TensorInfo:
+    return TensorInfo(TensorProto.FLOAT)
+
+
+_SKIP_NORM = _same_as_input, _statistic, _statistic, _same_as_input
+RUNTIME_RULES: dict[str, Sequence[Rule]] = {
+    "onnxchain::Link": [lambda ctx: TensorInfo.from_type(ctx.node.attribute("type"), ctx.symbols.fresh)],
+    **{f"com.microsoft::{op}": [_same_as_input] for op in ("FastGelu", "Gelu", "RotaryEmbedding")},
+    "SimplifiedLayerNormalization": [_same_as_input],
+    "com.microsoft::SkipLayerNormalization": _SKIP_NORM,
+    "com.microsoft::SkipSimplifiedLayerNormalization": _SKIP_NORM,
+    "com.microsoft::MultiHeadAttention": [_multi_head_attention],
+    "com.microsoft::GroupQueryAttention": [
+        _group_query_attention,
+        *(functools.partial(_cache_with_any_length, position=position) for position in (3, 4)),
+    ],
 }
-"""The rules for the ops of ONNX Runtime that steps add. Asking the runtime itself is slower, and loses sizes."""
+"""A rule for each output of the ops of ONNX Runtime that steps add. Asking the runtime is slower, and loses sizes."""

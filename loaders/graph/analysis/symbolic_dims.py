@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Collection, Hashable, Iterable
 from typing import TypeAlias
 
@@ -79,13 +80,6 @@ def contradicts(declared: int | str | None, inferred: Dim, free: set[Dim]) -> bo
     return declared != inferred if isinstance(inferred, int) else not free.isdisjoint(symbols_in(inferred))
 
 
-def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
-    for dim in dims:
-        result = result * dim
-    return result
-
-
 def divide_exactly(dividend: Dim, divisor: Dim) -> Dim | None:
     """Return the quotient if the division leaves no remainder for any values of the symbols, and otherwise None."""
     if divisor == 0:
@@ -137,7 +131,6 @@ class Symbols:
         self._sizes: set[Dim] = set()
         self._derived: dict[Hashable, Expression] = {}
         self._definitions: dict[Dim, Hashable] = {}
-        self._broadcast_of: dict[Dim, frozenset[Dim]] = {}
 
     def fresh(self, stem: str = "", signed: bool = False) -> Expression:
         """Return a new symbol, distinct from all others. It is assumed not to be negative unless `signed`."""
@@ -201,7 +194,7 @@ class Symbols:
 
         terms = terms_of(dim)
         has_positive_term = min(terms.values()) > 0 and any(all(map(is_given, names)) for names in terms)
-        return has_positive_term or divide_exactly(product(given), dim) is not None
+        return has_positive_term or divide_exactly(math.prod(given), dim) is not None
 
     def broadcast(self, a: Dim, b: Dim) -> Dim:
         """Return the size that two sizes broadcast to, assuming that they are compatible."""
@@ -216,14 +209,12 @@ class Symbols:
         # `n` and `min(n, cap)`, as in a slice of a position table, broadcast only if `n <= cap`, so the result is `n`.
         if self._caps.get(a) == b or self._caps.get(b) == a:
             return b if self._caps.get(a) == b else a
-        parts = self.broadcast_parts(a) | self.broadcast_parts(b)
-        result = self.derived(parts)
-        self._broadcast_of[result] = parts
-        return result
+        return self.derived(self.broadcast_parts(a) | self.broadcast_parts(b))
 
     def broadcast_parts(self, dim: Dim) -> frozenset[Dim]:
         """Return the sizes that were broadcast together to give `dim`."""
-        return self._broadcast_of.get(dim, frozenset([dim]))
+        key = self._definitions.get(dim)
+        return key if isinstance(key, frozenset) else frozenset([dim])
 
     def divide(self, a: Dim, b: Dim) -> Dim:
         """Divide, rounding toward zero as ONNX's integer Div does."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 from onnx import TypeProto
 
@@ -45,10 +45,8 @@ class TensorInfo:
         if not tensor.HasField("shape"):
             return cls(dtype)
         dims = tensor.shape.dim
-        return cls(
-            dtype,
-            tuple(d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else symbol(d.dim_param) for d in dims),
-        )
+        sizes = (d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else symbol(d.dim_param) for d in dims)
+        return cls(dtype, tuple(sizes))
 
     def to_type(self, name: Callable[[Dim], str] = str) -> TypeProto:
         """Convert to a `TypeProto`. `name` gives the `dim_param` of each symbolic dimension."""
@@ -71,9 +69,9 @@ class TensorInfo:
 
     def type_alone(self) -> TensorInfo:
         """Return a copy with only the type: no shape and no value."""
-        return (
-            TensorInfo(self.dtype) if self.container is None else TensorInfo(container=without_shapes(self.container))
-        )
+        if self.container is None:
+            return TensorInfo(self.dtype)
+        return TensorInfo(container=without_shapes(self.container))
 
     @property
     def is_typed(self) -> bool:
@@ -90,6 +88,11 @@ class TensorInfo:
     def nbytes(self) -> int | None:
         shape = self.static_shape
         return dtypes.byte_size(self.dtype, shape) if shape is not None and self.dtype else None
+
+    @property
+    def scalar(self) -> Any:
+        """The value of a constant with one element, and None for any other tensor."""
+        return self.value.item() if self.constant and self.value is not None and self.value.size == 1 else None
 
     @property
     def elements(self) -> list[Dim] | None:
@@ -125,8 +128,7 @@ class NodeContext:
             self.symbols.note_sizes(sizes)
 
     def shape(self, position: int) -> Shape:
-        shape = self.inputs[position].shape
-        if shape is None:
+        if (shape := self.inputs[position].shape) is None:
             raise NotKnownError
         return shape
 

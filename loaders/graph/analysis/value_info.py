@@ -42,8 +42,8 @@ def declare_all(analysis: Analysis) -> list[Tensor]:
 
     Returns the tensors of the main graph whose shape is unknown.
     """
-    main, unknown = analysis.index.main, []
-    free = analysis.free_sizes
+    main = analysis.index.main
+    unknown = []
     for scope in main.walk():
         for tensor in (tensor for node in scope.sorted_nodes() for tensor in node.outputs if tensor):
             inferred = analysis[tensor]
@@ -52,7 +52,7 @@ def declare_all(analysis: Analysis) -> list[Tensor]:
             if scope is main and inferred.shape is None and inferred.container is None:
                 unknown.append(tensor)
         for port in scope.output_ports:
-            _complete(port.info, analysis[port.tensor], free)
+            _complete(port.info, analysis[port.tensor], analysis.free_sizes)
             edits.set_value_info(port.tensor, None)
     return unknown
 
@@ -82,7 +82,7 @@ def forget_shapes(index: Index, types_too: bool = False) -> None:
         if scope.owner is not None:
             # Backends need the ranks here, and the sizes of a Loop's counter and condition.
             is_loop = scope.owner.op == "Loop"
-            for port in scope.input_ports[2 * is_loop :] + scope.output_ports[is_loop:]:
+            for port in scope.input_ports[2 if is_loop else 0 :] + scope.output_ports[1 if is_loop else 0 :]:
                 if shape := protos.declared_shape(port.info):
                     protos.set_shape(port.info, [None] * len(shape))
 
@@ -95,13 +95,11 @@ def _complete(info: ValueInfoProto, inferred: TensorInfo, free: set[Dim]) -> Non
     if declared is None or inferred.shape is None or len(declared) != len(inferred.shape):
         info.type.CopyFrom(inferred.to_type())
         return
-    sizes = (
-        (dim if isinstance(dim, int) else str(dim))
-        if stated is None or isinstance(dim, int) or contradicts(stated, dim, free)
-        else stated
-        for stated, dim in zip(declared, inferred.shape, strict=True)
-    )
-    protos.set_shape(info, list(sizes))
+    sizes = list(declared)
+    for axis, dim in enumerate(inferred.shape):
+        if sizes[axis] is None or isinstance(dim, int) or contradicts(sizes[axis], dim, free):
+            sizes[axis] = dim if isinstance(dim, int) else str(dim)
+    protos.set_shape(info, sizes)
 
 
 def reconcile_declarations(analysis: Analysis, outputs: bool = False) -> int:
@@ -110,7 +108,8 @@ def reconcile_declarations(analysis: Analysis, outputs: bool = False) -> int:
     A backend refuses a model that declares a wrong type, and may plan its memory from a wrong shape. With `outputs`,
     wrong declarations of graph outputs are corrected too.
     """
-    checker, dropped = DeclarationChecker(analysis), 0
+    checker = DeclarationChecker(analysis)
+    dropped = 0
     for scope in analysis.index.main.walk():
         for port in scope.output_ports if outputs else ():
             if checker.is_stale(port.info, port.tensor):

@@ -12,7 +12,7 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis.numpy_kernels import DATA_MOVEMENT_KERNELS
-from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, divide_exactly, product
+from onnxchain.loaders.graph.analysis.symbolic_dims import Dim, Symbols, divide_exactly
 from onnxchain.loaders.graph.analysis.tensor_info import NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.dtypes import Array
 
@@ -72,20 +72,17 @@ def _cast(ctx: NodeContext) -> Any:
         raise NotKnownError
     # Only a size is certain to fit in int32. A value that comes from the input data may wrap around.
     value = _operand(ctx, 0)
-    if to != ctx.inputs[0].dtype == TensorProto.INT64 and not all(map(_fits_32_bits(ctx.symbols), value.flat)):
+    fits = (-(2**31) <= dim < 2**31 if isinstance(dim, int) else ctx.symbols.is_size(dim) for dim in value.flat)
+    if to != ctx.inputs[0].dtype == TensorProto.INT64 and not all(fits):
         raise NotKnownError
     return value
-
-
-def _fits_32_bits(symbols: Symbols) -> Callable[[Dim], bool]:
-    return lambda dim: -(2**31) <= dim < 2**31 if isinstance(dim, int) else symbols.is_size(dim)
 
 
 def _reduce_prod(ctx: NodeContext) -> Any:
     value = _operand(ctx, 0)
     if value.ndim != 1 or ctx.node.attribute("noop_with_empty_axes") or ctx.ints(1, "axes") not in ([], [0], [-1]):
         raise NotKnownError
-    return [product(value)] if ctx.node.attribute("keepdims", 1) else product(value)
+    return [math.prod(value)] if ctx.node.attribute("keepdims", 1) else math.prod(value)
 
 
 def _binary(function: Callable[[Symbols, Dim, Dim], Dim]) -> Callable[[NodeContext], Any]:
@@ -140,6 +137,6 @@ _RULES: dict[str, Callable[[NodeContext], Any]] = DATA_MOVEMENT_KERNELS | {
     "Neg": lambda ctx: -_operand(ctx, 0),
     "ReduceProd": _reduce_prod,
     "Shape": _shape,
-    "Size": lambda ctx: product(ctx.shape(0)),
+    "Size": lambda ctx: math.prod(ctx.shape(0)),
     "Sub": _binary(lambda _, a, b: a - b),
 }

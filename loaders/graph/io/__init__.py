@@ -12,7 +12,6 @@ if TYPE_CHECKING:
         to_surgeon as to_surgeon,
     )
     from onnxchain.loaders.graph.io.handoff import hand_off as hand_off
-    from onnxchain.loaders.graph.io.metadata import restore_annotations as restore_annotations
     from onnxchain.loaders.graph.io.reader import (
         data_locations as data_locations,
         open_external_data as open_external_data,

@@ -57,7 +57,8 @@ def _restore_defaults(source: ModelProto, graph: Graph) -> None:
     defaults = {tensor.name: tensor for tensor in source.graph.initializer}
     ports = list(main.input_ports)
     for position, info in enumerate(source.graph.input):
-        old, new = defaults.get(info.name), stored[info.name].initializer if info.name in stored else None
+        old = defaults.get(info.name)
+        new = stored[info.name].initializer if info.name in stored else None
         if old and new and (old.data_type, old.dims) == (new.data_type, new.dims):
             ports.insert(position, Port(stored[info.name], protos.clone(info)))
     edits.set_inputs(main, ports)

@@ -27,13 +27,17 @@ class Handoff:
 
 
 @contextmanager
-def hand_off(graph: Graph) -> Iterator[Handoff]:
+def hand_off(graph: Graph, fills_subgraphs: bool = False) -> Iterator[Handoff]:
     """Yield the model in a form that a backend can load within the `with` block.
 
-    Weights that are not in a file with a path are copied to a temporary file.
+    Weights that are not in a file with a path are copied to a temporary file. With `fills_subgraphs`, those of
+    subgraphs are put into the model.
     """
-    skeleton = graph.skeleton()
+    skeleton = protos.without_links(graph.skeleton())
     graph.weights.require_present(skeleton)
+    bodies = (body for node in skeleton.graph.node if fills_subgraphs for _, body in protos.subgraphs(node))
+    for tensor, _ in (each for body in bodies for each in protos.graph_tensors(body)):
+        graph.weights.fill(tensor)
     spans: dict[DataFile, list[tuple[TensorProto, Span]]] = {}
     for tensor, holder in protos.all_tensors(skeleton):
         weight = graph.weights.find(tensor)

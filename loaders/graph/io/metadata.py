@@ -21,9 +21,8 @@ def _restore_graph(original: GraphProto, rebuilt: GraphProto) -> None:
     _copy_missing_fields(original, rebuilt, "doc_string", "metadata_props", "quantization_annotation")
     for field in ("input", "output", "value_info", "initializer"):
         _restore_matching(getattr(original, field), getattr(rebuilt, field), lambda part: part.name)
-    for old, new in _restore_matching(
-        original.node, rebuilt.node, lambda node: (node.op_type, node.name or tuple(node.output))
-    ):
+    nodes = _restore_matching(original.node, rebuilt.node, lambda node: (node.op_type, node.name or tuple(node.output)))
+    for old, new in nodes:
         _copy_missing_fields(old, new, "device_configurations")
         bodies = dict(protos.subgraphs(old))
         for attribute, body in protos.subgraphs(new):

@@ -16,11 +16,8 @@ from onnxchain.loaders.graph.graph import Graph, Origin
 from onnxchain.loaders.graph.io import wire_format
 from onnxchain.loaders.graph.io.text_formats import parse_text, text_format
 from onnxchain.loaders.graph.weights import (
-    DOUBLE_DATA,
-    FLOAT_DATA,
     LARGE_TENSOR_BYTES,
     MAX_OPEN_FILES,
-    RAW_DATA,
     TOKEN_PREFIX,
     DataFile,
     SourceFile,
@@ -30,7 +27,11 @@ from onnxchain.loaders.graph.weights import (
     external_entries,
 )
 
-_TYPE_OF_PACKED = {FLOAT_DATA: TensorProto.FLOAT, DOUBLE_DATA: TensorProto.DOUBLE}
+_RAW_DATA = TensorProto.RAW_DATA_FIELD_NUMBER
+_TYPE_OF_PACKED = {
+    TensorProto.FLOAT_DATA_FIELD_NUMBER: TensorProto.FLOAT,
+    TensorProto.DOUBLE_DATA_FIELD_NUMBER: TensorProto.DOUBLE,
+}
 _HUB_REPOSITORY = re.compile(r"(model|dataset|space|kernel)s--")
 _OTHER_FORMATS = {
     b"version https://git-lfs": "a Git LFS pointer. Fetch the model with `git lfs pull`",
@@ -110,16 +111,12 @@ def _parse(buffer: wire_format.Buffer, file: DataFile, weights: WeightStore, lab
 
 def _tensor_to_stub(buffer: wire_format.Buffer, start: int, end: int, file: DataFile, weights: WeightStore) -> bytes:
     """Return a serialized tensor as a stub, or unchanged if its data is not one large, contiguous run of bytes."""
-    found = [f for f in wire_format.fields(buffer, start, end) if f.number in (RAW_DATA, FLOAT_DATA, DOUBLE_DATA)]
-    if (
-        len(found) == 1
-        and found[0].wire_type == wire_format.DELIMITED
-        and found[0].end - found[0].body >= LARGE_TENSOR_BYTES
-    ):
-        data = found[0]
+    found = [f for f in wire_format.fields(buffer, start, end) if f.number in (_RAW_DATA, *_TYPE_OF_PACKED)]
+    data = found[0] if len(found) == 1 else None
+    if data and data.wire_type == wire_format.DELIMITED and data.end - data.body >= LARGE_TENSOR_BYTES:
         span = Span(file, data.body, data.end - data.body)
         tensor = TensorProto.FromString(buffer[start : data.start] + buffer[data.end : end])
-        like_raw = data.number == RAW_DATA or (
+        like_raw = data.number == _RAW_DATA or (
             tensor.data_type == _TYPE_OF_PACKED[data.number]
             and span.length == dtypes.byte_size(tensor.data_type, tensor.dims)
         )
@@ -232,6 +229,5 @@ def _local_form(location: str, folder: Path) -> str:
 def data_locations(path: Path) -> set[str]:
     """Return the paths of the external data files that a model refers to, relative to its folder and with slashes."""
     graph = read_model(path, ignore_external_data=True)
-    tensors = (tensor for tensor, _ in protos.all_tensors(graph.header) if graph.weights.is_absent(tensor))
-    locations = {external_entries(tensor).get("location", "") for tensor in tensors}
+    locations = graph.weights.absent_locations(graph.header)
     return {Path(os.path.normpath(_local_form(location, path.parent))).as_posix() for location in locations}

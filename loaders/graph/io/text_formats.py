@@ -45,10 +45,7 @@ def _survives(model: ModelProto, text: bytes) -> bool:
         return False
 
     def values(each: ModelProto) -> list[object]:
-        return [
-            numpy_helper.to_array(t).tobytes() if not t.string_data else t.string_data
-            for t, _ in protos.all_tensors(each)
-        ]
+        return [tensor.string_data or numpy_helper.to_array(tensor).tobytes() for tensor, _ in protos.all_tensors(each)]
 
     def floats(each: ModelProto) -> list[object]:
         return [(a.name, a.f, list(a.floats)) for node in protos.all_nodes(each) for a in node.attribute]

@@ -55,8 +55,10 @@ def write_model(graph: Graph, path: Path, layout: WeightLayout) -> None:
             f"cannot write {path}: .ort is ONNX Runtime's own format. Save an .onnx file, and convert that with "
             "`python -m onnxruntime.tools.convert_onnx_models_to_ort`."
         )
-    skeleton = graph.skeleton()
-    _warn_of_absent_data(graph, skeleton, path)
+    skeleton = protos.without_links(graph.skeleton())
+    for location in sorted(graph.weights.absent_locations(skeleton)):
+        if not (path.parent / location).is_file():
+            _log.warning("%s refers to %r, which was not read. Copy that file beside it.", path, location)
     # An fsync can take longer than the save itself, so it is done only when overwriting the source, the only copy.
     over_source = graph.origin.path is not None and graph.origin.path.resolve() == path.resolve()
     with staging(path, lambda: _referenced_data_files(path), durable=over_source) as stage:
@@ -64,9 +66,7 @@ def write_model(graph: Graph, path: Path, layout: WeightLayout) -> None:
             _refuse_to_overwrite_data(path)
         if name := text_format(path):
             if layout.data_name is not None:
-                raise InputError(
-                    f"{path} is a text file, which holds its weights itself. Leave out external_data_path."
-                )
+                raise InputError(f"{path} is a text file, which holds its weights. Leave out external_data_path.")
             stage.publish(stage.write([to_text(graph.to_onnx(), name)]), path)
             return
         if layout.data_name is None and not graph.origin.external_data:
@@ -99,12 +99,8 @@ class _PendingDataFile:
 
 def _write_with_data(graph: Graph, skeleton: ModelProto, path: Path, layout: WeightLayout, stage: Staging) -> None:
     files: list[_PendingDataFile] = []
-    shape_inputs = {
-        name
-        for node in protos.all_nodes(skeleton)
-        if node.op_type in _OPS_WITH_FLOAT_SHAPE_INPUTS
-        for name in node.input
-    }
+    readers = (node for node in protos.all_nodes(skeleton) if node.op_type in _OPS_WITH_FLOAT_SHAPE_INPUTS)
+    shape_inputs = {name for node in readers for name in node.input}
     for tensor, holder in protos.all_tensors(skeleton):
         weight = graph.weights.find(tensor)
         data: Piece = weight.span if weight else tensor.raw_data
@@ -176,9 +172,8 @@ def _data_in_use(graph: Graph, skeleton: ModelProto, path: Path) -> dict[Path, s
     others = [*_models_beside(path), *filter(None, [graph.origin.path])]
     for other in others:
         if (other.parent.resolve(), other.name) != (path.parent.resolve(), path.name):
-            users |= {
-                (other.parent / name).resolve(): str(other) for name in (other.name, *_referenced_data_files(other))
-            }
+            names = (other.name, *_referenced_data_files(other))
+            users |= {(other.parent / name).resolve(): str(other) for name in names}
     own = {(path.parent / name).resolve() for name in _referenced_data_files(path)}
     for tensor, _ in protos.all_tensors(skeleton):
         if graph.weights.is_absent(tensor):
@@ -207,10 +202,3 @@ def _referenced_data_files(path: Path) -> set[str]:
         return data_locations(path) if path.exists() else set()
     except InputError:  # a file that is not a model has no external data
         return set()
-
-
-def _warn_of_absent_data(graph: Graph, skeleton: ModelProto, path: Path) -> None:
-    absent = (tensor for tensor, _ in protos.all_tensors(skeleton) if graph.weights.is_absent(tensor))
-    for location in sorted({external_entries(tensor).get("location", "") for tensor in absent}):
-        if not (path.parent / location).is_file():
-            _log.warning("%s refers to %r, which was not read. Copy that file beside it.", path, location)

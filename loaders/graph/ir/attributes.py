@@ -84,9 +84,7 @@ class Attributes(MutableMapping[str, Any]):
         """Mark the node as edited. Raise if the old or the new value of the attribute is a subgraph."""
         holds_subgraph = any(attribute == name for attribute, _ in protos.subgraphs(self._node.proto))
         if holds_subgraph or (new and (new.HasField("g") or new.graphs)):
-            raise InputError(
-                f"cannot change the subgraph {name!r} of {self._node}. Edit its nodes, or make a new node."
-            )
+            raise InputError(f"cannot change the subgraph {name!r} of {self._node}. Edit its nodes, or make a new one.")
         self._node.mark_edited()
 
 
@@ -160,8 +158,8 @@ def constant_value(attribute: AttributeProto) -> TensorProto | None:
     """Return the tensor that the single attribute of a Constant node describes, or None if it is sparse."""
     if attribute.name == "value":
         return attribute.t
-    dtype, value = _LITERAL_TYPES.get(attribute.name.removesuffix("s")), helper.get_attribute_value(attribute)
-    if dtype is None:
+    if (dtype := _LITERAL_TYPES.get(attribute.name.removesuffix("s"))) is None:
         return None
+    value = helper.get_attribute_value(attribute)
     is_list = isinstance(value, list)
     return helper.make_tensor("", dtype, [len(value)] if is_list else [], value if is_list else [value])

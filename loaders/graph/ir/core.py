@@ -9,17 +9,9 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from onnx import (
-    AttributeProto,
-    GraphProto,
-    ModelProto,
-    NodeProto,
-    SparseTensorProto,
-    TensorProto,
-    ValueInfoProto,
-    helper,
-)
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto
 from onnx.defs import OpSchema
+from onnx.helper import get_attribute_value
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.graph import protos
@@ -76,6 +68,10 @@ class Tensor:
     def is_fed(self) -> bool:
         """Whether a caller can feed the tensor. Before IR 4, initializers were listed as inputs but were constant."""
         return self.is_input and not (self.is_stored and self.scope.index.model.ir_version < 4)
+
+    def made_by(self, *ops: str) -> Node | None:
+        """Return the tensor's producer if that is one of these ops, and otherwise None."""
+        return self.producer if self.producer is not None and self.producer.op in ops else None
 
     def get_tensor_value(self, as_list: bool = True) -> Any:
         """Return the value of a constant as a Python scalar or nested lists, or as an array if `as_list=False`."""
@@ -207,7 +203,7 @@ class Node:
         """Return an attribute's value, or `default`. A single string is decoded, and the rest is as onnx returns it."""
         for attribute in self.proto.attribute:
             if attribute.name == name:
-                value = helper.get_attribute_value(attribute)
+                value = get_attribute_value(attribute)
                 return value.decode(errors="replace") if isinstance(value, bytes) else value
         return default
 
@@ -278,6 +274,10 @@ class Scope:
             scope = scope.parent
         return None
 
+    def enclosing(self) -> list[Scope]:
+        """Return the scopes that enclose this one, from the inside out."""
+        return [] if self.owner is None else [self.owner.scope, *self.owner.scope.enclosing()]
+
     def walk(self) -> Iterator[Scope]:
         """Yield this scope and all scopes nested in it, outer ones first."""
         yield self
@@ -287,7 +287,6 @@ class Scope:
 
     def sorted_nodes(self, wanted: Iterable[Node] | None = None) -> list[Node]:
         """Return the scope's nodes in topological order, or only the `wanted` nodes and those that they depend on."""
-
         return sort_topologically(self.nodes if wanted is None else wanted, self._producers)
 
     def _producers(self, node: Node) -> list[Node]:
@@ -311,7 +310,7 @@ class Scope:
             info.name = tensor.name
             return info
 
-        for field in ("node", "initializer", "sparse_initializer", "input", "output", "value_info"):
+        for field in protos.GRAPH_CONTENTS:
             graph.ClearField(field)
         graph.node.extend(node.to_proto() for node in self.sorted_nodes())
         graph.initializer.extend(tensor.initializer for tensor in self.stored if tensor.initializer is not None)
@@ -341,7 +340,7 @@ class Index:
 
     ONNX connects nodes only through tensor names. The *index* resolves those names once, so that each tensor links to
     its producer and its consumers. It wraps the model's own protobuf messages, so whatever a step does not touch is
-    preserved. `build_index` creates an index, and `export_model` turns it back into a `ModelProto`.
+    preserved. `build_index` creates an index, and `Graph.skeleton` turns it back into a `ModelProto`.
     """
 
     def __init__(self, model: ModelProto, weights: WeightStore) -> None:
@@ -366,7 +365,8 @@ class Index:
 
     def opset(self, domain: str) -> int:
         """Return the opset version that the model imports for a domain, or 0 if it does not import the domain."""
-        names, version = ("", "ai.onnx") if domain in ("", "ai.onnx") else (domain,), 0
+        names = ("", "ai.onnx") if domain in ("", "ai.onnx") else (domain,)
+        version = 0
         for entry in self.model.opset_import:
             if entry.domain in names:
                 version = entry.version

@@ -8,6 +8,12 @@ from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.ir.core import Node, Scope, Tensor
 
 
+def eliminate_dead_code(scope: Scope) -> None:
+    """Remove the nodes and initializers that no output depends on, in subgraphs too. Inputs and their defaults stay."""
+    remove_dead_nodes(node for inner in scope.walk() for node in inner.nodes)
+    remove_unused_initializers([tensor for inner in scope.walk() for tensor in inner.stored])
+
+
 def is_dead(node: Node) -> bool:
     """Whether none of a node's outputs is used. A node without outputs exists for its side effects and is not dead."""
     for tensor in node.outputs:
@@ -21,7 +27,8 @@ def remove_dead_nodes(candidates: Iterable[Node]) -> list[Tensor]:
 
     Returns the tensors that have lost a consumer.
     """
-    pending, released = list(candidates), list[Tensor]()
+    pending = list(candidates)
+    released: list[Tensor] = []
     while pending:
         node = pending.pop()
         if is_dead(node) and node.is_present:

@@ -281,10 +281,10 @@ def make_results_unique(index: Index) -> None:
     can break that.
     """
     for scope in index.main.walk():
-        outer = scope.parent
-        for tensor in list(scope.tensors.values()) if outer else ():
-            if outer and tensor.producer and (other := outer.find(tensor.name)) and other.is_defined:
-                rename(tensor, index.fresh_name(tensor.name))
+        if outer := scope.parent:
+            for tensor in list(scope.tensors.values()):
+                if tensor.producer and (other := outer.find(tensor.name)) and other.is_defined:
+                    rename(tensor, index.fresh_name(tensor.name))
 
 
 def _unshadow(tensor: Tensor, reader: Scope) -> None:
@@ -323,7 +323,8 @@ def rename_all(index: Index, names: Mapping[str, str]) -> None:
     def defined(name: str) -> list[Tensor]:
         return [scope.tensors[name] for scope in scopes if name in scope.tensors and scope.tensors[name].is_defined]
 
-    moving, taken = {old: defined(old) for old in names}, set[str]()
+    moving = {old: defined(old) for old in names}
+    taken: set[str] = set()
     for old, new in names.items():
         if not moving[old]:
             known = (name for scope in scopes for name, tensor in scope.tensors.items() if tensor.is_defined)

@@ -1,23 +1,10 @@
-"""Looking up op schemas, and the sets of random and quantization ops."""
+"""Looking up op schemas."""
 
 from __future__ import annotations
 
 import functools
 
 from onnx import defs
-
-RANDOM_OPS = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
-"""Ops whose output is always random. Dropout is not listed, since it is random only in training mode."""
-
-QUANTIZING_OPS = frozenset({"DequantizeLinear", "DynamicQuantizeLinear", "QuantizeLinear"})
-_QUANTIZED_WORDS = ("QLinear", "Integer", "Quantize", "QAttention", "QGemm", "QMoE", "NBits", "Bnb4")
-
-
-def is_quantized_op(op_type: str) -> bool:
-    """Return whether an op, of any domain, makes or reads quantized values."""
-    return any(word in op_type for word in _QUANTIZED_WORDS)
 
 
 @functools.cache

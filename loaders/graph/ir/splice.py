@@ -19,14 +19,14 @@ def splice_nodes(
     What the nodes define gets a new name that starts with `prefix`. Names that they read and that are not `bound` keep
     their meaning in the scope.
     """
-    index, copies = scope.index, [protos.clone(node) for node in nodes]
+    copies = [protos.clone(node) for node in nodes]
     names = {name: tensor.name for name, tensor in bound.items()}
     tensors = dict(bound)
     for node in copies:
         original = list(node.output)
         _rename(node, names, scope, prefix)
         tensors |= zip(original, insert_node(scope, node).outputs, strict=True)
-    index.edited = True
+    scope.index.edited = True
     return tensors
 
 
@@ -40,11 +40,8 @@ def _rename(node: NodeProto, names: dict[str, str], scope: Scope, prefix: str) -
 
 
 def _rename_body(body: GraphProto, names: dict[str, str], scope: Scope, prefix: str) -> None:
-    defined: list[ValueInfoProto | TensorProto] = [
-        *body.input,
-        *body.initializer,
-        *(sparse.values for sparse in body.sparse_initializer),
-    ]
+    sparse = (tensor.values for tensor in body.sparse_initializer)
+    defined: list[ValueInfoProto | TensorProto] = [*body.input, *body.initializer, *sparse]
     names |= {name: scope.index.fresh_name(prefix + name) for name in dict.fromkeys(item.name for item in defined)}
     for node in body.node:
         _rename(node, names, scope, prefix)

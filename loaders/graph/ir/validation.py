@@ -50,8 +50,8 @@ def _data_mismatch(index: Index, tensor: TensorProto) -> str | None:
         unit, actual, needed = "bytes", len(weight.span if weight else tensor.raw_data), dtypes.byte_size(dtype, shape)
     elif dtypes.bits(dtype) >= 8:
         parts = 2 if dtypes.to_numpy(dtype).kind == "c" else 1
-        unit, actual, needed = "values", len(getattr(tensor, helper.tensor_dtype_to_field(dtype))), math.prod(shape)
-        needed *= parts
+        values = getattr(tensor, helper.tensor_dtype_to_field(dtype))
+        unit, actual, needed = "values", len(values), parts * math.prod(shape)
     else:
         return None
     return None if actual == needed else f"holds {actual:,} {unit}, but {dtypes.name_of(dtype)}{shape} takes {needed:,}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnx import ModelProto, NodeProto, checker, shape_inference
+from onnx import ModelProto, checker, shape_inference
 
 from onnxchain.errors import one_line
 from onnxchain.loaders.graph import protos
@@ -15,7 +15,7 @@ from onnxchain.loaders.graph.weights import LARGE_TENSOR_BYTES, TOKEN_PREFIX, se
 def checker_error(graph: Graph) -> str | None:
     """Return the first structural error that `onnx.checker` finds, or None."""
     try:
-        checker.check_model(_with_runtime_domain(_checkable(graph)))
+        checker.check_model(_with_runtime_domain(checkable(graph)))
     except (checker.ValidationError, shape_inference.InferenceError) as error:
         return one_line(error)
     return None
@@ -23,7 +23,11 @@ def checker_error(graph: Graph) -> str | None:
 
 def type_conflict(graph: Graph) -> str | None:
     """Return the first type or shape mismatch that ONNX's strict shape inference finds, or None."""
-    model = _checkable(graph)
+    return conflict_in(checkable(graph), graph)
+
+
+def conflict_in(model: ModelProto, graph: Graph) -> str | None:
+    """Like `type_conflict`, for the `checkable` model of a graph, which is modified."""
     _cut_unknown_ops(model, graph)
     try:
         shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
@@ -33,22 +37,16 @@ def type_conflict(graph: Graph) -> str | None:
     return None
 
 
-def new_type_conflict(before: Graph, after: Graph) -> str | None:
-    """Return the type or shape mismatch in `after`, or None if it has none or `before` already had one."""
-    conflict = type_conflict(after)
-    return conflict if conflict and not type_conflict(before) else None
-
-
-def _checkable(graph: Graph) -> ModelProto:
+def checkable(graph: Graph) -> ModelProto:
     """Return the model with stubs for its large weights. ONNX's checker takes a stub for a tensor held in memory."""
     model = graph.skeleton()
     for tensor, holder in protos.all_tensors(model):
         if graph.weights.is_absent(tensor):
             set_external_data(tensor, TOKEN_PREFIX)
-        elif (weight := graph.weights.find(tensor)) and (
-            weight.span.length < LARGE_TENSOR_BYTES or not protos.may_be_external(tensor, holder)
-        ):
-            graph.weights.fill(tensor)
+        elif weight := graph.weights.find(tensor):
+            is_small = weight.span.length < LARGE_TENSOR_BYTES
+            if is_small or not protos.may_be_external(tensor, holder):
+                graph.weights.fill(tensor)
     return model
 
 
@@ -67,20 +65,17 @@ def _cut_unknown_ops(model: ModelProto, graph: Graph) -> None:
 
     ONNX would otherwise report no error after the first unknown op.
     """
-    opsets, local = graph.opsets, {(function.domain, function.name) for function in model.functions}
+    opsets = graph.opsets
+    local = {(function.domain, function.name) for function in model.functions}
 
-    def is_unknown(node: NodeProto) -> bool:
-        kind = (node.domain, node.op_type)
-        return kind not in local and find_schema(node.op_type, opsets.get(node.domain, 0), node.domain) is None
-
-    if not any(map(is_unknown, protos.walk_nodes(model.graph.node))):
+    kinds = {(node.domain, node.op_type) for node in graph.nodes()} - local
+    if not (unknown := {(domain, op) for domain, op in kinds if not find_schema(op, opsets.get(domain, 0), domain)}):
         return
     analysis, tensors = Analysis(graph.index), graph.index.main.tensors
     untyped: set[str] = set()
     dropped = []
     for position, node in enumerate(model.graph.node):
-        within = list(protos.walk_nodes([node]))
-        if any(is_unknown(inner) or not untyped.isdisjoint(inner.input) for inner in within):
+        if any((n.domain, n.op_type) in unknown or not untyped.isdisjoint(n.input) for n in protos.walk_nodes([node])):
             dropped.append(position)
             for name in filter(None, node.output):
                 if (info := analysis[tensors[name]]).is_typed:

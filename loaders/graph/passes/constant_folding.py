@@ -9,8 +9,7 @@ from typing import Literal
 from onnxchain.errors import listed
 from onnxchain.loaders.graph.analysis import Analysis, Assumptions, NotComputedError, reconcile_declarations
 from onnxchain.loaders.graph.graph import Graph, graph_size
-from onnxchain.loaders.graph.ir import Node, edits, is_dead
-from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
+from onnxchain.loaders.graph.ir import Node, edits, eliminate_dead_code, is_dead
 from onnxchain.loaders.graph.passes.if_inlining import inline_constant_ifs
 from onnxchain.loaders.graph.passes.invalid_branches import warn_of_invalid_branch
 from onnxchain.loaders.graph.passes.size_budget import SizeBudget

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from onnxchain.errors import InputError, listed
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import Port, Tensor, edits
-from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
+from onnxchain.loaders.graph.ir import Port, Tensor, edits, eliminate_dead_code
 
 
 def extract(graph: Graph, inputs: list[Port] | None, outputs: list[Port] | None) -> None:

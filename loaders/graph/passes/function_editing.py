@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
 from onnx import FunctionProto, ModelProto, NodeProto, ValueInfoProto, helper
 
@@ -37,14 +36,18 @@ def function_bodies(graph: Graph) -> Iterator[Graph]:
     if functions:
         note_calls(graph)
     for key in reversed(sort_topologically(functions, callees)):
-        with editing(graph, functions[key], calls[key]) as body:
-            yield body
-            note_calls(body)
+        function = functions[key]
+        model = _as_model(graph, function, calls[key])
+        body = Graph(model, graph.weights)
+        yield body
+        note_calls(body)
+        graph.notes += (type(note)(f"{note}, in the function {function.name!r}") for note in body.notes)
+        if body.snapshot() is not model:
+            _store(body.skeleton(), function, graph)
 
 
-@contextmanager
-def editing(graph: Graph, function: FunctionProto, calls: Sequence[Sequence[TensorInfo]] = ()) -> Iterator[Graph]:
-    """Give the block the body of one function, and store it back afterwards. `calls` has the inputs of each call."""
+def _as_model(graph: Graph, function: FunctionProto, calls: Sequence[Sequence[TensorInfo]]) -> ModelProto:
+    """Return the body of one function as a model. `calls` has the inputs of each call."""
     model = ModelProto(ir_version=max(graph.header.ir_version, 8), opset_import=function.opset_import)
     model.functions.extend(other for other in graph.header.functions if other is not function)
     model.graph.name = function.name
@@ -55,11 +58,7 @@ def editing(graph: Graph, function: FunctionProto, calls: Sequence[Sequence[Tens
     for node in protos.walk_nodes(model.graph.node):
         if any(attribute.ref_attr_name for attribute in node.attribute):
             node.domain = _HIDDEN + node.domain
-    body = Graph(model, graph.weights)
-    yield body
-    graph.notes += (f"{note}, in the function {function.name!r}" for note in body.notes)
-    if body.snapshot() is not model:
-        _store(body.skeleton(), function, graph)
+    return model
 
 
 def takes_attributes(node: Node) -> bool:

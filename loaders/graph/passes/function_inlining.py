@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from onnxchain.errors import StepError
+from onnxchain.errors import StepError, counted
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import inline_calls
 from onnxchain.loaders.graph.passes.function_editing import function_bodies, takes_attributes
@@ -25,4 +25,4 @@ def inline_functions(graph: Graph) -> None:
                 )
         convert_graph(body, opset)
     graph.adopt(inline_calls(graph.skeleton()))
-    graph.notes.append(f"inlined {count} local function{'s' * (count > 1)}")
+    graph.notes.append(f"inlined {counted(count, 'local function')}")

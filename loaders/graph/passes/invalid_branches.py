@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from onnxchain.errors import counted
 from onnxchain.loaders.graph.analysis import Analysis, NotKnownError
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import Index, Node
@@ -29,7 +30,7 @@ def inline_invalid_branches(graph: Graph) -> bool:
         _warn(graph, reason)
         return False
     count = inline_constant_ifs(analysis)
-    graph.notes.append(f"inlined {count} If node{'s' * (count > 1)}, since a branch cannot run with these sizes")
+    graph.notes.append(f"inlined {counted(count, 'If node')}, since a branch cannot run with these sizes")
     warn_of_invalid_branch(graph)
     return True
 
@@ -42,7 +43,7 @@ def warn_of_invalid_branch(graph: Graph) -> None:
 
 def _warn(graph: Graph, reason: str | None) -> None:
     if reason:
-        graph.notes.append(f"warns: a backend may refuse a branch that cannot run with these sizes: {reason}")
+        graph.warn(f"a backend may refuse a branch that cannot run with these sizes: {reason}")
 
 
 def _squeezes_in_branches(index: Index) -> list[Node]:

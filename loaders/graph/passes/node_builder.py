@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,14 +39,26 @@ class NodeBuilder:
         **arguments: Any,
     ) -> Node:
         """Add a node. An argument such as `axes` becomes an attribute or an input, whichever this opset has."""
-        schema, given = find_schema(op_type, self.opset, domain), dict(enumerate(inputs))
-        for position, formal in enumerate(schema.inputs if schema else ()):
-            if (value := arguments.pop(formal.name, None)) is not None:
-                given[position] = value if isinstance(value, Tensor) else self.constant(value)
-        count = max((position + 1 for position, tensor in given.items() if tensor), default=0)
-        listed = [given.get(position) or self.scope.index.omitted for position in range(count)]
-        self.added.append(edits.add_node(self.scope, op_type, listed, outputs, arguments, domain=domain))
+        listed, attributes = self.arrange(op_type, inputs, domain, arguments, self.constant)
+        self.added.append(edits.add_node(self.scope, op_type, listed, outputs, attributes, domain=domain))
         return self.added[-1]
+
+    def arrange(
+        self,
+        op_type: str,
+        inputs: Sequence[Tensor | None],
+        domain: str,
+        arguments: Mapping[str, Any],
+        store: Callable[[Any], Tensor],
+    ) -> tuple[list[Tensor], dict[str, Any]]:
+        """Return the inputs and the attributes of a node at this opset. `store` makes a constant of an argument."""
+        schema = find_schema(op_type, self.opset, domain)
+        given, attributes = dict(enumerate(inputs)), dict(arguments)
+        for position, formal in enumerate(schema.inputs if schema else ()):
+            if (value := attributes.pop(formal.name, None)) is not None:
+                given[position] = value if isinstance(value, Tensor) else store(value)
+        count = max((position + 1 for position, tensor in given.items() if tensor), default=0)
+        return [given.get(position) or self.scope.index.omitted for position in range(count)], attributes
 
     def size(self, tensor: Tensor, axis: int) -> Tensor:
         """Return the size of an axis, as a list of one. A negative axis needs opset 11."""

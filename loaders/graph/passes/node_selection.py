@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import fnmatch
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Literal, TypeAlias
 
 from onnx import defs
 
@@ -11,6 +11,7 @@ from onnxchain.arguments import as_list
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import Node
+from onnxchain.name_patterns import matching
 
 
 def select_nodes(graph: Graph, op_types: Iterable[str] | None, patterns: Iterable[str] | None) -> set[Node]:
@@ -31,8 +32,19 @@ def select_nodes(graph: Graph, op_types: Iterable[str] | None, patterns: Iterabl
         for name in filter(None, {node.name, *(tensor.name for tensor in node.outputs)}):
             by_name.setdefault(name, []).append(node)
     for pattern in as_list(patterns):
-        names = [pattern] if pattern in by_name else [name for name in by_name if fnmatch.fnmatchcase(name, pattern)]
-        if not names:
+        if not (names := matching(pattern, by_name)):
             raise InputError(f"unknown node {pattern!r}.{did_you_mean(pattern, by_name)}")
         chosen.update(node for name in names for node in by_name[name])
     return chosen.union(inner for node in chosen for body in node.subgraphs for s in body.walk() for inner in s.nodes)
+
+
+Raised: TypeAlias = Mapping[str, Literal["weights", "float"]]
+"""Nodes by their first output. With `weights`, only a node's weights are rounded, and with `float` nothing is."""
+
+
+def require_raisable(raised: Raised, keys: Collection[str]) -> None:
+    for key, kind in raised.items():
+        if key not in keys:
+            raise InputError(f"raise_nodes has {key!r}, which no node of this step gives.{did_you_mean(key, keys)}")
+        if kind not in ("weights", "float"):
+            raise InputError(f"raise_nodes takes 'weights' or 'float' for a node, not {kind!r}.")

@@ -73,9 +73,8 @@ def _growing_nodes(analysis: Analysis, group: list[Node]) -> set[Node]:
     for node in group:
         added = sum(_size(analysis, tensor) for tensor in _large(analysis, node.outputs))
         inputs = set(_large(analysis, node.inputs))
-        freed = sum(
-            _size(analysis, t) for t in inputs if t.producer not in unfolded and len(t.readers) + t.output_count == 1
-        )
+        only_here = (t for t in inputs if t.producer not in unfolded and len(t.readers) + t.output_count == 1)
+        freed = sum(_size(analysis, tensor) for tensor in only_here)
         if added > freed:
             unfolded.add(node)
     return unfolded
@@ -94,18 +93,15 @@ def _groups(analysis: Analysis, nodes: list[Node]) -> Iterator[list[Node]]:
             for tensor in _large(analysis, node.inputs + node.outputs):
                 if tensor not in seen:
                     seen.add(tensor)
-                    neighbours = [
-                        n for n in (tensor.producer, *tensor.readers) if n and n in positions and n not in seen
-                    ]
+                    near = filter(None, (tensor.producer, *tensor.readers))
+                    neighbours = [other for other in near if other in positions and other not in seen]
                     seen.update(neighbours)
                     group += neighbours
         yield sorted(group, key=positions.__getitem__)
 
 
 def _large(analysis: Analysis, tensors: list[Tensor]) -> list[Tensor]:
-    return [
-        tensor for tensor in tensors if analysis[tensor].constant and _size(analysis, tensor) > SMALL_CONSTANT_BYTES
-    ]
+    return [t for t in tensors if analysis[t].constant and _size(analysis, t) > SMALL_CONSTANT_BYTES]
 
 
 def _size(analysis: Analysis, tensor: Tensor) -> int:

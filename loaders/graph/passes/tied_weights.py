@@ -16,9 +16,8 @@ _BLOCK_BYTES = 1 << 20
 
 def transposed_copies(index: Index) -> Iterator[tuple[Tensor, Tensor]]:
     """Yield each table that a Gather reads, with another initializer that holds its transpose."""
-    matrices = {
-        t: m for t in index.main.stored if (m := stored_value(t)) and len(m.dims) == 2 and index.weights.find(m)
-    }
+    values = {tensor: stored_value(tensor) for tensor in index.main.stored}
+    matrices = {tensor: m for tensor, m in values.items() if m and len(m.dims) == 2 and index.weights.find(m)}
     for table, stored in matrices.items():
         if dtypes.is_plain(stored.data_type) and _is_looked_up(table):
             for other, copy in matrices.items():
@@ -44,7 +43,7 @@ def _is_transpose(weights: WeightStore, a: TensorProto, b: TensorProto) -> bool:
     """Compare a checksum that weights each element by its row and its column, so each matrix is read once, in order."""
     size = dtypes.to_numpy(a.data_type).itemsize
     spans = [weight.span for matrix in (a, b) if (weight := weights.find(matrix))]
-    ends = [[bytes(Span(s.file, s.offset + start, size).read()) for start in (0, s.length - size)] for s in spans]
+    ends = [[bytes(s.slice(start, size).read()) for start in (0, s.length - size)] for s in spans]
     if ends[0] != ends[1] or size > 8:
         return False
     rows, columns = (
@@ -54,10 +53,11 @@ def _is_transpose(weights: WeightStore, a: TensorProto, b: TensorProto) -> bool:
 
 
 def _checksum(span: Span, size: int, rows: dtypes.Array, columns: dtypes.Array) -> int:
-    total, row_bytes = 0, size * len(columns)
+    total = 0
+    row_bytes = size * len(columns)
     step = max(_BLOCK_BYTES // row_bytes, 1)
     for start in range(0, len(rows), step):
         own = rows[start : start + step]
-        data = Span(span.file, span.offset + start * row_bytes, len(own) * row_bytes).read()
+        data = span.slice(start * row_bytes, len(own) * row_bytes).read()
         total += int(own @ (np.frombuffer(data, f"u{size}").reshape(len(own), -1).astype(np.uint64) @ columns))
     return total % 2**64

@@ -13,15 +13,11 @@ if TYPE_CHECKING:
         PatternPart as PatternPart,
         View as View,
         identity_view as identity_view,
-        in_graph_order as in_graph_order,
     )
     from onnxchain.loaders.graph.rewriter.driver import RewriteDriver as RewriteDriver
     from onnxchain.loaders.graph.rewriter.matcher import Match as Match, Matcher as Matcher
     from onnxchain.loaders.graph.rewriter.pattern import COMMUTATIVE as COMMUTATIVE, is_constant as is_constant
-    from onnxchain.loaders.graph.rewriter.pattern_rule import (
-        MatchCounts as MatchCounts,
-        replace_matches as replace_matches,
-    )
+    from onnxchain.loaders.graph.rewriter.pattern_rule import replace_matches as replace_matches
     from onnxchain.loaders.graph.rewriter.text_pattern import TextPattern as TextPattern
     from onnxchain.loaders.graph.rewriter.text_replacement import TextReplacement as TextReplacement
     from onnxchain.loaders.graph.rewriter.text_syntax import parse_snippet as parse_snippet

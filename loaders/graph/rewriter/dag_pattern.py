@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from onnxchain.errors import InputError, did_you_mean
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.rewriter.matcher import Match, Matcher
-from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Template, require_constant
+from onnxchain.loaders.graph.rewriter.pattern import NodeSpec, OpSet, Template, TensorSlot, require_constant
 
 View = Callable[[Node | Tensor], Any]
 """Converts a node or tensor of the index to the object that the user sees, such as an onnx-graphsurgeon node."""
@@ -115,12 +115,11 @@ class DagPattern:
 
     def _compile(self, definition: PatternDefinition, bound_slots: dict[int, int], prefix: str) -> Layout:
         """Add a pattern to the template. `bound_slots` maps the tensors shared with an outer pattern to its slots."""
-        slots = [
-            bound_slots[n] if n in bound_slots else self.template.add_slot() for n in range(definition.tensor_count)
-        ]
+        numbers = range(definition.tensor_count)
+        slots = [bound_slots[n] if n in bound_slots else self.template.add_slot() for n in numbers]
         constants = {name: slots[number] for name, number in definition.constants.items()}
         for name, slot in constants.items():
-            self.template.slots[slot].label, self.template.slots[slot].check = prefix + name, require_constant
+            self.template.slots[slot] = TensorSlot(prefix + name, require_constant)
         layout = Layout([slots[n] for n in definition.inputs], [slots[n] for n in definition.outputs], constants)
         for name, part in definition.parts.items():
             inputs, outputs = [slots[n] for n in part.inputs], [slots[n] for n in part.outputs]
@@ -129,9 +128,8 @@ class DagPattern:
 
     def _add_part(self, label: str, part: PatternPart, inputs: list[int], outputs: list[int]) -> int | Layout:
         if isinstance(part.op, str):
-            self.template.specs.append(
-                NodeSpec(label, OpSet(part.op), inputs, outputs, check=self._node_check(part.check))
-            )
+            spec = NodeSpec(label, OpSet(part.op), inputs, outputs, check=self._node_check(part.check))
+            self.template.specs.append(spec)
             return len(self.template.specs) - 1
         bound_slots: dict[int, int] = {}
         for kind, own, outer in (("inputs", part.op.inputs, inputs), ("outputs", part.op.outputs, outputs)):
@@ -147,9 +145,3 @@ class DagPattern:
 
     def _node_check(self, check: Callable[[Any], object] | None) -> Callable[[Node], str | None] | None:
         return check and (lambda node: None if check(self._view(node)) else "check_func rejected it")
-
-
-def in_graph_order(matches: Sequence[Match], nodes: Sequence[Node]) -> list[Match]:
-    """Sort matches by the position in `nodes` of the node that matched the pattern's first node."""
-    positions = {node: position for position, node in enumerate(nodes)}
-    return sorted(matches, key=lambda match: positions[match.nodes[0]])

@@ -6,19 +6,8 @@ import heapq
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Protocol
 
 from onnxchain.loaders.graph.ir import Node, Tensor, remove_dead_nodes
-
-
-class RewriteRule(Protocol):
-    """The interface that the driver requires of a rule."""
-
-    @property
-    def name(self) -> str: ...
-
-    def apply(self, root: Node) -> bool:
-        """Try to rewrite the graph at `root`, and return whether it changed. Report the edits to the driver."""
 
 
 class RewriteDriver:
@@ -36,17 +25,18 @@ class RewriteDriver:
         self._heap = [(rank, next(self._serial), node) for node, rank in self.ranks.items()]
         self._waiting = set(self.ranks)
 
-    def run(self, rules_for: Callable[[Node], Iterable[RewriteRule]]) -> Counter[str]:
-        """At each node, try its rules until one applies. Return how many times each rule applied."""
-        applied: Counter[str] = Counter()
+    def run(self, rewrite: Callable[[Node], str | None]) -> Counter[str]:
+        """Call `rewrite` at each node, and count the names that it returns, such as that of the rule that applied.
+
+        `rewrite` must report its edits to the driver.
+        """
+        outcomes: Counter[str] = Counter()
         while self._heap:
             node = heapq.heappop(self._heap)[2]
             self._waiting.discard(node)
-            for rule in rules_for(node) if node.is_present else ():
-                if rule.apply(node):
-                    applied[rule.name] += 1
-                    break
-        return applied
+            if node.is_present and (outcome := rewrite(node)):
+                outcomes[outcome] += 1
+        return outcomes
 
     def place(self, nodes: Sequence[Node], rank: int) -> None:
         """Assign a rank to new or moved nodes, and queue them as `revisit` does."""

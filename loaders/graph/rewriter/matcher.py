@@ -77,7 +77,8 @@ class Matcher:
 
     def _match_one_node(self, node: Node, objection: Objection | None) -> Match | None:
         """Most of Simplify's patterns are one node, for which there is nothing to search."""
-        spec, tensors = self.template.specs[0], dict[int, Tensor]()
+        spec = self.template.specs[0]
+        tensors: dict[int, Tensor] = {}
         if _count_mismatch(spec, node) or _bind_slots(self.template, tensors, spec, node, node.inputs, []):
             return None
         match = Match(self.template, {0: node}, tensors)
@@ -182,11 +183,7 @@ class _Search:
 
 
 def _count_mismatch(spec: NodeSpec, node: Node) -> str | None:
-    if (
-        spec.inputs is not None
-        and len(node.inputs) != len(spec.inputs)
-        and not _has_count(node.inputs, len(spec.inputs))
-    ):
+    if spec.inputs is not None and not _has_count(node.inputs, len(spec.inputs)):
         return f"has {len(node.inputs)} inputs, not {len(spec.inputs)}"
     if not spec.any_output and not _has_count(node.outputs, len(spec.outputs)):
         return f"has {len(node.outputs)} outputs, not {len(spec.outputs)}"

@@ -114,16 +114,16 @@ class Template:
 
     def _plan(self, start: int) -> list[SearchStep]:
         producers = {slot: number for number, spec in enumerate(self.specs) for slot in spec.outputs}
-        steps, filled = [SearchStep(start, -1, True)], set[int]()
+        steps = [SearchStep(start, -1, True)]
+        filled: set[int] = set()
         remaining = dict(enumerate(self.specs))
         while True:
             reached = remaining.pop(steps[-1].spec)
             filled.update(reached.inputs or (), reached.outputs)
             if not remaining:
                 return steps
-            options = [
-                SearchStep(producers[slot], slot, True) for slot in sorted(filled) if producers.get(slot) in remaining
-            ]
+            upstream = (slot for slot in sorted(filled) if producers.get(slot) in remaining)
+            options = [SearchStep(producers[slot], slot, True) for slot in upstream]
             options = options or [
                 SearchStep(number, slot, False)
                 for number, spec in remaining.items()
@@ -131,10 +131,8 @@ class Template:
                 if slot in filled
             ]
             if not options:
-                raise InputError(
-                    f"the pattern is not connected: no tensor joins {next(iter(remaining.values())).label!r} "
-                    f"to {self.specs[start].label!r}."
-                )
+                apart, first = next(iter(remaining.values())).label, self.specs[start].label
+                raise InputError(f"the pattern is not connected: no tensor joins {apart!r} to {first!r}.")
             # A tensor from outside the pattern, such as a shared constant, may have any number of consumers.
             steps.append(min(options, key=lambda step: step.slot not in producers))
 

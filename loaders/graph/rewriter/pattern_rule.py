@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnxchain.errors import InputError
 from onnxchain.loaders.graph.edit_session import EditSession, innermost, is_within
@@ -16,52 +17,38 @@ Builder = Callable[[Match], Sequence[Tensor] | None]
 """Adds the replacement nodes, and returns a tensor for each output of the match, or None to decline the match."""
 
 
-@dataclass(frozen=True)
-class MatchCounts:
-    """How many matches were replaced, and how many were skipped for an overlap, for a cycle or by the builder."""
+def replace_matches(index: Index, matcher: Matcher, objection: Objection, build: Builder) -> Counter[str]:
+    """Replace the matches of a pattern in one pass. The nodes that this adds are not matched again.
 
-    replaced: int
-    overlapping: int
-    cyclic: int
-    declined: int
-
-
-def replace_matches(index: Index, matcher: Matcher, objection: Objection, build: Builder) -> MatchCounts:
-    """Replace the matches of a pattern in one pass. The nodes that this adds are not matched again."""
+    Count the matches that were `replaced`, and those skipped as `overlapping`, `cyclic` or `declined` by the builder.
+    """
     nodes = [node for scope in index.main.walk() for node in scope.sorted_nodes()]
     roots = {match.nodes[match.template.root] for match in matcher.match_all(nodes, objection)}
     driver = RewriteDriver(nodes, to_fixed_point=False)
     rule = _PatternRule(EditSession.of(index), driver, matcher, objection, build)
-    replaced = driver.run(lambda node: [rule] if node in roots else [])[rule.name]
-    return MatchCounts(replaced, len(roots) - replaced - rule.cyclic - rule.declined, rule.cyclic, rule.declined)
+    counts = driver.run(lambda node: rule.apply(node) if node in roots else None)
+    counts["overlapping"] = len(roots) - counts.total()
+    return counts
 
 
+@dataclass
 class _PatternRule:
     """A user's pattern with its replacement, as a rule for the driver."""
 
-    name = "pattern"
+    _session: EditSession
+    _driver: RewriteDriver
+    _matcher: Matcher
+    _objection: Objection
+    _build: Builder
+    _claimed: set[Node] = field(default_factory=set)
 
-    def __init__(
-        self, session: EditSession, driver: RewriteDriver, matcher: Matcher, objection: Objection, build: Builder
-    ) -> None:
-        self._session = session
-        self._driver = driver
-        self._matcher = matcher
-        self._objection = objection
-        self._build = build
-        self._claimed: set[Node] = set()
-        self.cyclic = self.declined = 0
-
-    def apply(self, root: Node) -> bool:
+    def apply(self, root: Node) -> str | None:
         # Match again, since earlier replacements may have changed the nodes around the root.
         if (match := self._matcher.match(root, self._reject)) is None:
-            return False
+            return None
         if (dependents := self._dependents_to_move(match)) is None:
-            self.cyclic += 1
-            return False
-        is_replaced = self._replace(match, dependents)
-        self.declined += not is_replaced
-        return is_replaced
+            return "cyclic"
+        return "replaced" if self._replace(match, dependents) else "declined"
 
     def _reject(self, match: Match) -> str | None:
         return self._objection(match) if self._claimed.isdisjoint(match.nodes.values()) else "it overlaps"
@@ -127,7 +114,8 @@ def _connect(outputs: Sequence[Tensor], results: Sequence[Tensor], matched: set[
     if len(results) != len(outputs):
         raise InputError(f"the replacement gives {len(results)} tensors for the pattern's {len(outputs)} outputs.")
     pairs = {old: new for old, new in zip(outputs, results, strict=True) if old and old is not new}
-    detached, inner_nodes = {}, matched | added
+    inner_nodes = matched | added
+    detached = {}
     for old, new in pairs.items():
         if old.producer is None or not new.is_defined or innermost([old.scope, new.scope]) is not old.scope:
             raise InputError("the replacement must only add nodes, and give tensors that the matched nodes can see.")

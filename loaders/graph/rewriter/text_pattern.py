@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -51,7 +51,8 @@ class TextPattern:
         if stray := [name for name in chosen if name not in computed]:
             raise InputError(f"the pattern's output {stray[0]!r} must come from a node other than Constant.")
         self.layout.outputs = [self._slots[name] for name in chosen]
-        template.inputs, template.outputs, template.root = self.layout.inputs, self.layout.outputs, template.last_sink()
+        template.inputs, template.outputs = self.layout.inputs, self.layout.outputs
+        template.root = template.last_sink()
         self.references = {a.ref_attr_name for proto in self._protos for a in proto.attribute if a.ref_attr_name}
         can_object = self.references or self._typed_inputs
         self.matcher = Matcher(template, (lambda match: next(self._objections(match), None)) if can_object else None)
@@ -63,22 +64,20 @@ class TextPattern:
         return dict(self._captures(match)) if self.references else {}
 
     def _add(self, proto: NodeProto) -> None:
-        template, label = self.template, proto.name or next(filter(None, proto.output), proto.op_type)
+        template = self.template
+        label = proto.name or next(filter(None, proto.output), proto.op_type)
         if proto.op_type == "Constant" and not proto.domain and len(proto.output) == 1 and proto.output[0]:
+            name = proto.output[0]
             if any(attribute.ref_attr_name for attribute in proto.attribute):
-                raise InputError(
-                    f"write `{label} = Constant()` in the pattern, and `@{proto.output[0]}` for its value."
-                )
-            slot = self.layout.constants[proto.output[0]] = self._slots[proto.output[0]]
+                raise InputError(f"write `{label} = Constant()` in the pattern, and `@{name}` for its value.")
+            slot = self.layout.constants[name] = self._slots[name]
             wanted = [np.asarray(_literal_value(attribute)) for attribute in proto.attribute]
-            template.slots[slot].check = (
-                functools.partial(_constant_mismatch, wanted[0]) if wanted else require_constant
-            )
+            template.slots[slot].check = partial(_constant_mismatch, wanted[0]) if wanted else require_constant
             return
         inputs = [self._slots[name] if name else template.add_slot("", _require_omitted) for name in proto.input]
         outputs = [self._slots[name] if name else template.add_slot() for name in proto.output]
         ops = OpSet(f"{proto.domain}::{proto.op_type}" if proto.domain else proto.op_type)
-        check = functools.partial(_attribute_mismatch, proto)
+        check = partial(_attribute_mismatch, proto)
         self.layout.parts[label] = len(template.specs)
         template.specs.append(NodeSpec(label, ops, inputs, outputs, reorder="commutative", check=check))
         self._protos.append(proto)
@@ -140,9 +139,8 @@ def _attribute_mismatch(wanted: NodeProto, node: Node) -> str | None:
         if (name := attribute.name) not in listed:
             default = _default(node, name)
             if default is None or not _equal(_literal_value(default), attributes.decode(attribute, weights)):
-                return (
-                    f"the pattern does not mention {name}. Write {name}=@{name}, or {OTHER_ATTRIBUTES}=@others for all"
-                )
+                advice = f"Write {name}=@{name}, or {OTHER_ATTRIBUTES}=@others for all"
+                return f"the pattern does not mention {name}. {advice}"
     return None
 
 

@@ -15,6 +15,10 @@ from onnxchain.loaders.graph.rewriter.text_pattern import Captured
 from onnxchain.loaders.graph.rewriter.text_syntax import OTHER_ATTRIBUTES, Snippet
 
 
+class _UnfitTensorError(InputError):
+    """A tensor of one match cannot become an attribute. Any other failure to build is a fault of the rule."""
+
+
 class TextReplacement:
     """A snippet of ONNX text, compiled as the replacement for a pattern.
 
@@ -44,9 +48,8 @@ class TextReplacement:
             self._bind_header([info.name for info in snippet.inputs], template)
         for name in snippet.free:
             if name not in self._slots:
-                raise InputError(
-                    f"the replacement reads {name!r}, which the pattern lacks.{did_you_mean(name, self._slots)}"
-                )
+                hint = did_you_mean(name, self._slots)
+                raise InputError(f"the replacement reads {name!r}, which the pattern lacks.{hint}")
         for name in self._outputs if snippet.outputs is None else ():
             if not name:
                 raise InputError("the pattern's outputs have no names. Give the replacement a header: (x) => (y) {...}")
@@ -70,7 +73,7 @@ class TextReplacement:
                 return f"the input {name!r} is left out, and the replacement's {op} needs it"
         try:
             self._attributes(match)
-        except InputError as error:
+        except _UnfitTensorError as error:
             return str(error).removesuffix(".")
         return None
 
@@ -122,10 +125,8 @@ class TextReplacement:
         if not self._has_attributes:
             return [{}] * len(self._nodes)
         captured = self._captured(match)
-        return [
-            dict(self._resolve(proto, schema, match, captured))
-            for proto, schema in zip(self._nodes, self._schemas, strict=True)
-        ]
+        nodes = zip(self._nodes, self._schemas, strict=True)
+        return [dict(self._resolve(proto, schema, match, captured)) for proto, schema in nodes]
 
     def _resolve(
         self, proto: NodeProto, schema: defs.OpSchema | None, match: Match, captured: Captured
@@ -144,7 +145,10 @@ class TextReplacement:
             else:
                 tensor = match.tensors[self._slots[reference]]
                 if (key := (name, kind, tensor, tensor.producer)) not in self._constants:
-                    self._constants[key] = self._from_constant(name, tensor, kind)
+                    try:
+                        self._constants[key] = self._from_constant(name, tensor, kind)
+                    except InputError as error:
+                        raise _UnfitTensorError(str(error)) from error
                 yield name, self._constants[key]
 
     def _from_constant(self, name: str, tensor: Tensor, kind: int | None) -> AttributeProto:

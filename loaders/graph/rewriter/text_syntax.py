@@ -55,11 +55,9 @@ def parse_snippet(text: str, what: str) -> Snippet:
         raise InputError(f"cannot read the {what}: its braces do not enclose its nodes.")
     graph = _parse(text, has_header, what)
     constants = [helper.make_node("Constant", [], [tensor.name], value=tensor) for tensor in graph.initializer]
-    snippet = Snippet(
-        constants + list(graph.node),
-        list(graph.input) if has_header else None,
-        [info.name for info in graph.output] if has_header else None,
-    )
+    inputs = list(graph.input) if has_header else None
+    outputs = [info.name for info in graph.output] if has_header else None
+    snippet = Snippet(constants + list(graph.node), inputs, outputs)
     _check(snippet, what)
     return snippet
 
@@ -74,9 +72,8 @@ def _parse(text: str, has_header: bool, what: str) -> GraphProto:
             raise InputError(f"cannot read the {what}: {message}") from error
         lines = text.splitlines() or [""]
         number = min(int(found[1]), len(lines))
-        raise InputError(
-            f"cannot read line {number} of the {what}, {lines[number - 1].strip()!r}: {' '.join(found[2].split())}"
-        ) from error
+        reason = " ".join(found[2].split())
+        raise InputError(f"cannot read line {number} of the {what}, {lines[number - 1].strip()!r}: {reason}") from error
 
 
 def _check(snippet: Snippet, what: str) -> None:

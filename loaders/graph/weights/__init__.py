@@ -22,10 +22,7 @@ if TYPE_CHECKING:
     )
     from onnxchain.loaders.graph.weights.locks import is_locked as is_locked, locked as locked
     from onnxchain.loaders.graph.weights.store import (
-        DOUBLE_DATA as DOUBLE_DATA,
-        FLOAT_DATA as FLOAT_DATA,
         LARGE_TENSOR_BYTES as LARGE_TENSOR_BYTES,
-        RAW_DATA as RAW_DATA,
         TOKEN_PREFIX as TOKEN_PREFIX,
         Weight as Weight,
         WeightStore as WeightStore,

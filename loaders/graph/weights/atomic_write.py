@@ -45,7 +45,7 @@ class Staging:
                 if isinstance(part, Span):
                     file.flush()
                     done = part.file.copy_to(file.fileno(), part.offset, part.length)
-                    file.writelines(Span(part.file, part.offset + done, part.length - done).chunks())
+                    file.writelines(part.slice(done, part.length - done).chunks())
                 else:
                     file.write(part)
         return Path(file.name)

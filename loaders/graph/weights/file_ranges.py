@@ -76,7 +76,7 @@ class SourceFile(DataFile):
         try:
             with self.opened() as descriptor:
                 if not _read_exactly(descriptor, buffer, offset) or self._has_changed(os.fstat(descriptor)):
-                    raise self._changed_error()
+                    raise InputError(f"{self.path} changed while its weights were in use. Run again once it is whole.")
         except FileNotFoundError:
             raise InputError(f"{self.path} was removed while its weights were in use.") from None
 
@@ -105,19 +105,14 @@ class SourceFile(DataFile):
 
     def _has_changed(self, now: os.stat_result) -> bool:
         original = self.stat
-        if not os.path.samestat(now, original) or (now.st_size, now.st_mtime_ns) != (
-            original.st_size,
-            original.st_mtime_ns,
-        ):
+        is_rewritten = (now.st_size, now.st_mtime_ns) != (original.st_size, original.st_mtime_ns)
+        if is_rewritten or not os.path.samestat(now, original):
             return True
         # A writer can restore the mtime, but not the ctime. However, the ctime also changes when the file is linked,
         # renamed or given other permissions, none of which alters its content.
         if now.st_ctime_ns == original.st_ctime_ns:
             return False
         return (now.st_nlink, now.st_mode) == (original.st_nlink, original.st_mode) and self._still_at_path()
-
-    def _changed_error(self) -> InputError:
-        return InputError(f"{self.path} changed while its weights were in use. Run again once it is complete.")
 
 
 _not_held: weakref.WeakSet[SourceFile] = weakref.WeakSet()
@@ -128,7 +123,8 @@ def keep_readable(paths: Iterable[Path]) -> None:
     doomed = {path.resolve() for path in paths if _not_held and not path.is_symlink()}
     if any(file.path in doomed for file in list(_not_held)):
         gc.collect()  # a graph has reference cycles, so one that nothing uses may still exist
-        scratch, copies = ScratchFile(), dict[Path, Span]()
+        scratch = ScratchFile()
+        copies: dict[Path, Span] = {}
         for file in [file for file in _not_held if file.path in doomed]:
             with suppress(InputError):  # the file has changed since this model was loaded
                 file.check_unchanged()
@@ -179,6 +175,10 @@ class Span:
     def __len__(self) -> int:
         return self.length
 
+    def slice(self, start: int, length: int) -> Span:
+        """Return the span of `length` bytes that begins `start` bytes into this one."""
+        return Span(self.file, self.offset + start, length)
+
     def read(self) -> bytearray:
         data = bytearray(self.length)
         self.file.read_into(memoryview(data), self.offset)
@@ -201,16 +201,14 @@ class JoinedRows(DataFile):
         self._widths = [matrix.length // height for matrix in matrices]
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        width, done = sum(self._widths), 0
+        width = sum(self._widths)
+        done = 0
         while done < buffer.nbytes:
             first_row, skip = divmod(offset + done, width)
             count = min(buffer.nbytes - done, _CHUNK_BYTES)
             rows = -(-(skip + count) // width)
             parts = zip(self._matrices, self._widths, strict=True)
-            blocks = [
-                Span(matrix.file, matrix.offset + first_row * row_bytes, rows * row_bytes).read()
-                for matrix, row_bytes in parts
-            ]
+            blocks = [matrix.slice(first_row * row_bytes, rows * row_bytes).read() for matrix, row_bytes in parts]
             joined = np.hstack([np.frombuffer(block, np.uint8).reshape(rows, -1) for block in blocks])
             buffer[done : done + count] = joined.reshape(-1)[skip : skip + count].data
             done += count

@@ -20,7 +20,6 @@ LARGE_TENSOR_BYTES = 4096
 """A tensor with at least this many bytes is kept on disk, and the model holds a stub for it."""
 
 _BLOCK_BYTES = 1 << 19
-RAW_DATA, FLOAT_DATA, DOUBLE_DATA = 9, 4, 10  # field numbers in `TensorProto`
 
 # Random, so that no file can hold a token by accident or by design. For ONNX's checker, # means "held in memory".
 TOKEN_PREFIX = f"#{os.urandom(8).hex()}:"
@@ -32,7 +31,7 @@ class Weight:
     """The location of a stub's data, and the details needed to restore the original `TensorProto` exactly."""
 
     span: Span
-    field: int = RAW_DATA
+    field: int = TensorProto.RAW_DATA_FIELD_NUMBER
     """The `TensorProto` field that held the data. Packed floats and doubles have the same layout as raw data."""
     states_location: bool = False
     """Whether the original tensor set `data_location` explicitly, so that restoring it sets the field too."""
@@ -67,6 +66,10 @@ class WeightStore:
     def is_absent(self, tensor: TensorProto) -> bool:
         """Whether the tensor refers to external data that was not opened."""
         return tensor.data_location == TensorProto.EXTERNAL and self.find(tensor) is None
+
+    def absent_locations(self, model: ModelProto) -> set[str]:
+        """Return the locations of the external data that a model refers to and that was not opened."""
+        return {external_entries(t).get("location", "") for t, _ in all_tensors(model) if self.is_absent(t)}
 
     def require_present(self, model: ModelProto) -> None:
         """Raise if the model refers to external data that was not opened."""
@@ -136,9 +139,9 @@ class WeightStore:
         if weight := self.find(tensor):
             clear_stub(tensor, weight)
             data = weight.span.read()
-            if weight.field == RAW_DATA:
+            if weight.field == TensorProto.RAW_DATA_FIELD_NUMBER:
                 tensor.raw_data = bytes(data)
-            elif weight.field == FLOAT_DATA:
+            elif weight.field == TensorProto.FLOAT_DATA_FIELD_NUMBER:
                 tensor.float_data.extend(np.frombuffer(data, np.float32))
             else:
                 tensor.double_data.extend(np.frombuffer(data, np.float64))

@@ -95,13 +95,12 @@ def test_one_number_may_be_near_zero_by_chance():
     assert verdict(models[0], oc.ConvertToFp16(parse(text, w=noise(64, 1) / 7.8))) == "mismatch"
 
 
-@pytest.mark.parametrize(
-    ("op", "k", "wanted"), [("Add", 0.1, "pass"), ("Add", 2, "mismatch"), ("Mul", 1.02, "mismatch")]
-)
-def test_rounded_logits_may_shift_a_little(op, k, wanted):
+@pytest.mark.parametrize(("op", "k"), [("Add", 0.1), ("Mul", 1.02)])
+def test_rounding_explains_no_shift_or_scale_of_logits(op, k):
     text = "g (float[b, 32] x) => (float[b, 40] logits) { h = MatMul(x, w) logits = @ }"
     right, changed = twins(text, "Identity(h)", f"{op}(h, k)", w=noise(32, 40), k=np.float32(k))
-    assert verdict(right, oc.ConvertToFp16(changed)) == wanted
+    assert verdict(right, oc.ConvertToFp16(right)) == "pass"
+    assert verdict(right, oc.ConvertToFp16(changed)) == "mismatch"
 
 
 def test_a_quantized_classifier_is_judged_by_its_classes_on_real_feeds():
@@ -109,5 +108,5 @@ def test_a_quantized_classifier_is_judged_by_its_classes_on_real_feeds():
     model, feeds = parse(text, w=noise(32, 10), k=np.float32(100)), {"x": noise(200, 32)}
     assert verdict(model, oc.QuantizeDynamic(model), inputs=feeds) == "pass"
     other = oc.QuantizeDynamic(parse(text, w=noise(32, 10) + noise(32, 10, seed=1), k=np.float32(100)))
-    assert "top-1 agreement" in oc.compare(model, other, inputs=feeds).reason
+    assert "top-1 agreement" in oc.compare(model, other, inputs=feeds, tolerance="int8").reason
     assert "needs real feeds" in oc.compare(model, oc.QuantizeDynamic(model)).warnings[0]

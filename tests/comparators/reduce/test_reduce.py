@@ -4,15 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from onnxchain import (
-    BackendError,
-    ConvertToFp16,
-    InputError,
-    OnnxrtBackend,
-    Pipeline,
-    Verdict,
-    reduce,
-)
+from onnxchain import BackendError, ConvertToFp16, InputError, OnnxrtBackend, Pipeline, Verdict, reduce
 from onnxchain.comparators.reduce import crashes
 from onnxchain.loaders.sources import to_graph
 from support import DEMO, ROOT, load_script, noise, ops, parse, save

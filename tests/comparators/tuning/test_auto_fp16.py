@@ -18,15 +18,16 @@ from onnxchain import (
 from onnxchain.comparators.compare import compare_sides
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.metrics.tolerance import parse_tolerances
-from onnxchain.comparators.tuning.fp16_simulation import simulation
+from onnxchain.comparators.rounding.fp16_simulation import simulation
 from onnxchain.loaders.sources import to_graph
-from onnxchain.runners.registry import as_backend
+from onnxchain.runners.base import as_backend
 from onnxchain.runners.side import ModelSide
 from support import DEMO, noise, parse
 
 W = noise(32, 32) / 6
-NORM = """a = MatMul(x, w) b = Mul(a, k) s = Mul(b, b) m = ReduceMean<axes = [1]>(s) r = Sqrt(m) n = Div(b, r)
-    y = MatMul(n, w)"""
+# No rule can tell that this product is a square.
+NORM = """a = MatMul(x, w) b = Mul(a, k) c = Mul(k, a) s = Mul(b, c) m = ReduceMean<axes = [1]>(s) r = Sqrt(m)
+    n = Div(b, r) y = MatMul(n, w)"""
 CANCELLING = "a = MatMul(x, w) b = Add(a, k) c = Sub(b, k) d = Tanh(c) y = MatMul(d, w)"
 
 
@@ -61,17 +62,15 @@ def test_keeps_only_what_plain_conversion_breaks(body, k, names, why, caplog):
     with caplog.at_level(logging.INFO, "onnxchain"):
         converted = auto_fp16(source)
     assert in_true_fp16(source, converted)
-    assert names <= kept(converted) <= names | {"b"}
+    assert names <= kept(converted) <= names | {"b", "c"}
     assert why in caplog.text
     assert "100.0% of the weight bytes" in caplog.text
 
 
-def test_the_simulation_shows_what_the_cpu_hides():
+def test_a_check_shows_what_the_cpu_hides():
     source = model(NORM, 1000)
-    converted = ConvertToFp16(source)()
-    reference = ModelSide("", to_graph(source), as_backend(None))
-    assert compare(source, converted)
-    assert not compare_sides(reference, simulation(to_graph(converted)), Criteria(tolerances=parse_tolerances("fp16")))
+    assert not compare(source, ConvertToFp16(source))
+    assert compare(source, AutoFp16(source))
 
 
 def test_a_model_that_needs_nothing_is_converted_as_usual():
@@ -133,10 +132,15 @@ def test_refuses_bad_options(options):
 def test_the_simulation_rounds_around_contrib_ops_too():
     body = "a = com.microsoft.FusedMatMul<alpha = 1e5>(x, w) y = com.microsoft.FusedMatMul<alpha = 1e-5>(a, w)"
     source = parse(f"g (float[N, 32] x) => (float[N, 32] y) {{ {body} }}", domains=["com.microsoft"], w=W)
-    reference, half = ModelSide("", to_graph(source), as_backend(None)), simulation(to_graph(ConvertToFp16(source)()))
+    reference, half = (
+        ModelSide("", to_graph(source), as_backend(None)),
+        simulation(ModelSide("", to_graph(ConvertToFp16(source)()), as_backend(None))),
+    )
     assert not compare_sides(reference, half, Criteria(tolerances=parse_tolerances("fp16")))
     assert compare_sides(
-        reference, simulation(to_graph(auto_fp16(source))), Criteria(tolerances=parse_tolerances("fp16"))
+        reference,
+        simulation(ModelSide("", to_graph(auto_fp16(source)), as_backend(None))),
+        Criteria(tolerances=parse_tolerances("fp16")),
     )
 
 

@@ -1,6 +1,7 @@
 """QuantizeWeights, QuantizeStatic and QuantizeDynamic, on each kind of model and each target."""
 
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -94,7 +95,7 @@ def test_layers_are_quantized_wherever_they_are(step, place):
 @pytest.mark.parametrize("step", STEPS)
 def test_each_target_takes_its_form(step, target, opset):
     if (step, target) == ("dynamic", "tensorrt"):
-        with pytest.raises(oc.InputError, match="TensorRT cannot run dynamic"):
+        with pytest.raises(oc.InputError, match="tensorrt cannot run dynamic"):
             oc.quantize_dynamic(mlp(), target=target)
         return
     pytest.importorskip(target.replace("tensorrt", "tensorrt_rtx"))
@@ -195,7 +196,7 @@ def test_a_quantized_model_is_left_alone_with_a_note(step, caplog):
     assert "quantized already" in caplog.text
 
 
-@pytest.mark.parametrize(("target", "note"), [("onnxruntime", "used other blocks"), ("openvino", "in floats, since")])
+@pytest.mark.parametrize(("target", "note"), [("onnxruntime", "used other blocks"), ("openvino", "or 8 bits")])
 def test_a_width_that_the_block_does_not_divide_gets_a_note(target, note, caplog):
     model = parse("g (float[N, 70] x) => (float[N, 20] y) { y = MatMul(x, w) }", w=noise(70, 20))
     with caplog.at_level(logging.INFO, "onnxchain"):
@@ -223,7 +224,7 @@ def test_standard_attention_and_a_missing_import_do_not_confuse_it():
         (lambda: oc.quantize_static(mlp()), "give inputs"),
         (lambda: oc.quantize_static(mlp(), [*rows(2), {"x": np.full((1, 64), np.nan, "f")}]), "feed 2.*NaN"),
         (lambda: oc.quantize_static(mlp(), rows(), method="entropy"), "method must be"),
-        (lambda: oc.quantize_static(mlp(), rows(), target="tvm"), "target must be"),
+        (lambda: oc.quantize_static(mlp(), rows(), target="tvm"), "unknown runner type 'tvm'"),
         (lambda: oc.quantize_weights(mlp(), bits=3), "bits must be"),
         (lambda: oc.quantize_weights(mlp(), block_size=48), "power of two"),
         (lambda: oc.quantize_weights(mlp(), keep_nodes=["haed"]), "Did you mean 'head'"),
@@ -246,3 +247,22 @@ def test_a_channel_with_tiny_weights_keeps_its_bias():
     )
     feeds = [{"x": noise(1, 4, 12, 12, seed=seed)} for seed in range(8)]
     assert oc.compare(model, oc.QuantizeStatic(model, feeds), inputs=feeds, tolerance=0.08)
+
+
+def test_a_split_between_convolutions_stays_in_integers():
+    text = """g (float[1, 8, 12, 12] x) => (float[1, 8, 12, 12] y, float[1, 8, 12, 12] c) {
+        a = Conv(x, wide) b, c = Split<axis = 1, num_outputs = 2>(a) d = Conv(b, narrow) y = Conv(d, narrow) }"""
+    model = parse(text, wide=noise(16, 8, 1, 1) / 3, narrow=noise(8, 8, 1, 1, seed=1) / 3)
+    feeds = [{"x": noise(1, 8, 12, 12, seed=seed)} for seed in range(4)]
+    result = oc.quantize_static(model, feeds)
+    assert list(kernels(result)).count("QuantizeLinear") == 1
+    assert oc.compare(model, result, inputs=feeds)
+
+
+@pytest.mark.parametrize("ratio", [0.5, 2.0])
+def test_a_static_result_that_is_slower_gets_a_warning(monkeypatch, caplog, ratio):
+    latency = SimpleNamespace(ratio=ratio, low=ratio, candidate_seconds=1)
+    monkeypatch.setattr("onnxchain.comparators.tuning.quantize_static.measure_latency", lambda *_, **__: latency)
+    model = parse("g (float[4, 8] x) => (float[4, 8] y) { y = MatMul(x, w) }", w=noise(8, 8))
+    oc.quantize_static(model, [{"x": noise(4, 8, seed=1)}])
+    assert ("2.0 times as long" in caplog.text) == (ratio > 1)

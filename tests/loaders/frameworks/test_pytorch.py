@@ -231,7 +231,7 @@ def test_config_and_its_cache_follow_the_weights(tmp_path):
         result = command("run", tmp_path / "c.yaml", "--json", tmp_path / "r.json")
         assert result.exit_code == 0, result.output
         small = next(m for m in json.loads((tmp_path / "r.json").read_text())["models"] if m["name"] == "small")
-        return small["steps"][0]["cached"]
+        return next(step["cached"] for step in small["steps"] if step["step"] == "Simplify")
 
     (tmp_path / "model.py").write_text(SCRIPT)
     (tmp_path / "c.yaml").write_text(CONFIG)

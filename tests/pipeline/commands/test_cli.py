@@ -24,7 +24,7 @@ def test_apply_shows_what_each_step_changed(tmp_path):
     ("source", "step", "message"),
     [
         (DEMO.with_name("demo2.onnx"), "FoldConstants", "no such file. Did you mean 'demo.onnx'?"),
-        (DEMO.parent, "FoldConstants", "is a folder"),
+        (ROOT / "docs", "FoldConstants", "is a folder with no model"),
         (ROOT / "LICENSE", "FoldConstants", "is not an ONNX model"),
         (DEMO, "foldconstants", "Did you mean 'FoldConstants'?"),
         (DEMO, "FoldConstants: {size_treshold: 1}", "Did you mean 'size_threshold'?"),

@@ -151,3 +151,33 @@ def test_every_flag_of_polygraphy_is_taken_or_has_advice():
     taken = {flag for option in run_model.run.params for flag in option.opts} | {"-h", "--help"}
     assert len(flags) > 100
     assert flags - taken - set(polygraphy_flags.ADVICE) == set()
+
+
+def test_boolean_inputs_are_those_of_polygraphy():
+    save(parse("g (bool[16] m, float[16] x) => (float[16] y) { n = Neg(x) y = Where(m, x, n) }"), "b.onnx")
+    assert theirs("b.onnx", "--onnxrt", "--save-outputs", "out.json").returncode == 0
+    assert ours("b.onnx", "--onnxrt", "--load-outputs", "out.json").exit_code == 0
+
+
+def test_too_many_iterations_are_refused():
+    assert ours("m.onnx", "--onnxrt", "--iterations", "100000000").exit_code == 2
+
+
+def test_verbosity_outputs_for_tensorrt_and_patterns(tensorrt_gives):
+    shapes = "--input-shapes", "?:[3]", "x*:[3,8]", "--val-range", "i*:[7,7]"
+    result = ours(
+        "m.onnx", "--onnxrt", "--verbose", *shapes, "--trt-outputs", "mark", "all", "--save-outputs", "o.json"
+    )
+    assert (result.exit_code, "] ModifyOutputs" in result.stderr) == (0, True), result.output
+    ((_, (outputs,)),) = oc.RunResults.load("o.json")
+    assert (set(outputs), outputs["j"].tolist()) == ({"h", "y", "j"}, [-7] * 3)
+    ours(
+        "m.onnx", "--onnxrt", "-vv", "--onnx-outputs", "[hy]", "--trt-exclude-outputs", "y*", "--save-outputs", "o.json"
+    )
+    assert set(oc.RunResults.load("o.json")[0][1][0]) == {"h"}
+    tensorrt_gives(0.01)
+    ranges = [word for bound in ("min", "opt", "max") for word in (f"--trt-{bound}-shapes", "x*:[3,8]", "i*:[3]")]
+    assert [ours("m.onnx", "--trt", "--onnxrt", *ranges, "--atol", f"y*:{limit}").exit_code for limit in (1, 0)] == [
+        0,
+        1,
+    ]

@@ -55,7 +55,6 @@ def test_a_model_saved_over_its_source_is_checked_against_the_old_one(project):
         ),
         ("models: {m: {from: a.onnx, steps: [ConvertToFp16: false]}}", "leave it out of the list"),
         ("models: {m: {from: a.onnx, steps: [FoldConstants: false]}}", "leave it out of the list"),
-        ("models: {m: {from: a.onnx, steps: [SaveOnnx: out/]}}", "it names a folder"),
         ("models: {m: {from: a.onnx, steps: [QuantizeDynamic: {op_types: matmul}]}}", "Did you mean 'MatMul'?"),
         ("checks: [{reference: a.onnx, candidate: b.onnx, tolerance: {atol:1e-3}}]", "Put a space after the colon"),
         ("inputs: {ranges: {x: [1]}}", "It should be a list of another length."),

@@ -88,7 +88,7 @@ def test_markdown_has_the_grid_and_keeps_names_as_text(suite):
     page = Page(MarkdownIt().enable("table").render((suite.folder / "r.md").read_text("utf-8")))
     tags = [tag for tag, _ in page.tags]
     assert set(tags) == {"h2", "h3", "p", "table", "thead", "tbody", "tr", "th", "td", "pre", "code"}
-    assert (tags.count("tr"), tags.count("td")) == (6, 15)
+    assert (tags.count("tr"), tags.count("td")) == (12, 35)  # the grid, and a table for each runner's candidates
     assert all(part in page.text for part in (name, SHOWN, "culprit: Abs", "onnxchain run p.yaml -k"))
 
 

@@ -19,9 +19,9 @@ from onnxchain import (
     OnnxrtRunner,
     SessionFromOnnx,
     compare,
+    runner_types,
 )
 from onnxchain._system import INTERPRETERS
-from onnxchain.runners import registry
 from support import DEMO, command, noise, parse, save
 
 OTHER_VERSION = "1.20.1" if sys.version_info < (3, 14) else "1.24.1"
@@ -75,7 +75,7 @@ def plugin(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: faulty_plugin\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[onnxchain.runners]\nfaulty = faulty_plugin:FaultyBackend\n")
     monkeypatch.syspath_prepend(tmp_path)
-    registry.backend_type("faulty")
+    runner_types.backend_type("faulty")
     yield sys.modules["faulty_plugin"]
     del sys.modules["faulty_plugin"]
 

@@ -8,11 +8,14 @@ from unittest import mock
 import numpy as np
 import pytest
 
+import small_models
 from onnxchain import (
     BackendError,
+    ConvertToFp16,
     CreateConfig,
     EngineBytesFromNetwork,
     EngineFromBytes,
+    Fuse,
     InputError,
     LoadPlugins,
     NetworkFromOnnxBytes,
@@ -22,6 +25,7 @@ from onnxchain import (
     SetInputShapes,
     TrtBackend,
     TrtRunner,
+    inspect,
 )
 from onnxchain.loaders.graph.io import graph_fingerprint
 from onnxchain.loaders.sources import to_graph
@@ -209,3 +213,27 @@ def test_inference_without_a_gpu_is_one_line_and_exit_code_3(no_gpu):
     for use in (EngineFromBytes(b"plan"), TrtRunner(EngineFromBytes(b"plan")).activate):
         with pytest.raises(BackendError, match="needs an NVIDIA GPU"):
             use()
+
+
+@pytest.mark.parametrize("half", [False, True])
+@pytest.mark.parametrize("target", ["onnx", "tensorrt"])
+@pytest.mark.parametrize("name", ["encoder", "llama"])
+def test_a_fused_model_builds(name, target, half):
+    if (name, target, half) == ("llama", "onnx", True):
+        pytest.skip("TensorRT-RTX 1.7 has an internal error on the standard's Attention with grouped heads in float16")
+    fused = Fuse(getattr(small_models, name)(1), target)
+    assert not inspect(ConvertToFp16(fused) if half else fused, "tensorrt").unsupported
+
+
+def test_rtx_builds_for_the_gpu_that_is_present(monkeypatch):
+    def plan(capability):
+        monkeypatch.setattr(cuda, "compute_capability", lambda: capability)
+        return TrtBackend()._plan(to_graph(dense()), [{"x": noise(2, 64)}])
+
+    plans = [plan(each) for each in (None, (8, 0), (8, 9))]
+    assert [was_cached for _, was_cached in plans] == [False] * 3
+    assert len({engine for engine, _ in plans}) == 3
+    assert plan((9, 0)) == (plans[0][0], True)
+    monkeypatch.setattr(cuda, "require_gpu", lambda *purpose: None)
+    with pytest.raises(BackendError, match=r"does not support this GPU, whose compute capability is 9\.0"):
+        TrtBackend().runner(to_graph(dense()), [{"x": noise(2, 64)}]).activate()

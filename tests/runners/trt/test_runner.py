@@ -7,12 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxchain import (
-    BackendError,
-    InputError,
-    TrtRunner,
-    compare,
-)
+from onnxchain import BackendError, InputError, TrtRunner, compare
 from onnxchain.runners.trt import backend, cuda
 from support import assert_same_value, load_script, noise, parse
 

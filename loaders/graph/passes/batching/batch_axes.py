@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxchain.loaders.graph.analysis import Analysis, Dim, NotKnownError, Shape
+from onnxchain.loaders.graph.analysis import Analysis, Dim
 from onnxchain.loaders.graph.ir import Node, Tensor, edits
 from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 
@@ -29,16 +29,12 @@ class Batch:
     def __init__(self, analysis: Analysis, size: int, source: Tensor, axis: int) -> None:
         """`size` is the original batch size, and `source` an input that has the batch on `axis`."""
         self.analysis, self.size = analysis, size
+        self.shape = analysis.shape
         self.axes: dict[Tensor, BatchAxis] = {}
         self.new = NodeBuilder(analysis.index.main, "batch")
         self.count = self.new.size(source, axis)
         """The batch size at run time, as a list of one."""
         self._factors: dict[tuple[int, int], Tensor] = {}
-
-    def shape(self, tensor: Tensor) -> Shape:
-        if (shape := self.analysis[tensor].shape) is None:
-            raise NotKnownError
-        return shape
 
     def factors(self, rank: int, axis: int) -> Tensor:
         """Return a list of ones, with the batch size at `axis`."""
@@ -57,20 +53,16 @@ class Batch:
         """Return the batch axis of a node's result of some rank, and fit the inputs that have no batch to it."""
         tensors = {i: node.inputs[i] for i in positions if node.inputs[i]}
         offsets = {i: rank - len(self.shape(tensor)) for i, tensor in tensors.items()}
-        placed = {
-            i: BatchAxis(self.axes[t].axis + offsets[i], self.axes[t].outer)
-            for i, t in tensors.items()
-            if t in self.axes
-        }
+        batched = {i: self.axes[tensor] for i, tensor in tensors.items() if tensor in self.axes}
+        placed = {i: BatchAxis(own.axis + offsets[i], own.outer) for i, own in batched.items()}
         found = next(iter(placed.values()))
-        sizes = {
-            i: self.shape(t)[found.axis - offsets[i]] if found.axis >= offsets[i] else 1 for i, t in tensors.items()
-        }
+        own_axes = {i: found.axis - offset for i, offset in offsets.items()}
+        sizes = {i: self.shape(tensors[i])[axis] if axis >= 0 else 1 for i, axis in own_axes.items()}
         is_broadcast = len({size == self.size for i, size in sizes.items() if i in placed or size != 1}) > 1
         if len(set(placed.values())) > 1 or is_broadcast:
             raise MixesSamplesError("combines each sample with the others")
         for i in (i for i in tensors if i not in placed and not (broadcasts and sizes[i] == 1)):
-            place = BatchAxis(found.axis - offsets[i], found.outer)
+            place = BatchAxis(own_axes[i], found.outer)
             edits.set_input(node, i, self.for_each_sample(tensors[i], place, broadcasts and sizes[i] == self.size))
         return found
 

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from onnxchain.errors import StepError
+from onnxchain.errors import StepError, one_line
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.analysis import Analysis, Assumptions, NotKnownError, divide_exactly, forget_shapes
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor, eliminate_dead_code
 from onnxchain.loaders.graph.passes.batching.batch_axes import Batch, BatchAxis, MixesSamplesError
 from onnxchain.loaders.graph.passes.batching.op_rules import RULES
-from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 
 
 def free_batch(graph: Graph, axes: Mapping[Tensor, int], size: int, name: str) -> None:
     """Make the batch, which the inputs have on `axes` with a fixed `size`, a dynamic dimension. Raise `StepError`."""
     main = graph.index.main
-    nodes, analysis = main.sorted_nodes(), Analysis(graph.index, Assumptions(names_are_sizes=True))
+    nodes = main.sorted_nodes()
+    analysis = Analysis(graph.index, Assumptions(names_are_sizes=True))
     batch = Batch(analysis, size, *next(iter(axes.items())))
     batch.axes |= {tensor: BatchAxis(axis) for tensor, axis in axes.items()}
     for node in (node for node in nodes if any(tensor in batch.axes for tensor in node.dependencies())):
@@ -47,7 +47,9 @@ def _follow(batch: Batch, node: Node) -> None:
             batch.shape(tensor)
     except MixesSamplesError as error:
         raise StepError(f"cannot free the batch: {node} {error}.") from None
-    except (NotKnownError, ArithmeticError, IndexError, ValueError):
+    except NotKnownError:
         raise StepError(f"cannot free the batch: the shapes at {node} are not known.") from None
+    except (ArithmeticError, IndexError, ValueError) as error:
+        raise StepError(f"cannot free the batch at {node}: {type(error).__name__}: {one_line(error)}") from error
     each = [places] * len(outputs) if isinstance(places, BatchAxis) else places or []
     batch.axes |= {tensor: place for tensor, place in zip(outputs, each, strict=False) if tensor}

@@ -5,10 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 
+import numpy as np
 from onnx import TensorProto
 
+from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis import Dim, NotKnownError, Shape, divide_exactly, normal_axis
-from onnxchain.loaders.graph.ir import Node, Tensor, edits
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, op_traits
 from onnxchain.loaders.graph.passes.batching.batch_axes import Batch, BatchAxis, MixesSamplesError
 
 Rule = Callable[[Batch, Node], BatchAxis | list[BatchAxis] | None]
@@ -16,9 +18,9 @@ Rule = Callable[[Batch, Node], BatchAxis | list[BatchAxis] | None]
 RULES: dict[str, Rule] = {}
 
 
-def _for(ops: str) -> Callable[[Rule], Rule]:
+def _for(*ops: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops.split(), rule))
+        RULES.update(dict.fromkeys(" ".join(ops).split(), rule))
         return rule
 
     return register
@@ -34,9 +36,7 @@ def _data(batch: Batch, node: Node, across: Iterable[int] = ()) -> BatchAxis:
     return place
 
 
-@_for("Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Dropout Elu Erf Exp FastGelu Floor")
-@_for("Gelu HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not QuickGelu Reciprocal Relu Round Selu")
-@_for("Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu")
+@_for(*op_traits.POINTWISE, "Dropout FastGelu QuickGelu")
 def _pointwise(batch: Batch, node: Node) -> BatchAxis:
     return _data(batch, node)
 
@@ -46,8 +46,7 @@ def _cast_like(batch: Batch, node: Node) -> BatchAxis | None:
     return batch.axes.get(node.inputs[0])
 
 
-@_for("Add And BitShift BitwiseAnd BitwiseOr BitwiseXor Div Equal Greater GreaterOrEqual Less LessOrEqual Max Mean Min")
-@_for("Mod Mul Or Pow PRelu Sub Sum Where Xor")
+@_for(*op_traits.BROADCASTING, "PRelu")
 def _broadcasting(batch: Batch, node: Node) -> BatchAxis:
     return batch.common(node, range(len(node.inputs)), len(batch.shape(node.outputs[0])), broadcasts=True)
 
@@ -67,6 +66,13 @@ def _all_batch_first(batch: Batch, node: Node) -> BatchAxis:
     if any(batch.axes[t] != BatchAxis(0) for _, t in own if t in batch.axes) or node.inputs[0] not in batch.axes:
         raise MixesSamplesError("does not get the batch on its first axis")
     for i, tensor in own:
+        if (node.op, i) == ("Attention", 3) and (missing := 4 - len(batch.shape(tensor))):
+            # This mask is broadcast from the right, so its first axis would stand for the heads or the queries.
+            if tensor in batch.axes and (batch.size > 1 or batch.shape(tensor)[0] != 1):
+                raise MixesSamplesError("has the batch of its mask on another axis")
+            if tensor in batch.axes:
+                edits.set_input(node, i, batch.new.op("Unsqueeze", tensor, axes=list(range(1, 1 + missing))))
+            continue
         is_by_sample = len(batch.shape(tensor)) >= min(rank, 3) or batch.analysis[tensor].dtype == TensorProto.INT64
         if tensor not in batch.axes and is_by_sample:
             edits.set_input(node, i, batch.for_each_sample(tensor, BatchAxis(0), False))
@@ -89,16 +95,14 @@ def _dynamic_quantizing(batch: Batch, node: Node) -> list[BatchAxis]:
 def _along_an_axis(batch: Batch, node: Node) -> BatchAxis:
     ctx = batch.analysis.node_context(node)
     is_old_softmax = node.op.endswith("max") and ctx.opset < 13
-    axis = node.attribute(
-        "axis", 0 if node.op == "Split" else 1 if is_old_softmax else -2 if node.op == "Trilu" else -1
-    )
+    default = 1 if is_old_softmax else {"Split": 0, "Trilu": -2}.get(node.op, -1)
+    axis = node.attribute("axis", default)
     axis = normal_axis(ctx.ints(1)[0] if node.op == "CumSum" else axis, len(ctx.shape(0)))
     goes_on = is_old_softmax or node.op == "Trilu" or node.op.endswith(("LayerNormalization", "RMSNormalization"))
     return _data(batch, node, range(axis, len(ctx.shape(0))) if goes_on else [axis])
 
 
-@_for("ArgMax ArgMin ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd")
-@_for("ReduceSum ReduceSumSquare")
+@_for(*op_traits.REDUCTIONS, "ArgMax ArgMin")
 def _reduction(batch: Batch, node: Node) -> BatchAxis:
     ctx = batch.analysis.node_context(node)
     rank = len(ctx.shape(0))
@@ -112,7 +116,18 @@ def _reduction(batch: Batch, node: Node) -> BatchAxis:
 @_for("Slice")
 def _slice(batch: Batch, node: Node) -> BatchAxis:
     ctx = batch.analysis.node_context(node)
-    return _data(batch, node, ctx.ints(3, "axes") or range(len(ctx.dims(1, "starts"))))
+    axes = [normal_axis(axis, len(ctx.shape(0))) for axis in ctx.ints(3, "axes") or range(len(ctx.dims(1, "starts")))]
+    place = _data(batch, node)
+    if place.axis in axes:
+        position = axes.index(place.axis)
+        is_forward = not ctx.has(4) or ctx.ints(4)[position] == 1
+        if is_forward and batch.shape(node.outputs[0])[place.axis] == ctx.shape(0)[place.axis]:
+            new, dtype = batch.new, dtypes.to_numpy(ctx.inputs[1].dtype)
+            others = new.constant([i != position for i in range(len(axes))], bool)
+            for i, value in (1, 0), (2, np.iinfo(dtype).max):
+                edits.set_input(node, i, new.op("Where", others, node.inputs[i], new.constant(value, dtype)))
+            return place
+    return _data(batch, node, axes)
 
 
 @_for("Pad")
@@ -139,7 +154,8 @@ def _resize(batch: Batch, node: Node) -> BatchAxis:
 
 @_for("Transpose")
 def _transpose(batch: Batch, node: Node) -> BatchAxis:
-    place, order = _data(batch, node), node.attribute("perm") or range(len(batch.shape(node.inputs[0])))[::-1]
+    place = _data(batch, node)
+    order = node.attribute("perm") or range(len(batch.shape(node.inputs[0])))[::-1]
     return BatchAxis(order.index(place.axis), place.outer)
 
 
@@ -169,7 +185,7 @@ def _gather(batch: Batch, node: Node) -> BatchAxis:
         return BatchAxis(batch.axes[indices].axis + axis, batch.axes[indices].outer)
     place = _data(batch, node)
     if place.axis != axis:
-        return BatchAxis(place.axis + (len(picked) - 1) * (axis < place.axis), place.outer)
+        return BatchAxis(place.axis + len(picked) - 1 if axis < place.axis else place.axis, place.outer)
     # At a batch of 1, an index into a flattened tensor stays within its sample. PyTorch's masks are built that way.
     if batch.size > 1 or (axis, place.outer) != (0, 1) or shape[0] == 1 or not picked:
         raise MixesSamplesError("picks from the axis that holds the batch")
@@ -186,7 +202,8 @@ def _gather_nd(batch: Batch, node: Node) -> BatchAxis:
     """At a batch of 1, constant indices that start with the sample pick the same places from each."""
     data, indices = node.inputs
     place, shape = _data(batch, node), batch.shape(node.outputs[0])
-    if place != BatchAxis(0) or batch.shape(data)[0] != 1 or shape[:1] != (1,) or node.attribute("batch_dims"):
+    is_by_sample = batch.shape(data)[0] == 1 and shape[:1] == (1,) and len(batch.shape(indices)) > 1
+    if place != BatchAxis(0) or not is_by_sample or batch.shape(indices)[-1] == 1 or node.attribute("batch_dims"):
         raise MixesSamplesError("picks from the axis that holds the batch")
     new, rank = batch.new, len(batch.shape(indices))
     within = new.op("Slice", indices, starts=[1], ends=[len(batch.shape(data))], axes=[rank - 1])
@@ -258,7 +275,7 @@ def _expand(batch: Batch, node: Node) -> BatchAxis:
     return BatchAxis(len(after) + end, place.outer)
 
 
-@_for("Flatten Reshape Squeeze Unsqueeze")
+@_for(*op_traits.RESHAPES)
 def _reshape(batch: Batch, node: Node) -> BatchAxis:
     x, place, new = node.inputs[0], _data(batch, node), batch.new
     before, after = batch.shape(x), batch.shape(node.outputs[0])
@@ -283,7 +300,7 @@ def _reshape(batch: Batch, node: Node) -> BatchAxis:
             target.append(0 if is_copied else new.size(x, before.index(size)))
         elif node.op == "Reshape" and batch.analysis.node_context(node).dims(1)[axis] not in (0, -1):
             target.append(new.op("Gather", node.inputs[1], new.constant([axis])))
-        elif isinstance(own := after[moved.axis], int):
+        elif isinstance(own := after[moved.axis], int) and target.count(-1) == (axis > moved.axis):
             target.append(-1)
             per_batch = new.op("Mul", batch.count, new.constant([own // batch.size]))
         else:

@@ -61,8 +61,7 @@ def _bypass_widening(plan: Plan, tensor: Tensor, uses: list[_Use]) -> list[_Use]
 
     ONNX Runtime would remove a pair of Casts to float32 and back, and then fail to find the tensor in a subgraph.
     """
-    producer = tensor.producer
-    if producer is None or producer.op != "Cast" or plan.analysis[producer.inputs[0]].dtype != plan.dtype:
+    if not (producer := tensor.made_by("Cast")) or plan.analysis[producer.inputs[0]].dtype != plan.dtype:
         return uses
     _connect(producer.inputs[0], plan.dtype, [use for use in uses if not isinstance(use, Port)])
     return [use for use in uses if isinstance(use, Port)]

@@ -11,17 +11,19 @@ from onnx.defs import OpSchema
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis import DATA_MOVEMENT_KERNELS, Analysis, TensorInfo
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import QUANTIZING_OPS, RANDOM_OPS, Node, Tensor, constant_node_value
-from onnxchain.loaders.graph.passes.fp16.exact_nodes import SIZE_INPUTS, exact_nodes
+from onnxchain.loaders.graph.ir import Node, Tensor, constant_node_value, op_traits
+from onnxchain.loaders.graph.passes.exact_nodes import SIZE_INPUTS, exact_nodes
+from onnxchain.loaders.graph.passes.fp16.norms import guarded_divisions, sums_of_squares
 from onnxchain.loaders.graph.passes.fp16.value_ranges import Ranges
 
 KEPT_BY_USER = "as asked"
 _EXACT = "sizes, positions or integers are computed from it"
 _OUT_OF_RANGE = "it works on values beyond the range of float16"
+_SQUARES = "a norm's sum of squares may be beyond the range of float16"
 _SMALL_DIVISOR = "some of its divisors are too small for float16"
 _QUANTIZED = "backends fuse it with the quantization around it, which a Cast would prevent"
 _NO_FP16 = "the op has no 16-bit form"
-_FLOAT32_ONLY = RANDOM_OPS | {"BitCast", "Constant", "MeanVarianceNormalization"}
+_FLOAT32_ONLY = op_traits.RANDOM | {"BitCast", "Constant", "MeanVarianceNormalization"}
 """Ops that stay in float32 although their schemas allow float16.
 
 MeanVarianceNormalization is among them because it is defined by a function that contains float32 constants.
@@ -64,32 +66,31 @@ class Plan:
 
         Rounded weights do not harm a node that is kept only for its value range or because its op lacks float16.
         """
-        return node not in self.rounds_weights and self.kept.get(node) not in (_OUT_OF_RANGE, _NO_FP16)
+        return node not in self.rounds_weights and self.kept.get(node) not in (_OUT_OF_RANGE, _SQUARES, _NO_FP16)
 
 
-def plan_fp16(graph: Graph, keep: Collection[Node] = (), dtype: int = TensorProto.FLOAT16) -> Plan:
+def plan_fp16(graph: Graph, keep: Collection[Node], dtype: int = TensorProto.FLOAT16) -> Plan:
     """Plan the conversion of a graph without local functions. The nodes in `keep` stay in float32."""
     analysis = Analysis(graph.index)
     plan = Plan(analysis, Ranges(analysis), dtype=dtype)
     order = [node for node in graph.index.main.running_order() if constant_node_value(node) is None]
     exact = exact_nodes(analysis, order)
+    wide: dict[Node, str] = {}
     if plan.is_narrow:
         _propagate_ranges(plan, order)
+        wide = dict.fromkeys(guarded_divisions(analysis, order), _OUT_OF_RANGE)
+        wide |= dict.fromkeys(sums_of_squares(analysis, order), _SQUARES)
     for node in order:
-        if not any(map(plan.is_float, _inputs_and_outputs(node))):
+        if not any(map(plan.is_float, node.inputs + node.outputs)):
             continue
         schema = node.schema
         reason = KEPT_BY_USER if node in keep else _EXACT if node in exact else _reason_to_keep(plan, node, schema)
-        if reason is None:
+        if (reason := reason or wide.get(node)) is None:
             reason = _convert_contrib(plan, node) if schema is None else _convert(plan, node, schema)
         if reason is not None and node.op not in ("Shape", "Size"):
             plan.kept[node] = reason
     _avoid_round_trips(plan, order)
     return plan
-
-
-def _inputs_and_outputs(node: Node) -> list[Tensor]:
-    return node.inputs + node.outputs
 
 
 def _propagate_ranges(plan: Plan, order: list[Node]) -> None:
@@ -111,9 +112,9 @@ def _reason_to_keep(plan: Plan, node: Node, schema: OpSchema | None) -> str | No
     """Return the reason why a node must stay in float32, or None."""
     if (schema is None or node.domain) and node.domain != "com.microsoft":
         return "it is not a standard op"
-    if node.op_type in QUANTIZING_OPS or node.op_type.startswith("QLinear"):
+    if node.op_type in op_traits.QUANTIZERS or node.op_type.startswith("QLinear"):
         return "it quantizes"
-    infos = [plan.analysis[tensor] for tensor in _inputs_and_outputs(node) if tensor]
+    infos = [plan.analysis[tensor] for tensor in node.inputs + node.outputs if tensor]
     if not all(info.is_typed for info in infos):
         return "the types of its inputs or outputs are not known"
     if _is_in_quantized_group(plan, node):
@@ -126,7 +127,7 @@ def _reason_to_keep(plan: Plan, node: Node, schema: OpSchema | None) -> str | No
         return None
     if plan.ranges.constants.tiny_divisor(node):
         return _SMALL_DIVISOR
-    if plan.ranges.out_of_range_input(node) or any(plan.ranges.out_of_range(tensor) for tensor in node.outputs):
+    if plan.ranges.has_out_of_range_input(node) or any(plan.ranges.out_of_range(tensor) for tensor in node.outputs):
         return _OUT_OF_RANGE
     return None
 
@@ -149,11 +150,8 @@ def _reads_dq(node: Node) -> bool:
 
 def _convert(plan: Plan, node: Node, schema: OpSchema) -> str | None:
     """Add a node to the plan if its schema allows float16. Otherwise, return the reason why it stays in float32."""
-    allowed = {
-        c.type_param_str
-        for c in schema.type_constraints
-        if f"tensor({dtypes.name_of(plan.dtype)})" in c.allowed_type_strs
-    }
+    half_type = f"tensor({dtypes.name_of(plan.dtype)})"
+    allowed = {c.type_param_str for c in schema.type_constraints if half_type in c.allowed_type_strs}
 
     def slots(tensors: list[Tensor], formals: list[OpSchema.FormalParameter]) -> dict[int, str]:
         floats = (position for position, tensor in enumerate(tensors) if plan.is_float(tensor))
@@ -186,11 +184,6 @@ def _convert_contrib(plan: Plan, node: Node) -> str | None:
 
 def _avoid_round_trips(plan: Plan, order: list[Node]) -> None:
     """Keep in float32 the nodes whose results would be cast to float16 only to be cast back."""
-
-    def revert(node: Node) -> None:
-        del plan.half_inputs[node]
-        plan.half.difference_update(node.outputs)
-
     for node in reversed(order):
         if node not in plan.half_inputs or node.subgraphs or not plan.half.intersection(node.outputs):
             continue
@@ -203,4 +196,5 @@ def _avoid_round_trips(plan: Plan, order: list[Node]) -> None:
         sources = [node.inputs[position] for position in plan.half_inputs[node]]
         moves_floats = node.op in DATA_MOVEMENT_KERNELS and all(t.producer in plan.kept or t.is_fed for t in sources)
         if node.op in _SETS_TYPE or (moves_floats and plan.half.isdisjoint(sources)):
-            revert(node)
+            del plan.half_inputs[node]
+            plan.half.difference_update(node.outputs)

@@ -55,14 +55,12 @@ class Ranges:
             return self._magnitudes.get(tensor)
         return found.peak if found.is_huge or found.is_tiny else None
 
-    def out_of_range_input(self, node: Node) -> Tensor | None:
-        """Return an input whose magnitude prevents a node from running in float16, or None."""
+    def has_out_of_range_input(self, node: Node) -> bool:
+        """Whether the magnitude of some input prevents a node from running in float16."""
         if node.op in ("Shape", "Size"):
-            return None
-        for position, tensor in enumerate(node.inputs):
-            if self.out_of_range(tensor) is not None and not self.constants.is_harmless(node, position):
-                return tensor
-        return None
+            return False
+        positions = (position for position, tensor in enumerate(node.inputs) if self.out_of_range(tensor) is not None)
+        return not all(self.constants.is_harmless(node, position) for position in positions)
 
     def inherit(self, tensor: Tensor, sources: list[Tensor]) -> None:
         """Mark a tensor as out of range if it may take the value of one of `sources` that is."""
@@ -78,9 +76,8 @@ class Ranges:
             infos = ((tensor, self._analysis[tensor]) for tensor in node.outputs)
             self._magnitudes |= {t: size for t, info in infos if info.dtype == TensorProto.FLOAT or info.container}
         if node.outputs and self._analysis[node.outputs[0]].dtype in _WIDE_TYPES:
-            data = (
-                node.inputs if node.op in _ARITHMETIC | {"Concat", "Where"} else node.inputs[: node.op in _PASS_THROUGH]
-            )
+            combines = node.op in _ARITHMETIC | {"Concat", "Where"}
+            data = node.inputs if combines else node.inputs[:1] if node.op in _PASS_THROUGH else []
             if (peak := max(map(self._non_float32_peak, data), default=0)) > FP16_MAX:
                 self._in_other_types[node.outputs[0]] = peak
 
@@ -108,9 +105,9 @@ class Ranges:
             self._inverses.update(node.outputs)
         if smallest := self.constants.tiny_divisor(node):
             return 1 / smallest if node.op == "Div" else None
-        if any(map(self._is_clipped_near_integer, node.outputs + node.inputs * (node.op == "Sub"))):
+        if any(map(self._is_clipped_near_integer, node.outputs + node.inputs if node.op == "Sub" else node.outputs)):
             return _TINY
-        return None if node.op in _BOUNDED or self.out_of_range_input(node) is None else self._propagated(node)
+        return None if node.op in _BOUNDED or not self.has_out_of_range_input(node) else self._propagated(node)
 
     def _guarded_inverse(self, node: Node) -> float:
         """Return the peak of `1 / x`, in any spelling, if an epsilon is all that keeps `x` from zero. Otherwise 0."""
@@ -133,14 +130,13 @@ class Ranges:
 
     def _number(self, tensor: Tensor) -> float:
         """Return the value of a constant with one element, or 0 for any other tensor."""
-        info = self._analysis[tensor]
-        return float(info.value.item()) if info.constant and info.value is not None and info.value.size == 1 else 0.0
+        value = self._analysis[tensor].scalar
+        return 0.0 if value is None else float(value)
 
     def _propagated(self, node: Node) -> float | None:
         """Estimate the output magnitude of a node with an out-of-range input. None means an ordinary magnitude."""
-        sizes = [
-            self.out_of_range(t) if not self.constants.is_harmless(node, i) else None for i, t in enumerate(node.inputs)
-        ]
+        inputs = enumerate(node.inputs)
+        sizes = [None if self.constants.is_harmless(node, i) else self.out_of_range(tensor) for i, tensor in inputs]
         known = [size for size in sizes if size is not None]
         if node.op == "Sqrt":
             return math.sqrt(known[0])

@@ -40,7 +40,8 @@ class MagnitudeRange:
 
 def magnitude_range(weights: WeightStore, tensor: TensorProto) -> MagnitudeRange:
     """Measure the peak magnitude of a float32 tensor, and its fill value if it is a mask."""
-    peak, overflowing = 0.0, set[float]()
+    peak = 0.0
+    overflowing: set[float] = set()
     for part in _chunks(weights, tensor):
         chunk_peak = max(-float(part.min(initial=0)), float(part.max(initial=0)))
         if not chunk_peak <= FP16_MAX:
@@ -54,7 +55,7 @@ def min_magnitude(weights: WeightStore, tensor: TensorProto) -> float:
     return min((float(np.abs(part).min(initial=np.inf)) for part in _chunks(weights, tensor)), default=np.inf)
 
 
-def to_fp16(weights: WeightStore, tensor: TensorProto, dtype: int = TensorProto.FLOAT16) -> TensorProto:
+def to_fp16(weights: WeightStore, tensor: TensorProto, dtype: int) -> TensorProto:
     """Return a copy of a tensor in a 16-bit type, in which values that overflow become infinities.
 
     A single-element tensor is clamped to the finite range instead: it is usually a bound, and may be there to catch
@@ -87,9 +88,10 @@ class _ConvertedView(DataFile):
         self._span, self._source, self._target, self._largest = span, source, target, largest
 
     def read_into(self, buffer: memoryview, offset: int) -> None:
-        target, size, done = np.frombuffer(buffer, self._target), self._source.itemsize, 0
-        start = self._span.offset + offset // self._target.itemsize * size
-        for chunk in Span(self._span.file, start, target.size * size).chunks():
+        target = np.frombuffer(buffer, self._target)
+        size = self._source.itemsize
+        done = 0
+        for chunk in self._span.slice(offset // self._target.itemsize * size, target.size * size).chunks():
             part = np.frombuffer(chunk, self._source)
             target[done : done + part.size] = _cast(part, self._target, self._largest)
             done += part.size

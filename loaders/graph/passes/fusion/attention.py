@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 
 import numpy as np
 
-from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph import dtypes, protos
+from onnxchain.loaders.graph.analysis import terms_of
 from onnxchain.loaders.graph.ir import Tensor
-from onnxchain.loaders.graph.passes.fusion.attention_matching import (
-    Attention,
-    Mask,
-    ungrouped,
-    unscaled,
-    untransposed,
-)
+from onnxchain.loaders.graph.passes.fusion.attention_matching import Attention, Mask, ungrouped, unscaled, untransposed
 from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.noops import uniform_value
 
-_HEADS_SECOND = [0, 2, 1, 3]
+HEADS_SECOND = [0, 2, 1, 3]
 
 
 def replace_attention(ctx: RuleContext, found: Attention, for_runtime: bool) -> bool:
@@ -30,52 +26,58 @@ def replace_attention(ctx: RuleContext, found: Attention, for_runtime: bool) -> 
     heads, scale = ctx.shape(q)[1], found.scale * factor
     if for_runtime and ctx.shape(k)[1] != heads:
         k, v = (ctx.emit("Expand", tensor, ctx.constant([1, heads, 1, 1])) for tensor in (k, v))
-    elif not for_runtime and ctx.shape(ungrouped(ctx, k))[1] == ctx.shape(ungrouped(ctx, v))[1]:
-        k, v = ungrouped(ctx, k), ungrouped(ctx, v)
+    elif not for_runtime and ctx.shape(ungrouped(ctx.analysis, k))[1] == ctx.shape(ungrouped(ctx.analysis, v))[1]:
+        k, v = ungrouped(ctx.analysis, k), ungrouped(ctx.analysis, v)
     mask = _mask(ctx, found, q, k, has_heads)
+    q, k, v = _with_one_batch(ctx, [q, k, v], mask)
     visible = None
-    if (
-        mask is not None
-        and found.zeroes_nan
-        and found.floor is None
-        and any(_may_be_infinite(ctx, m) for m in found.masks)
-    ):
-        mask, visible = _without_infinity(ctx, mask)
+    may_give_nan = found.zeroes_nan and found.floor is None
+    if mask is not None and may_give_nan and any(_may_be_infinite(ctx, m) for m in found.masks):
+        mask, visible = _without_hidden_rows(ctx, mask)
     if mask is not None and not for_runtime:
         mask = _above_lowest(ctx, mask)
-    is_flat = all(_comes_from_rows(ctx, tensor) for tensor in (k, v))
+    # MultiHeadAttention takes values of another width only with their heads side by side.
+    is_flat = all(_comes_from_rows(ctx, t) for t in (k, v)) or (for_runtime and ctx.shape(k)[3] != ctx.shape(v)[3])
     options = {"scale": scale} | ({} if for_runtime else {"q_num_heads": heads, "kv_num_heads": ctx.shape(k)[1]})
     width = ctx.shape(v)[3]
     if is_flat:
         k, v = _rows(ctx, k), _rows(ctx, v)
     if for_runtime:
-        result = ctx.emit(
-            "MultiHeadAttention",
-            _rows(ctx, q),
-            k,
-            v,
-            None,
-            None,
-            mask,
-            domain="com.microsoft",
-            num_heads=heads,
-            **options,
-        )
+        inputs = _rows(ctx, q), k, v, None, None, mask  # without a bias or a padding mask
+        result = ctx.emit("MultiHeadAttention", *inputs, domain="com.microsoft", num_heads=heads, **options)
     elif is_flat:
         result = ctx.emit("Attention", _rows(ctx, q), k, v, mask, **options)
     else:
         result = ctx.emit("Attention", q, k, v, mask, scale=scale)
     if for_runtime or is_flat:
-        result = ctx.emit(
-            "Transpose", ctx.emit("Reshape", result, ctx.constant([0, 0, heads, width])), perm=_HEADS_SECOND
-        )
+        result = ctx.emit("Reshape", result, ctx.constant([0, 0, heads, width]))
+        result = ctx.emit("Transpose", result, perm=HEADS_SECOND)
     result = result if visible is None else ctx.emit("Mul", result, visible)
-    return ctx.replace_with("Identity", result) if has_heads else ctx.replace_with_axes_op("Squeeze", result, [1])
+    return ctx.replace_with("Identity", result) if has_heads else ctx.replace_with("Squeeze", result, axes=[1])
+
+
+def _with_one_batch(ctx: RuleContext, operands: list[Tensor], mask: Tensor | None) -> list[Tensor]:
+    """Broadcast the operands' batches, which the fused ops do not. A model with one name for all batches has one."""
+    ports = (port for port in ctx.analysis.index.main.input_ports if not port.tensor.is_stored)
+    declared = {size for port in ports for size in (protos.declared_shape(port.info) or ())[:1]} - {1}
+    is_one_name = len(declared) == 1 and isinstance(declared.pop(), str)
+    parts = [*operands, *([mask] if mask is not None and ctx.shape(mask)[0] != 1 else [])]
+    by_batch = {ctx.shape(tensor)[0]: tensor for tensor in parts}
+    if len(by_batch) == 1 or (is_one_name and 1 not in by_batch):
+        return operands
+    new = ctx.builder()
+    first, *others = (new.size(tensor, 0) for tensor in by_batch.values())
+    for other in others:
+        first = new.op("Where", new.op("Equal", first, new.constant([1])), other, first)
+    shape = new.joined(first, 1, 1, 1)
+    results = [new.op("Expand", tensor, shape) for tensor in operands]
+    ctx.adopt(new)
+    return results
 
 
 def _swapped(ctx: RuleContext, tensor: Tensor) -> Tensor:
-    order, node = list(range(len(ctx.shape(tensor)))), tensor.producer
-    if node is not None and node.op == "Transpose" and node.attribute("perm"):
+    order = list(range(len(ctx.shape(tensor))))
+    if (node := tensor.made_by("Transpose")) and node.attribute("perm"):
         order, tensor = node.attribute("perm"), node.inputs[0]
     return ctx.emit("Transpose", tensor, perm=[*order[:-2], order[-1], order[-2]])
 
@@ -83,34 +85,37 @@ def _swapped(ctx: RuleContext, tensor: Tensor) -> Tensor:
 def _comes_from_rows(ctx: RuleContext, tensor: Tensor) -> bool:
     """Whether a tensor had its heads side by side just before, so that the fused op can take it like that."""
     node = tensor.producer
-    is_turned = node is not None and node.op == "Transpose" and node.attribute("perm") == _HEADS_SECOND
+    is_turned = node is not None and node.op == "Transpose" and node.attribute("perm") == HEADS_SECOND
     return is_turned or ctx.shape(tensor)[1] == 1
 
 
 def _rows(ctx: RuleContext, tensor: Tensor) -> Tensor:
     """Return a tensor as [batch, length, heads * width]. Other rules cancel this against what came before."""
     _, heads, _, width = ctx.shape(tensor)
-    return ctx.emit("Reshape", ctx.emit("Transpose", tensor, perm=_HEADS_SECOND), ctx.constant([0, 0, heads * width]))
+    return ctx.emit("Reshape", ctx.emit("Transpose", tensor, perm=HEADS_SECOND), ctx.constant([0, 0, heads * width]))
 
 
 def _mask(ctx: RuleContext, found: Attention, q: Tensor, k: Tensor, has_heads: bool) -> Tensor | None:
     """Return the sum of all masks, with four axes of which the last two are not broadcast. Layers share it."""
-    lengths, dtype = (ctx.shape(q)[2], ctx.shape(k)[2]), dtypes.to_numpy(ctx.info(q).dtype)
+    lengths = ctx.shape(q)[2], ctx.shape(k)[2]
+    dtype = dtypes.to_numpy(ctx.info(q).dtype)
     if not found.masks:
         return None
-    terms = [_additive(ctx, mask, dtype) for mask in found.masks]
-    total = terms[0]
-    for term in terms[1:]:
-        total = ctx.emit("Add", total, term)
+    innermost, *others = reversed(found.masks)
+    total = _masked(ctx, None, innermost, dtype)
+    for mask in others:
+        total = _masked(ctx, total, mask, dtype)
     if found.floor is not None:
         total = ctx.emit("Max", total, ctx.constant(max(found.floor, float(np.finfo(dtype).min)), dtype))
     rank = len(ctx.shape(total))
     if rank < 4:
         total = ctx.emit("Unsqueeze", total, axes=[1] if rank == 3 and not has_heads else list(range(4 - rank)))
-    short = [own == 1 != length for own, length in zip(ctx.shape(total)[2:], lengths, strict=True)]
+    # A size that is not known may be 1. That is not so along a cache, whose length is a sum.
+    pairs = zip(ctx.shape(total)[2:], lengths, strict=True)
+    short = [own != length and (own == 1 or len(terms_of(length)) < 2) for own, length in pairs]
     if not any(short):
         return total
-    if known := ctx.earlier(key := ("mask", *found.masks, found.floor, *lengths)):
+    if known := ctx.earlier(key := ("mask", *found.masks, found.floor, *itertools.compress(lengths, short), *short)):
         return known
     new = ctx.builder()
     sizes = (
@@ -126,25 +131,26 @@ def _mask(ctx: RuleContext, found: Attention, q: Tensor, k: Tensor, has_heads: b
 def _length(ctx: RuleContext, new: NodeBuilder, tensor: Tensor) -> Tensor:
     """Return the length of a query or a key, read from before its change of layout, which is about to go away."""
     axis, length = 2, ctx.shape(tensor)[2]
-    while (
-        (node := tensor.producer)
-        and node.op in ("Reshape", "Transpose")
-        and length in (ctx.info(node.inputs[0]).shape or ())
-    ):
+    while (node := tensor.made_by("Reshape", "Transpose")) and length in (ctx.info(node.inputs[0]).shape or ()):
         tensor, axis = node.inputs[0], ctx.shape(node.inputs[0]).index(length)
     return new.size(tensor, axis)
 
 
-def _additive(ctx: RuleContext, mask: Mask, dtype: np.dtype[np.floating]) -> Tensor:
+def _masked(ctx: RuleContext, earlier: Tensor | None, mask: Mask, dtype: np.dtype[np.floating]) -> Tensor:
+    """Return what is added to the scores after one more mask. A fill replaces what is `earlier`."""
     lowest = float(np.finfo(dtype).min)
     if mask.fill is not None:
         fill = mask.fill * mask.factor
-        values = [ctx.constant(0, dtype), ctx.constant(fill if math.isinf(mask.fill) else max(fill, lowest), dtype)]
+        values = [
+            earlier or ctx.constant(0, dtype),
+            ctx.constant(fill if math.isinf(mask.fill) else max(fill, lowest), dtype),
+        ]
         return ctx.emit("Where", mask.tensor, *(values[::-1] if mask.hides else values))
     term = mask.tensor
     if dtypes.to_numpy(ctx.info(term).dtype) != dtype:
         term = ctx.emit("Cast", term, to=dtypes.from_numpy(dtype))
-    return term if mask.factor == 1 else ctx.emit("Mul", term, ctx.constant(mask.factor, dtype))
+    term = term if mask.factor == 1 else ctx.emit("Mul", term, ctx.constant(mask.factor, dtype))
+    return ctx.emit("Add", earlier, term) if earlier else term
 
 
 def _may_be_infinite(ctx: RuleContext, mask: Mask) -> bool:
@@ -155,16 +161,20 @@ def _may_be_infinite(ctx: RuleContext, mask: Mask) -> bool:
     return any(value is None or np.isinf(value) for value in values)  # type: ignore[call-overload]
 
 
-def _without_infinity(ctx: RuleContext, mask: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a finite mask, and a factor that is 0 for the rows in which it hid everything and 1 for the others."""
+def _without_hidden_rows(ctx: RuleContext, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a mask that hides no whole row, and a factor that is 0 for the rows that it did, and 1 for the others."""
     dtype = ctx.info(mask).dtype
     lowest = ctx.constant(np.finfo(dtypes.to_numpy(dtype)).min, dtypes.to_numpy(dtype))
     is_hidden = ctx.emit("Less", ctx.emit("ReduceMax", mask, axes=[3]), lowest)
-    return ctx.emit("Max", mask, lowest), ctx.emit("Cast", ctx.emit("Not", is_hidden), to=dtype)
+    opened = ctx.emit("Where", is_hidden, ctx.constant(0, dtypes.to_numpy(dtype)), mask)
+    return opened, ctx.emit("Cast", ctx.emit("Not", is_hidden), to=dtype)
 
 
 def _above_lowest(ctx: RuleContext, mask: Tensor) -> Tensor:
-    """Halve the lowest values. For a row of those, ONNX Runtime's Attention gives zeros and a Softmax a mean."""
+    """Halve all very low values, which keeps their order.
+
+    For a row of the lowest number, ONNX Runtime's Attention gives zeros, and a Softmax a mean.
+    """
     dtype = dtypes.to_numpy(ctx.info(mask).dtype)
-    is_lowest = ctx.emit("Less", mask, ctx.constant(np.finfo(dtype).min / 2, dtype))
+    is_lowest = ctx.emit("Less", mask, ctx.constant(np.finfo(dtype).min / 64, dtype))
     return ctx.emit("Where", is_lowest, ctx.emit("Mul", mask, ctx.constant(0.5, dtype)), mask)

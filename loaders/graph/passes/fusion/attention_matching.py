@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis import NotKnownError, Shape
+from onnxchain.loaders.graph.analysis import Analysis, NotKnownError, Shape
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.layout import permutation
@@ -48,15 +48,11 @@ class Attention:
 
 def softmax_before(ctx: RuleContext, weights: Tensor) -> tuple[Node, list[Tensor], bool] | None:
     """Return the Softmax that makes some weights, the tensors on the way, and whether NaN is replaced by zero."""
-    path, zeroes_nan = [weights], False
+    path = [weights]
+    zeroes_nan = False
     while (node := path[-1].producer) is not None and node.op != "Softmax":
-        test = node.inputs[0].producer if node.op == "Where" else None
-        if (
-            test
-            and test.op == "IsNaN"
-            and test.inputs[0] is node.inputs[2]
-            and uniform_value(ctx.analysis, node.inputs[1]) == 0
-        ):
+        test = node.inputs[0].made_by("IsNaN") if node.op == "Where" else None
+        if test and test.inputs[0] is node.inputs[2] and uniform_value(ctx.analysis, node.inputs[1]) == 0:
             path.append(node.inputs[2])
             zeroes_nan = True
         elif node.op == "Cast" and ctx.info(node.inputs[0]).dtype in _FLOATS:
@@ -76,9 +72,8 @@ def match_attention(ctx: RuleContext, softmax: Node, path: list[Tensor], zeroes_
         rank = len(ctx.shape(softmax.inputs[0]))
         if softmax.attribute("axis", -1 if ctx.opset >= 13 else 1) not in (-1, rank - 1):
             raise NearMissError("its Softmax does not run over the last axis")
-        found = _scores(
-            ctx, softmax.inputs[0], Attention(ctx.result, ctx.result, ctx.node.inputs[1], zeroes_nan=zeroes_nan)
-        )
+        start = Attention(ctx.result, ctx.result, ctx.node.inputs[1], zeroes_nan=zeroes_nan)
+        found = _scores(ctx, softmax.inputs[0], start)
         _require_plain_shapes(ctx, found)
     except NotKnownError:
         raise NearMissError("the shapes of its operands are not known") from None
@@ -95,10 +90,8 @@ def _scores(ctx: RuleContext, scores: Tensor, found: Attention) -> Attention:
             found.scale *= a * b
             return found
         position = max(range(len(node.inputs)), key=lambda i: _leads_to_product(node.inputs[i], node))
-        scores, other = (
-            node.inputs[position],
-            node.inputs[-1 if position < len(node.inputs) - 1 else -2 * (position > 0)],
-        )
+        scores = node.inputs[position]
+        other = node.inputs[-1 if position < len(node.inputs) - 1 else -2 if position else 0]
         if (factor := _factor(ctx, node, scores)) is not None:
             found.scale *= factor
         elif node.op == "Add":
@@ -117,17 +110,16 @@ def _leads_to_product(tensor: Tensor, reader: Node, depth: int = 8) -> int:
     node = tensor.producer
     if node is None or not depth or node.op in ("Shape", "Unsqueeze", "Expand") or node.scope is not reader.scope:
         return 0
-    return (
-        depth if node.op == "MatMul" else max((_leads_to_product(t, node, depth - 1) for t in node.inputs), default=0)
-    )
+    if node.op == "MatMul":
+        return depth
+    return max((_leads_to_product(source, node, depth - 1) for source in node.inputs), default=0)
 
 
 def _fill(ctx: RuleContext, node: Node, tensor: Tensor) -> float:
     fill = uniform_value(ctx.analysis, tensor)
     if fill is None or not float(fill) <= _ABSORBING.get(ctx.info(tensor).dtype, -1e9):  # type: ignore[arg-type]
-        raise NearMissError(
-            f"a {node.op_type} masks with {'a tensor' if fill is None else fill}, which is not low enough to be added"
-        )
+        what = "a tensor" if fill is None else fill
+        raise NearMissError(f"a {node.op_type} masks with {what}, which is not low enough to be added")
     return float(fill)  # type: ignore[arg-type]
 
 
@@ -135,10 +127,10 @@ def _factor(ctx: RuleContext, node: Node, operand: Tensor) -> float | None:
     """Return the positive constant by which a node scales one of its inputs, or None."""
     if node.op != "Mul" and (node.op != "Div" or operand is not node.inputs[0]):
         return None
-    other = ctx.info(node.inputs[operand is node.inputs[0]])
-    if not other.constant or other.value is None or other.value.size != 1 or other.value.ndim > len(ctx.shape(operand)):
+    other = node.inputs[1 if operand is node.inputs[0] else 0]
+    if (value := ctx.info(other).scalar) is None or len(ctx.shape(other)) > len(ctx.shape(operand)):
         return None
-    number = float(other.value.item())
+    number = float(value)
     return (number if node.op == "Mul" else 1 / number) if number > 0 else None
 
 
@@ -167,37 +159,36 @@ def _require_plain_shapes(ctx: RuleContext, found: Attention) -> None:
         raise NearMissError("its operands are broadcast against each other")
     scores: Shape = (*q[:-1], k[-1])
     for mask in found.masks:
-        if any(
-            own == 1 and isinstance(n, int) and n > 1
-            for own, n in zip(scores[::-1], ctx.shape(mask.tensor)[::-1], strict=False)
-        ):
+        sizes = zip(scores[::-1], ctx.shape(mask.tensor)[::-1], strict=False)
+        if any(own == 1 and isinstance(n, int) and n > 1 for own, n in sizes):
             raise NearMissError("its mask is larger than its scores")
 
 
 def untransposed(ctx: RuleContext, tensor: Tensor) -> Tensor | None:
     """Return the tensor whose last two axes were swapped to give this one, if the graph has it."""
-    node, shape = tensor.producer, ctx.shape(tensor)
+    shape = ctx.shape(tensor)
     rank = len(shape)
-    if node is not None and node.op == "Transpose" and permutation(ctx, node) == [*range(rank - 2), rank - 1, rank - 2]:
+    if (node := tensor.made_by("Transpose")) and permutation(ctx, node) == [*range(rank - 2), rank - 1, rank - 2]:
         return node.inputs[0]
     # PyTorch's dynamo exporter joins batch and heads, transposes, and parts them again.
-    middle = node.inputs[0].producer if node is not None and node.op == "Reshape" else None
-    first = middle.inputs[0].producer if middle is not None and middle.op == "Transpose" else None
-    if first is None or middle is None or first.op != "Reshape" or permutation(ctx, middle) != [0, 2, 1]:
+    last = tensor.made_by("Reshape")
+    middle = last and last.inputs[0].made_by("Transpose")
+    first = middle and middle.inputs[0].made_by("Reshape")
+    if first is None or middle is None or permutation(ctx, middle) != [0, 2, 1]:
         return None
     before = ctx.shape(first.inputs[0])
     is_swap = before == (*shape[:-2], shape[-1], shape[-2]) and ctx.shape(first.outputs[0])[1:] == before[-2:]
     return first.inputs[0] if is_swap else None
 
 
-def ungrouped(ctx: RuleContext, tensor: Tensor) -> Tensor:
+def ungrouped(analysis: Analysis, tensor: Tensor) -> Tensor:
     """Return the keys or values from before their heads were repeated for grouped queries."""
     chain = [tensor]
     for op in "Reshape", "Expand", "Unsqueeze":
-        if (node := chain[-1].producer) is None or node.op != op:
+        if (node := chain[-1].made_by(op)) is None:
             return tensor
         chain.append(node.inputs[0])
-    result, expanded, unsqueezed, source = (ctx.info(each).shape or () for each in chain)
+    result, expanded, unsqueezed, source = (analysis[each].shape or () for each in chain)
     if (len(result), len(expanded), len(source)) != (4, 5, 4) or unsqueezed != (*source[:2], 1, *source[2:]):
         return tensor
     is_repeat = (expanded[1] * expanded[2], expanded[4]) == (result[1], result[3]) and expanded[1] == source[1]

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis import Analysis, NotKnownError, Shape, normal_axis
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir import Node, Tensor, edits
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, op_traits
 from onnxchain.loaders.graph.passes.node_builder import OPEN, NodeBuilder
 
 
@@ -85,7 +86,8 @@ class Conversion(NodeBuilder):
 
     def then(self, build: Callable[[Tensor], Tensor], position: int = 0) -> None:
         """Put more nodes after one of the node's outputs. `build` adds them, and returns their result."""
-        result, inner = self.old.outputs[position], edits.new_tensor(self.scope, self.old.outputs[position].name)
+        result = self.old.outputs[position]
+        inner = edits.new_tensor(self.scope, result.name)
         edits.set_output(self.old, position, inner)
         edits.alias(result, build(inner), keep_name=True)
 
@@ -109,18 +111,19 @@ class Conversion(NodeBuilder):
 
 
 Adapter = Callable[[Conversion], object]
-Adapters = dict[tuple[str, int], Adapter]
-"""By op and by the opset in which the op changed."""
 
 
-def adapts(table: Adapters, ops: str, *versions: int) -> Callable[[Adapter], Adapter]:
-    """Register an adapter for some ops, separated by spaces, at the opsets in which they changed."""
+class Adapters(dict[tuple[str, int], Adapter]):
+    """Adapters, by op and by the opset in which the op changed."""
 
-    def register(adapter: Adapter) -> Adapter:
-        table.update({(op, version): adapter for op in ops.split() for version in versions})
-        return adapter
+    def adapts(self, ops: str, *versions: int) -> Callable[[Adapter], Adapter]:
+        """Register an adapter for some ops, separated by spaces, at the opsets in which they changed."""
 
-    return register
+        def register(adapter: Adapter) -> Adapter:
+            self.update({(op, version): adapter for op in ops.split() for version in versions})
+            return adapter
+
+        return register
 
 
 def refuse_if(condition: object, reason: str) -> None:
@@ -128,13 +131,54 @@ def refuse_if(condition: object, reason: str) -> None:
         raise RefusalError(reason)
 
 
-def refuse_negative_padding(c: Conversion) -> None:
+REFUSALS = Adapters()
+"""These apply in both directions, except where a direction has an adapter of its own."""
+
+
+@REFUSALS.adapts("Scan", 9)
+@REFUSALS.adapts("Upsample", 7)
+@REFUSALS.adapts("Cast Tile", 6)
+@REFUSALS.adapts("Reshape", 5)
+@REFUSALS.adapts("Pad", 2)
+def _redesigned(c: Conversion) -> None:
+    raise RefusalError("works in another way there")
+
+
+@REFUSALS.adapts("AveragePool", 19)
+def _negative_padding(c: Conversion) -> None:
     """Refuse a pool whose SAME padding can be negative, which ONNX Runtime treats in another way from opset 19."""
     skips = any(np.greater(c.old.attribute("strides", 1), c.old.attribute("kernel_shape")))
     is_same = c.old.attribute("auto_pad", "NOTSET").startswith("SAME")
     refuse_if(skips and is_same, "has SAME padding and strides above its kernel, which backends may then refuse")
 
 
-REDUCTIONS = "ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd ReduceSumSquare"
+@REFUSALS.adapts("GlobalLpPool LpPool", 2)
+def _whole_norm(c: Conversion) -> None:
+    norm = c.take("p", 2)
+    refuse_if(norm != int(norm), f"has a norm of {norm}")
+    c.set(p=int(norm) if c.opset >= 2 else float(norm))
+
+
+@REFUSALS.adapts("Attention", 24)
+def _short_mask(c: Conversion) -> None:
+    """From opset 24, a mask that is shorter than the keys is padded. Before, a length of 1 is broadcast."""
+    if c.input(3) and not c.input(4) and (mask := c.analysis[c.inputs[3]].shape) and isinstance(mask[-1], int):
+        keys = (c.analysis[c.inputs[1]].shape or (None, None))[-2]
+        refuse_if(mask[-1] != keys and (mask[-1] == 1 or isinstance(keys, int)), "has a mask shorter than its keys")
+
+
+@REFUSALS.adapts("Cast CastLike", 24)
+def _saturated_infinity(c: Conversion) -> None:
+    target = c.analysis[c.old.outputs[0]].dtype
+    is_affected = target in (TensorProto.FLOAT8E4M3FNUZ, TensorProto.FLOAT8E5M2FNUZ) and c.old.attribute("saturate", 1)
+    refuse_if(is_affected, "turns infinity into NaN before opset 24, and into the largest number from there on")
+    c.take("round_mode")
+
+
+REDUCTIONS = " ".join(sorted(op_traits.REDUCTIONS - {"ReduceSum"}))
 """The reductions whose `axes` became an input in opset 18. For ReduceSum that happened in 13."""
 BINARY_OPS = "Add And Div Equal Greater Less Mul Or Pow Sub Xor"
+
+
+HAMMING_ALPHA = 25 / 46
+"""Before opset 29 this is fixed. From there on it is an attribute, with another default."""

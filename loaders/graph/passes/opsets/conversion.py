@@ -10,23 +10,18 @@ from onnx.defs import OpSchema
 from onnxchain.errors import StepError
 from onnxchain.loaders.graph.analysis import Analysis, NotComputedError
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import (
-    Node,
-    Tensor,
-    edits,
-    find_schema,
-    remove_dead_nodes,
-    remove_unused_initializers,
-)
-from onnxchain.loaders.graph.passes.opsets.adapter import Adapter, Conversion, RefusalError
+from onnxchain.loaders.graph.ir import Node, edits, find_schema, remove_dead_nodes, remove_unused_initializers
+from onnxchain.loaders.graph.passes.opsets.adapter import REFUSALS, Adapter, Conversion, RefusalError, refuse_if
 from onnxchain.loaders.graph.passes.opsets.downgrades import DOWNGRADES
 from onnxchain.loaders.graph.passes.opsets.expansions import expand
 from onnxchain.loaders.graph.passes.opsets.quantizer_downgrades import QUANTIZER_DOWNGRADES
 from onnxchain.loaders.graph.passes.opsets.resize_downgrades import RESIZE_DOWNGRADES
 from onnxchain.loaders.graph.passes.opsets.signatures import fit_attributes, fit_types, loses_types, new_feature
+from onnxchain.loaders.graph.passes.opsets.unchanged import UNCHANGED
 from onnxchain.loaders.graph.passes.opsets.upgrades import UPGRADES
 
-_DOWNGRADES = DOWNGRADES | RESIZE_DOWNGRADES | QUANTIZER_DOWNGRADES
+_UPGRADES = REFUSALS | UPGRADES
+_DOWNGRADES = REFUSALS | DOWNGRADES | RESIZE_DOWNGRADES | QUANTIZER_DOWNGRADES
 
 
 def convert_graph(graph: Graph, target: int) -> None:
@@ -36,10 +31,16 @@ def convert_graph(graph: Graph, target: int) -> None:
 
 def changes_form(op_type: str, old: int, new: int) -> bool:
     """Whether a standard op may have to be rewritten on the way between two opsets."""
-    table, versions = UPGRADES if new > old else _DOWNGRADES, range(min(old, new) + 1, max(old, new) + 1)
+    table = _UPGRADES if new > old else _DOWNGRADES
+    versions = range(min(old, new) + 1, max(old, new) + 1)
     schemas = [find_schema(op_type, version) for version in (old, new)]
     lost = None in schemas or set(schemas[0].attributes) - set(schemas[1].attributes)  # type: ignore[union-attr]
     return bool(lost) or any((op_type, version) in table for version in versions)
+
+
+def is_reviewed(op_type: str, version: int) -> bool:
+    """Return whether it is known what has changed in a version of an op."""
+    return any((op_type, version) in table for table in (UNCHANGED, _UPGRADES, _DOWNGRADES))
 
 
 class _Converter:
@@ -71,7 +72,7 @@ class _Converter:
         while not is_up and (missing := [node for node in self._changed(opset) if self._needs_expanding(node, opset)]):
             if not self._expand(missing):
                 break
-        table = UPGRADES if is_up else _DOWNGRADES
+        table = _UPGRADES if is_up else _DOWNGRADES
         work = [(node, node.schema, table.get((node.op, version))) for node in self._changed(opset)]
         if any(adapter or loses_types(old, find_schema(node.op, opset) or old) for node, old, adapter in work if old):
             self._analyse()
@@ -91,7 +92,7 @@ class _Converter:
 
     def _needs_expanding(self, node: Node, opset: int) -> bool:
         own, older = node.schema, find_schema(node.op, opset)
-        if own is None or own.deprecated or (node.op, self._opset) in _DOWNGRADES:
+        if own is None or (own.deprecated and older) or (node.op, self._opset) in _DOWNGRADES:
             return False
         if older is None or older.deprecated:
             return True
@@ -100,9 +101,9 @@ class _Converter:
 
     def _expand(self, nodes: list[Node]) -> bool:
         """Spell out some nodes. Return whether that has added any."""
-        analysis, count = self._analyse() if nodes else None, len(self._index.names)
+        count = len(self._index.names)
         for node in (node for node in nodes if node.is_present):
-            with self._converting(node, analysis) as conversion:
+            with self._converting(node, self._analyse()) as conversion:
                 expand(conversion, node.schema)
         if has_added := len(self._index.names) != count:
             self._analysis = None
@@ -113,6 +114,9 @@ class _Converter:
             outputs = list(node.outputs)
             if adapter is not None:
                 adapter(conversion)
+            elif new := node.schema:
+                version = max(old.since_version, new.since_version)
+                refuse_if(not is_reviewed(node.op, version), f"has an unknown change in opset {version}")
             if node.is_present and (new := node.schema) is not None:
                 fit_attributes(conversion, old, new)
                 if loses_types(old, new):
@@ -120,15 +124,15 @@ class _Converter:
 
     @contextmanager
     def _converting(self, node: Node, analysis: Analysis | None) -> Iterator[Conversion]:
-        conversion, origin = Conversion(node, analysis or self._analysis, self._graph.notes), self._origins[node]  # type: ignore[arg-type]
+        conversion = Conversion(node, analysis, self._graph.notes)  # type: ignore[arg-type]
+        origin = self._origins[node]
         try:
             yield conversion
         except (RefusalError, NotComputedError, ValueError, IndexError) as error:
             part = "" if node in self._original else f"is spelt out with a {node.op_type}, which "
             reason = str(error) if isinstance(error, RefusalError) else f"is not valid: {error}"
-            raise StepError(
-                f"cannot go from opset {self._start} to {self._target}: {origin} {part}{reason}."
-            ) from error
+            problem = f"{origin} {part}{reason}"
+            raise StepError(f"cannot go from opset {self._start} to {self._target}: {problem}.") from error
         for added in conversion.added:
             inner = (each for body in added.subgraphs for scope in body.walk() for each in scope.nodes)
             self._origins |= dict.fromkeys([added, *inner], origin)
@@ -142,17 +146,19 @@ class _Converter:
         return self._analysis
 
     def _set_opset(self, opset: int) -> None:
-        self._opset, self._index.edited = opset, True
+        self._opset = opset
+        self._index.edited = True
         for entry in self._index.model.opset_import:
             entry.version = opset if entry.domain in ("", "ai.onnx") else entry.version
 
     def _fold_new_constants(self) -> None:
         """Store the small constants that new nodes compute, since a backend may need them to be stored."""
         new = [node for node in self._graph.nodes() if node not in self._original and not node.subgraphs]
-        analysis = Analysis(self._index) if new else None
-        for node in new if analysis else ():
-            assert analysis is not None
-            results: list[Tensor] = [tensor for tensor in node.outputs if tensor]
+        if not new:
+            return
+        analysis = Analysis(self._index)
+        for node in new:
+            results = [tensor for tensor in node.outputs if tensor]
             if all(analysis[t].constant and analysis[t].value is not None and not t.is_output for t in results):
                 values = [analysis.message(tensor) for tensor in results]
                 edits.remove_node(node)

@@ -5,8 +5,6 @@ An op without an adapter is kept as it is, if it uses nothing that the older ver
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 
 from onnxchain.loaders.graph import dtypes
@@ -15,27 +13,16 @@ from onnxchain.loaders.graph.ir import Tensor, constant_node_value, edits
 from onnxchain.loaders.graph.passes.node_builder import OPEN
 from onnxchain.loaders.graph.passes.opsets.adapter import (
     BINARY_OPS,
+    HAMMING_ALPHA,
     REDUCTIONS,
     Adapters,
     Conversion,
-    RefusalError,
-    adapts,
     refuse_if,
-    refuse_negative_padding,
 )
 
-DOWNGRADES: Adapters = {}
-downgrade = functools.partial(adapts, DOWNGRADES)
+DOWNGRADES = Adapters()
+downgrade = DOWNGRADES.adapts
 _UNCHANGED_BY_ONE = {"ReduceMax", "ReduceMean", "ReduceMin", "ReduceProd", "ReduceSum"}
-
-
-@downgrade("Scan", 9)
-@downgrade("Cast Tile", 6)
-@downgrade("Upsample", 7)
-@downgrade("Reshape", 5)
-@downgrade("Pad", 2)
-def _redesigned(c: Conversion) -> None:
-    raise RefusalError("works in another way there")
 
 
 @downgrade("If", 11)
@@ -79,7 +66,9 @@ def _split_attribute(c: Conversion) -> None:
     if c.is_constant(1):
         c.set(split=c.ints(1) or None)
         return c.set_inputs(c.x)
-    axes, start, parts = [c.old.attribute("axis", 0)], c.constant([0]), []
+    axes = [c.old.attribute("axis", 0)]
+    start = c.constant([0])
+    parts = []
     for number in range(len(c.old.outputs)):
         end = c.op("Add", start, c.op("Gather", c.inputs[1], c.constant([number])))
         parts.append(c.op("Slice", c.x, start, end, axes=axes))
@@ -110,19 +99,13 @@ def _slice_of_shape(c: Conversion) -> None:
         c.then(lambda shape: c.op("Slice", shape, starts=[start], ends=[end]))
 
 
-downgrade("AveragePool", 19)(refuse_negative_padding)
-
-
 @downgrade("Reshape", 14)
 def _literal_zeros(c: Conversion) -> None:
     if not c.take("allowzero"):
         return
     sizes, before = c.analysis[c.inputs[1]].elements, c.analysis[c.x].shape or ()
-    unsure = [
-        axis
-        for axis, size in enumerate(sizes or ())
-        if not (isinstance(size, int) and size) and before[axis : axis + 1] != (size,)
-    ]
+    may_be_zero = ((axis, size) for axis, size in enumerate(sizes or ()) if not (isinstance(size, int) and size))
+    unsure = [axis for axis, size in may_be_zero if before[axis : axis + 1] != (size,)]
     if sizes is not None and not unsure:
         return
     others = [size for axis, size in enumerate(sizes or ()) if axis not in unsure]
@@ -253,7 +236,7 @@ def _old_operands(c: Conversion) -> None:
 @downgrade("ScatterElements ScatterND", 18, 29)
 def _known_reductions(c: Conversion) -> None:
     reduction = c.old.attribute("reduction", "none")
-    refuse_if(reduction not in ("none", "add", "mul", *["max", "min"] * (c.opset >= 18)), f"reduces by {reduction}")
+    refuse_if(reduction in ("max", "min") and c.opset < 18, f"reduces by {reduction}")
 
 
 @downgrade("TopK", 11)
@@ -289,7 +272,7 @@ def _axes_from_the_front(c: Conversion) -> None:
     if (axis := c.old.attribute("axis", 0)) < 0:
         c.set(axis=c.axis(axis))
     if axes := c.old.attribute("axes"):
-        added = len(axes) * (c.old.op == "Unsqueeze")
+        added = len(axes) if c.old.op == "Unsqueeze" else 0
         c.set(axes=sorted(axis if axis >= 0 else axis + len(c.shape()) + added for axis in axes))
 
 
@@ -315,6 +298,39 @@ def _mode_names(c: Conversion) -> None:
     refuse_if(len(c.shape()) != 4, "samples more or fewer than two axes")
     mode = c.old.attribute("mode", "linear")
     c.set(mode=mode if mode == "nearest" else f"bi{mode}")
+
+
+@downgrade("HammingWindow", 29)
+def _coefficients(c: Conversion) -> None:
+    alpha, beta = c.take("alpha", 0.54), c.take("beta", 0.46)
+    if not np.allclose([alpha, 1 - beta], HAMMING_ALPHA, rtol=1e-6):
+        dtype = dtypes.to_numpy(c.old.attribute("output_datatype", 1))
+        wide = np.dtype(np.float64 if dtype == np.float64 else np.float32)
+        options = {"periodic": c.old.attribute("periodic", 1), "output_datatype": dtypes.from_numpy(wide)}
+        scaled = c.op("Mul", c.op("HannWindow", c.x, **options), c.constant(2 * beta, wide))
+        c.become(c.cast(c.op("Add", scaled, c.constant(alpha - beta, wide)), dtype))
+
+
+@downgrade("AveragePool LpPool MaxPool", 22)
+def _no_window_in_the_padding(c: Conversion) -> None:
+    """From opset 22, a last window that would start in the padding is left out. Before, less padding has to do that."""
+    if not c.old.attribute("ceil_mode") or c.old.attribute("auto_pad", "NOTSET").startswith("SAME"):
+        return
+    kernel = np.array(c.old.attribute("kernel_shape"))
+    spans = (kernel - 1) * c.old.attribute("dilations", 1) + 1
+    strides = np.broadcast_to(c.old.attribute("strides", 1), kernel.shape)
+    before, after = np.reshape(c.old.attribute("pads", [0] * 2 * len(kernel)), (2, -1))
+    if (after + strides <= spans).all():
+        return
+    sizes = c.shape()[2:]
+    refuse_if(not all(isinstance(size, int) for size in sizes), "may have a last window that starts in the padding")
+    ends = np.array(sizes) + before
+    last_starts = -((spans - ends - after) // strides) * strides
+    if (last_starts >= ends).any():
+        needed = last_starts - strides * (last_starts >= ends) + spans - ends
+        is_cut = (needed > after) & (c.old.attribute("count_include_pad", 0) == 1)
+        refuse_if(is_cut.any() or (needed >= kernel).any(), "has a last window that starts in the padding")
+        c.set(ceil_mode=0, auto_pad=None, pads=[*before.tolist(), *np.maximum(needed, 0).tolist()])
 
 
 @downgrade("BatchNormalization", 15)

@@ -63,7 +63,8 @@ def _normalization(c: Conversion) -> None:
     axis = c.old.attribute("axis", -1)
     axes = list(range(axis, 0 if axis < 0 else len(c.shape())))
     exact = np.promote_types(c.dtype(), np.float32) if c.dtype().kind == "f" else np.dtype(np.float32)
-    x, mean = c.x if exact == c.dtype() else c.cast(c.x, exact), None
+    x = c.x if exact == c.dtype() else c.cast(c.x, exact)
+    mean = None
     if c.old.op == "LayerNormalization":
         x = c.op("Sub", x, mean := c.op("ReduceMean", x, axes=axes))
     variance = c.op("ReduceMean", c.op("Pow", x, c.constant(2, exact)), axes=axes)
@@ -78,7 +79,8 @@ def _normalization(c: Conversion) -> None:
 def _group_normalization(c: Conversion) -> None:
     groups, rank = c.old.attribute("num_groups"), len(c.shape())
     grouped = c.op("Reshape", c.x, c.constant([0, groups, -1]))
-    ones, zeros, epsilon = c.like([1] * groups), c.like([0] * groups), c.old.attribute("epsilon", 1e-5)
+    ones, zeros = c.like([1] * groups), c.like([0] * groups)
+    epsilon = c.old.attribute("epsilon", 1e-5)
     if c.opset < 21:  # the scale and the bias are by group
         ones, zeros = c.inputs[1:]
     y = c.op("Reshape", c.op("InstanceNormalization", grouped, ones, zeros, epsilon=epsilon), c.op("Shape", c.x))

@@ -6,33 +6,32 @@ import numpy as np
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.ir import Tensor
-from onnxchain.loaders.graph.passes.opsets.adapter import Adapters, Conversion, adapts, refuse_if
+from onnxchain.loaders.graph.passes.opsets.adapter import Adapters, Conversion, refuse_if
 
-QUANTIZER_DOWNGRADES: Adapters = {}
+QUANTIZER_DOWNGRADES = Adapters()
 
 
-@adapts(QUANTIZER_DOWNGRADES, "DequantizeLinear QuantizeLinear", 23)
+@QUANTIZER_DOWNGRADES.adapts("DequantizeLinear QuantizeLinear", 23)
 def _type_of_the_scale(c: Conversion) -> None:
     name = "precision" if c.old.op == "QuantizeLinear" else "output_dtype"
     if c.old.attribute(name) == dtypes.from_numpy(c.dtype(1)):
         c.take(name)
 
 
-@adapts(QUANTIZER_DOWNGRADES, "QuantizeLinear", 21)
+@QUANTIZER_DOWNGRADES.adapts("QuantizeLinear", 21)
 def _type_of_the_zero_point(c: Conversion) -> None:
     if (dtype := c.take("output_dtype")) and not c.input(2):
         zero = c.constant(0, dtypes.to_numpy(dtype))
         c.set_inputs(*c.inputs[:2], c.op("Expand", zero, c.op("Shape", c.inputs[1])))
 
 
-@adapts(QUANTIZER_DOWNGRADES, "Cast CastLike QuantizeLinear", 19)
-@adapts(QUANTIZER_DOWNGRADES, "Cast CastLike", 24)
+@QUANTIZER_DOWNGRADES.adapts("Cast CastLike QuantizeLinear", 19)
 def _float8_options(c: Conversion) -> None:
-    """These options matter only for types that the older opset lacks anyway."""
-    c.take("saturate" if c.opset < 19 else "round_mode")
+    """This option matters only for types that the older opset lacks anyway."""
+    c.take("saturate")
 
 
-@adapts(QUANTIZER_DOWNGRADES, "DequantizeLinear QuantizeLinear", 13)
+@QUANTIZER_DOWNGRADES.adapts("DequantizeLinear QuantizeLinear", 13)
 def _one_scale(c: Conversion) -> None:
     """Compute in floats where there is a scale for each channel."""
     axis = c.take("axis", 1)

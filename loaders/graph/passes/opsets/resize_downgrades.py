@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from onnxchain.loaders.graph.ir import Tensor
-from onnxchain.loaders.graph.passes.opsets.adapter import Adapters, Conversion, adapts, refuse_if
+from onnxchain.loaders.graph.passes.opsets.adapter import Adapters, Conversion, refuse_if
 
-RESIZE_DOWNGRADES: Adapters = {}
+RESIZE_DOWNGRADES = Adapters()
 
 
 def _given(c: Conversion, position: int) -> Tensor | None:
@@ -15,12 +15,12 @@ def _given(c: Conversion, position: int) -> Tensor | None:
     return tensor if (tensor := c.input(position)) and c.analysis[tensor].shape != (0,) else None
 
 
-@adapts(RESIZE_DOWNGRADES, "Resize", 19)
+@RESIZE_DOWNGRADES.adapts("Resize", 19)
 def _no_symmetric_coordinates(c: Conversion) -> None:
     refuse_if(c.old.attribute("coordinate_transformation_mode") == "half_pixel_symmetric", "uses half_pixel_symmetric")
 
 
-@adapts(RESIZE_DOWNGRADES, "Resize", 18)
+@RESIZE_DOWNGRADES.adapts("Resize", 18)
 def _all_axes(c: Conversion) -> None:
     axes, policy = c.take("axes"), c.take("keep_aspect_ratio_policy", "stretch")
     scales, sizes = _given(c, 2), _given(c, 3)
@@ -35,12 +35,12 @@ def _all_axes(c: Conversion) -> None:
     c.set_inputs(c.x, None, *([None, full] if sizes else [full]))
 
 
-@adapts(RESIZE_DOWNGRADES, "Resize", 13)
+@RESIZE_DOWNGRADES.adapts("Resize", 13)
 def _empty_inputs(c: Conversion) -> None:
     c.set_inputs(c.x, *(c.input(i) or c.constant([], np.float32) for i in (1, 2)), c.input(3))
 
 
-@adapts(RESIZE_DOWNGRADES, "Resize", 11)
+@RESIZE_DOWNGRADES.adapts("Resize", 11)
 def _asymmetric_only(c: Conversion) -> None:
     mode, coordinates = c.old.attribute("mode", "nearest"), c.take("coordinate_transformation_mode", "half_pixel")
     refuse_if(coordinates != "asymmetric" or mode == "cubic", f"is {mode}, with {coordinates} coordinates")
@@ -51,13 +51,13 @@ def _asymmetric_only(c: Conversion) -> None:
     c.set_inputs(c.x, c.inputs[2])
 
 
-@adapts(RESIZE_DOWNGRADES, "Resize", 10)
+@RESIZE_DOWNGRADES.adapts("Resize", 10)
 def _upsample(c: Conversion) -> None:
     refuse_if(c.value(1).min() < 1, "shrinks its input")
     c.old.op_type = "Upsample"
 
 
-@adapts(RESIZE_DOWNGRADES, "Upsample", 9)
+@RESIZE_DOWNGRADES.adapts("Upsample", 9)
 def _scales_attribute(c: Conversion) -> None:
     c.set(scales=c.value(1).tolist())
     c.set_inputs(c.x)

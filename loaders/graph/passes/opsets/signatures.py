@@ -87,7 +87,8 @@ def _with_formals(
 
 def _type_string(info: TensorInfo) -> str:
     """Return a type as schemas write it, such as `seq(tensor(float))`."""
-    kind, wrappers = info.to_type(), []
+    kind = info.to_type()
+    wrappers = []
     while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         wrappers.append("seq(" if field == "sequence_type" else "optional(")
         kind = getattr(kind, field).elem_type

@@ -2,32 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph.ir import edits
 from onnxchain.loaders.graph.passes.opsets.adapter import (
     BINARY_OPS,
+    HAMMING_ALPHA,
     REDUCTIONS,
     Adapters,
     Conversion,
-    RefusalError,
-    adapts,
     refuse_if,
-    refuse_negative_padding,
 )
 
-UPGRADES: Adapters = {}
-upgrade = functools.partial(adapts, UPGRADES)
-
-
-@upgrade("Scan", 9)
-@upgrade("Tile", 6)
-@upgrade("Upsample", 7)
-def _redesigned(c: Conversion) -> None:
-    raise RefusalError("works in another way there")
+UPGRADES = Adapters()
+upgrade = UPGRADES.adapts
 
 
 @upgrade("Pad Split", 2)
@@ -147,7 +136,8 @@ def _resize_coordinates(c: Conversion) -> None:
     c.set(nearest_mode="ceil" if scales.min() < 1 else "floor")
     if scales.min() < 1 < scales.max():
         c.set_inputs(c.x, empty, c.constant(np.minimum(scales, 1), np.float32))
-        larger, options = c.constant(np.maximum(scales, 1), np.float32), {**c.old.attrs, "nearest_mode": "floor"}
+        larger = c.constant(np.maximum(scales, 1), np.float32)
+        options = {**c.old.attrs, "nearest_mode": "floor"}
         c.then(lambda shrunk: c.op("Resize", shrunk, empty, larger, **options))
 
 
@@ -178,9 +168,6 @@ def _unshifted_regions(c: Conversion) -> None:
     c.set(coordinate_transformation_mode="output_half_pixel")
 
 
-upgrade("AveragePool", 19)(refuse_negative_padding)
-
-
 @upgrade("DFT", 20)
 def _axis_input(c: Conversion) -> None:
     c.set_inputs(c.x, c.input(1), c.constant(c.take("axis", 1)))
@@ -189,6 +176,11 @@ def _axis_input(c: Conversion) -> None:
 @upgrade("GridSample", 20)
 def _mode_names(c: Conversion) -> None:
     c.set(mode=c.old.attribute("mode", "bilinear").removeprefix("bi"))
+
+
+@upgrade("HammingWindow", 29)
+def _old_coefficients(c: Conversion) -> None:
+    c.set(alpha=HAMMING_ALPHA, beta=1 - HAMMING_ALPHA)
 
 
 @upgrade("GroupNormalization", 21)

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.errors import InputError, listed
+from onnxchain.errors import InputError
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import Node, Tensor, edits, is_quantized_op, stored_or_default_value
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, op_traits, stored_or_default_value
 from onnxchain.loaders.graph.passes.function_inlining import inline_functions
 from onnxchain.loaders.graph.passes.tied_weights import share_transposed_weights
 from onnxchain.loaders.graph.weights import Span
 
-Target = Literal["onnxruntime", "openvino", "tensorrt"]
-TARGETS = ("onnxruntime", "openvino", "tensorrt")
-_KINDS = {"MatMul": "matrix", "Gemm": "matrix", "Conv": "conv", "Gather": "table"}
+_QUANTIZABLE = ("MatMul", "Gemm", "Conv", "Gather")
 _SLAB_BYTES = 4 << 20
+_SMALL_TABLE = 1024
+"""A table with fewer values does not matter for size, and may well hold exact numbers."""
 
 
 @dataclass(frozen=True)
@@ -35,9 +34,9 @@ class Layer:
     """Whether the weight is stored with its output channels along the last axis."""
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> str | None:
         """`matrix`, `conv` or `table`."""
-        return _KINDS[self.node.op]
+        return op_traits.layer_kind(self.node.op)
 
     @property
     def key(self) -> str:
@@ -58,6 +57,14 @@ class Layer:
     def dtype(self) -> np.dtype[np.floating]:
         return dtypes.to_numpy(self.stored.data_type)
 
+    @property
+    def size(self) -> int:
+        return self.shape[0] * self.shape[1]
+
+    @property
+    def is_small_table(self) -> bool:
+        return self.kind == "table" and self.size < _SMALL_TABLE
+
     def slabs(self) -> Iterator[Array]:
         """Yield the rows in float32, a few at a time. A weight that is stored by rows is never in memory whole."""
         (count, width), weights = self.shape, self.weight.scope.index.weights
@@ -72,9 +79,7 @@ class Layer:
                 assert whole is not None
                 rows = (whole.T if self.is_transposed else whole.reshape(count, width))[start : start + step]
             if not np.isfinite(rows).all():
-                raise InputError(
-                    f"the weight {self.weight.name!r} holds NaN or infinity. Name {self.name!r} in keep_nodes."
-                )
+                raise InputError(f"weight {self.weight.name!r} has NaN or infinity. Name {self.name!r} in keep_nodes.")
             yield np.ascontiguousarray(rows, np.float32)
 
     def rows(self) -> Array:
@@ -84,7 +89,7 @@ class Layer:
 def find_layers(graph: Graph) -> dict[str, Layer]:
     """Return the layers of a graph and its subgraphs, by key and in running order."""
     layers = (
-        _as_layer(node) for node in graph.index.main.running_order() if node.op in _KINDS and len(node.inputs) > 1
+        _as_layer(node) for node in graph.index.main.running_order() if node.op in _QUANTIZABLE and len(node.inputs) > 1
     )
     return {layer.key: layer for layer in layers if layer}
 
@@ -107,10 +112,8 @@ def _as_layer(node: Node) -> Layer | None:
     return Layer(node, weight, stored, node.op != "Gather" and is_flipped == bool(node.attribute("transB")))
 
 
-def prepare_for_quantizing(graph: Graph, target: str) -> None:
+def prepare_for_quantizing(graph: Graph) -> None:
     """Validate a graph, inline its functions, store a tied embedding once, and make all tensor names unique."""
-    if target not in TARGETS:
-        raise InputError(f"target must be one of {listed(TARGETS)}, not {target!r}.")
     graph.validate()
     inline_functions(graph)
     edits.allow_unlisted_initializers(graph.index)
@@ -124,6 +127,13 @@ def prepare_for_quantizing(graph: Graph, target: str) -> None:
 
 def nothing_to_quantize(graph: Graph) -> str:
     """Return the note for a model in which a step has found no layer."""
-    if any(is_quantized_op(node.op_type) for node in graph.nodes()):
+    if any(op_traits.is_quantized(node.op_type) for node in graph.nodes()):
         return "found nothing to quantize, since the model is quantized already"
     return "found nothing to quantize"
+
+
+def tied_weights(layers: Collection[Layer]) -> set[Tensor]:
+    """Return the embeddings that are also the weight of a head."""
+    return {layer.weight for layer in layers if layer.kind == "table"} & {
+        layer.weight for layer in layers if layer.kind == "matrix"
+    }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from onnx import TensorProto
@@ -11,29 +12,20 @@ from onnx import TensorProto
 from onnxchain.loaders.graph.analysis import Analysis
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import Node, Tensor, edits, stored_value
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, op_traits, remove_unused_initializers, stored_value
 from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 from onnxchain.loaders.graph.passes.quantize.layers import Layer
 from onnxchain.loaders.graph.passes.quantize.rounding import Grid
+from onnxchain.loaders.graph.passes.quantize.scheme import Scheme, WriteContext
 from onnxchain.loaders.graph.passes.quantize.weight_only import write_dequantized
-from onnxchain.loaders.graph.passes.quantize.weight_store import Constants, QuantizedWeights
+from onnxchain.loaders.graph.target import Target
 
-_MOVING = {"Flatten", "MaxPool", "Reshape", "Resize", "Squeeze", "Transpose", "Unsqueeze"}
+_MOVING = op_traits.RESHAPES | {"MaxPool", "Resize", "Split", "Transpose"}
 """Ops that stay in integers if their input and their output have the same range."""
-_BETWEEN = {*_MOVING, "Add", "AveragePool", "Concat", "GlobalAveragePool", "LeakyRelu", "Mul", "Sigmoid"}
-"""Ops without weights that have integer kernels. They are quantized where they lie between quantized convolutions."""
 _MAX_BIAS = 2**30
-
-
-@dataclass(frozen=True)
-class Static:
-    """The scheme of a node that is quantized with calibrated ranges."""
-
-    reduce_range: bool = False
-
-    @property
-    def grid(self) -> Grid:
-        return Grid(8 - self.reduce_range)
+"""Half of what int32 holds, which leaves room for the sums that a bias is added to."""
+_MIN_RANGE = 1e-10
+"""A tensor of zeros needs a scale above 0 too."""
 
 
 @dataclass
@@ -43,23 +35,37 @@ class Calibration:
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     means: dict[str, Array] = field(default_factory=dict)
     """The mean of each channel, for the inputs of layers."""
+    factors: dict[str, Array] = field(default_factory=dict)
+    """For some results of convolutions, what each channel is divided by while it is in integers."""
 
 
-def nodes_between(graph: Graph, layers: Collection[Layer], target: str) -> list[Node]:
+@dataclass(frozen=True)
+class Static(Scheme):
+    """The scheme of a node that is quantized with calibrated ranges. All nodes of a graph share one."""
+
+    calibration: Calibration = field(compare=False)
+
+    @classmethod
+    def write(cls, context: WriteContext, nodes: Mapping[Node, Self]) -> None:
+        _StaticWriter(next(iter(nodes.values())), context).write(nodes, context.layers)
+
+
+def nodes_between(graph: Graph, layers: Collection[Layer], target: Target) -> list[Node]:
     """Return the nodes without weights that should run in integers too, so that data stays in 8 bits between layers."""
     analysis, order = Analysis(graph.index), list(graph.index.main.running_order())
     quantized = {result_of(layer.node) for layer in layers if layer.kind == "conv"}
     candidates = []
-    for node in (node for node in order if node.op in ({"Add"} if target == "tensorrt" else _BETWEEN)):
+    for node in (node for node in order if node.op in target.integer_ops):
         inputs = data_inputs(node)
         is_float = all(analysis[t].dtype == TensorProto.FLOAT and stored_value(t) is None for t in inputs)
-        is_plain = len(node.outputs) == 1 and node.attribute("mode", "nearest") == "nearest"
+        is_plain = (len(node.outputs) == 1 or node.op == "Split") and node.attribute("mode", "nearest") == "nearest"
         if is_float and is_plain and (any if node.op == "Add" else all)(tensor in quantized for tensor in inputs):
             candidates.append(node)
-            quantized.add(result_of(node))
+            quantized.update(_results(node))
     useful = {layer.node for layer in layers if layer.kind == "conv"}
     for node in reversed(candidates):
-        useful.update([node] if not useful.isdisjoint(result_of(node).readers) else [])
+        if any(not useful.isdisjoint(result.readers) for result in _results(node)):
+            useful.add(node)
     return [node for node in candidates if node in useful]
 
 
@@ -76,46 +82,52 @@ def result_of(node: Node) -> Tensor:
     return reader.outputs[0] if all(not t or stored_value(t) is not None for t in reader.inputs[1:]) else result
 
 
-def activations(nodes: Collection[Node], target: str) -> Iterator[Tensor]:
+def _results(node: Node) -> list[Tensor]:
+    return [result_of(node), *node.outputs[1:]]
+
+
+def activations(nodes: Collection[Node], target: Target) -> Iterator[Tensor]:
     """Yield the tensors that need a range."""
     for node in nodes:
         yield from data_inputs(node)
         if _needs_quantized_result(node, target):
-            yield result_of(node)
+            yield from _results(node)
 
 
-def _needs_quantized_result(node: Node, target: str) -> bool:
-    return target != "tensorrt" and node.op not in ("Gemm", "MatMul")
+def _needs_quantized_result(node: Node, target: Target) -> bool:
+    return target.quantizes_products if node.op in ("Gemm", "MatMul") else target.quantizes_results
 
 
-class StaticWriter:
+class _StaticWriter:
     """Writes the QDQ form of some nodes of one graph."""
 
-    def __init__(self, calibration: Calibration, target: str, weights: QuantizedWeights, constants: Constants) -> None:
-        self._ranges, self._means = dict(calibration.ranges), calibration.means
-        self._target, self._weights, self._constants = target, weights, constants
+    def __init__(self, scheme: Static, context: WriteContext) -> None:
+        self._ranges, self._means = dict(scheme.calibration.ranges), scheme.calibration.means
+        self._factors, self._scaled = scheme.calibration.factors, dict[Tensor, Array]()
+        self._target, self._weights, self._constants = context.target, context.weights, context.constants
+        self._replaced: list[Tensor] = []
         self._quantized: dict[tuple[Tensor, object], list[Tensor]] = {}
 
     def write(self, nodes: Mapping[Node, Static], layers: Mapping[Node, Layer]) -> None:
         """Quantize nodes, which come in running order. Those that are `layers` get quantized weights too."""
         for node in (node for node in nodes if node.op in _MOVING):
-            self._ranges[node.outputs[0].name] = self._ranges[node.inputs[0].name]
-        results = {result_of(node): None for node in nodes if _needs_quantized_result(node, self._target)}
+            self._ranges |= {tensor.name: self._ranges[node.inputs[0].name] for tensor in node.outputs}
+        results = {t: None for node in nodes if _needs_quantized_result(node, self._target) for t in _results(node)}
         for node, scheme in nodes.items():
             if node in layers:
                 self._write_weights(layers[node], scheme.grid)
         readers = {tensor: [reader for reader in tensor.readers if reader not in nodes] for tensor in results}
         for node in nodes:
             for position, tensor in enumerate(list(data_inputs(node))):
-                # TensorRT fuses a residual Add into the convolution before it, and quantizes only the other input.
-                is_fused = self._target == "tensorrt" and node.op == "Add" and tensor is self._main_branch(node, layers)
-                if not is_fused:
+                is_residual = node.op == "Add" and tensor is self._main_branch(node, layers)
+                if self._target.quantizes_results or not is_residual:
                     edits.set_input(node, position, self._rounded(tensor, node))
         for tensor, others in readers.items():
             for reader in others:
                 edits.redirect(tensor, self._rounded(tensor, reader), [reader])
             if tensor.is_output:
                 self._round_output(tensor)
+        remove_unused_initializers(self._replaced)
 
     @staticmethod
     def _main_branch(add: Node, layers: Mapping[Node, Layer]) -> Tensor | None:
@@ -124,10 +136,13 @@ class StaticWriter:
     def _parameters(self, name: str) -> tuple[np.float32, Array]:
         """Return the scale and the zero point of an activation."""
         low, high = self._ranges[name]
-        if self._target == "tensorrt":
-            return np.float32(max(-low, high, 1e-10) / 127), np.array(0, np.int8)
-        scale = np.float32(max(high - low, 1e-10) / 255)
-        return scale, np.array(np.clip(np.rint(-low / scale), 0, 255), np.uint8)
+        codes = np.iinfo(self._target.activation_type)
+        steps = codes.max - codes.min
+        if self._target.symmetric_activations:
+            middle = codes.max - steps // 2
+            return np.float32(max(-low, high, _MIN_RANGE) / (steps // 2)), np.array(middle, codes.dtype)
+        scale = np.float32(max(high - low, _MIN_RANGE) / steps)
+        return scale, np.array(codes.min + np.clip(np.rint(-low / scale), 0, steps), codes.dtype)
 
     def _rounded(self, tensor: Tensor, reader: Node) -> Tensor:
         """Return a tensor after a round trip through integers. Backends want a DequantizeLinear for each consumer."""
@@ -137,13 +152,15 @@ class StaticWriter:
             scale, zero = self._parameters(tensor.name)
             given = [new.constant(scale, np.float32), new.constant(zero, zero.dtype)]
             self._quantized[key] = [new.op("QuantizeLinear", tensor, *given), *given]
-        return new.op("DequantizeLinear", *self._quantized[key])
+        result = new.op("DequantizeLinear", *self._quantized[key])
+        factors = self._scaled.get(tensor)
+        return result if factors is None else new.op("Mul", result, new.constant(factors, np.float32))
 
     def _round_output(self, tensor: Tensor) -> None:
         producer, inner = tensor.producer, edits.new_tensor(tensor.scope, f"{tensor.name}_unrounded")
         assert producer is not None
         rounded = self._rounded(tensor, producer)
-        edits.set_output(producer, 0, inner)
+        edits.set_output(producer, producer.outputs.index(tensor), inner)
         edits.redirect(tensor, inner)
         edits.alias(tensor, rounded)
 
@@ -159,19 +176,25 @@ class StaticWriter:
         # The bias of a channel with tiny weights would overflow int32. Leaving it in floats does not help, since
         # ONNX Runtime then quantizes it by itself.
         needed = 4 * np.abs(bias) / (float(self._parameters(source)[0]) * _MAX_BIAS)
-        if self._target != "tensorrt" and np.any(needed > self._weights.rounded(layer, grid).scales[:, 0]):
+        if self._target.bias_type == "int32" and np.any(needed > self._weights.rounded(layer, grid).scales[:, 0]):
             grid = replace(grid, min_scale=float(needed.max()))
         by_columns = node.op == "MatMul" or (node.op == "Gemm" and layer.is_transposed)
         write_dequantized(layer, grid, self._weights, self._constants, by_columns=by_columns)
+        rounded = self._weights.rounded(layer, grid)
+        new, factors = NodeBuilder(node.scope, f"{key}_bias"), self._factors.get(result_of(node).name)
+        if factors is not None and (dequantize := node.inputs[1].producer):
+            self._replaced.append(dequantize.inputs[1])
+            edits.set_input(dequantize, 1, new.constant(rounded.scales[:, 0] / factors, np.float32))
+            self._scaled[result_of(node)] = factors.reshape(-1, *[1] * (len(layer.stored.dims) - 2))
         if holder is None:
             return
-        rounded = self._weights.rounded(layer, grid)
         if (mean := self._means.get(source)) is not None:
             bias += _mean_effect(layer, layer.rows() - rounded.values(layer.shape[1]), mean)
-        new, scales = NodeBuilder(node.scope, f"{key}_bias"), rounded.scales[:, 0] * self._parameters(source)[0]
+        divisors = np.float32(1) if factors is None else factors
+        bias, scales = bias / divisors, rounded.scales[:, 0] / divisors * self._parameters(source)[0]
         with np.errstate(all="ignore"):
             codes = np.rint(bias / scales)
-        if self._target == "tensorrt" or not np.all(np.abs(codes) < _MAX_BIAS):
+        if self._target.bias_type == "float" or not np.all(np.abs(codes) < _MAX_BIAS):
             value = new.constant(bias, np.float32)
         else:
             parts = new.constant(codes, np.int32), new.constant(scales, np.float32), new.constant(0 * codes, np.int32)
@@ -185,11 +208,8 @@ def _bias_of(layer: Layer) -> tuple[Node | None, int]:
 
     def is_bias(tensor: Tensor) -> bool:
         stored = stored_value(tensor)
-        return (
-            stored is not None
-            and list(stored.dims)[-1:] == [layer.shape[0]] == [np.prod(stored.dims)]
-            and len(stored.dims) <= 1 + (node.op == "Gemm")
-        )
+        dims = [] if stored is None else list(stored.dims)
+        return dims == [layer.shape[0]] or (node.op == "Gemm" and dims == [1, layer.shape[0]])
 
     if node.op != "MatMul":
         is_plain = node.attribute("alpha", 1) == node.attribute("beta", 1) == 1

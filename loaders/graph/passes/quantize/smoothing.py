@@ -29,55 +29,54 @@ _QUIET_PEAK = 0.05
 class Group:
     """Tensors whose channels can only be rescaled together, with the layers that make them and that read them."""
 
-    tensors: list[Tensor] = field(default_factory=list)
+    tensors: dict[Tensor, None]
     producers: list[Layer] = field(default_factory=list)
     consumers: list[Layer] = field(default_factory=list)
 
 
 def find_groups(layers: Mapping[Node, Layer], chosen: Collection[Layer]) -> list[Group]:
     """Return the groups around the inputs of the `chosen` layers. One without producers needs a Mul."""
-    groups, seen = [], set[Tensor]()
+    groups, seen, by_input = [], set[Tensor](), dict[Tensor, list[Layer]]()
+    for layer in chosen:
+        by_input.setdefault(layer.node.inputs[0], []).append(layer)
     for layer in (layer for layer in chosen if layer.node.inputs[0] not in seen):
         x = layer.node.inputs[0]
-        if layer.kind == "conv" and (group := _between_convolutions(x, layers)):
-            groups.append(group)
+        if layer.kind == "conv":
+            if _grow(group := Group({x: None}), layers):
+                groups.append(group)
             seen.update(group.tensors)
         elif layer.kind == "matrix":
-            readers = [each for each in chosen if each.node.inputs[0] is x and each.node.scope is layer.node.scope]
+            readers = [each for each in by_input[x] if each.node.scope is layer.node.scope]
             seen.add(x)
             if all(each.kind == "matrix" and _is_rescalable(each) for each in readers):
-                groups.append(Group([x], [], readers))
+                groups.append(Group({x: None}, [], readers))
     return groups
 
 
-def _between_convolutions(start: Tensor, layers: Mapping[Node, Layer]) -> Group | None:
-    group = Group([start])
-    for tensor in group.tensors:
+def _grow(group: Group, layers: Mapping[Node, Layer]) -> bool:
+    """Extend a group of one tensor up to the convolutions around it. Return whether it ends in those alone."""
+    pending = list(group.tensors)
+    for tensor in pending:
         if tensor.is_output or tensor.producer is None:
-            return None
+            return False
         for node in (tensor.producer, *tensor.readers):
-            layer = layers.get(node)
-            if node.scope is not start.scope:
-                return None
-            if node.op in _KEEPS_FACTORS and len(node.outputs) == 1:
-                group.tensors += (
-                    other for other in dict.fromkeys(node.inputs + node.outputs) if other not in group.tensors
-                )
-            elif node.op == "Flatten" and node.attribute("axis", 1) == 1 and _is_pooled(node.inputs[0]):
-                group.tensors += (other for other in node.inputs + node.outputs if other not in group.tensors)
+            layer, is_reader = layers.get(node), node is not tensor.producer
+            is_flat = node.op == "Flatten" and node.attribute("axis", 1) == 1 and _is_pooled(node.inputs[0])
+            if node.scope is not pending[0].scope:
+                return False
+            if is_flat or (node.op in _KEEPS_FACTORS and len(node.outputs) == 1):
+                new = [other for other in dict.fromkeys(node.inputs + node.outputs) if other not in group.tensors]
+                group.tensors |= dict.fromkeys(new)
+                pending += new
             elif layer is None or not _is_rescalable(layer):
-                return None
-            elif (
-                node is not tensor.producer and node.inputs[0] is tensor and (layer.kind == "conv" or _is_flat(tensor))
-            ):
+                return False
+            elif is_reader and tensor not in node.inputs[1:] and (layer.kind == "conv" or _is_flat(tensor)):
                 group.consumers.append(layer)
-            elif (
-                node is tensor.producer and layer.kind == "conv" and all(stored_value(t) for t in node.inputs[2:] if t)
-            ):
+            elif not is_reader and layer.kind == "conv" and all(stored_value(t) for t in node.inputs[2:] if t):
                 group.producers.append(layer)
             else:
-                return None
-    return group if len({layer.shape[0] for layer in group.producers}) == 1 else None
+                return False
+    return len({layer.shape[0] for layer in group.producers}) == 1
 
 
 def _is_pooled(tensor: Tensor) -> bool:
@@ -129,8 +128,9 @@ def smooth(group: Group, channels: dict[str, Channels]) -> bool:
     names = [tensor.name for tensor in group.tensors]
     if not group.producers:
         new = NodeBuilder(group.consumers[0].node.scope, names[0])
-        scaled = new.op("Mul", group.tensors[0], new.constant(1 / factors, np.float32))
-        edits.redirect(group.tensors[0], scaled, [layer.node for layer in group.consumers])
+        scaled = new.op("Mul", next(iter(group.tensors)), new.constant(1 / factors, np.float32))
+        for layer in group.consumers:
+            edits.set_input(layer.node, 0, scaled)
         channels[scaled.name], names = copy.deepcopy(known[0]), [scaled.name]
     for name in set(names).intersection(channels):
         channels[name].divide(factors)

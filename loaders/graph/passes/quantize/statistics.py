@@ -10,13 +10,22 @@ import numpy as np
 from onnxchain.loaders.graph.dtypes import Array
 
 Method = Literal["mse", "percentile", "minmax"]
-METHODS = ("mse", "percentile", "minmax")
 _BINS = 2048
-_MAX_HESSIAN_WIDTH = 4096
-_PERCENTILE, _SHRINKAGE = 1e-5, 0.5
+"""Eight bins for each 8-bit step, so that a range that is clipped to an eighth still has one for each."""
+_CLIPPED_SHARE = 1e-5
+"""What the method `percentile` cuts off at each end."""
 _OUTLIER_WEIGHT = 6
 """Before a MatMul, clipping does more harm than its squared error says, since a transformer relies on its outliers."""
-_CONV_HESSIAN_WIDTH, _PATCHES = 1152, 256
+_MAX_HESSIAN_WIDTH = 4096
+"""A block of this width takes 64 MB."""
+_CONV_HESSIAN_WIDTH = 1152
+"""A 3 by 3 kernel on 128 channels. A convolution is seen on too few patches to estimate more correlations."""
+_PATCHES = 256
+"""How many places of each image are sampled. Neighbouring patches add little."""
+_SHRINKAGE = 0.5
+"""With as many rows as channels, this share is added to the diagonal, so that chance correlations are not followed."""
+_ROWS_AT_ONCE = 512
+"""Multiplying fewer rows at a time would be bound by the speed of memory."""
 
 
 class Channels:
@@ -60,9 +69,8 @@ class Histogram:
         self._counts = np.zeros(_BINS + 1, np.int64)
 
     def update(self, value: Array) -> None:
-        places = (value.ravel() - np.float32(self._low)) * np.float32(_BINS / (self._high - self._low)) + np.float32(
-            0.5
-        )
+        density = np.float32(_BINS / (self._high - self._low))
+        places = (value.ravel() - np.float32(self._low)) * density + np.float32(0.5)
         self._counts += np.bincount(np.clip(places, 0, _BINS, out=places).astype(np.intp), minlength=_BINS + 1)
 
     def best_range(self, method: Method, is_symmetric: bool, keeps_outliers: bool) -> tuple[float, float]:
@@ -71,9 +79,8 @@ class Histogram:
         if method == "minmax" or not total:
             return self._low, self._high
         if method == "percentile":
-            low, high = values[
-                np.searchsorted(np.cumsum(self._counts), [_PERCENTILE * total, (1 - _PERCENTILE) * total])
-            ]
+            ranks = [_CLIPPED_SHARE * total, (1 - _CLIPPED_SHARE) * total]
+            low, high = values[np.searchsorted(np.cumsum(self._counts), ranks)]
             return min(low, 0), max(high, 0)
         shares = np.geomspace(0.05, 1, 48)
         lows, highs = self._low * shares, self._high * shares
@@ -82,9 +89,8 @@ class Histogram:
         below = np.maximum(lows[:, None] - values, 0) ** 2 @ self._counts
         above = np.maximum(values - highs[:, None], 0) ** 2 @ self._counts
         rounded = total - self._counts[np.abs(values).argmin()]  # zero is exact
-        errors = (_OUTLIER_WEIGHT if keeps_outliers else 1) * (below[:, None] + above) + rounded * (
-            (highs - lows[:, None]) / 255
-        ) ** 2 / 12
+        clipping = (_OUTLIER_WEIGHT if keeps_outliers else 1) * (below[:, None] + above)
+        errors = clipping + rounded * ((highs - lows[:, None]) / 255) ** 2 / 12
         i, j = (np.diag(errors).argmin(),) * 2 if is_symmetric else np.unravel_index(errors.argmin(), errors.shape)
         return float(lows[i]), float(highs[j])
 
@@ -105,7 +111,7 @@ class Hessian:
     def update(self, value: Array) -> None:
         self._pending.append((self._patches(value) if self._kernel else value).reshape(-1, self._edges[-1]))
         self.count += len(self._pending[-1])
-        if sum(map(len, self._pending)) >= 512:  # a few rows at a time would be bound by the speed of memory
+        if sum(map(len, self._pending)) >= _ROWS_AT_ONCE:
             self.flush()
 
     def flush(self) -> None:

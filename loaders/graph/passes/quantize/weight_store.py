@@ -24,7 +24,8 @@ class Packed:
 
     codes: TensorProto
     scales: TensorProto
-    zeros: TensorProto | None
+    zeros: TensorProto
+    """They are always written, since providers disagree on the default."""
 
 
 class QuantizedWeights:
@@ -32,15 +33,15 @@ class QuantizedWeights:
 
     def __init__(self, store: WeightStore) -> None:
         self._store = store
+        self.energies: dict[str, Array] = {}
+        """For some weights by name, the energy of each channel of their input."""
         self._packed: dict[_Key, Packed] = {}
         self._signed: dict[tuple[_Key, bool], TensorProto] = {}
 
     def compensate(self, layers: list[Layer], grid: Grid, hessian: list[Array]) -> None:
         """Round the weights of layers that share an input now, so that their errors on that input cancel."""
-        rounded, start = (
-            round_rows(np.concatenate([layer.rows() for layer in layers]), grid, layers[0].dtype, hessian),
-            0,
-        )
+        rounded = round_rows(np.concatenate([layer.rows() for layer in layers]), grid, layers[0].dtype, hessian)
+        start = 0
         for layer in layers:
             part = slice(start, start := start + layer.shape[0])
             own = Rounded(rounded.codes[part], rounded.scales[part], rounded.zeros[part])
@@ -52,15 +53,18 @@ class QuantizedWeights:
             self._packed[key] = self._pack(layer, grid, iter([widened(usual, grid.min_scale)]))
         elif key not in self._packed:
             slabs = [layer.rows()] if grid.per_tensor else layer.slabs()
-            self._packed[key] = self._pack(layer, grid, (round_rows(rows, grid, layer.dtype) for rows in slabs))
+            energy = self.energies.get(layer.weight.name) if layer.kind == "matrix" and grid.bits < 8 else None
+            self._packed[key] = self._pack(
+                layer, grid, (round_rows(rows, grid, layer.dtype, None, energy) for rows in slabs)
+            )
         return self._packed[key]
 
     def rounded(self, layer: Layer, grid: Grid) -> Rounded:
         packed = self.packed(layer, grid)
         codes, scales = self._store.read(packed.codes), self._store.read(packed.scales).astype(np.float32)
-        zeros = np.full(scales.shape, grid.middle, np.uint8) if packed.zeros is None else self._store.read(packed.zeros)
+        zeros = self._store.read(packed.zeros)
         if grid.bits == 4:
-            codes, zeros = _unpack(codes), zeros if packed.zeros is None else _unpack(zeros)[:, : scales.shape[1]]
+            codes, zeros = _unpack(codes), _unpack(zeros)[:, : scales.shape[1]]
         return Rounded(codes, scales, zeros)
 
     def signed(self, layer: Layer, grid: Grid, by_columns: bool) -> TensorProto:
@@ -93,8 +97,9 @@ class QuantizedWeights:
 
         codes = TensorProto(data_type=TensorProto.UINT8, dims=dims)
         self._store.attach(codes, Weight(self._store.spill_parts(chunks(), int(np.prod(dims)))))
-        points = None if grid.is_symmetric else self._store.make_tensor(np.concatenate(zeros))
-        return Packed(codes, self._store.make_tensor(np.concatenate(scales)), points)
+        return Packed(
+            codes, self._store.make_tensor(np.concatenate(scales)), self._store.make_tensor(np.concatenate(zeros))
+        )
 
 
 class Constants:

@@ -6,11 +6,10 @@ import hashlib
 from collections.abc import Hashable
 
 from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES, Analysis
-from onnxchain.loaders.graph.ir import RANDOM_OPS, Scope, Tensor, edits
+from onnxchain.loaders.graph.ir import Scope, Tensor, edits, op_traits
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext, constant_key
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
 from onnxchain.loaders.graph.rewriter import COMMUTATIVE, MatchResult
-from onnxchain.loaders.graph.weights import Span
 
 SHARE_WEIGHTS = "share_weights"
 
@@ -22,21 +21,15 @@ def share_results(ctx: RuleContext, match: MatchResult) -> bool:
     Random and custom ops are skipped, since their results may differ from call to call.
     """
     node = ctx.node
-    if node.domain or node.subgraphs or node.op in RANDOM_OPS or node.op == "Dropout" or not ctx.result:
+    if node.domain or node.subgraphs or node.op in op_traits.RANDOM or node.op == "Dropout" or not ctx.result:
         return False
     if node.schema is None:
         return False
     # With more than two inputs the order changes the rounding, and in Max and Min it may matter for a NaN.
-    is_commutative = (
-        node.op in COMMUTATIVE and len(node.inputs) == 2 and node.op not in ("Max", "Min") and ctx.opset >= 7
-    )
+    may_swap = node.op in COMMUTATIVE and node.op not in ("Max", "Min") and len(node.inputs) == 2 and ctx.opset >= 7
+    inputs = frozenset(node.inputs) if may_swap else tuple(node.inputs)
     attributes = frozenset(attribute.SerializeToString() for attribute in node.proto.attribute)
-    key = (
-        node.op,
-        frozenset(node.inputs) if is_commutative else tuple(node.inputs),
-        attributes,
-        tuple(map(bool, node.outputs)),
-    )
+    key = (node.op, inputs, attributes, tuple(map(bool, node.outputs)))
     earlier = ctx.earlier(key)
     if earlier is not None and earlier.producer is not None and earlier.producer.outputs[0] is earlier:
         return ctx.forward(*earlier.producer.outputs)
@@ -81,6 +74,6 @@ def _digest(analysis: Analysis, tensor: Tensor, max_bytes: int | None = None) ->
     if weight is None:
         return constant_key(analysis.value(tensor))
     span, digest = weight.span, hashlib.sha256()
-    for chunk in Span(span.file, span.offset, min(span.length, max_bytes or span.length)).chunks():
+    for chunk in span.slice(0, min(span.length, max_bytes or span.length)).chunks():
         digest.update(chunk)
     return digest.digest()

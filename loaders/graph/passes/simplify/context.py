@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto
 
-from onnxchain.loaders.graph.analysis import (
-    SMALL_CONSTANT_BYTES,
-    Analysis,
-    NodeContext,
-    NotKnownError,
-    Shape,
-    TensorInfo,
-)
+from onnxchain.loaders.graph.analysis import SMALL_CONSTANT_BYTES, Analysis, NodeContext, NotKnownError, TensorInfo
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.ir import Node, Scope, Tensor, edits
 from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
@@ -34,6 +26,7 @@ class RuleContext:
 
     def __init__(self, analysis: Analysis, budget: SizeBudget, driver: RewriteDriver) -> None:
         self.analysis = analysis
+        self.shape = analysis.shape
         self.opset = analysis.index.opset("")
         self._budget = budget
         self._driver = driver
@@ -51,12 +44,6 @@ class RuleContext:
         """Return a node, by default the root, together with the tensor info of its inputs."""
         return self.analysis.node_context(node or self.node)
 
-    def shape(self, tensor: Tensor) -> Shape:
-        shape = self.analysis[tensor].shape
-        if shape is None:
-            raise NotKnownError
-        return shape
-
     def value(self, tensor: Tensor) -> Array:
         """The value of a constant that is stored or small."""
         info = self.analysis[tensor]
@@ -66,10 +53,9 @@ class RuleContext:
 
     def scalar(self, tensor: Tensor) -> Any:
         """The value of a constant with one element."""
-        info = self.analysis[tensor]
-        if not info.constant or info.value is None or info.value.size != 1:
+        if (value := self.analysis[tensor].scalar) is None:
             raise NotKnownError
-        return info.value.item()
+        return value
 
     def is_single_use(self, *tensors: Tensor) -> bool:
         """Whether each tensor has exactly one consumer and is not a graph output."""
@@ -137,15 +123,11 @@ class RuleContext:
         new.added = []
 
     def replace_with(
-        self,
-        op_type: str,
-        *inputs: Tensor,
-        like: Node | None = None,
-        outputs: Sequence[Tensor] = (),
-        **attributes: Any,
+        self, op_type: str, *inputs: Tensor, like: Node | None = None, outputs: Sequence[Tensor] = (), **attributes: Any
     ) -> bool:
         """Replace the root with a new node, which has the attributes of `like`, overridden by `attributes`.
 
+        An argument such as `axes` becomes an input if the opset wants that.
         If `outputs` is given, the new node produces those tensors, and their old producers are removed too.
         """
         old, outputs = self.node, outputs or self.node.outputs[:1]
@@ -154,8 +136,10 @@ class RuleContext:
         for old_node in replaced:
             edits.remove_node(old_node)
         domain, _, op_type = op_type.rpartition("::")
-        node = edits.add_node(old.scope, op_type, inputs, outputs, domain=domain)
-        node.proto.attribute.extend(_attributes(like))
+        new = NodeBuilder(old.scope, self.result.name)
+        given, attributes = new.arrange(op_type, inputs, domain, attributes, self.constant)
+        node = edits.add_node(old.scope, op_type, given, outputs, domain=domain)
+        node.proto.attribute.extend(like.proto.attribute if like else ())
         for name, value in attributes.items():
             edits.set_attribute(node, name, value)
         self._driver.place([node], min(self._driver.ranks[old_node] for old_node in replaced))
@@ -168,12 +152,6 @@ class RuleContext:
         node.proto.metadata_props.extend(original.proto.metadata_props)
         self._driver.revisit(reader for tensor in outputs for reader in tensor.readers)
         return True
-
-    def replace_with_axes_op(self, op_type: str, data: Tensor, axes: Iterable[int]) -> bool:
-        """Replace the root with a Squeeze or an Unsqueeze, with `axes` as an input or attribute to suit the opset."""
-        if self.opset >= 13:
-            return self.replace_with(op_type, data, self.constant(list(axes)))
-        return self.replace_with(op_type, data, axes=list(axes))
 
     def forward(self, *sources: Tensor) -> bool:
         """Remove the root, and connect the consumers of its outputs to `sources`, which have the same values.
@@ -212,7 +190,3 @@ class RuleContext:
 def constant_key(value: Array) -> Hashable:
     """Return a key that is equal for arrays of the same type, shape and elements."""
     return value.dtype, value.shape, tuple(value.flat) if value.dtype == object else value.tobytes()
-
-
-def _attributes(node: Node | None) -> Iterable[AttributeProto]:
-    return () if node is None else node.proto.attribute

@@ -7,8 +7,8 @@ import math
 import numpy as np
 from onnx import TensorProto
 
-from onnxchain.loaders.graph.dtypes import to_numpy
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.dtypes import Array, to_numpy
+from onnxchain.loaders.graph.ir import Node
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter import MatchResult, OpTypePattern
@@ -18,17 +18,20 @@ def is_near(ctx: RuleContext, match: MatchResult, **wanted: float) -> bool:
     """Whether the named constants are close to the given values, and would not add axes to `x` by broadcasting."""
     for name, value in wanted.items():
         rank = len(ctx.shape(match[name]))
-        if not math.isclose(ctx.scalar(match[name]), value, rel_tol=1e-6) or (
-            rank and rank > len(ctx.shape(match["x"]))
-        ):
+        adds_axes = rank and rank > len(ctx.shape(match["x"]))
+        if adds_axes or not math.isclose(ctx.scalar(match[name]), value, rel_tol=1e-6):
             return False
     return True
 
 
-def is_fusable(ctx: RuleContext, match: MatchResult, *leaves: str) -> bool:
-    """Whether the match is float32 and its intermediates have no other consumers. `leaves` names its inputs."""
-    outside = {match[name].producer for name in leaves}
-    nodes = [node for node in match.get_nodes() if node not in outside]
+def is_moderate(factors: Array) -> bool:
+    """Whether factors are near enough to 1 to be multiplied into another constant, without leaving its range."""
+    return bool(np.all((abs(factors) > 1e-6) & (abs(factors) < 1e6)))
+
+
+def is_fusable(ctx: RuleContext, match: MatchResult) -> bool:
+    """Whether the match is float32 and its intermediates have no other consumers. Its input is named `x`."""
+    nodes = [node for node in match.get_nodes() if node is not match["x"].producer]
     inner = (tensor for node in nodes[1:] for tensor in node.outputs)
     is_self_contained = all(not tensor.is_output and set(nodes).issuperset(tensor.readers) for tensor in inner)
     return is_self_contained and ctx.info(ctx.result).dtype == TensorProto.FLOAT
@@ -59,28 +62,20 @@ def _layer_norms() -> list[OpTypePattern]:
 @rule(_layer_norms())
 def fuse_layer_norm(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace an expanded layer norm over the last axis with a LayerNormalization (opset 17 and later)."""
-    x = match["x"]
-    if (
-        ctx.opset < 17
-        or not is_fusable(ctx, match, "x")
-        or (match.get_tensor("two") and not is_near(ctx, match, two=2))
-        or not is_norm_of_last_axis(ctx, match, "mean", "variance")
-    ):
+    if ctx.opset < 17 or not is_fusable(ctx, match) or not is_norm_of_last_axis(ctx, match, "mean", "variance"):
         return False
-    return ctx.replace_with(
-        "LayerNormalization", x, match["scale"], axis=-1, epsilon=float(ctx.scalar(match["epsilon"]))
-    )
+    if match.get_tensor("two") and not is_near(ctx, match, two=2):
+        return False
+    epsilon = float(ctx.scalar(match["epsilon"]))
+    return ctx.replace_with("LayerNormalization", match["x"], match["scale"], axis=-1, epsilon=epsilon)
 
 
 @rule(op("Add", op("LayerNormalization", "x", "scale", name="norm"), "=bias"))
 def fold_norm_bias(ctx: RuleContext, match: MatchResult) -> bool:
     """Fold an Add of a constant into the bias of the preceding LayerNormalization, if that has no bias."""
     norm = match.get_op("norm")
-    if (
-        len(norm.outputs) > 1
-        or not ctx.is_single_use(match["norm"])
-        or ctx.shape(match["bias"]) != ctx.shape(match["scale"])
-    ):
+    is_private = len(norm.outputs) == 1 and ctx.is_single_use(match["norm"])
+    if not is_private or ctx.shape(match["bias"]) != ctx.shape(match["scale"]):
         return False
     return ctx.replace_with(norm.op, match["x"], match["scale"], match["bias"], like=norm)
 
@@ -91,7 +86,7 @@ _RAMP = op("Clip", op("Add", "x", "=three"), "=zero", "=top")
 @rule(op("Div", _RAMP, "=six"), op("Div", op("Mul", _RAMP, "x", name="gated"), "=six"))
 def fuse_hard_sigmoid(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace `Clip(x + 3, 0, 6) / 6` with a HardSigmoid."""
-    if not (is_near(ctx, match, three=3, zero=0, top=6, six=6) and is_fusable(ctx, match, "x")):
+    if not (is_near(ctx, match, three=3, zero=0, top=6, six=6) and is_fusable(ctx, match)):
         return False
     if match.get_op("gated") is None:
         return ctx.replace_with("HardSigmoid", match["x"], alpha=1 / 6, beta=0.5)
@@ -103,7 +98,7 @@ def fuse_hard_swish(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace `x * HardSigmoid(x)` with a HardSwish (opset 14 and later)."""
     gate = match.get_op("gate")
     fits = math.isclose(gate.attribute("alpha", 0.2), 1 / 6, rel_tol=1e-6) and gate.attribute("beta", 0.5) == 0.5
-    return fits and ctx.opset >= 14 and is_fusable(ctx, match, "x") and ctx.replace_with("HardSwish", match["x"])
+    return fits and ctx.opset >= 14 and is_fusable(ctx, match) and ctx.replace_with("HardSwish", match["x"])
 
 
 def _limits(ctx: RuleContext, node: Node) -> tuple[float, float]:
@@ -140,21 +135,14 @@ def merge_constants(ctx: RuleContext, match: MatchResult) -> bool:
 
     Adds are merged only for integers, since float terms could cancel each other.
     """
-    a: Tensor = match["a"]
-    if (
-        ctx.info(a).value is None
-        or ctx.info(match["b"]).value is None
-        or not ctx.is_single_use(match["first"])
-        or ctx.opset < 7
-    ):
+    a, b = match["a"], match["b"]
+    if ctx.info(a).value is None or ctx.info(b).value is None or not ctx.is_single_use(match["first"]) or ctx.opset < 7:
         return False
-    first, second, dtype = ctx.value(a), ctx.value(match["b"]), to_numpy(ctx.info(a).dtype)
-    is_moderate = dtype in (np.float32, np.float64) and all(
-        np.all((abs(v) > 1e-6) & (abs(v) < 1e6)) for v in (first, second)
-    )
-    if not (dtype.kind in "iu" or (is_moderate and ctx.node.op == "Mul")):
+    first, second = ctx.value(a), ctx.value(b)
+    dtype = to_numpy(ctx.info(a).dtype)
+    may_merge_floats = ctx.node.op == "Mul" and dtype in (np.float32, np.float64)
+    if not (dtype.kind in "iu" or (may_merge_floats and is_moderate(first) and is_moderate(second))):
         return False
     merged = np.multiply(first, second) if ctx.node.op == "Mul" else np.add(first, second)
-    return merged.size <= max(first.size, second.size) and ctx.replace_with(
-        ctx.node.op, match["x"], ctx.constant(merged, dtype)
-    )
+    is_small = merged.size <= max(first.size, second.size)
+    return is_small and ctx.replace_with(ctx.node.op, match["x"], ctx.constant(merged, dtype))

@@ -39,11 +39,8 @@ def merge_reshapes(ctx: RuleContext, match: MatchResult) -> bool:
     """
     first, second = match.get_op("first"), ctx.node
     x = first.inputs[0]
-    if (
-        first.op == second.op == "Transpose"
-        or ctx.opset < 5
-        or not (_only_reshapes(ctx, first) and _only_reshapes(ctx, second))
-    ):
+    both_reshape = _only_reshapes(ctx, first) and _only_reshapes(ctx, second)
+    if first.op == second.op == "Transpose" or ctx.opset < 5 or not both_reshape:
         return False
     before, after = ctx.info(x).shape, ctx.info(ctx.result).shape
     if before is not None and before == after:
@@ -56,7 +53,7 @@ def merge_reshapes(ctx: RuleContext, match: MatchResult) -> bool:
     if before is not None:
         for op_type, short, long in (("Unsqueeze", before, after), ("Squeeze", after, before)):
             if (axes := _extra_ones(short, long)) is not None:
-                return ctx.replace_with_axes_op(op_type, x, axes)
+                return ctx.replace_with(op_type, x, axes=axes)
     target = constant_target(before, after, (requested and requested.elements) or ())
     return target is not None and ctx.replace_with("Reshape", x, ctx.constant(target))
 
@@ -80,7 +77,7 @@ def merge_unsqueezes(ctx: RuleContext, match: MatchResult) -> bool:
     if min(inner + outer) < 0:
         return False
     free = [axis for axis in range(max(inner) + len(outer) + 1) if axis not in outer]
-    return ctx.replace_with_axes_op("Unsqueeze", first.inputs[0], sorted(outer + [free[axis] for axis in inner]))
+    return ctx.replace_with("Unsqueeze", first.inputs[0], axes=sorted(outer + [free[axis] for axis in inner]))
 
 
 @rule(op("Transpose", op("Transpose", "x", name="first")))
@@ -98,13 +95,12 @@ def merge_casts(ctx: RuleContext, match: MatchResult) -> bool:
     if not all(onnx_types):
         raise NotKnownError
     source, middle, target = map(dtypes.to_numpy, onnx_types)
-    if any(dtype.kind not in "biuf" or dtype.isbuiltin == 2 for dtype in (source, middle, target)):
+    if not all(map(dtypes.is_native, (source, middle, target))):
         return False
     if source.kind in "iu" and middle.kind == "f":
         # An integer that overflows the target type wraps around, but for a float the result depends on the backend.
-        is_exact = 8 * source.itemsize <= np.finfo(middle).nmant and (
-            target.kind in "bf" or np.can_cast(source, target)
-        )
+        fits_target = target.kind in "bf" or np.can_cast(source, target)
+        is_exact = fits_target and 8 * source.itemsize <= np.finfo(middle).nmant
     else:
         is_exact = np.can_cast(source, middle)
     return bool(is_exact) and ctx.replace_with("Cast", match["x"], like=ctx.node)
@@ -113,11 +109,12 @@ def merge_casts(ctx: RuleContext, match: MatchResult) -> bool:
 @rule(op("Concat"))
 def merge_concats(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace nested Concats on the same axis with one Concat."""
-    axis, parts = ctx.node.attribute("axis", 1), list[Tensor]()
+    axis = ctx.node.attribute("axis", 1)
+    parts: list[Tensor] = []
     for tensor in ctx.node.inputs:
-        producer = tensor.producer
-        is_inner = producer is not None and producer.op == "Concat" and producer.attribute("axis", 1) == axis
-        parts += producer.inputs if producer and is_inner and ctx.is_single_use(tensor) else [tensor]
+        inner = tensor.made_by("Concat")
+        is_merged = inner and inner.attribute("axis", 1) == axis and ctx.is_single_use(tensor)
+        parts += inner.inputs if inner and is_merged else [tensor]
     if parts == ctx.node.inputs or len(parts) > _MAX_PARTS:
         return False
     return ctx.replace_with("Concat", *parts, like=ctx.node)
@@ -126,8 +123,7 @@ def merge_concats(ctx: RuleContext, match: MatchResult) -> bool:
 @rule(op("Concat"))
 def drop_split_concat(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace a Concat of all outputs of a Split, in order and on the same axis, with the Split's input."""
-    split = ctx.node.inputs[0].producer
-    if split is None or split.op != "Split" or split.outputs != ctx.node.inputs:
+    if not (split := ctx.node.inputs[0].made_by("Split")) or split.outputs != ctx.node.inputs:
         return False
     rank = len(ctx.shape(ctx.result))
     same_axis = normal_axis(split.attribute("axis", 0), rank) == normal_axis(ctx.node.attribute("axis", 1), rank)
@@ -168,9 +164,9 @@ def slices_to_split(ctx: RuleContext, match: MatchResult) -> bool:
     if not 1 < len(x.readers) <= _MAX_PARTS or len(own := _ranges(ctx, ctx.node)) != 1:
         return False
     (axis,) = own
-    size, parts = ctx.shape(x)[axis], {}
-    if not isinstance(size, int):
+    if not isinstance(size := ctx.shape(x)[axis], int):
         return False
+    parts = {}
     for node in (n for n in x.readers if n.op == "Slice" and n.scope is ctx.node.scope and n.inputs[0] is x):
         try:
             ranges = _ranges(ctx, node)

@@ -9,6 +9,7 @@ from onnxchain.loaders.graph.analysis import NotKnownError, normal_axis
 from onnxchain.loaders.graph.dtypes import Array, to_numpy
 from onnxchain.loaders.graph.ir import Node, Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
+from onnxchain.loaders.graph.passes.simplify.fusions import is_moderate
 from onnxchain.loaders.graph.passes.simplify.layout import permutation
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter import MatchResult
@@ -26,17 +27,16 @@ def _channels(ctx: RuleContext, layer: Node) -> tuple[int, int, int]:
     """Return the rank of a layer's output, its channel axis and the number of channels."""
     if layer.op in ("Conv", "ConvTranspose"):
         weight = ctx.shape(layer.inputs[1])
-        rank, size = len(weight), weight[0] if layer.op == "Conv" else weight[1] * layer.attribute("group", 1)
+        rank = len(weight)
+        size = weight[0] if layer.op == "Conv" else weight[1] * layer.attribute("group", 1)
     elif layer.op == "BatchNormalization":
         rank, size = len(ctx.shape(layer.inputs[0])), ctx.shape(layer.inputs[1])[0]
     else:
         weight = ctx.shape(layer.inputs[1])
         if len(weight) != 2:
             raise NotKnownError
-        rank, size = (
-            2 if layer.op == "Gemm" else len(ctx.shape(layer.inputs[0])),
-            weight[0 if layer.attribute("transB") else 1],
-        )
+        rank = 2 if layer.op == "Gemm" else len(ctx.shape(layer.inputs[0]))
+        size = weight[0 if layer.attribute("transB") else 1]
     if not isinstance(size, int):
         raise NotKnownError
     return rank, rank - 1 if layer.op == "MatMul" else 1, size
@@ -67,7 +67,8 @@ def _absorb(ctx: RuleContext, layer: Node, scale: Array | None, shift: Array | N
         return False
     if layer.op == "BatchNormalization" and not _is_inference(ctx, layer):
         return False
-    dtype, changed = to_numpy(node_ctx.inputs[1].dtype), {}
+    dtype = to_numpy(node_ctx.inputs[1].dtype)
+    changed = {}
     with np.errstate(all="ignore"):
         if node_ctx.has(2) or shift is not None:
             bias = np.zeros(1)
@@ -126,7 +127,7 @@ def fold_input_scale(ctx: RuleContext, match: MatchResult) -> bool:
     if ctx.shape(x) != ctx.shape(match["scaled"]) or set(others) - {1}:
         return False
     factor = ctx.value(match["factor"]).astype(np.float64).ravel()
-    if not np.all((abs(factor) > 1e-6) & (abs(factor) < 1e6)) or not ctx.may_replace(weight):
+    if not is_moderate(factor) or not ctx.may_replace(weight):
         return False
     value = ctx.value(weight)
     by_group = np.resize(factor if match.get_op("scaled").op == "Mul" else 1 / factor, (groups, 1, value.shape[1], 1))
@@ -155,11 +156,8 @@ def fold_pad(ctx: RuleContext, match: MatchResult) -> bool:
     pad, node = match.get_op("first"), ctx.node
     node_ctx = ctx.node_context(pad)
     fill = ctx.scalar(pad.inputs[2]) if node_ctx.has(2) else pad.attribute("value", 0)
-    if (
-        pad.attribute("mode", "constant") != "constant"
-        or fill != 0
-        or node.attribute("auto_pad", "NOTSET").startswith("SAME")
-    ):
+    adds_zeros = pad.attribute("mode", "constant") == "constant" and fill == 0
+    if not adds_zeros or node.attribute("auto_pad", "NOTSET").startswith("SAME"):
         return False
     given, axes = node_ctx.ints(1, "pads"), node_ctx.ints(3)
     pads = np.reshape(given, (2, -1))
@@ -174,12 +172,9 @@ def fold_pad(ctx: RuleContext, match: MatchResult) -> bool:
     if node.op == "Conv":
         return ctx.replace_with("Conv", pad.inputs[0], *node.inputs[1:], like=node, pads=total, auto_pad=None)
     counts_pads = node.attribute("count_include_pad") or not any(existing_pads)
-    if (
-        not counts_pads
-        or node.attribute("ceil_mode")
-        or ctx.opset < 7
-        or max(total) >= min(node.attribute("kernel_shape"))
-    ):
+    if not counts_pads or node.attribute("ceil_mode") or ctx.opset < 7:
+        return False
+    if max(total) >= min(node.attribute("kernel_shape")):
         return False
     return ctx.replace_with(node.op, pad.inputs[0], like=node, pads=total, auto_pad=None, count_include_pad=1)
 
@@ -190,12 +185,8 @@ def fuse_gemm(ctx: RuleContext, match: MatchResult) -> bool:
     a, b, c, product = match["a"], match["b"], match["c"], match["product"]
     if len(ctx.shape(a)) != 2 or len(ctx.shape(b)) != 2 or ctx.info(a).dtype not in _FLOATS or ctx.opset < 7:
         return False
-    return (
-        ctx.is_single_use(product)
-        and c is not product
-        and ctx.shape(product) == ctx.shape(ctx.result)
-        and ctx.replace_with("Gemm", a, b, c)
-    )
+    is_bias = c is not product and ctx.shape(product) == ctx.shape(ctx.result)
+    return is_bias and ctx.is_single_use(product) and ctx.replace_with("Gemm", a, b, c)
 
 
 @rule(op("Gemm|MatMul"))
@@ -206,11 +197,8 @@ def fold_transpose(ctx: RuleContext, match: MatchResult) -> bool:
     """
     node = ctx.node
     for position, flag in enumerate(("transA", "transB")):
-        producer = node.inputs[position].producer
-        if producer is None or producer.op != "Transpose" or permutation(ctx, producer) != [1, 0]:
-            continue
-        source = producer.inputs[0].producer
-        if source is not None and source.op == "DequantizeLinear":
+        producer = node.inputs[position].made_by("Transpose")
+        if producer is None or permutation(ctx, producer) != [1, 0] or producer.inputs[0].made_by("DequantizeLinear"):
             continue
         is_matrix = all(len(ctx.shape(tensor)) == 2 for tensor in node.inputs[:2])
         if is_matrix and ctx.info(ctx.result).dtype in _FLOATS and (node.op == "Gemm" or ctx.opset >= 11):
@@ -223,11 +211,10 @@ def fold_transpose(ctx: RuleContext, match: MatchResult) -> bool:
 def unflatten_gemm(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace a Reshape to 2D, a Gemm and a Reshape back with a MatMul and an Add, which need no computed shapes."""
     gemm, x, bias = match.get_op("gemm"), match.get_op("rows").inputs[0], match["bias"]
-    settings = [
-        gemm.attribute(name, default) for name, default in (("transA", 0), ("transB", 0), ("alpha", 1), ("beta", 1))
-    ]
+    defaults = {"transA": 0, "transB": 0, "alpha": 1, "beta": 1}
+    is_plain = all(gemm.attribute(name, default) == default for name, default in defaults.items())
     before, after, weight = ctx.shape(x), ctx.shape(ctx.result), ctx.shape(match["weight"])
-    if settings != [0, 0, 1, 1] or (before[-1:], after) != (weight[:1], before[:-1] + weight[1:]):
+    if not is_plain or (before[-1:], after) != (weight[:1], before[:-1] + weight[1:]):
         return False
     if len(ctx.shape(bias)) > 1 or not ctx.is_single_use(match["gemm"]) or len(before) < 3 or ctx.opset < 7:
         return False

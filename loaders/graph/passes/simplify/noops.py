@@ -6,13 +6,12 @@ import numpy as np
 
 from onnxchain.loaders.graph.analysis import Analysis, broadcast, normal_axis
 from onnxchain.loaders.graph.dtypes import to_numpy
-from onnxchain.loaders.graph.ir import Tensor
+from onnxchain.loaders.graph.ir import Tensor, op_traits
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import op, rule
 from onnxchain.loaders.graph.rewriter import MatchResult
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Or": 0, "Xor": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": 1}
-BROADCASTING = "Add|Sub|Mul|Div|Pow|And|Or|Xor|Equal|Less|LessOrEqual|Greater|GreaterOrEqual|Where|Max|Min"
 
 
 def keeps_shape(ctx: RuleContext, source: Tensor) -> bool:
@@ -22,8 +21,8 @@ def keeps_shape(ctx: RuleContext, source: Tensor) -> bool:
 
 def uniform_value(analysis: Analysis, tensor: Tensor) -> object:
     """Return the value that all elements of a tensor share, or None if they differ or are not known."""
-    node, info = tensor.producer, analysis[tensor]
-    if node is not None and node.op == "ConstantOfShape":
+    info = analysis[tensor]
+    if node := tensor.made_by("ConstantOfShape"):
         fill = node.attribute("value")
         return 0 if fill is None else analysis.index.weights.read(fill).item()
     if not info.constant or (info.value is None and not (tensor.is_stored and (info.nbytes or 0) <= 1 << 16)):
@@ -67,11 +66,8 @@ def drop_empty_axes(ctx: RuleContext, match: MatchResult) -> bool:
 @rule(op("Slice"))
 def drop_slice(ctx: RuleContext, match: MatchResult) -> bool:
     """Remove a Slice that keeps every element, in order."""
-    return (
-        keeps_shape(ctx, ctx.node.inputs[0])
-        and min(ctx.node_context().ints(4), default=1) > 0
-        and ctx.forward(ctx.node.inputs[0])
-    )
+    x = ctx.node.inputs[0]
+    return keeps_shape(ctx, x) and min(ctx.node_context().ints(4), default=1) > 0 and ctx.forward(x)
 
 
 @rule(op("Pad"))
@@ -133,23 +129,19 @@ def drop_empty_parts(ctx: RuleContext, match: MatchResult) -> bool:
     return 0 < len(parts) < len(ctx.node.inputs) and ctx.replace_with("Concat", *parts, like=ctx.node)
 
 
-@rule(op(BROADCASTING))
+@rule(op("|".join(sorted(op_traits.BROADCASTING))))
 def drop_expand(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace an Expand with its input, or a ConstantOfShape with a scalar, if the consumer broadcasts it anyway."""
     inputs = ctx.node.inputs
     for position, tensor in enumerate(inputs):
-        producer = tensor.producer
-        if producer is None or producer.op not in ("Expand", "ConstantOfShape") or ctx.opset < 8:
+        if not (producer := tensor.made_by("Expand", "ConstantOfShape")) or ctx.opset < 8:
             continue
-        unexpanded_shape = ctx.shape(producer.inputs[0]) if producer.op == "Expand" else ()
+        source = producer.inputs[0] if producer.op == "Expand" else None
+        unexpanded_shape = () if source is None else ctx.shape(source)
         others = [ctx.shape(other) for other in inputs[:position] + inputs[position + 1 :]]
         if broadcast(ctx.analysis.symbols, [unexpanded_shape, *others]) == ctx.shape(ctx.result):
             dtype = to_numpy(ctx.info(tensor).dtype)
-            unexpanded = (
-                producer.inputs[0]
-                if producer.op == "Expand"
-                else ctx.constant(uniform_value(ctx.analysis, tensor), dtype)
-            )
+            unexpanded = ctx.constant(uniform_value(ctx.analysis, tensor), dtype) if source is None else source
             return ctx.replace_with(ctx.node.op, *inputs[:position], unexpanded, *inputs[position + 1 :], like=ctx.node)
     return False
 
@@ -166,6 +158,6 @@ def drop_zero_state(ctx: RuleContext, match: MatchResult) -> bool:
 
 
 def _is_all_zeros(ctx: RuleContext, tensor: Tensor) -> bool:
-    while tensor.producer is not None and tensor.producer.op in ("Expand", "Reshape", "Slice", "Tile", "Unsqueeze"):
-        tensor = tensor.producer.inputs[0]
+    while node := tensor.made_by("Expand", "Reshape", "Slice", "Tile", "Unsqueeze"):
+        tensor = node.inputs[0]
     return uniform_value(ctx.analysis, tensor) == 0

@@ -29,18 +29,12 @@ def _is_projection(ctx: RuleContext, weight: Tensor, bias: Tensor) -> bool:
 def scale_projection(ctx: RuleContext, match: MatchResult) -> bool:
     """Fold a Mul by a constant into the weight and bias of the preceding MatMul and Add."""
     weight, bias = match["weight"], match["bias"]
-    if (
-        not _is_projection(ctx, weight, bias)
-        or ctx.shape(match["factor"]) not in ((), (1,), ctx.shape(bias))
-        or ctx.opset < 7
-    ):
+    if ctx.opset < 7 or not _is_projection(ctx, weight, bias) or not ctx.is_single_use(match["product"], match["sum"]):
+        return False
+    if ctx.shape(match["factor"]) not in ((), (1,), ctx.shape(bias)):
         return False
     factor = ctx.value(match["factor"])
-    if (
-        not ctx.is_single_use(match["product"], match["sum"])
-        or not np.all(abs(factor) < 1e6)
-        or not ctx.may_replace(weight)
-    ):
+    if not np.all(abs(factor) < 1e6) or not ctx.may_replace(weight):
         return False
     scaled = [ctx.constant(ctx.value(tensor) * factor, np.float32, like=tensor) for tensor in (weight, bias)]
     return ctx.replace_with("Add", ctx.emit("MatMul", match["x"], scaled[0]), scaled[1])
@@ -61,9 +55,8 @@ def _joined_product(ctx: RuleContext, products: list[Node]) -> Tensor:
 
 
 def _split(ctx: RuleContext, joined: Tensor, products: list[Node], results: list[Tensor]) -> bool:
-    return ctx.replace_with(
-        "Split", joined, ctx.constant([ctx.shape(n.inputs[1])[1] for n in products]), outputs=results, axis=-1
-    )
+    widths = [ctx.shape(node.inputs[1])[1] for node in products]
+    return ctx.replace_with("Split", joined, ctx.constant(widths), outputs=results, axis=-1)
 
 
 def _should_join_at_root(ctx: RuleContext, results: list[Tensor]) -> bool:

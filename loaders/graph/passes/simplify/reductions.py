@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.analysis import NotKnownError, normal_axis
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, op_traits
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter import MatchResult
 
 _PLAIN = "ReduceMax|ReduceMean|ReduceMin|ReduceProd|ReduceSum"
-REDUCTIONS = _PLAIN + "|ReduceL1|ReduceL2|ReduceLogSum|ReduceLogSumExp|ReduceSumSquare"
 
 
 def _axes(ctx: RuleContext, node: Node) -> list[int]:
@@ -27,13 +24,7 @@ def _axes(ctx: RuleContext, node: Node) -> list[int]:
     return sorted({normal_axis(axis, rank) for axis in axes or range(rank)})
 
 
-def _reduce(ctx: RuleContext, like: Node, x: Tensor, axes: Iterable[int], keepdims: int) -> bool:
-    if ctx.opset >= (13 if like.op == "ReduceSum" else 18):
-        return ctx.replace_with(like.op, x, ctx.constant(sorted(axes)), keepdims=keepdims)
-    return ctx.replace_with(like.op, x, axes=sorted(axes), keepdims=keepdims)
-
-
-@rule(chain(REDUCTIONS + "|ArgMax|ArgMin", "Squeeze|Unsqueeze"))
+@rule(chain("|".join(["ArgMax", "ArgMin", *sorted(op_traits.REDUCTIONS)]), "Squeeze|Unsqueeze"))
 def fold_keepdims(ctx: RuleContext, match: MatchResult) -> bool:
     """Fold an Unsqueeze or a Squeeze of the reduced axes into the `keepdims` of the preceding reduction."""
     first, keepdims = match.get_op("first"), int(ctx.node.op == "Unsqueeze")
@@ -49,13 +40,13 @@ def merge_reductions(ctx: RuleContext, match: MatchResult) -> bool:
     first, keepdims = match.get_op("first"), ctx.node.attribute("keepdims", 1)
     if first.attribute("keepdims", 1) != keepdims or not ctx.is_single_use(match["first"]):
         return False
-    if first.op == "ReduceMean" and not dtypes.is_float(
-        dtypes.to_numpy(ctx.info(ctx.result).dtype or TensorProto.INT64)
-    ):
+    dtype = dtypes.to_numpy(ctx.info(ctx.result).dtype or TensorProto.INT64)
+    if first.op == "ReduceMean" and not dtypes.is_float(dtype):
         return False  # each mean of integers rounds
     inner = _axes(ctx, first)
     left = [axis for axis in range(len(ctx.shape(first.inputs[0]))) if keepdims or axis not in inner]
-    return _reduce(ctx, first, first.inputs[0], {*inner, *(left[axis] for axis in _axes(ctx, ctx.node))}, keepdims)
+    axes = sorted({*inner, *(left[axis] for axis in _axes(ctx, ctx.node))})
+    return ctx.replace_with(first.op, first.inputs[0], axes=axes, keepdims=keepdims)
 
 
 @rule(op(_PLAIN))
@@ -66,7 +57,7 @@ def drop_reduction(ctx: RuleContext, match: MatchResult) -> bool:
         return False
     if ctx.node.attribute("keepdims", 1):
         return ctx.forward(x) or ctx.replace_with("Identity", x)
-    return ctx.replace_with_axes_op("Squeeze", x, axes)
+    return ctx.replace_with("Squeeze", x, axes=axes)
 
 
 @rule(op("Softmax|LogSoftmax", "x"))

@@ -38,12 +38,10 @@ def split_items(ctx: RuleContext, match: MatchResult) -> bool:
         if not isinstance(size, int) or lengths <= 0:
             return False
         lengths = [min(lengths, size - start) for start in range(0, size, lengths)]
-    if (
-        ctx.opset < 13
-        or not match.get_op("items").attribute("keepdims", 1)  # backends apply it here, although the standard does not
-        or items.is_output
-        or any(n.op != "SequenceAt" or n.scope is not items.scope for n in items.readers)
-    ):
+    # Backends apply `keepdims` here, although the standard does not.
+    keeps_axis = match.get_op("items").attribute("keepdims", 1)
+    is_only_indexed = all(node.op == "SequenceAt" and node.scope is items.scope for node in items.readers)
+    if ctx.opset < 13 or not keeps_axis or items.is_output or not is_only_indexed:
         return False
     taken = {range(len(lengths))[ctx.scalar(node.inputs[1])]: node.outputs[0] for node in items.readers}
     if len(taken) < len(items.readers):

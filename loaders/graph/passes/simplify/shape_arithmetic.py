@@ -8,7 +8,6 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph.analysis import OPEN_END, Dim, Shape
-from onnxchain.loaders.graph.ir import Tensor
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.rule import chain, op, rule
 from onnxchain.loaders.graph.rewriter import MatchResult
@@ -18,7 +17,7 @@ _SHAPE_OPS = (
 )
 
 
-def constant_target(source: Shape | None, result: Shape, requested: Sequence[Dim] = ()) -> list[int] | None:
+def constant_target(source: Shape | None, result: Shape, requested: Sequence[Dim]) -> list[int] | None:
     """Return a constant `shape` input that makes a Reshape turn `source` into `result`, or None if there is none.
 
     `requested` is the Reshape's current `shape` input, if its elements are known.
@@ -50,12 +49,9 @@ def constant_expand(ctx: RuleContext, match: MatchResult) -> bool:
     source, result = ctx.shape(match["x"]), ctx.shape(ctx.result)
     before = (1,) * (len(result) - len(source)) + source
     target = [1 if old == new else new for old, new in zip(before, result, strict=True)]
-    is_constant = all(isinstance(size, int) for size in target)
-    return (
-        is_constant
-        and not ctx.info(match["shape"]).constant
-        and ctx.replace_with("Expand", match["x"], ctx.constant(target))
-    )
+    if ctx.info(match["shape"]).constant or not all(isinstance(size, int) for size in target):
+        return False
+    return ctx.replace_with("Expand", match["x"], ctx.constant(target))
 
 
 @rule(op("Slice"))
@@ -65,19 +61,17 @@ def constant_slice(ctx: RuleContext, match: MatchResult) -> bool:
     if not node_ctx.has(2) or node_ctx.inputs[2].constant or set(node_ctx.ints(4)) - {1}:
         return False
     ends, sizes = node_ctx.dims(2), node_ctx.shape(0)
-    fixed: list[Dim] = []
+    fixed: list[int] = []
     for end, axis in zip(ends, node_ctx.ints(3) or range(len(ends)), strict=True):
         gap = end - sizes[axis]
-        is_near_end = isinstance(gap, int) and (gap >= 0 or ctx.analysis.symbols.is_size(end))
-        fixed.append(
-            end if isinstance(end, int) or not is_near_end else gap if isinstance(gap, int) and gap < 0 else OPEN_END
-        )
-    if not all(isinstance(end, int) for end in fixed):
-        return False
-    is_int64 = node_ctx.inputs[2].dtype == TensorProto.INT64
-    constant = ctx.constant(
-        [2**63 - 1 if is_int64 and e == OPEN_END else e for e in fixed], np.int64 if is_int64 else np.int32
-    )
+        if isinstance(end, int):
+            fixed.append(end)
+        elif isinstance(gap, int) and (gap >= 0 or ctx.analysis.symbols.is_size(end)):
+            fixed.append(gap if gap < 0 else OPEN_END)
+        else:
+            return False
+    dtype = np.int64 if node_ctx.inputs[2].dtype == TensorProto.INT64 else np.int32
+    constant = ctx.constant([np.iinfo(dtype).max if end == OPEN_END else end for end in fixed], dtype)
     return ctx.replace_with("Slice", *ctx.node.inputs[:2], constant, *ctx.node.inputs[3:])
 
 
@@ -100,9 +94,9 @@ def share_sizes(ctx: RuleContext, match: MatchResult) -> bool:
 @rule(op(_SHAPE_OPS.replace("|Shape", "")))
 def pick_sizes(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace a chain of ops that only selects and reorders the sizes from one Shape with a Gather."""
-    info, source = ctx.info(ctx.result), ctx.node.inputs[0].producer
+    info = ctx.info(ctx.result)
     sizes = info.elements
-    is_minimal = ctx.node.op in ("Gather", "Slice") and source is not None and source.op == "Shape"
+    is_minimal = ctx.node.op in ("Gather", "Slice") and ctx.node.inputs[0].made_by("Shape")
     if info.constant or not sizes or info.dtype != TensorProto.INT64 or is_minimal:
         return False
     for size in sizes:
@@ -128,7 +122,7 @@ def narrow_shape(ctx: RuleContext, match: MatchResult) -> bool:
 @rule(op("Shape|Size", "x"))
 def measure_earlier(ctx: RuleContext, match: MatchResult) -> bool:
     """Replace `Shape(f(x))` with `Shape(x)` if `f` keeps the shape and has no other consumer. Likewise for Size."""
-    x: Tensor = match["x"]
+    x = match["x"]
     if x.producer is None or not ctx.is_single_use(x):
         return False
     same = [tensor for tensor in x.producer.inputs if tensor and ctx.info(tensor).shape == ctx.shape(x)]

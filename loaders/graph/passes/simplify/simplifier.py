@@ -5,15 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
-from types import ModuleType
+from collections.abc import Collection, Sequence
 
 from onnxchain.loaders.graph.analysis import Analysis, Assumptions, NotKnownError, taken_branch
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import Node
+from onnxchain.loaders.graph.ir import Node, eliminate_dead_code
 from onnxchain.loaders.graph.passes.constant_folding import ConstantFolder, note_unfolded_nodes
-from onnxchain.loaders.graph.passes.dead_code import eliminate_dead_code
 from onnxchain.loaders.graph.passes.function_editing import function_bodies
 from onnxchain.loaders.graph.passes.simplify import (
     common_subexpressions,
@@ -27,11 +24,6 @@ from onnxchain.loaders.graph.passes.simplify import (
     shape_arithmetic,
     transformer_ops,
 )
-from onnxchain.loaders.graph.passes.simplify.common_subexpressions import (
-    SHARE_WEIGHTS,
-    share_large_weights,
-    share_small_weights,
-)
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.loops import unroll_loops
 from onnxchain.loaders.graph.passes.simplify.rule import SimplifyRule
@@ -39,30 +31,16 @@ from onnxchain.loaders.graph.passes.simplify.transposes import cancel_transposes
 from onnxchain.loaders.graph.passes.tied_weights import share_transposed_weights
 from onnxchain.loaders.graph.rewriter import MatchResult, RewriteDriver, Tree
 
-
-def rules_of(*modules: ModuleType) -> dict[str, SimplifyRule]:
-    """Return the rules that some modules define, by name, in the order in which they are tried on a node."""
-    return {rule.name: rule for module in modules for rule in vars(module).values() if isinstance(rule, SimplifyRule)}
-
-
-RULES = rules_of(
-    noops,
-    common_subexpressions,
-    shape_arithmetic,
-    layout,
-    sequences,
-    reductions,
-    linear,
-    projections,
-    fusions,
-    transformer_ops,
-)
+_CLEANING = noops, common_subexpressions, shape_arithmetic, layout, sequences
+_MODULES = *_CLEANING, reductions, linear, projections, fusions, transformer_ops
+RULES = {rule.name: rule for module in _MODULES for rule in vars(module).values() if isinstance(rule, SimplifyRule)}
+"""The built-in rules by name, in the order in which they are tried on a node."""
 _TIED = "share_transposed_weights"
 PASSES = {
     "cancel_transposes": "Move Transposes through elementwise ops, reductions, Pad, Slice, Concat, Split and Resize, "
     "wherever that leaves fewer of them.",
     "unroll_loops": "Unroll a Loop of up to 8 iterations and 64 nodes in all, if its length is constant.",
-    SHARE_WEIGHTS: "Replace initializers that have the same values with a single one.",
+    common_subexpressions.SHARE_WEIGHTS: "Replace initializers that have the same values with a single one.",
     _TIED: "Replace a transposed copy of an embedding with a Transpose, which backends compute "
     "once, as they load the model.",
 }
@@ -86,9 +64,11 @@ def _simplify(folder: ConstantFolder, skip: Collection[str], extra: Sequence[Sim
     while True:
         analysis = folder.fold()
         rule_pass = _RulePass(analysis, folder, rules)
-        if SHARE_WEIGHTS not in skip:
+        if common_subexpressions.SHARE_WEIGHTS not in skip:
             scopes = analysis.index.main.walk()
-            applied[SHARE_WEIGHTS] += sum(share_small_weights(rule_pass.context, scope) for scope in scopes)
+            applied[common_subexpressions.SHARE_WEIGHTS] += sum(
+                common_subexpressions.share_small_weights(rule_pass.context, scope) for scope in scopes
+            )
         applied.update(rewrites := rule_pass.run())
         if rewrites and rule_pass.has_more_to_fold():
             continue
@@ -97,8 +77,10 @@ def _simplify(folder: ConstantFolder, skip: Collection[str], extra: Sequence[Sim
             break
         applied[changed[0]] += changed[1]
     # Large weights are shared last, since a weight that two layers share cannot absorb what follows either of them.
-    if SHARE_WEIGHTS not in skip:
-        applied[SHARE_WEIGHTS] += sum(share_large_weights(analysis, scope) for scope in analysis.index.main.walk())
+    if common_subexpressions.SHARE_WEIGHTS not in skip:
+        applied[common_subexpressions.SHARE_WEIGHTS] += sum(
+            common_subexpressions.share_large_weights(analysis, scope) for scope in analysis.index.main.walk()
+        )
     eliminate_dead_code(analysis.index.main)
     if _TIED not in skip and (count := share_transposed_weights(analysis.index)):
         applied += Counter({_TIED: count}) + _simplify(folder, [*skip, _TIED], extra)
@@ -138,20 +120,31 @@ class _RulePass:
         self.context = RuleContext(analysis, folder.budget, self._driver)
 
     def run(self) -> Counter[str]:
-        return self._driver.run(self._rules_for)
+        return self._driver.run(self._rewrite)
 
     def has_more_to_fold(self) -> bool:
         """Whether the pass made an If's condition or a large tensor constant, or may have freed some size budget."""
         left = sum(node in node.scope.nodes for node in self._too_large)
         return self._found_constant or 0 < left < len(self._too_large)
 
-    def _rules_for(self, node: Node) -> Iterator[_BoundRule]:
+    def _rewrite(self, node: Node) -> str | None:
+        """Try the rules on a node until one applies, and return its name."""
         self.context.node = node
-        if node in self._unvisited and self._try_fold(node):
-            return
-        if node.outputs and not node.domain:
-            for rule, tree in self._rules.candidates(node.op_type, len(node.inputs), _producer_ops(node)):
-                yield _BoundRule(rule, tree, self.context)
+        if (node in self._unvisited and self._try_fold(node)) or not node.outputs or node.domain:
+            return None
+        producer_ops = frozenset([tensor.producer.op for tensor in node.inputs if tensor.producer is not None])
+        for rule, tree in self._rules.candidates(node.op_type, len(node.inputs), producer_ops):
+            if tree.match(node, functools.partial(self._apply, rule)) is not None:
+                return rule.name
+        return None
+
+    def _apply(self, rule: SimplifyRule, match: MatchResult) -> object:
+        try:
+            return rule.apply(self.context, match)
+        except (NotKnownError, ArithmeticError, IndexError, ValueError):
+            if not self.context.node.is_present:  # the rule did not decline: it failed halfway through its edit
+                raise
+            return False
 
     def _try_fold(self, node: Node) -> bool:
         """Fold a node if possible, after analysing it again: earlier rewrites may reveal more about its shapes."""
@@ -164,34 +157,6 @@ class _RulePass:
             self._found_constant = True
         self._found_constant |= node.op == "If" and taken_branch(self._analysis[node.inputs[0]]) is not None
         return False
-
-
-@dataclass(slots=True)
-class _BoundRule:
-    """One pattern of a rule, bound to a context so that `RewriteDriver` can apply it."""
-
-    rule: SimplifyRule
-    tree: Tree
-    context: RuleContext
-
-    @property
-    def name(self) -> str:
-        return self.rule.name
-
-    def apply(self, root: Node) -> bool:
-        return self.tree.match(root, self._accept) is not None
-
-    def _accept(self, match: MatchResult) -> object:
-        try:
-            return self.rule.apply(self.context, match)
-        except (NotKnownError, ArithmeticError, IndexError, ValueError):
-            if not self.context.node.is_present:  # the rule did not decline: it failed halfway through its edit
-                raise
-            return False
-
-
-def _producer_ops(node: Node) -> frozenset[str]:
-    return frozenset([tensor.producer.op for tensor in node.inputs if tensor.producer is not None])
 
 
 _compiled = functools.cache(Tree)

@@ -36,10 +36,10 @@ def gelu_approximation(ctx: RuleContext, match: MatchResult) -> str | None:
     if scaled := match.get_op("scaled"):
         wanted = {"root": math.sqrt(2 if scaled.op == "Div" else 0.5)}
     else:
-        wanted = {"root": math.sqrt(2 / math.pi), "small": 0.044715} | (
-            {"three": 3} if match.get_tensor("three") else {}
-        )
-    fits = is_near(ctx, match, one=1, half=0.5, **wanted) and is_fusable(ctx, match, "x")
+        wanted = {"root": math.sqrt(2 / math.pi), "small": 0.044715}
+        if match.get_tensor("three"):
+            wanted["three"] = 3
+    fits = is_near(ctx, match, one=1, half=0.5, **wanted) and is_fusable(ctx, match)
     return ("none" if scaled else "tanh") if fits else None
 
 
@@ -55,12 +55,9 @@ def _rms_norms() -> list[OpTypePattern]:
     for axes in ((), ("=axes",)):
         for square in (op("Pow", "x", "=two"), op("Mul", "x", "x")):
             mean = op("Add", op("ReduceMean", square, *axes, name="mean"), "=epsilon")
-            inverses = (
-                op("Reciprocal", op("Sqrt", mean)),
-                op("Div", "=one", op("Sqrt", mean)),
-                op("Pow", mean, "=power"),
-            )
-            normed = [op("Div", "x", op("Sqrt", mean)), *(op("Mul", "x", inverse) for inverse in inverses)]
+            root = op("Sqrt", mean)
+            inverses = op("Reciprocal", root), op("Div", "=one", root), op("Pow", mean, "=power")
+            normed = [op("Div", "x", root), *(op("Mul", "x", inverse) for inverse in inverses)]
             patterns += (op("Mul", each, "=scale") for each in normed)
     return patterns
 
@@ -71,7 +68,7 @@ RMS_NORMS = _rms_norms()
 def rms_epsilon(ctx: RuleContext, match: MatchResult) -> float | None:
     """Return the epsilon of a match of `RMS_NORMS`, or None if it is no norm over the last axis."""
     wanted = {name: n for name, n in {"two": 2, "one": 1, "power": -0.5}.items() if match.get_tensor(name)}
-    fits = is_norm_of_last_axis(ctx, match, "mean") and is_near(ctx, match, **wanted) and is_fusable(ctx, match, "x")
+    fits = is_norm_of_last_axis(ctx, match, "mean") and is_near(ctx, match, **wanted) and is_fusable(ctx, match)
     return float(ctx.scalar(match["epsilon"])) if fits else None
 
 
@@ -103,14 +100,11 @@ def rotation(ctx: RuleContext, match: MatchResult) -> Rotation | None:
     if len(shape) != 4 or not isinstance(width := shape[3], int) or width % 2 or ctx.opset < 13:
         return None
     halves = [_part(ctx, match[name], x) for name in ("first", "second")]
-    if halves != [range(width // 2), range(width // 2, width)] or match.get_op("rotated").attribute("axis") not in (
-        -1,
-        3,
-    ):
+    on_last_axis = match.get_op("rotated").attribute("axis") in (-1, 3)
+    if halves != [range(width // 2), range(width // 2, width)] or not on_last_axis:
         return None
-    if ctx.info(x).dtype not in (TensorProto.FLOAT, TensorProto.FLOAT16) or not ctx.is_single_use(
-        match["straight"], match["crossed"]
-    ):
+    is_float = ctx.info(x).dtype in (TensorProto.FLOAT, TensorProto.FLOAT16)
+    if not (is_float and ctx.is_single_use(match["straight"], match["crossed"])):
         return None
     for table in match["cos"], match["sin"]:
         sizes = (1, 1, 1, 1, *ctx.shape(table))[-4:]
@@ -124,8 +118,8 @@ def rotation(ctx: RuleContext, match: MatchResult) -> Rotation | None:
 
 def _part(ctx: RuleContext, tensor: Tensor, x: Tensor) -> range | None:
     """Return the part of the last axis of `x` that a tensor is, or None."""
-    node, width = tensor.producer, ctx.shape(x)[-1]
-    if node is None or node.op not in ("Slice", "Split") or node.inputs[0] is not x or not isinstance(width, int):
+    node, width = tensor.made_by("Slice", "Split"), ctx.shape(x)[-1]
+    if node is None or node.inputs[0] is not x or not isinstance(width, int):
         return None
     if node.op == "Split":
         sizes = [ctx.shape(part)[-1] for part in node.outputs[: node.outputs.index(tensor) + 1]]
@@ -137,8 +131,9 @@ def _part(ctx: RuleContext, tensor: Tensor, x: Tensor) -> range | None:
     return range(width)[given.ints(1)[0] : given.ints(2)[0]]
 
 
-def _has_equal_halves(ctx: RuleContext, table: Tensor, axis: int = -1) -> bool:
-    """Whether the second half of an axis repeats the first. `axis` counts from the end."""
+def _has_equal_halves(ctx: RuleContext, table: Tensor) -> bool:
+    """Whether the second half of the last axis repeats the first."""
+    axis = -1
     while not ctx.info(table).constant or not (table.is_stored or ctx.info(table).value is not None):
         if (node := table.producer) is None:
             return False

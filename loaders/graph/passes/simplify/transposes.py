@@ -13,16 +13,11 @@ import numpy as np
 from onnx import TensorProto
 
 from onnxchain.loaders.graph.analysis import Analysis, NotKnownError, normal_axis
-from onnxchain.loaders.graph.ir import Node, Tensor, edits, remove_dead_nodes
-from onnxchain.loaders.graph.passes.simplify.noops import BROADCASTING
-from onnxchain.loaders.graph.passes.simplify.reductions import REDUCTIONS
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, op_traits, remove_dead_nodes
+from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 
-_ELEMENTWISE = {*BROADCASTING.split("|"), "Mean", "Mod", "Sum"}
-_ELEMENTWISE |= {"Abs", "Cast", "Ceil", "Clip", "Cos", "Elu", "Erf", "Exp", "Floor", "Gelu", "HardSigmoid", "HardSwish"}
-_ELEMENTWISE |= {"Identity", "LeakyRelu", "Log", "Mish", "Neg", "Not", "Reciprocal", "Relu", "Round", "Selu", "Sigmoid"}
-_ELEMENTWISE |= {"PRelu", "Sign", "Sin", "Softplus", "Softsign", "Sqrt", "Swish", "Tanh"}
 _DEFAULT_AXES = {"ArgMax": 0, "ArgMin": 0, "Concat": 1, "LogSoftmax": -1, "Softmax": -1, "Split": 0}
-_MOVABLE = {*_ELEMENTWISE, *_DEFAULT_AXES, *REDUCTIONS.split("|"), "Pad", "Resize", "Slice"}
+_MOVABLE = {*op_traits.ELEMENTWISE, *_DEFAULT_AXES, *op_traits.REDUCTIONS, "Pad", "Resize", "Slice"}
 _Order = tuple[int, ...]
 
 
@@ -43,7 +38,9 @@ def cancel_transposes(analysis: Analysis) -> int:
     transposes = [node for node in analysis.index.nodes() if node.op == "Transpose"]
     if len(transposes) < 2 or analysis.index.opset("") < 7:
         return 0
-    count, touched, tried = 0, set[Node](), set[tuple[Node, _Order, bool]]()
+    count = 0
+    touched: set[Node] = set()
+    tried: set[tuple[Node, _Order, bool]] = set()
     for transpose in transposes:
         if transpose in touched or (order := _order(analysis, transpose)) is None:
             continue
@@ -102,13 +99,15 @@ class _Region:
 
     def switch(self) -> set[Node]:
         """Change the layout, and return the nodes that have changed or are new."""
-        count, new = len(self._scope.nodes), {tensor: self._switched(tensor) for tensor in self._sources}
+        count = len(self._scope.nodes)
+        new = {tensor: self._switched(tensor) for tensor in self._sources}
         new |= {tensor: edits.new_tensor(self._scope, f"{tensor.name}_moved") for tensor in self._inner}
         others = {tensor: self._others(tensor) for tensor in self._inner}
         for node, move in self.moves.items():
             for position in move.data:
                 edits.set_input(node, position, new[node.inputs[position]])
-            inputs = dict(enumerate(node.inputs)) | {i: self._constant(node, v) for i, v in move.constants.items()}
+            builder = NodeBuilder(self._scope, node.outputs[0].name)
+            inputs = dict(enumerate(node.inputs)) | {i: builder.constant(v, None) for i, v in move.constants.items()}
             edits.set_node_inputs(node, [inputs.get(position) for position in range(max(inputs) + 1)])
             node.attrs.update(move.attributes)
             for position, tensor in enumerate([] if move.ends_layout else node.outputs):
@@ -158,28 +157,23 @@ class _Region:
         edits.add_node(self._scope, "Transpose", [source], [result], {"perm": order})
         return result
 
-    def _constant(self, node: Node, value: Any) -> Tensor:
-        stored = self._scope.index.weights.make_tensor(np.asarray(value))
-        return edits.add_constant(self._scope, f"{node.outputs[0].name}_c", stored)
-
     def _move(self, node: Node) -> _Move | None:
         if node.op not in _MOVABLE or node.scope is not self._scope or not all(node.outputs):
             return None
         try:
-            move = self._elementwise(node) if node.op in _ELEMENTWISE else self._along_axes(node)
+            move = self._elementwise(node) if node.op in op_traits.ELEMENTWISE else self._along_axes(node)
         except (NotKnownError, IndexError, ValueError):
             return None
-        rank = len(self._order)
-        for tensor in (node.inputs[position] for position in move.data) if move else ():
-            info = self._analysis[tensor]
-            is_cheap = info.value is not None or (tensor.is_stored and len(tensor.readers) == 1)
-            if info.shape is None or not (
-                is_cheap and len(info.shape) <= rank if info.constant else len(info.shape) == rank
-            ):
-                return None
-        return (
-            move if move and any(len(self._analysis[node.inputs[i]].shape or ()) == rank for i in move.data) else None
-        )
+        data = [node.inputs[position] for position in move.data] if move else []
+        has_all_axes = any(len(self._analysis[tensor].shape or ()) == len(self._order) for tensor in data)
+        return move if has_all_axes and all(map(self._can_switch, data)) else None
+
+    def _can_switch(self, tensor: Tensor) -> bool:
+        info, rank = self._analysis[tensor], len(self._order)
+        if info.shape is None:
+            return False
+        is_cheap = info.value is not None or (tensor.is_stored and len(tensor.readers) == 1)
+        return is_cheap and len(info.shape) <= rank if info.constant else len(info.shape) == rank
 
     def _elementwise(self, node: Node) -> _Move:
         shapes = [self._analysis[tensor].shape if tensor else () for tensor in node.inputs]
@@ -203,11 +197,8 @@ class _Region:
             return listing(1, "pads", pads[:, order].ravel()) if node.attribute("mode") != "wrap" else None
         if node.op == "Slice":
             axes = moved(ctx.ints(3, "axes") or range(len(ctx.dims(1, "starts"))))
-            return listing(
-                3,
-                "axes",
-                np.array(axes, np.int32 if ctx.has(1) and ctx.inputs[1].dtype == TensorProto.INT32 else np.int64),
-            )
+            dtype = np.int32 if ctx.has(1) and ctx.inputs[1].dtype == TensorProto.INT32 else np.int64
+            return listing(3, "axes", np.array(axes, dtype))
         if node.op == "Resize":
             return self._resize(node)
         if node.op in _DEFAULT_AXES:

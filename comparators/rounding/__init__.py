@@ -1,0 +1,1 @@
+"""Measuring how much of a candidate's error its rounding explains."""

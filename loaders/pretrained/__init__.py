@@ -1,0 +1,1 @@
+"""Models as they are published: folders of ONNX files, and transformers' weights."""

@@ -1,0 +1,1 @@
+"""Feeds that are generated from a model's graph."""

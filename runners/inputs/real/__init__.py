@@ -1,0 +1,1 @@
+"""The sources of real feeds: files of arrays, text and images."""

@@ -1,0 +1,1 @@
+"""What the inputs and outputs of a model mean, and on what evidence."""

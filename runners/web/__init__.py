@@ -1,0 +1,1 @@
+"""onnxruntime-web, run in Node."""
