@@ -99,7 +99,8 @@ def _write_own_op(layer: Layer, grid: Grid, weights: QuantizedWeights, constants
     packed, (count, width) = weights.packed(layer, grid), layer.shape
     codes = constants.add(layer, grid, "codes", packed.codes)
     scales = constants.add(layer, grid, "scales", packed.scales)
-    zeros = constants.add(layer, grid, "zeros", packed.zeros)
+    # With AVX-512, ONNX Runtime 1.23 silently computes wrong values if the zero points are in an outer graph.
+    zeros = constants.add(layer, grid, "zeros", packed.zeros, is_local=True)
     options = {"bits": grid.bits, "block_size": grid.block}
     if layer.kind == "matrix":
         sizes = {"K": width, "N": count, "accuracy_level": _INT8_ACTIVATIONS}

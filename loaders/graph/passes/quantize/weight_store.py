@@ -10,7 +10,7 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph import protos
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.ir import Tensor, edits
+from onnxchain.loaders.graph.ir import Scope, Tensor, edits
 from onnxchain.loaders.graph.passes.quantize.layers import Layer
 from onnxchain.loaders.graph.passes.quantize.rounding import Grid, Rounded, round_rows, widened
 from onnxchain.loaders.graph.weights import Weight, WeightStore
@@ -106,11 +106,12 @@ class Constants:
     """Adds quantized tensors to one graph, beside the weight that they replace, once for all layers that share it."""
 
     def __init__(self) -> None:
-        self._added: dict[tuple[_Key, str], Tensor] = {}
+        self._added: dict[tuple[_Key, str, Scope], Tensor] = {}
 
-    def add(self, layer: Layer, grid: Grid, role: str, value: TensorProto | Array) -> Tensor:
-        scope, key = layer.weight.scope, (_key(layer, grid), role)
-        if key not in self._added:
+    def add(self, layer: Layer, grid: Grid, role: str, value: TensorProto | Array, is_local: bool = False) -> Tensor:
+        """A tensor that `is_local` goes beside the layer's node, which may be in a subgraph."""
+        scope = layer.node.scope if is_local else layer.weight.scope
+        if (key := (_key(layer, grid), role, scope)) not in self._added:
             stored = protos.clone(value) if isinstance(value, TensorProto) else scope.index.weights.make_tensor(value)
             self._added[key] = edits.add_constant(scope, f"{layer.weight.name}_{role}", stored)
         return self._added[key]
