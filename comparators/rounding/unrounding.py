@@ -96,6 +96,9 @@ class Unrounder:
         elif given[0] in self._real and node.op in _MOVING and len(node.outputs) == 1:
             moved = new.op(op, self._real[given[0]].value, *node.inputs[1:], **attributes)
             self._real[result] = replace(self._real[given[0]], value=moved)
+        elif node.op == "Clip" and (source := self._real.get(given[0])) and source.scale:
+            limits = (limit and self._dequantized([limit, source.scale, source.zero]) for limit in given[1:3])
+            self._real[result] = replace(source, value=new.op(op, source.value, *limits))
         elif node.op == "Cast" and node.attribute("to") == TensorProto.FLOAT:
             new.replace(node, new.op("Identity", self._centred(given[0], None)))
 
@@ -146,7 +149,7 @@ class Unrounder:
             codes = new.op("Add", codes, self._as_floats(real.zero)) if real.zero else codes
         else:
             codes = self._as_floats(tensor)
-            is_small = stored is not None and math.prod(stored.dims) <= _SMALL_WEIGHT
+            is_small = stored is not None and math.prod(stored.dims) <= _SMALL_WEIGHT and self._node.op != "Clip"
             if is_small and self._disturbance and (noise := self._disturbance.within_a_step(tensor)) is not None:
                 codes = new.op("Add", codes, new.constant(noise, np.float32))
         return new.op("Sub", codes, self._along(self._as_floats(zero), tensor, axis, zero)) if zero else codes

@@ -86,15 +86,16 @@ class QuantizeStatic(CheckedTransform):
             raise InputError("give inputs: real feeds to calibrate on, such as {files: calib/} or {images: ...}.")
         quantizer = quantize.Quantizer(graph, self._target())
         kept = quantize.prepare_static(graph, quantizer.target, self.keep_ops, self.keep_nodes)
-        if not quantize.static_keys(graph, kept, quantizer.target):
+        if not (covered := quantize.static_nodes(graph, kept, quantizer.target)).keys:
             is_half = any(layer.dtype.itemsize == 2 for layer in quantize.find_layers(graph).values())
             graph.notes.append(
                 quantize.nothing_to_quantize(graph) + (". Start from the float32 model" if is_half else "")
             )
             return None
         feeds = CalibrationFeeds.read(graph, as_inputs(self.inputs), as_backend(self.runner), self.hold_out)
-        schemes = quantize.static_schemes(graph, kept, feeds.observe, quantizer, self.method, self.reduce_range)
-        keys = {*schemes, *kept, *quantize.static_keys(graph, kept, quantizer.target)}
+        choices = self.method, self.reduce_range
+        schemes = quantize.static_schemes(graph, kept, covered, feeds.observe, quantizer, *choices)
+        keys = {*schemes, *kept, *covered.keys}
         quantize.warn_of_float_weights(graph, [n for n in graph.nodes() if n.outputs and n.outputs[0].name in keys])
         return _Calibrated(graph, quantizer, schemes, feeds.example)
 
@@ -123,7 +124,8 @@ class QuantizeStatic(CheckedTransform):
         if target.symmetric_activations and kind != target.activation_type:
             raise InputError(f"{target.name} takes only {target.activation_type} activations.")
         integer_io = target.integer_io if self.integer_io is None else self.integer_io
-        return replace(target, activation_type=kind, integer_io=integer_io)
+        edits_integers = target.edits_integers and kind.endswith("8") and not integer_io
+        return replace(target, activation_type=kind, integer_io=integer_io, edits_integers=edits_integers)
 
 
 quantize_static = immediate(QuantizeStatic)

@@ -44,6 +44,9 @@ class Target:
     before it, and only its other input is quantized."""
     quantizes_products: bool = False
     """Whether the result of a MatMul or a Gemm needs a QuantizeLinear too."""
+    edits_integers: bool = False
+    """Whether it gains from a Clip or a Gather between a QuantizeLinear and a DequantizeLinear, and from reading
+    integers with a second scale. A hard-swish, a Resize and arithmetic with a number then need no floats."""
     integer_io: bool = False
     """Whether a statically quantized model takes and gives integers, where a quantized node is next to them."""
     dynamic: Literal["integers", "floats"] | None = "floats"

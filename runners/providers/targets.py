@@ -21,6 +21,7 @@ CPU = Target(
     name=DEFAULT,
     fused_ops=(_NORM, *_own("FastGelu Gelu MultiHeadAttention RotaryEmbedding"), *_FOR_DECODERS),
     quantized_ops=_own("DynamicQuantizeLSTM GatherBlockQuantized MatMulNBits QAttention"),
+    edits_integers=True,
     dynamic="integers",
     may_saturate=True,
     widens_float16=True,

@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from onnxchain.loaders.graph.passes.quantize.scheme import Scheme as Scheme, weight_bits as weight_bits
     from onnxchain.loaders.graph.passes.quantize.static import (
         prepare_static as prepare_static,
-        static_keys as static_keys,
+        static_nodes as static_nodes,
         static_schemes as static_schemes,
     )
     from onnxchain.loaders.graph.passes.quantize.statistics import Method as Method

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,14 +11,16 @@ import numpy as np
 
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import Node, Tensor, op_traits, stored_value
+from onnxchain.loaders.graph.ir import Node, Tensor, op_traits
+from onnxchain.loaders.graph.passes.quantize.integer_nodes import MOVING, activations, result_of
 from onnxchain.loaders.graph.passes.quantize.layers import Layer, find_layers
-from onnxchain.loaders.graph.passes.quantize.qdq import Calibration, activations, result_of
+from onnxchain.loaders.graph.passes.quantize.qdq import Calibration
 from onnxchain.loaders.graph.passes.quantize.quantizer import Quantizer
 from onnxchain.loaders.graph.passes.quantize.rounding import Grid
 from onnxchain.loaders.graph.passes.quantize.scheme import Scheme
 from onnxchain.loaders.graph.passes.quantize.smoothing import find_groups, smooth
 from onnxchain.loaders.graph.passes.quantize.statistics import Channels, Hessian, Histogram, Method
+from onnxchain.loaders.graph.passes.quantize.views import Range, View, fit_ranges, has_stored_bias
 from onnxchain.loaders.graph.passes.quantize.weight_store import QuantizedWeights
 
 _MAX_ROWS_AT_ONCE = 1 << 23
@@ -26,6 +29,9 @@ _LAST_RATIO, _INNER_RATIO = 8, 64
 """A channel that is so many times smaller than another is rescaled. Within a model that costs time at each layer."""
 _LIVE_DEVIATION = 0.1
 """A channel that varies less makes no difference to an activation function."""
+_EVERYWHERE = -math.inf, math.inf
+_SILU_FLOOR = -9.5
+"""Below this, SiLU is less than 0.001 from zero."""
 _HEADROOM = 2
 """A small channel, or a tensor of 16 bits, may be this much louder on other data."""
 
@@ -42,6 +48,14 @@ class Watcher:
     """Called once it has seen all feeds."""
     reader: str | None = None
     """An output of the node that reads the tensor. If that is in a subgraph, values count only when that runs."""
+
+
+@dataclass(frozen=True)
+class Covered:
+    """The keys of the nodes that static quantization covers, and the views between them."""
+
+    keys: Collection[str]
+    views: dict[str, View]
 
 
 Observe = Callable[[Graph, Sequence[Watcher]], None]
@@ -92,15 +106,16 @@ def _compensators(graph: Graph, grids: Mapping[str, Grid], weights: QuantizedWei
 
 
 def calibrate(
-    graph: Graph, observe: Observe, keys: Collection[str], grid: Grid, method: Method, quantizer: Quantizer
+    graph: Graph, observe: Observe, covered: Covered, grid: Grid, method: Method, quantizer: Quantizer
 ) -> Calibration:
     """Prepare the static quantization of some nodes: smooth the graph, find the ranges and round the weights."""
-    target, layers = quantizer.target, find_layers(graph)
+    target, layers, keys = quantizer.target, find_layers(graph), covered.keys
     chosen = [layer for key, layer in layers.items() if key in keys]
     groups = find_groups({layer.node: layer for layer in layers.values()}, chosen)
     axes = {layer.node.inputs[0]: _channel_axis(layer) for layer in chosen}
     axes |= {tensor: 1 for group in groups if group.producers for tensor in group.tensors}
-    exits = _exits(graph, chosen, keys) if target.quantizes_results and target.activation_bits == 8 else {}
+    has_exits = target.quantizes_results and target.activation_bits == 8
+    exits = _exits(graph, chosen, {*keys, *covered.views}) if has_exits else {}
     axes |= dict.fromkeys(exits, 1)
     axes = {tensor: axis for tensor, axis in axes.items() if tensor.scope.owner is None}  # others arrive flattened
     channels = {tensor.name: Channels(axes.get(tensor)) for tensor in activations(nodes_of(graph, keys), target)}
@@ -116,7 +131,11 @@ def calibrate(
     }
     for name, own in factors.items():
         seen[name].divide(own)
-    histograms = {name: Histogram(float(each.low.min()), float(each.high.max())) for name, each in seen.items()}
+    live = {t.name: _live_range(t) for t in activations(nodes_of(graph, keys), target) if t.name not in factors}
+    histograms = {
+        name: Histogram(*map(float, np.clip([each.low.min(), each.high.max()], *live.get(name, _EVERYWHERE))))
+        for name, each in seen.items()
+    }
 
     def update(name: str, value: Array) -> None:
         histograms[name].update(np.moveaxis(value, 1, -1) / factors[name] if name in factors else value)
@@ -134,7 +153,39 @@ def calibrate(
         }
         clipped = (t.name for t in activations(nodes_of(graph, keys), target) if t.made_by("Clip") and t.name in seen)
         ranges |= {n: (float(seen[n].low.min()), float(seen[n].high.max())) for n in clipped}
-    return Calibration(ranges, {name: each.mean for name, each in seen.items() if each.axis is not None}, factors)
+    _share_ranges(ranges, nodes_of(graph, keys), covered)
+    fit_ranges(ranges, covered.views)
+    means = {name: each.mean for name, each in seen.items() if each.axis is not None}
+    return Calibration(ranges, means, factors, covered.views)
+
+
+def _share_ranges(ranges: dict[str, Range], nodes: Sequence[Node], covered: Covered) -> None:
+    """Give the inputs of a Concat its range, where that costs less than a bit. It then only has to copy them."""
+    shared: set[str] = set()
+    for node in (node for node in reversed(nodes) if node.op == "Concat"):
+        for tensor in node.inputs if (whole := ranges.get(node.outputs[0].name)) else ():
+            while (step := tensor.made_by(*MOVING)) and (tensor.name in covered.views or step in nodes):
+                tensor = step.inputs[0]
+            if whole and tensor.name not in shared and not tensor.made_by("Clip") and (own := ranges.get(tensor.name)):
+                low, high = min(own[0], whole[0]), max(own[1], whole[1])
+                keeps_relu = not tensor.made_by("Relu") or low == 0
+                if keeps_relu and high - low < 2 * min(own[1] - own[0], whole[1] - whole[0]):
+                    ranges[tensor.name] = whole
+                    shared.add(tensor.name)
+
+
+def _live_range(tensor: Tensor) -> Range:
+    """Return the range beyond which a value makes no difference, if only an activation function reads it."""
+    gate = next((node for node in tensor.readers if node.op in ("HardSigmoid", "HardSwish", "Sigmoid")), None)
+    if gate is None or tensor.is_output or gate.attribute("alpha", 1) <= 0:
+        return _EVERYWHERE
+    alpha, beta = gate.attribute("alpha", 0.2), gate.attribute("beta", 0.5)
+    ramp = min(-beta / alpha, 0), max((1 - beta) / alpha, 0)
+    low = {"HardSigmoid": ramp[0], "HardSwish": -3.0, "Sigmoid": _SILU_FLOOR}[gate.op]
+    if not (others := [node for node in tensor.readers if node is not gate]):
+        return {"HardSigmoid": ramp, "HardSwish": (low, math.inf), "Sigmoid": _EVERYWHERE}[gate.op]
+    is_gated = all(node.op == "Mul" and set(node.inputs) == {tensor, gate.outputs[0]} for node in others)
+    return (low, math.inf) if is_gated and len(gate.outputs[0].readers) == len(others) else _EVERYWHERE
 
 
 def _exits(graph: Graph, layers: Collection[Layer], keys: Collection[str]) -> dict[Tensor, bool]:
@@ -152,8 +203,7 @@ def _exits(graph: Graph, layers: Collection[Layer], keys: Collection[str]) -> di
 
 
 def _has_own_scales(layer: Layer) -> bool:
-    has_stored_bias = all(stored_value(tensor) for tensor in layer.node.inputs[2:] if tensor)
-    return layer.kind == "conv" and layer.node.scope.owner is None and has_stored_bias
+    return layer.node.scope.owner is None and has_stored_bias(layer.node)
 
 
 def _channel_factors(channels: Channels, is_last: bool) -> Array | None:

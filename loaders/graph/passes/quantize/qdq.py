@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
-from onnx import TensorProto
 
-from onnxchain.loaders.graph.analysis import Analysis
 from onnxchain.loaders.graph.dtypes import Array
-from onnxchain.loaders.graph.graph import Graph
-from onnxchain.loaders.graph.ir import Node, Tensor, edits, op_traits, remove_unused_initializers, stored_value
+from onnxchain.loaders.graph.ir import Node, Scope, Tensor, edits, remove_unused_initializers, stored_value
 from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
+from onnxchain.loaders.graph.passes.quantize.integer_nodes import (
+    MOVING,
+    data_inputs,
+    needs_quantized_result,
+    result_of,
+    results_of,
+)
 from onnxchain.loaders.graph.passes.quantize.layers import Layer
 from onnxchain.loaders.graph.passes.quantize.rounding import Grid
 from onnxchain.loaders.graph.passes.quantize.scheme import Scheme, WriteContext
+from onnxchain.loaders.graph.passes.quantize.views import Encoding, Range, View
 from onnxchain.loaders.graph.passes.quantize.weight_only import write_dequantized
-from onnxchain.loaders.graph.target import Target
 
-_MOVING = op_traits.RESHAPES | {"MaxPool", "Resize", "Split", "Transpose"}
-"""Ops that stay in integers if their input and their output have the same range."""
 _MAX_BIAS = 2**30
 """Half of what int32 holds, which leaves room for the sums that a bias is added to."""
+_IMAGE_CHANNELS = 3
 _MIN_RANGE = 1e-10
 """A tensor of zeros needs a scale above 0 too."""
 
@@ -32,11 +35,12 @@ _MIN_RANGE = 1e-10
 class Calibration:
     """What is known about the activations of a graph, by tensor name."""
 
-    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    ranges: dict[str, Range] = field(default_factory=dict)
     means: dict[str, Array] = field(default_factory=dict)
     """The mean of each channel, for the inputs of layers."""
     factors: dict[str, Array] = field(default_factory=dict)
     """For some results of convolutions, what each channel is divided by while it is in integers."""
+    views: Mapping[str, View] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -50,69 +54,23 @@ class Static(Scheme):
         _StaticWriter(next(iter(nodes.values())), context).write(nodes, context.layers)
 
 
-def nodes_between(graph: Graph, layers: Collection[Layer], target: Target) -> list[Node]:
-    """Return the nodes without weights that should run in integers too, so that data stays in 8 bits between layers."""
-    analysis, order = Analysis(graph.index), list(graph.index.main.running_order())
-    quantized = {result_of(layer.node) for layer in layers if layer.kind == "conv"}
-    candidates = []
-    for node in (node for node in order if node.op in target.integer_ops):
-        inputs = data_inputs(node)
-        is_float = all(analysis[t].dtype == TensorProto.FLOAT and stored_value(t) is None for t in inputs)
-        is_plain = (len(node.outputs) == 1 or node.op == "Split") and node.attribute("mode", "nearest") == "nearest"
-        if is_float and is_plain and (any if node.op == "Add" else all)(tensor in quantized for tensor in inputs):
-            candidates.append(node)
-            quantized.update(_results(node))
-    useful = {layer.node for layer in layers if layer.kind == "conv"}
-    for node in reversed(candidates):
-        if any(not useful.isdisjoint(result.readers) for result in _results(node)):
-            useful.add(node)
-    return [node for node in candidates if node in useful]
-
-
-def data_inputs(node: Node) -> list[Tensor]:
-    return node.inputs if node.op in ("Add", "Concat", "Mul") else node.inputs[:1]
-
-
-def result_of(node: Node) -> Tensor:
-    """Return a node's output, or that of a Relu or Clip after it, which the range of the integers then stands for."""
-    result = node.outputs[0]
-    reader = next(iter(result.readers)) if len(result.readers) == 1 and not result.is_output else None
-    if reader is None or reader.scope is not node.scope or node.op in _MOVING or reader.op not in ("Clip", "Relu"):
-        return result
-    return reader.outputs[0] if all(not t or stored_value(t) is not None for t in reader.inputs[1:]) else result
-
-
-def _results(node: Node) -> list[Tensor]:
-    return [result_of(node), *node.outputs[1:]]
-
-
-def activations(nodes: Collection[Node], target: Target) -> Iterator[Tensor]:
-    """Yield the tensors that need a range."""
-    for node in nodes:
-        yield from data_inputs(node)
-        if _needs_quantized_result(node, target):
-            yield from _results(node)
-
-
-def _needs_quantized_result(node: Node, target: Target) -> bool:
-    return target.quantizes_products if node.op in ("Gemm", "MatMul") else target.quantizes_results
-
-
 class _StaticWriter:
     """Writes the QDQ form of some nodes of one graph."""
 
     def __init__(self, scheme: Static, context: WriteContext) -> None:
-        self._ranges, self._means = dict(scheme.calibration.ranges), scheme.calibration.means
-        self._factors, self._scaled = scheme.calibration.factors, dict[Tensor, Array]()
+        self._calibration, self._scaled = scheme.calibration, dict[Tensor, Array]()
         self._target, self._weights, self._constants = context.target, context.weights, context.constants
         self._replaced: list[Tensor] = []
-        self._quantized: dict[tuple[Tensor, object], list[Tensor]] = {}
+        self._padded: set[Node] = set()
+        self._encodings: dict[Tensor, Encoding] = {}
+        self._views: dict[Tensor, tuple[View, Node, Tensor]] = {}
+        """The views whose source is in integers, each with its node and that source."""
+        self._quantized: dict[tuple[Tensor, Scope], list[Tensor]] = {}
 
     def write(self, nodes: Mapping[Node, Static], layers: Mapping[Node, Layer]) -> None:
         """Quantize nodes, which come in running order. Those that are `layers` get quantized weights too."""
-        for node in (node for node in nodes if node.op in _MOVING):
-            self._ranges |= {tensor.name: self._ranges[node.inputs[0].name] for tensor in node.outputs}
-        results = {t: None for node in nodes if _needs_quantized_result(node, self._target) for t in _results(node)}
+        results = {t: None for node in nodes if needs_quantized_result(node, self._target) for t in results_of(node)}
+        self._derive_encodings(nodes, results)
         for node, scheme in nodes.items():
             if node in layers:
                 self._write_weights(layers[node], scheme.grid)
@@ -133,28 +91,61 @@ class _StaticWriter:
     def _main_branch(add: Node, layers: Mapping[Node, Layer]) -> Tensor | None:
         return next((tensor for tensor in add.inputs if tensor.producer in layers and len(tensor.readers) == 1), None)
 
-    def _parameters(self, name: str) -> tuple[np.float32, Array]:
-        """Return the scale and the zero point of an activation."""
-        low, high = self._ranges[name]
+    def _derive_encodings(self, nodes: Collection[Node], results: Collection[Tensor]) -> None:
+        """Find the tensors whose encoding follows from that of another."""
+        for node in (node for node in next(iter(nodes)).scope.index.main.running_order() if node.outputs):
+            if node in nodes and node.op in MOVING:
+                self._encodings |= dict.fromkeys(node.outputs, self._encoding(node.inputs[0]))
+            elif view := self._calibration.views.get((result := node.outputs[0]).name):
+                source = next(tensor for tensor in node.inputs if tensor.name == view.source)
+                if (source in results or source in self._views) and (own := view.encoding(self._encoding(source))):
+                    self._encodings[result], self._views[result] = own, (view, node, source)
+
+    def _encoding(self, tensor: Tensor) -> Encoding:
+        if tensor in self._encodings:
+            return self._encodings[tensor]
+        low, high = self._calibration.ranges[tensor.name]
         codes = np.iinfo(self._target.activation_type)
         steps = codes.max - codes.min
         if self._target.symmetric_activations:
             middle = codes.max - steps // 2
-            return np.float32(max(-low, high, _MIN_RANGE) / (steps // 2)), np.array(middle, codes.dtype)
+            return Encoding(np.float32(max(-low, high, _MIN_RANGE) / (steps // 2)), np.array(middle, codes.dtype))
         scale = np.float32(max(high - low, _MIN_RANGE) / steps)
-        return scale, np.array(codes.min + np.clip(np.rint(-low / scale), 0, steps), codes.dtype)
+        return Encoding(scale, np.array(codes.min + np.clip(np.rint(-low / scale), 0, steps), codes.dtype))
+
+    def _integers(self, tensor: Tensor, scope: Scope) -> list[Tensor]:
+        """Return a tensor's integers, its scale and its zero point."""
+        # A subgraph quantizes for itself, since a backend fuses only within one graph.
+        if (key := (tensor, scope)) not in self._quantized:
+            new, own = NodeBuilder(scope, tensor.name), self._encoding(tensor)
+            given = [new.constant(own.scale, np.float32), new.constant(own.zero, own.zero.dtype)]
+            if tensor in self._views:
+                view, node, source = self._views[tensor]
+                codes = view.integers(new, node, self._integers(source, scope)[0], own)
+            else:
+                codes = new.op("QuantizeLinear", tensor, *given)
+            self._quantized[key] = [codes, *given]
+        return self._quantized[key]
 
     def _rounded(self, tensor: Tensor, reader: Node) -> Tensor:
         """Return a tensor after a round trip through integers. Backends want a DequantizeLinear for each consumer."""
-        # A subgraph quantizes for itself, since a backend fuses only within one graph.
-        new, key = NodeBuilder(reader.scope, tensor.name), (tensor, reader.scope)
-        if key not in self._quantized:
-            scale, zero = self._parameters(tensor.name)
-            given = [new.constant(scale, np.float32), new.constant(zero, zero.dtype)]
-            self._quantized[key] = [new.op("QuantizeLinear", tensor, *given), *given]
-        result = new.op("DequantizeLinear", *self._quantized[key])
+        new, (codes, *given) = NodeBuilder(reader.scope, tensor.name), self._integers(tensor, reader.scope)
+        if reader in self._padded:
+            codes = new.op("Gather", codes, new.constant([*range(_IMAGE_CHANNELS), 0]), axis=1)
+        result = new.op("DequantizeLinear", codes, *given)
         factors = self._scaled.get(tensor)
         return result if factors is None else new.op("Mul", result, new.constant(factors, np.float32))
+
+    def _pad_channels(self, layer: Layer, grid: Grid) -> None:
+        """Give an image a fourth channel, with weights of zero. ONNX Runtime's direct kernel takes four at a time."""
+        node, dims = layer.node, list(layer.stored.dims)
+        is_image = node.op == "Conv" and node.attribute("group", 1) == 1 and dims[1] == _IMAGE_CHANNELS
+        if is_image and dims[0] % 4 == 0 and node.inputs[0] not in self._scaled and (reader := node.inputs[1].producer):
+            codes = node.scope.index.weights.read(self._weights.signed(layer, grid, False))
+            codes = np.concatenate([codes, 0 * codes[:, :1]], 1)
+            self._replaced.append(reader.inputs[0])
+            edits.set_input(reader, 0, self._constants.add(layer, grid, "codes_padded", codes))
+            self._padded.add(node)
 
     def _round_output(self, tensor: Tensor) -> None:
         producer, inner = tensor.producer, edits.new_tensor(tensor.scope, f"{tensor.name}_unrounded")
@@ -165,7 +156,7 @@ class _StaticWriter:
         edits.alias(tensor, rounded)
 
     def _write_weights(self, layer: Layer, grid: Grid) -> None:
-        node, source, key = layer.node, layer.node.inputs[0].name, layer.key
+        node, source, key = layer.node, self._encoding(layer.node.inputs[0]), layer.key
         # A Gemm with a float bias stays in floats, and ONNX Runtime makes a Gemm of a MatMul and an Add.
         holder, position = _bias_of(layer)
         if holder is None and node.op == "MatMul" and any(reader.op == "Add" for reader in node.outputs[0].readers):
@@ -175,23 +166,27 @@ class _StaticWriter:
         bias = np.zeros(layer.shape[0]) + (0 if stored is None else store.read(stored).ravel())
         # The bias of a channel with tiny weights would overflow int32. Leaving it in floats does not help, since
         # ONNX Runtime then quantizes it by itself.
-        needed = 4 * np.abs(bias) / (float(self._parameters(source)[0]) * _MAX_BIAS)
+        needed = 4 * np.abs(bias) / (float(source.scale) * _MAX_BIAS)
         if self._target.bias_type == "int32" and np.any(needed > self._weights.rounded(layer, grid).scales[:, 0]):
             grid = replace(grid, min_scale=float(needed.max()))
         by_columns = node.op == "MatMul" or (node.op == "Gemm" and layer.is_transposed)
         write_dequantized(layer, grid, self._weights, self._constants, by_columns=by_columns)
+        if self._target.edits_integers:
+            self._pad_channels(layer, grid)
         rounded = self._weights.rounded(layer, grid)
-        new, factors = NodeBuilder(node.scope, f"{key}_bias"), self._factors.get(result_of(node).name)
+        new, factors = NodeBuilder(node.scope, f"{key}_bias"), self._calibration.factors.get(result_of(node).name)
         if factors is not None and (dequantize := node.inputs[1].producer):
             self._replaced.append(dequantize.inputs[1])
             edits.set_input(dequantize, 1, new.constant(rounded.scales[:, 0] / factors, np.float32))
             self._scaled[result_of(node)] = factors.reshape(-1, *[1] * (len(layer.stored.dims) - 2))
         if holder is None:
             return
-        if (mean := self._means.get(source)) is not None:
+        if source.offset:
+            bias += source.offset * rounded.values(layer.shape[1]).sum(1)
+        if (mean := self._calibration.means.get(node.inputs[0].name)) is not None:
             bias += _mean_effect(layer, layer.rows() - rounded.values(layer.shape[1]), mean)
         divisors = np.float32(1) if factors is None else factors
-        bias, scales = bias / divisors, rounded.scales[:, 0] / divisors * self._parameters(source)[0]
+        bias, scales = bias / divisors, rounded.scales[:, 0] / divisors * source.scale
         with np.errstate(all="ignore"):
             codes = np.rint(bias / scales)
         if self._target.bias_type == "float" or not np.all(np.abs(codes) < _MAX_BIAS):
