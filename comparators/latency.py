@@ -22,6 +22,7 @@ _RISK = 1e-3  # the probability that the true median lies beyond a given end of 
 _BATCH, _MAX_ROUNDS, _MAX_SECONDS = 12, 120, 5.0
 _TURN_SECONDS, _MAX_PASSES = 0.02, 20
 _TRIALS = 3
+_FAR = 1.1
 _ALONE_SECONDS, _LEAST_TURNS = 0.5, 3
 
 
@@ -59,16 +60,23 @@ def with_latency(result: CheckResult, reference: _Timed, candidate: _Timed, limi
 
 
 def measure_latency(
-    reference: _Timed, candidate: _Timed, limit: float, seed: int, swaps: bool = False, by_cpu_time: bool = False
+    reference: _Timed,
+    candidate: _Timed,
+    limit: float,
+    seed: int,
+    swaps: bool = False,
+    by_cpu_time: bool = False,
+    is_rough: bool = False,
 ) -> Latency:
     """Load both sides, the candidate first if it `swaps` them, and time them in turns.
 
-    `by_cpu_time` leaves out the time in which this process had to wait for a core.
+    `by_cpu_time` leaves out the time in which this process had to wait for a core. A measurement that `is_rough`
+    ends early if each round is far from `limit`, so that its interval is only their range.
     """
     with ExitStack() as stack:
         sides = [reference, candidate][:: -1 if swaps else 1]
         timers = [_timer(side, stack.enter_context(side.start(w.feeds, seed)), w, by_cpu_time) for side, w in sides]
-        return _measure(timers[swaps], timers[not swaps], limit)
+        return _measure(timers[swaps], timers[not swaps], limit, is_rough)
 
 
 def measure_seconds(timed: _Timed, by_cpu_time: bool) -> float:
@@ -105,7 +113,7 @@ def summarize(pairs: list[tuple[float, float]], limit: float) -> Latency:
     )
 
 
-def _measure(reference: Callable[[], float], candidate: Callable[[], float], limit: float) -> Latency:
+def _measure(reference: Callable[[], float], candidate: Callable[[], float], limit: float, is_rough: bool) -> Latency:
     """Time both sides in batches of rounds, until the interval is on one side of `limit` or the budget runs out."""
     for warm_up in (reference, candidate):
         warm_up()
@@ -115,6 +123,10 @@ def _measure(reference: Callable[[], float], candidate: Callable[[], float], lim
         for _ in range(_BATCH // 2):  # each side goes first as often as the other
             first, second, third, fourth = reference(), candidate(), candidate(), reference()
             pairs += [(first, second), (fourth, third)]
+            if is_rough and time.monotonic() - started > _ALONE_SECONDS:
+                latency = summarize(pairs, limit)
+                if not latency.low / _FAR <= limit <= latency.high * _FAR:
+                    return latency
         latency = summarize(pairs, limit)
         is_over_budget = len(pairs) >= _MAX_ROUNDS or time.monotonic() - started > _MAX_SECONDS
         if is_over_budget or not latency.low <= limit < latency.high:

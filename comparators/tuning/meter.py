@@ -23,8 +23,8 @@ from onnxchain.runners.saturation import cpu_saturates
 from onnxchain.runners.side import ModelSide
 
 _FEEDS_SEEN, _SHAPES, _TOKENS = 16, 3, 24
-_NEAR, _CLOSE = 2.0, 1.15
-"""A machine's speed drifts. So a rival whose time is near is timed again, and one that is close in turns."""
+LEAST_GAIN = 0.95
+"""A form has to cost at most this share of its rival. A smaller gain may be noise in the timing."""
 
 
 @dataclass(frozen=True)
@@ -55,21 +55,18 @@ class Meter:
         self._workload = _workload(original, baseline)
 
     def measure(self, graph: Graph, rival: Measured | None = None) -> Measured:
-        """Measure a variant so that it can be compared with a `rival`."""
+        """Measure a variant in turns with a `rival`, since a machine's speed drifts."""
         size, runs = graph_size(graph).bytes, (ModelSide("the model", graph, self._timed), self._workload)
         if not self.can_run:
             return Measured(graph, size, None)
         try:
-            seconds = measure_seconds(runs, self._by_cpu_time)
+            if not (rival and rival.seconds and math.isfinite(rival.seconds)):
+                return Measured(graph, size, measure_seconds(runs, self._by_cpu_time))
+            other = ModelSide("the model", rival.graph, self._timed), self._workload
+            latency = measure_latency(other, runs, LEAST_GAIN, 0, by_cpu_time=self._by_cpu_time, is_rough=True)
         except BackendError:
             return Measured(graph, size, math.inf)
-        if rival and rival.seconds and 1 / _NEAR < seconds / rival.seconds < _NEAR:
-            other = ModelSide("the model", rival.graph, self._timed), self._workload
-            ratio = seconds / measure_seconds(other, self._by_cpu_time)
-            if 1 / _CLOSE < ratio < _CLOSE:
-                ratio = measure_latency(other, runs, 1.0, 0, by_cpu_time=self._by_cpu_time).ratio
-            seconds = rival.seconds * ratio
-        return Measured(graph, size, seconds)
+        return Measured(graph, size, rival.seconds * latency.ratio)
 
     def confirm(self, graph: Graph, slowdown: float | None, for_speed: bool) -> Iterator[str]:
         """Yield notes on how a quantized model runs. Raise `StepError` if it is no gain."""

@@ -150,9 +150,10 @@ class _Search:
             selection.record(_ORIGINAL, str(result.reason), self._original.measured, result)
         else:
             selection.offer(replace(self._original, result=result))
-        self._try_exact("simplified", StepCall("Simplify"))
         if target.target().fused_ops and not self._try_exact("fused", StepCall("Fuse")) and self._data.tuning.is_cache:
             self._try_exact("fused, with left padding", StepCall("Fuse", {"left_padding": True}))
+        if not (selection.best and selection.best.steps):  # fusing simplifies too
+            self._try_exact("simplified", StepCall("Simplify"))
         if not may_round:
             return
         if tries_fp16:
@@ -226,7 +227,8 @@ class _Search:
             form = Form(title, (call,), selection.measure(graph), result, [*map(WarningNote, record.warnings)])
             selection.offer(form)
             # A decoder gains from fusing as its context grows, and quantizing starts better from fewer nodes.
-            if selection.cost(form.measured) <= _NEAR * selection.cost((selection.best or form).measured):
+            is_near = selection.cost(form.measured) <= _NEAR * selection.cost((selection.best or form).measured)
+            if is_near and (not self._exact.steps or selection.best is form):
                 self._exact = form
             return True
         return False

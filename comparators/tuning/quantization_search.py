@@ -6,6 +6,7 @@ import functools
 import itertools
 import logging
 import math
+import statistics
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -16,7 +17,7 @@ from onnxchain.comparators.tuning.data_split import DataSplit
 from onnxchain.comparators.tuning.search import Budget, KeepReason, KeptNodes, Search, Trial
 from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.passes import Raised
-from onnxchain.loaders.graph.passes.quantize import Plan, Scheme
+from onnxchain.loaders.graph.passes.quantize import Plan, Scheme, find_layers
 from onnxchain.runners.base import Backend
 from onnxchain.runners.precision import Precision
 from onnxchain.runners.side import ModelSide
@@ -85,8 +86,7 @@ class QuantizationSearch(Search[Quantized]):
         return ModelSide("the quantized model", variant.graph, self._backend)
 
     def is_worthwhile(self, variant: Quantized) -> bool:
-        self.has_lost_gain = bool(variant.schemes) and not self._gains(variant.graph)
-        return bool(variant.schemes) and not self.has_lost_gain
+        return bool(variant.schemes)
 
     def validation_sets(self, data: DataSplit) -> Iterator[Baseline]:
         """Generated feeds cannot show the accuracy of a quantized model, so only real ones confirm it."""
@@ -109,12 +109,25 @@ class QuantizationSearch(Search[Quantized]):
         ratio = trial.error_ratio if math.isfinite(trial.error_ratio) else _UNKNOWN_RATIO
         wanted = sum(left.values()) * min(1 + _OVERSHOOT - (self.margin / ratio) ** 2, _MOST_IN_A_ROUND)
         found: dict[str, KeepReason] = {}
-        for group in sorted(left, key=lambda group: -left[group] / len(group)):
+        for group in sorted(left, key=lambda group: -left[group] / sum(self._prices.get(key, 1) for key in group)):
             who = "it causes" if len(group) == 1 else f"these {len(group)} cause"
             found |= dict.fromkeys(group, KeepReason(f"{who} {left[group] / total:.0%} of the error", to_floats))
             if (wanted := wanted - left[group]) < 0:
                 break
+        may_halve = not self.has_lost_gain
+        # The estimate is rough, so fewer layers may do where these would cost the whole gain.
+        while found and (variant := self.build({**trial.keeps, **found})).schemes and not self._gains(variant.graph):
+            found = dict(itertools.islice(found.items(), len(found) // 2 if may_halve else 0))
+            self.has_lost_gain = True
         return found
+
+    @functools.cached_property
+    def _prices(self) -> dict[str, float]:
+        """What it costs to raise each matrix or table, beside a usual node. A head may be fifty times as large."""
+        layers = find_layers(self._plan.graph).items()
+        sizes = {key: layer.size for key, layer in layers if key in self._plan.schemes and layer.kind != "conv"}
+        usual = statistics.median(sizes.values() or [1])
+        return {key: size / usual for key, size in sizes.items()}
 
     def _rank(self, baseline: Baseline) -> dict[tuple[str, ...], float]:
         """Return what groups of neighbouring layers cost, in at most half of what is left of a budget."""

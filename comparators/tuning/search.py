@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -96,6 +97,8 @@ class Search(Generic[_V]):
 
     def __init__(self, reference: ModelSide, criteria: Criteria, budget: Budget) -> None:
         self.reference, self.criteria, self.budget = reference, criteria, budget
+        self._trials = deque[tuple[Baseline, Trial[_V]]](maxlen=_MAX_RELEASES + 1)
+        """A search goes on from one of its latest trials, after that has failed on fresh feeds."""
 
     def build(self, keeps: KeptNodes) -> _V:
         raise NotImplementedError
@@ -168,9 +171,13 @@ class Search(Generic[_V]):
         return self._release(baseline, trial, keeps, added) if trial.result else trial
 
     def trial(self, baseline: Baseline, keeps: KeptNodes) -> Trial[_V]:
+        for earlier, trial in self._trials:
+            if earlier is baseline and trial.keeps == keeps:
+                return trial
         variant = self.build(keeps)
         trial = Trial(keeps, variant, self.judge(baseline, self.side(variant)))
         _log.info("With %d nodes in a higher precision, %s", len(keeps), _progress(trial.result))
+        self._trials.append((baseline, trial))
         return trial
 
     def judge(self, baseline: Baseline, side: ModelSide) -> CheckResult:

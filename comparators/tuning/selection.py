@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias
 from onnxchain.comparators.criteria import Criteria
 from onnxchain.comparators.results import CheckResult, describe_figures, largest_error, tried_row, unjudged_notes
 from onnxchain.comparators.tuning.data_split import DataSplit
-from onnxchain.comparators.tuning.meter import Measured, Meter
+from onnxchain.comparators.tuning.meter import LEAST_GAIN, Measured, Meter
 from onnxchain.comparators.tuning.quantization_search import QuantizationSearch
 from onnxchain.comparators.tuning.quantize_static import QuantizeStatic
 from onnxchain.comparators.tuning.quantize_weights import QuantizeWeights
@@ -26,8 +26,6 @@ from onnxchain.runners.base import Backend
 
 _log = logging.getLogger(__name__)
 Goal: TypeAlias = Literal["speed", "size"]
-_LEAST_GAIN = 0.95
-"""A later form has to cost at most this share of the best so far. A smaller gain may be noise in the timing."""
 _QUANTIZERS = {kind.__name__: kind for kind in (QuantizeStatic, QuantizeDynamic, QuantizeWeights)}
 _STATIC = "static int8", StepCall("QuantizeStatic", {"hold_out": True})
 _DYNAMIC = "dynamic int8", StepCall("QuantizeDynamic", {"op_types": ["MatMul", "Gather", "LSTM", "Attention"]})
@@ -79,7 +77,7 @@ class Selection:
         return self.meter.measure(graph, self.best.measured if self.best else None)
 
     def would_gain(self, measured: Measured) -> bool:
-        is_better = self.best is None or self.cost(measured) <= _LEAST_GAIN * self.cost(self.best.measured)
+        is_better = self.best is None or self.cost(measured) <= LEAST_GAIN * self.cost(self.best.measured)
         return is_better and measured.seconds != math.inf
 
     def offer(self, form: Form) -> None:
@@ -103,7 +101,7 @@ class Selection:
     def no_gain(self, measured: Measured) -> str:
         if measured.seconds == math.inf or self.best is None:
             return f"{self.meter.name} fails on it"
-        return f"not {1 - _LEAST_GAIN:.0%} {'faster' if self.goal == 'speed' else 'smaller'} than {self.best.title}"
+        return f"not {1 - LEAST_GAIN:.0%} {'faster' if self.goal == 'speed' else 'smaller'} than {self.best.title}"
 
     def has_time_for(self, title: str) -> bool:
         if has_time := bool(self.budget.left) or not self.rows:

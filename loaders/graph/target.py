@@ -45,7 +45,7 @@ class Target:
     quantizes_products: bool = False
     """Whether the result of a MatMul or a Gemm needs a QuantizeLinear too."""
     edits_integers: bool = False
-    """Whether it gains from a Clip or a Gather between a QuantizeLinear and a DequantizeLinear, and from reading
+    """Whether it gains from ops such as Clip or Tile between a QuantizeLinear and a DequantizeLinear, and from reading
     integers with a second scale. A hard-swish, a Resize and arithmetic with a number then need no floats."""
     integer_io: bool = False
     """Whether a statically quantized model takes and gives integers, where a quantized node is next to them."""

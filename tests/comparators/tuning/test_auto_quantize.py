@@ -50,8 +50,11 @@ def timed_as(monkeypatch, ratio):
     def seconds(timed, by_cpu_time):
         return 1 if set(ops(timed[0].graph.to_onnx())) <= {"MatMul", "Add"} else ratio
 
+    def in_turns(rival, timed, *limits, **options):
+        return SimpleNamespace(ratio=seconds(timed, True) / seconds(rival, True))
+
     monkeypatch.setattr(meter, "measure_seconds", seconds)
-    monkeypatch.setattr(meter, "_CLOSE", 1)
+    monkeypatch.setattr(meter, "measure_latency", in_turns)
 
 
 def test_it_holds_the_tolerance_on_other_feeds_and_reports_what_it_did(notes, monkeypatch):

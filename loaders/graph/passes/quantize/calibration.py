@@ -12,6 +12,7 @@ import numpy as np
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import Node, Tensor, op_traits
+from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 from onnxchain.loaders.graph.passes.quantize.integer_nodes import MOVING, activations, result_of
 from onnxchain.loaders.graph.passes.quantize.layers import Layer, find_layers
 from onnxchain.loaders.graph.passes.quantize.qdq import Calibration
@@ -140,9 +141,11 @@ def calibrate(
     def update(name: str, value: Array) -> None:
         histograms[name].update(np.moveaxis(value, 1, -1) / factors[name] if name in factors else value)
 
-    watchers = [Watcher(name, functools.partial(update, name)) for name in histograms if method != "minmax"]
+    observed = graph.copy()
+    parts = _live_parts(observed, histograms.keys() - factors.keys())
+    watchers = [Watcher(parts.get(n, n), functools.partial(update, n)) for n in histograms if method != "minmax"]
     if watchers := watchers + _compensators(graph, dict.fromkeys(keys, grid), quantizer.weights):
-        observe(graph, watchers)
+        observe(observed, watchers)
     multiplied = {layer.node.inputs[0].name for layer in chosen if layer.kind == "matrix"}
     ranges = {
         n: each.best_range(method, target.symmetric_activations, n in multiplied) for n, each in histograms.items()
@@ -172,6 +175,20 @@ def _share_ranges(ranges: dict[str, Range], nodes: Sequence[Node], covered: Cove
                 if keeps_relu and high - low < 2 * min(own[1] - own[0], whole[1] - whole[0]):
                     ranges[tensor.name] = whole
                     shared.add(tensor.name)
+
+
+def _live_parts(graph: Graph, names: Collection[str]) -> dict[str, str]:
+    """Add the part that counts of each term of a sum before a Relu, and return the names of those parts.
+
+    Below minus the other term, a value could as well be that.
+    """
+    parts = {}
+    for node in [node for node in graph.index.main.nodes if node.op == "Add" and result_of(node).made_by("Relu")]:
+        for term, other in node.inputs, node.inputs[::-1]:
+            if term.name in names and len(term.readers) == 1 and not term.is_output and not term.made_by("Relu"):
+                new = NodeBuilder(node.scope, term.name)
+                parts[term.name] = new.op("Max", term, new.op("Neg", new.op("Relu", other))).name
+    return parts
 
 
 def _live_range(tensor: Tensor) -> Range:

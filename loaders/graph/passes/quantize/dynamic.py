@@ -58,7 +58,6 @@ class DynamicWriter:
         is_unsigned = layer.kind == "conv" or scheme.is_unsigned
         value = self._read(layer, stored).view(np.uint8) ^ np.uint8(128) if is_unsigned else stored
         codes = add(layer, grid, "codes_columns" if by_columns else "codes", value)
-        zero = add(layer, grid, "zero", np.array(128, np.uint8) if is_unsigned else np.array(0, np.int8))
         factors = self._read(layer, self._weights.packed(layer, grid).scales).astype(np.float32)[:, 0]
         trailing = len(layer.stored.dims) - 2 if layer.kind == "conv" else 0
         factors = np.array(factors[0]) if grid.per_tensor else factors.reshape(-1, *[1] * trailing)
@@ -66,6 +65,7 @@ class DynamicWriter:
 
         def multiply(new: NodeBuilder, x: Tensor) -> Tensor:
             x, scale, point = self._quantized(new, x, layer.dtype)
+            zero = add(layer, grid, "zero", np.array(128, np.uint8) if is_unsigned else np.array(0, np.int8))
             weight = new.op("Transpose", codes, perm=[1, 0]) if is_tied else codes
             op_type, options = ("ConvInteger", node.attrs) if layer.kind == "conv" else ("MatMulInteger", {})
             sums = new.op("Cast", new.op(op_type, x, weight, point, zero, **options), to=TensorProto.FLOAT)

@@ -63,8 +63,8 @@ class _StaticWriter:
         self._replaced: list[Tensor] = []
         self._padded: set[Node] = set()
         self._encodings: dict[Tensor, Encoding] = {}
-        self._views: dict[Tensor, tuple[View, Node, Tensor]] = {}
-        """The views whose source is in integers, each with its node and that source."""
+        self._views: dict[Tensor, tuple[View, Tensor]] = {}
+        """The views whose source is in integers, each with that source."""
         self._quantized: dict[tuple[Tensor, Scope], list[Tensor]] = {}
 
     def write(self, nodes: Mapping[Node, Static], layers: Mapping[Node, Layer]) -> None:
@@ -86,6 +86,8 @@ class _StaticWriter:
             if tensor.is_output:
                 self._round_output(tensor)
         remove_unused_initializers(self._replaced)
+        if self._target.quantizes_results:
+            _shield_float_layers(nodes)
 
     @staticmethod
     def _main_branch(add: Node, layers: Mapping[Node, Layer]) -> Tensor | None:
@@ -99,7 +101,7 @@ class _StaticWriter:
             elif view := self._calibration.views.get((result := node.outputs[0]).name):
                 source = next(tensor for tensor in node.inputs if tensor.name == view.source)
                 if (source in results or source in self._views) and (own := view.encoding(self._encoding(source))):
-                    self._encodings[result], self._views[result] = own, (view, node, source)
+                    self._encodings[result], self._views[result] = own, (view, source)
 
     def _encoding(self, tensor: Tensor) -> Encoding:
         if tensor in self._encodings:
@@ -120,8 +122,8 @@ class _StaticWriter:
             new, own = NodeBuilder(scope, tensor.name), self._encoding(tensor)
             given = [new.constant(own.scale, np.float32), new.constant(own.zero, own.zero.dtype)]
             if tensor in self._views:
-                view, node, source = self._views[tensor]
-                codes = view.integers(new, node, self._integers(source, scope)[0], own)
+                view, source = self._views[tensor]
+                codes = view.integers(new, self._integers(source, scope)[0], own)
             else:
                 codes = new.op("QuantizeLinear", tensor, *given)
             self._quantized[key] = [codes, *given]
@@ -195,6 +197,20 @@ class _StaticWriter:
             parts = new.constant(codes, np.int32), new.constant(scales, np.float32), new.constant(0 * codes, np.int32)
             value = new.op("DequantizeLinear", *parts, axis=0)
         edits.set_node_inputs(holder, [*holder.inputs[:position], value, *holder.inputs[position + 1 :]])
+
+
+def _shield_float_layers(quantized: Collection[Node]) -> None:
+    """Put a copy between a DequantizeLinear and a layer that is to stay in floats.
+
+    Otherwise ONNX Runtime rounds that layer's weights as it loads the model, with one scale for all channels.
+    """
+    for node in list(next(iter(quantized)).scope.index.nodes()):
+        if node not in quantized and node.op in ("Conv", "ConvTranspose", "Gemm", "MatMul"):
+            source = node.inputs[0]
+            while step := source.made_by(*MOVING, "Identity", "Slice"):
+                source = step.inputs[0]
+            if source.made_by("DequantizeLinear"):
+                edits.set_input(node, 0, NodeBuilder(node.scope, source.name).op("Sum", node.inputs[0]))
 
 
 def _bias_of(layer: Layer) -> tuple[Node | None, int]:

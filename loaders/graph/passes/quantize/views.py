@@ -1,7 +1,7 @@
 """Nodes that need no arithmetic on integers: their result is the integers of their input, read in another way.
 
 A product with a number has another scale, and a sum another zero point. A HardSigmoid is both, after a Clip of the
-integers. A Resize to the nearest value picks some of them. The float node stays for readers that are not quantized.
+integers. A Resize to the nearest value repeats them. The float node stays for readers that are not quantized.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
 
 Range: TypeAlias = tuple[float, float]
 _STEPS = 255
+_FROM_THE_CORNER = "asymmetric", "floor"
 _LEAST_RAMP_STEPS = 4
 """With fewer steps on each half of a HardSigmoid's ramp, making their number whole would waste much of the range."""
 _WHOLE = 1e-3
@@ -42,6 +43,8 @@ class View:
     """The name of the tensor whose integers are read."""
     number: float = 1.0
     """The factor of a Mul, the term of an Add, or half the width of a HardSigmoid's ramp."""
+    repeats: tuple[int, int] = (1, 1)
+    """How often a Resize repeats each row and each column."""
 
     def encoding(self, source: Encoding) -> Encoding | None:
         """Return how the integers are to be read, or None if no zero point fits."""
@@ -57,12 +60,12 @@ class View:
             return Encoding(source.scale, point, rest * float(source.scale))
         return Encoding(np.float32(0.5 / steps), point) if abs(rest) < _WHOLE < steps else None
 
-    def integers(self, new: NodeBuilder, node: Node, source: Tensor, own: Encoding) -> Tensor:
-        """Return the integers of a node's result, from those of its input."""
+    def integers(self, new: NodeBuilder, source: Tensor, own: Encoding) -> Tensor:
+        """Return the integers of the result, from those of the source."""
         if self.op == "HardSigmoid":
             top = min(int(own.zero) + round(1 / float(own.scale)), np.iinfo(own.zero.dtype).max)
             return new.op("Clip", source, *(new.constant(limit, own.zero.dtype) for limit in (own.zero, top)))
-        return _resized(new, node, source) if self.op == "Resize" else source
+        return _repeated(new, source, *self.repeats) if self.op == "Resize" else source
 
 
 def find_views(analysis: Analysis) -> dict[str, View]:
@@ -78,14 +81,8 @@ def _as_view(analysis: Analysis, node: Node) -> View | None:
         alpha = node.attribute("alpha", 0.2)
         return View(node.op, source.name, 0.5 / alpha) if alpha > 0 and node.attribute("beta", 0.5) == 0.5 else None
     if node.op == "Resize":
-        before, after = analysis[source].shape or (), analysis[result].shape or ()
-        is_plain = (
-            node.attribute("mode", "nearest") == "nearest"
-            and node.attribute("coordinate_transformation_mode") != "tf_crop_and_resize"
-            and node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
-            and node.attribute("axes") is None
-        )
-        return View(node.op, source.name) if is_plain and len(before) == 4 and before[:2] == after[:2] else None
+        repeats = _repeats(analysis, node)
+        return repeats and View(node.op, source.name, repeats=repeats)
     source, other = node.inputs[::-1] if stored_value(source) is not None else node.inputs
     if (stored := stored_value(other)) is None or list(stored.dims) not in ([], [1]):
         return None
@@ -93,6 +90,24 @@ def _as_view(analysis: Analysis, node: Node) -> View | None:
     # A zero point is whole, and the rest of a term has to go into a bias.
     fits = number > 0 if node.op == "Mul" else all(has_stored_bias(reader) for reader in result.readers)
     return View(node.op, source.name, number) if fits and math.isfinite(number) else None
+
+
+def _repeats(analysis: Analysis, node: Node) -> tuple[int, int] | None:
+    """Return how often a Resize repeats each row and column, if that is all it does."""
+    transform = node.attribute("coordinate_transformation_mode", "half_pixel")
+    rounding = node.attribute("nearest_mode", "round_prefer_floor")
+    is_centred = transform in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
+    if node.attribute("mode", "nearest") != "nearest" or not (is_centred or (transform, rounding) == _FROM_THE_CORNER):
+        return None
+    before, after = analysis[node.inputs[0]].shape or (), analysis[node.outputs[0]].shape or ()
+    if len(node.inputs) == 3 and (given := analysis[node.inputs[2]].value) is not None and not node.attribute("axes"):
+        scales = given.tolist()
+    else:
+        sizes = zip(before, after, strict=False)
+        scales = [1 if a == b else b / a if isinstance(a, int) and isinstance(b, int) and a else 0 for a, b in sizes]
+    is_whole = len(scales) == 4 and scales[:2] == [1, 1] and all(scale >= 1 and scale % 1 == 0 for scale in scales)
+    is_stretched = node.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+    return (int(scales[2]), int(scales[3])) if is_whole and is_stretched else None
 
 
 def has_stored_bias(node: Node) -> bool:
@@ -119,16 +134,12 @@ def fit_ranges(ranges: dict[str, Range], views: dict[str, View]) -> None:
             ranges[view.source] = low, low + _STEPS * scale
 
 
-def _resized(new: NodeBuilder, node: Node, codes: Tensor) -> Tensor:
-    """Gather rows and columns with the channels last, as the integers are between convolutions.
+def _repeated(new: NodeBuilder, codes: Tensor, rows: int, columns: int) -> Tensor:
+    """Repeat each pixel with the channels last, as the integers are between convolutions.
 
-    ONNX Runtime's Resize takes over ten times as long there. Resizing the numbers of the rows says which to take.
+    ONNX Runtime's Resize takes ten times as long there.
     """
     codes = new.op("Transpose", codes, perm=[0, 2, 3, 1])
-    has_sizes = len(node.inputs) > 3 and bool(node.inputs[3])
-    for axis in 2, 1:
-        places = new.op("Cast", new.count_up(new.size(codes, axis)), to=TensorProto.FLOAT)
-        wanted = new.op("Gather", node.inputs[3 if has_sizes else 2], new.constant([axis + 1]))
-        places = new.op("Resize", places, None, *((None, wanted) if has_sizes else (wanted,)), **node.attrs)
-        codes = new.op("Gather", codes, new.op("Cast", places, to=TensorProto.INT64), axis=axis)
+    shape = new.op("Mul", new.op("Shape", codes), new.constant([1, rows, columns, 1]))
+    codes = new.op("Reshape", new.op("Tile", codes, new.constant([1, 1, rows, columns])), shape)
     return new.op("Transpose", codes, perm=[0, 3, 1, 2])
