@@ -110,7 +110,7 @@ bench-suites: ARGUMENTS = --corpus
 $(MODELS)/.ready: | extras
 	$(PYTHON) -m venv $(MODELS)/peers
 	$(PEERS)/python -m pip install --quiet torch==2.13.0
-	$(PEERS)/python -m pip install --quiet 'ml_dtypes!=0.7.0' nncf onnx-graphsurgeon onnxruntime onnxscript onnxsim onnxslim polygraphy scikit-image scikit-learn transformers
+	$(PEERS)/python -m pip install --quiet 'ml_dtypes!=0.7.0' nncf olive-ai 'opentelemetry-sdk==1.39.*' onnx-graphsurgeon onnxruntime onnxscript onnxsim onnxslim polygraphy requests scikit-image scikit-learn transformers
 	$(PEERS)/python benchmarks/corpus.py $(MODELS)/corpus
 	$(PEERS)/python benchmarks/workloads.py $(MODELS)/workloads
 	$(PEERS)/python benchmarks/wheel_models.py $(MODELS)/wheels

@@ -1,63 +1,90 @@
-"""Measure `onnxchain optimize` beside ONNX Runtime's quantizers. The results are judged without onnxchain.
+"""Measure `onnxchain optimize` beside ONNX Runtime's quantizers and Olive. The results are judged without onnxchain.
 
 python benchmarks/optimizing.py PEER_PYTHON MODEL_FOLDER ...
 
-Each folder has a model.onnx and the feeds calib and test. The rivals start from the simplified model. The error is the
-relative L2 error of the first output over all test feeds, and the speed is as quality.py takes it.
+Each folder has a model.onnx and the feeds calib and test. The rivals start from the simplified model. `optimize` runs
+twice: with its own tolerance, and with the largest error that the faster of ONNX Runtime's results has on a feed of
+calib. The error is the relative L2 error of the first output, and the speed is as quality.py takes it.
 """
 
 import argparse
+import json
 import statistics
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
+import quality
 from processes import ONNXCHAIN, measure, print_table
 
-RIVALS, OURS = ("ort-static", "ort-dynamic"), "optimize"
+RUNTIME, OLIVE = ("ort-static", "ort-dynamic"), "olive"
+MATCHED, STRICT = "optimize, at the rival's error", "optimize"
 LEAST_GAIN, MOST_SECONDS = 1.1, 180
+NO_LIMIT = 1e6
 
 
-def make(peer, source, folder):
-    """Return each tool's model and cost."""
-    plain, paths = folder / "plain.onnx", {tool: folder / f"{source.name}_{tool}.onnx" for tool in (OURS, *RIVALS)}
-    measure([*ONNXCHAIN, "apply", source / "model.onnx", plain, "ConvertOpset: 17", "Simplify"])
-    commands = {OURS: [*ONNXCHAIN, OURS, source / "model.onnx", paths[OURS], "--inputs", source / "calib"]}
-    commands |= {t: [peer, Path(__file__).with_name("rivals.py"), plain, source / "calib", t, paths[t]] for t in RIVALS}
-    return {tool: (paths[tool], cost) for tool, command in commands.items() if (cost := measure(command, timeout=600))}
-
-
-def judge(source, path):
-    import numpy as np
-    import quality
-
+def errors(source, path, part):
+    """Return the error over all feeds of a part, and the largest on one feed."""
     models = quality.session(source / "model.onnx"), quality.session(path)
-    feeds = [dict(np.load(file)) for file in sorted(source.glob("test/*.npz"))]
-    wanted, got = (np.concatenate([model.run(None, feed)[0].ravel() for feed in feeds]) for model in models)
-    return quality.speedup(*models, feeds[0]), float(np.linalg.norm(got - wanted) / np.linalg.norm(wanted))
+    feeds = (dict(np.load(file)) for file in sorted(source.glob(f"{part}/*.npz")))
+    runs = ([model.run(None, feed)[0] for model in models] for feed in feeds)
+    gaps, sizes = np.array([(np.linalg.norm(got - wanted), np.linalg.norm(wanted)) for wanted, got in runs]).T
+    return float(np.linalg.norm(gaps) / np.linalg.norm(sizes)), float(max(gaps / sizes))
+
+
+def speedups(source, paths):
+    feed = dict(np.load(min(source.glob("test/*.npz"))))
+    models = [quality.session(path) for path in (source / "model.onnx", *paths.values())]
+    return dict(zip(paths, quality.speedups(models, feed), strict=True))
+
+
+def race(peer, source, folder):
+    """Return the faster of ONNX Runtime's quantizers, and each tool's seconds, speed-up and error."""
+    plain, paths, seconds = folder / "plain.onnx", {}, {}
+
+    def make(tool, *command):
+        """`...` in the command stands for the result."""
+        path = folder / f"{source.name}_{len(paths)}.onnx"
+        if cost := measure([path if word is ... else word for word in command], timeout=600):
+            paths[tool], seconds[tool] = path, cost.seconds
+        elif tool != OLIVE:
+            sys.exit(f"{tool} failed on {source.name}")
+
+    measure([*ONNXCHAIN, "apply", source / "model.onnx", plain, "ConvertOpset: 17", "Simplify"])
+    for tool in RUNTIME:
+        make(tool, peer, Path(__file__).with_name("rivals.py"), plain, source / "calib", tool, ...)
+    rival = max(found := speedups(source, paths), key=found.get)
+    make(OLIVE, peer, Path(__file__).with_name("rivals.py"), plain, source / "calib", OLIVE, ...)
+    limits = {"rel_l2": errors(source, paths[rival], "calib")[1], "worst_row": NO_LIMIT, "worst_column": NO_LIMIT}
+    ours = [*ONNXCHAIN, "optimize", source / "model.onnx", ..., "--inputs", source / "calib"]
+    make(MATCHED, *ours, "--tolerance", json.dumps(limits))
+    make(STRICT, *ours)
+    paths = {tool: path for tool, path in paths.items() if tool == rival or tool not in RUNTIME}
+    speeds = speedups(source, paths)
+    return rival, {tool: (seconds[tool], speeds[tool], errors(source, path, "test")[0]) for tool, path in paths.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("peer")
     parser.add_argument("sources", nargs="+", type=Path)
-    options, rows, gains, missed = parser.parse_args(), [], [], False
-    with tempfile.TemporaryDirectory() as folder:
-        for source, made in [(source, make(options.peer, source, Path(folder))) for source in options.sources]:
-            if OURS not in made or len(made) < 2:
-                sys.exit(f"a tool failed on {source.name}")
-            figures = {tool: judge(source, path) for tool, (path, _) in made.items()}
-            rival = max(figures.keys() - {OURS}, key=figures.get)
-            (speed, error), (rival_speed, rival_error), seconds = figures[OURS], figures[rival], made[OURS][1].seconds
-            ours, theirs = [f"{speed:.2f}", f"{error:.2g}"], [rival, f"{rival_speed:.2f}", f"{rival_error:.2g}"]
-            rows.append([source.name, f"{seconds:.0f}", *ours, *theirs])
-            gains.append(speed / rival_speed)
-            missed |= error > rival_error or seconds > MOST_SECONDS
-    print_table(["Model", "Seconds", "Speed-up", "Error", "Faster rival", "Its speed-up", "Its error"], rows)
+    options, rows, gains, missed = parser.parse_args(), [], {MATCHED: [], STRICT: []}, False
+    for source in options.sources:
+        with tempfile.TemporaryDirectory() as folder:
+            rival, figures = race(options.peer, source, Path(folder))
+        rows += [[source.name, tool, f"{t:.0f}", f"{x:.2f}", f"{e:.2g}"] for tool, (t, x, e) in figures.items()]
+        for tool, own in gains.items():
+            seconds, speed, error = figures[tool]
+            own.append(speed / figures[rival][1])
+            missed |= error > figures[rival][2] or seconds > MOST_SECONDS
+            missed |= OLIVE in figures and speed < figures[OLIVE][1] and error > figures[OLIVE][2]
+    print_table(["Model", "Tool", "Seconds", "Speed-up", "Error"], rows)
+    for tool, own in gains.items():
+        print(f"{tool}: {statistics.geometric_mean(own):.2f} times as fast as the faster rival, in the geometric mean")
     flags = Path("/proc/cpuinfo").read_text("ascii") if sys.platform == "linux" else "vnni"
-    print(f"{statistics.geometric_mean(gains):.2f} times as fast as the faster rival, in the geometric mean")
     print("" if "vnni" in flags else "This CPU has no VNNI, for which the target is set.")
-    sys.exit("missed a target" if missed or statistics.geometric_mean(gains) < LEAST_GAIN else 0)
+    sys.exit("missed a target" if missed or statistics.geometric_mean(gains[MATCHED]) < LEAST_GAIN else 0)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ import onnx
 import onnxruntime as ort
 
 Feed = dict[str, np.ndarray]
+ROUNDS = 25
 
 
 def session(path: Path) -> ort.InferenceSession:
@@ -47,15 +48,16 @@ def next_token(model: ort.InferenceSession, prompt: Feed) -> Feed:
     } | dict(zip((name for name in prompt if name.startswith("past")), cache, strict=True))
 
 
-def speedup(reference: ort.InferenceSession, candidate: ort.InferenceSession, feed: Feed) -> float:
-    times: list[list[float]] = [[], []]
-    for _ in range(15):
-        for model, taken in zip((reference, candidate), times, strict=True):
+def speedups(models: list[ort.InferenceSession], feed: Feed) -> list[float]:
+    """Return how many times as fast as the first model each of the others is."""
+    times: list[list[float]] = [[] for _ in models]
+    for _ in range(ROUNDS):
+        for model, taken in zip(models, times, strict=True):
             model.run(None, feed)  # brings its weights back into the processor's cache
             start = time.process_time()
             model.run(None, feed)
             taken.append(time.process_time() - start)
-    return float(np.median(times[0]) / np.median(times[1]))
+    return [float(np.median(np.divide(times[0], own))) for own in times[1:]]
 
 
 def judge(workload: Path, path: Path) -> dict[str, float]:
@@ -74,7 +76,7 @@ def judge(workload: Path, path: Path) -> dict[str, float]:
             norms = np.linalg.norm(wanted, axis=-1) * np.linalg.norm(got, axis=-1)
             errors.append(1 - ((wanted * got).sum(-1) / norms).ravel())
     timed = next_token(reference, feeds[0]) if "position_ids" in feeds[0] else feeds[0]
-    figures = {"mb": megabytes(path), "speedup": speedup(reference, candidate, timed)}
+    figures = {"mb": megabytes(path), "speedup": speedups([reference, candidate], timed)[0]}
     figures["error"] = float(np.concatenate(errors).mean())
     return figures | ({"top1": float(np.concatenate(same).mean())} if same else {})
 

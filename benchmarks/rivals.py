@@ -2,12 +2,17 @@
 
     python benchmarks/rivals.py MODEL.onnx CALIB_FOLDER RIVAL OUT.onnx
 
-It needs onnxruntime, onnx-ir and nncf. Set NNCF_CI=1, which turns off NNCF's telemetry.
+It needs onnxruntime, onnx-ir, nncf and olive-ai. Set NNCF_CI=1, which turns off NNCF's telemetry.
 """
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
+import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -53,7 +58,27 @@ def with_nncf(model: onnx.ModelProto, feeds: list[Path], out: str, weights_only:
     onnx.save(result, out)
 
 
+def with_olive(model: onnx.ModelProto, feeds: list[Path], out: str) -> None:
+    """Run the passes that `olive optimize` picks for int8. It takes no feeds, so they go into its config."""
+    os.environ["OLIVE_DISABLE_TELEMETRY"] = "1"
+    import olive
+    from olive.data.registry import Registry
+
+    Registry.register_dataset("feeds")(lambda **_: [dict(np.load(file)) for file in feeds])
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        onnx.save(model, "in.onnx")
+        command = [sys.executable, "-m", "olive", "optimize", "-m", "in.onnx", "-o", "out", "--precision", "int8"]
+        subprocess.run([*command, "--act_precision", "uint8", "--block_size", "-1", "--dry_run"], check=True)
+        config = json.loads(Path("out/config.json").read_text())
+        config["passes"]["onnx_static_quantization"] |= {"data_config": "feeds", "calibration_providers": None}
+        loading = {"load_dataset_config": {"type": "feeds"}, "dataloader_config": {"type": "no_auto_batch_dataloader"}}
+        olive.run(config | {"data_configs": [{"name": "feeds", **loading}]})
+        result = onnx.load("out/model.onnx")
+    onnx.save(result, out)
+
+
 RIVALS = {
+    "olive": with_olive,
     "ort-dynamic": lambda model, feeds, out: ort.quantize_dynamic(model, out, per_channel=True),
     "ort-static": ort_static,
     # It keeps every activation of every feed, so it only gets 16.

@@ -96,6 +96,8 @@ class Unrounder:
         elif given[0] in self._real and node.op in _MOVING and len(node.outputs) == 1:
             moved = new.op(op, self._real[given[0]].value, *node.inputs[1:], **attributes)
             self._real[result] = replace(self._real[given[0]], value=moved)
+        elif node.op == "Pad" and (source := self._real.get(given[0])) and self._are_equal(source.zero, given[2]):
+            self._real[result] = replace(source, value=new.op(op, source.value, given[1], None, given[3], **attributes))
         elif node.op == "Clip" and (source := self._real.get(given[0])) and source.scale:
             limits = (limit and self._dequantized([limit, source.scale, source.zero]) for limit in given[1:3])
             self._real[result] = replace(source, value=new.op(op, source.value, *limits))

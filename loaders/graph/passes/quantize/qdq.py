@@ -61,7 +61,8 @@ class _StaticWriter:
         self._calibration, self._scaled = scheme.calibration, dict[Tensor, Array]()
         self._target, self._weights, self._constants = context.target, context.weights, context.constants
         self._replaced: list[Tensor] = []
-        self._padded: set[Node] = set()
+        self._padded: dict[Node, int] = {}
+        """The layers whose input gets another channel, each with its rank."""
         self._encodings: dict[Tensor, Encoding] = {}
         self._views: dict[Tensor, tuple[View, Tensor]] = {}
         """The views whose source is in integers, each with that source."""
@@ -133,7 +134,8 @@ class _StaticWriter:
         """Return a tensor after a round trip through integers. Backends want a DequantizeLinear for each consumer."""
         new, (codes, *given) = NodeBuilder(reader.scope, tensor.name), self._integers(tensor, reader.scope)
         if reader in self._padded:
-            codes = new.op("Gather", codes, new.constant([*range(_IMAGE_CHANNELS), 0]), axis=1)
+            rank = self._padded[reader]
+            codes = new.op("Pad", codes, new.constant([0] * rank + [0, 1] + [0] * (rank - 2)), given[1])
         result = new.op("DequantizeLinear", codes, *given)
         factors = self._scaled.get(tensor)
         return result if factors is None else new.op("Mul", result, new.constant(factors, np.float32))
@@ -147,7 +149,7 @@ class _StaticWriter:
             codes = np.concatenate([codes, 0 * codes[:, :1]], 1)
             self._replaced.append(reader.inputs[0])
             edits.set_input(reader, 0, self._constants.add(layer, grid, "codes_padded", codes))
-            self._padded.add(node)
+            self._padded[node] = len(dims)
 
     def _round_output(self, tensor: Tensor) -> None:
         producer, inner = tensor.producer, edits.new_tensor(tensor.scope, f"{tensor.name}_unrounded")
