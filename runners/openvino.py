@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
@@ -20,7 +20,7 @@ from onnxchain.loaders.graph import Graph
 from onnxchain.loaders.graph.io import WeightLayout, write_model
 from onnxchain.loaders.graph.ir import edits, op_traits
 from onnxchain.loaders.graph.passes import inline_functions
-from onnxchain.loaders.graph.target import Target
+from onnxchain.loaders.graph.target import OPENVINO, Target
 from onnxchain.runners.base import Backend, BaseRunner, needs_no_copies, require_threads
 from onnxchain.runners.inputs.feeds import Feed, model_inputs
 from onnxchain.runners.kernels import Kernel, median_times
@@ -60,7 +60,7 @@ class OpenVinoBackend(Backend):
     def target(self) -> Target:
         is_cpu = self.device == "CPU"
         device: Any = "gpu" if names_device(self.device, "GPU") else "cpu" if is_cpu else "other"
-        return Target(name="openvino", device=device, may_saturate=is_cpu, widens_float16=is_cpu)
+        return replace(OPENVINO, device=device, may_saturate=is_cpu, widens_float16=is_cpu)
 
     def preset(self) -> str:
         return self.precision

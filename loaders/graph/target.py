@@ -79,6 +79,8 @@ TENSORRT = Target(
     sums_in_float16=True,
 )
 """TensorRT, by itself or as a provider of ONNX Runtime."""
+OPENVINO = Target(name="openvino", integer_ops=("Add",), quantizes_results=False, may_saturate=True)
+"""It fuses the float ops after a convolution. With their inputs quantized it is slower, and decodes boxes wrongly."""
 
 
 class TargetSource:

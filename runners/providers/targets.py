@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
-from onnxchain.loaders.graph.target import TENSORRT, Target
+from onnxchain.loaders.graph.target import OPENVINO, TENSORRT, Target
 from onnxchain.runner_types import DEFAULT, PROVIDERS
 from onnxchain.runners.providers.settings import Provider, device_kind, provider_settings
 
@@ -39,7 +39,7 @@ _TARGETS = {
     "webgpu": replace(_GPU, fused_ops=(_NORM, *_own("FastGelu Gelu RotaryEmbedding")), sums_in_float16=True),
     "tensorrt": TENSORRT,
     "nvtensorrtrtx": TENSORRT,
-    "openvino": replace(_COMPILER, may_saturate=True),
+    "openvino": replace(OPENVINO, fused_ops=(), sums_in_float16=True),
     "qnn": replace(
         _COMPILER, blocked_bits=(), activation_type="uint16", integer_io=True, quantizes_products=True, dynamic=None
     ),

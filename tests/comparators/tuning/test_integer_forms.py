@@ -19,6 +19,11 @@ BETWEEN = {
 }
 
 
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr(oc.QuantizeStatic, "_slowdown", lambda *arguments: None)
+
+
 def between_convolutions(nodes, first=1, **more):
     text = f"""g (float[N, 3, H, W] x) => (float[N, 8, P, Q] y) {{
         [first] a = Conv<pads = [1, 1, 1, 1]>(x, w0, b0) {nodes} [last] y = Conv<pads = [1, 1, 1, 1]>(b, w1, b1) }}"""
@@ -36,6 +41,10 @@ def between_convolutions(nodes, first=1, **more):
 
 def images(seed=0):
     return [{"x": noise(2, 3, 9 + i % 3, 12 - i % 2, seed=seed + i)} for i in range(8)]
+
+
+def plainly_quantized(model):
+    return oc.quantize_static(model, images(), target="reference", reduce_range=True)
 
 
 def error(model, result):
@@ -59,7 +68,7 @@ def test_any_factor_term_and_range_gives_the_error_of_plain_rounding(seed):
     names = ["a", "s", "t", "b"]
     nodes = " ".join(f"{new} = {random.choice(steps).format(old)}" for old, new in itertools.pairwise(names))
     model = between_convolutions(nodes, first=10 ** random.uniform(-1, 2), factor=factor, term=term)
-    edited, plain = (oc.quantize_static(model, images(), target=target) for target in ("onnxruntime", "openvino"))
+    edited, plain = oc.quantize_static(model, images()), plainly_quantized(model)
     assert error(model, edited) < 2 * error(model, plain) + 0.005
 
 
@@ -80,7 +89,7 @@ def test_a_resize_takes_the_same_values_as_before(transform, nearest, given):
     model = between_convolutions(f'b = Resize{options}(a, "", scales)', scales=scales)
     result = oc.quantize_static(model, images())
     assert list(kernels(result)).count("QuantizeLinear") == 1
-    plain = oc.quantize_static(model, images(), target="openvino")
+    plain = plainly_quantized(model)
     repeats = "half_pixel" in transform if nearest != "floor" else transform == "asymmetric"
     assert ("Tile" in ops(result)) == (repeats and given == "whole scales")
     assert error(plain, result) == 0
@@ -92,6 +101,11 @@ def test_a_fault_behind_edited_integers_is_found_and_placed():
     result = oc.quantize_static(wrong, images())
     assert not oc.compare(model, result, inputs=images(50))
     assert "'last'" in str(oc.locate(model, result, inputs=images(50)))
+
+
+def test_for_openvino_only_the_inputs_of_layers_are_quantized():
+    result = oc.quantize_static(between_convolutions(BETWEEN["silu"]), images(), target="openvino")
+    assert [node.input[0] for node in result.graph.node if node.op_type == "QuantizeLinear"] == ["x", "b"]
 
 
 def test_openvino_runs_the_form_for_onnx_runtime():
