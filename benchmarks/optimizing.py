@@ -3,8 +3,8 @@
 python benchmarks/optimizing.py PEER_PYTHON MODEL_FOLDER ...
 
 Each folder has a model.onnx and the feeds calib and test. The rivals start from the simplified model. `optimize` runs
-twice: with its own tolerance, and with the largest error that the faster of ONNX Runtime's results has on a feed of
-calib. The error is the relative L2 error of the first output, and the speed is as quality.py takes it.
+twice: with its own tolerance, and with the error of the faster of ONNX Runtime's results on calib as the limit for each
+feed. The error is the relative L2 error of the first output over all feeds. Speed is as quality.py takes it.
 """
 
 import argparse
@@ -24,13 +24,12 @@ LEAST_GAIN, MOST_SECONDS = 1.1, 180
 NO_LIMIT = 1e6
 
 
-def errors(source, path, part):
-    """Return the error over all feeds of a part, and the largest on one feed."""
+def error_on(source, path, part):
     models = quality.session(source / "model.onnx"), quality.session(path)
     feeds = (dict(np.load(file)) for file in sorted(source.glob(f"{part}/*.npz")))
     runs = ([model.run(None, feed)[0] for model in models] for feed in feeds)
     gaps, sizes = np.array([(np.linalg.norm(got - wanted), np.linalg.norm(wanted)) for wanted, got in runs]).T
-    return float(np.linalg.norm(gaps) / np.linalg.norm(sizes)), float(max(gaps / sizes))
+    return float(np.linalg.norm(gaps) / np.linalg.norm(sizes))
 
 
 def speedups(source, paths):
@@ -56,13 +55,13 @@ def race(peer, source, folder):
         make(tool, peer, Path(__file__).with_name("rivals.py"), plain, source / "calib", tool, ...)
     rival = max(found := speedups(source, paths), key=found.get)
     make(OLIVE, peer, Path(__file__).with_name("rivals.py"), plain, source / "calib", OLIVE, ...)
-    limits = {"rel_l2": errors(source, paths[rival], "calib")[1], "worst_row": NO_LIMIT, "worst_column": NO_LIMIT}
+    limits = {"rel_l2": error_on(source, paths[rival], "calib"), "worst_row": NO_LIMIT, "worst_column": NO_LIMIT}
     ours = [*ONNXCHAIN, "optimize", source / "model.onnx", ..., "--inputs", source / "calib"]
     make(MATCHED, *ours, "--tolerance", json.dumps(limits))
     make(STRICT, *ours)
     paths = {tool: path for tool, path in paths.items() if tool == rival or tool not in RUNTIME}
     speeds = speedups(source, paths)
-    return rival, {tool: (seconds[tool], speeds[tool], errors(source, path, "test")[0]) for tool, path in paths.items()}
+    return rival, {tool: (seconds[tool], speeds[tool], error_on(source, path, "test")) for tool, path in paths.items()}
 
 
 def main():
