@@ -47,7 +47,7 @@ def race(peer, source, folder):
         path = folder / f"{source.name}_{len(paths)}.onnx"
         if cost := measure([path if word is ... else word for word in command], timeout=600):
             paths[tool], seconds[tool] = path, cost.seconds
-        elif tool != OLIVE:
+        else:
             sys.exit(f"{tool} failed on {source.name}")
 
     measure([*ONNXCHAIN, "apply", source / "model.onnx", plain, "ConvertOpset: 17", "Simplify"])
@@ -77,7 +77,7 @@ def main():
             seconds, speed, error = figures[tool]
             own.append(speed / figures[rival][1])
             missed |= error > figures[rival][2] or seconds > MOST_SECONDS
-            missed |= OLIVE in figures and speed < figures[OLIVE][1] and error > figures[OLIVE][2]
+            missed |= speed < figures[OLIVE][1] and error > figures[OLIVE][2]
     print_table(["Model", "Tool", "Seconds", "Speed-up", "Error"], rows)
     for tool, own in gains.items():
         print(f"{tool}: {statistics.geometric_mean(own):.2f} times as fast as the faster rival, in the geometric mean")

@@ -93,4 +93,4 @@ RIVALS = {
 
 if __name__ == "__main__":
     source, calib, rival, target = sys.argv[1:]
-    RIVALS[rival](onnx.load(source), sorted(Path(calib).glob("*.npz")), target)
+    RIVALS[rival](onnx.load(source), sorted(Path(calib).resolve().glob("*.npz")), target)

@@ -30,6 +30,8 @@ _LAST_RATIO, _INNER_RATIO = 8, 64
 """A channel that is so many times smaller than another is rescaled. Within a model that costs time at each layer."""
 _LIVE_DEVIATION = 0.1
 """A channel that varies less makes no difference to an activation function."""
+_MOST_CLIPPED = 0.2
+"""The share of a range by which an input of a Concat may exceed it, and still get it."""
 _EVERYWHERE = -math.inf, math.inf
 _SILU_FLOOR = -9.5
 """Below this, SiLU is less than 0.001 from zero."""
@@ -170,9 +172,9 @@ def _share_ranges(ranges: dict[str, Range], nodes: Sequence[Node], covered: Cove
             while (step := tensor.made_by(*MOVING)) and (tensor.name in covered.views or step in nodes):
                 tensor = step.inputs[0]
             if whole and tensor.name not in shared and not tensor.made_by("Clip") and (own := ranges.get(tensor.name)):
-                low, high = min(own[0], whole[0]), max(own[1], whole[1])
-                keeps_relu = not tensor.made_by("Relu") or low == 0
-                if keeps_relu and high - low < 2 * min(own[1] - own[0], whole[1] - whole[0]):
+                width, beyond = whole[1] - whole[0], max(whole[0] - own[0], own[1] - whole[1])
+                keeps_relu = whole[0] == 0 or not tensor.made_by("Relu")
+                if keeps_relu and beyond < _MOST_CLIPPED * width and width < 2 * (own[1] - own[0]):
                     ranges[tensor.name] = whole
                     shared.add(tensor.name)
 
