@@ -427,3 +427,16 @@ def test_a_bias_of_one_number_is_not_spread_over_thousands_of_channels():
 def test_corners_in_which_a_rule_must_follow_the_backend(body, x):
     model = parse(f"g (float[3, 2] x) => (float[?, ?] y) {{ {body} }}", first=1, one=np.float32(1))
     assert_same_outputs(model, oc.simplify(model), {"x": x})
+
+
+@pytest.mark.parametrize("largest", [1, 3e38])
+def test_a_large_weight_absorbs_a_scale_unless_that_overflows(largest):
+    weight, factors = noise(700, 77, 3, 3), 2 + noise(700, 1, 1, seed=1) / 8
+    weight[-1, -1] = largest
+    model = parse(
+        "g (float[1, 77, 3, 3] x) => (float[1, 700, 1, 1] y) { c = Conv(x, w) y = Mul(c, f) }", w=weight, f=factors
+    )
+    result = oc.simplify(model)
+    assert ops(result) == (["Conv"] if largest == 1 else ["Conv", "Mul"])
+    stored = next(onnx.numpy_helper.to_array(t) for t in result.graph.initializer if len(t.dims) == 4)
+    np.testing.assert_array_equal(stored, weight * factors[..., None] if largest == 1 else weight)

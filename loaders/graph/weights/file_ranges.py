@@ -16,6 +16,7 @@ import numpy as np
 
 from onnxchain import _system
 from onnxchain.errors import InputError, StepError
+from onnxchain.loaders.graph.dtypes import Array
 
 MAX_OPEN_FILES = 32
 """How many of one model's data files are kept open."""
@@ -212,6 +213,22 @@ class JoinedRows(DataFile):
             joined = np.hstack([np.frombuffer(block, np.uint8).reshape(rows, -1) for block in blocks])
             buffer[done : done + count] = joined.reshape(-1)[skip : skip + count].data
             done += count
+
+
+class ScaledRows(DataFile):
+    """A virtual file that multiplies each row of a matrix by its factor, as it is read. Both have one type."""
+
+    def __init__(self, matrix: Span, factors: Array) -> None:
+        self._matrix, self._factors = matrix, factors.reshape(-1, 1)
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        width = self._matrix.length // len(self._factors)
+        first, skip = divmod(offset, width)
+        factors = self._factors[first : -(-(offset + buffer.nbytes) // width)]
+        rows = np.empty((len(factors), width // factors.itemsize), factors.dtype)
+        self._matrix.file.read_into(rows.reshape(-1).view(np.uint8).data, self._matrix.offset + first * width)
+        rows *= factors
+        buffer[:] = rows.reshape(-1).view(np.uint8)[skip : skip + buffer.nbytes].data
 
 
 @contextmanager

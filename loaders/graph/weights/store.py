@@ -14,7 +14,7 @@ from onnxchain.errors import InputError
 from onnxchain.loaders.graph import dtypes
 from onnxchain.loaders.graph.dtypes import Array
 from onnxchain.loaders.graph.protos import all_tensors, clone
-from onnxchain.loaders.graph.weights.file_ranges import JoinedRows, ScratchFile, Span
+from onnxchain.loaders.graph.weights.file_ranges import JoinedRows, ScaledRows, ScratchFile, Span
 
 LARGE_TENSOR_BYTES = 4096
 """A tensor with at least this many bytes is kept on disk, and the model holds a stub for it."""
@@ -118,6 +118,23 @@ class WeightStore:
         tensor = TensorProto(data_type=matrices[0].data_type, dims=[height, width])
         self.attach(tensor, Weight(Span(JoinedRows(spans, height), 0, sum(map(len, spans)))))
         return tensor
+
+    def scale_rows(self, tensor: TensorProto, factors: Array) -> TensorProto | None:
+        """Multiply a float32 stub along its first axis, without storing the result.
+
+        Return None for any other tensor, and where the result may not be finite.
+        """
+        if not (weight := self.find(tensor)) or tensor.data_type != TensorProto.FLOAT or not weight.span.length:
+            return None
+        if weight.span.length > len(factors) * _BLOCK_BYTES:  # each read of a part computes whole rows
+            return None
+        limit = float(np.finfo(np.float32).max) / max(float(np.abs(factors).max()), 1)
+        chunks = (np.frombuffer(chunk, np.float32) for chunk in weight.span.chunks())
+        if not all(-limit < chunk.min() and chunk.max() < limit for chunk in chunks):
+            return None
+        result = TensorProto(data_type=tensor.data_type, dims=tensor.dims)
+        self.attach(result, Weight(Span(ScaledRows(weight.span, factors.astype(np.float32)), 0, weight.span.length)))
+        return result
 
     def read(self, tensor: TensorProto) -> Array:
         """Return a tensor's values as an array. Strings are `str`, or `bytes` if they are not UTF-8."""

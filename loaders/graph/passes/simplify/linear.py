@@ -7,7 +7,7 @@ from onnx import TensorProto
 
 from onnxchain.loaders.graph.analysis import NotKnownError, normal_axis
 from onnxchain.loaders.graph.dtypes import Array, to_numpy
-from onnxchain.loaders.graph.ir import Node, Tensor
+from onnxchain.loaders.graph.ir import Node, Tensor, edits, stored_value
 from onnxchain.loaders.graph.passes.simplify.context import RuleContext
 from onnxchain.loaders.graph.passes.simplify.fusions import is_moderate
 from onnxchain.loaders.graph.passes.simplify.layout import permutation
@@ -68,7 +68,8 @@ def _absorb(ctx: RuleContext, layer: Node, scale: Array | None, shift: Array | N
     if layer.op == "BatchNormalization" and not _is_inference(ctx, layer):
         return False
     dtype = to_numpy(node_ctx.inputs[1].dtype)
-    changed = {}
+    changed: dict[int, Array] = {}
+    by_rows = None
     with np.errstate(all="ignore"):
         if node_ctx.has(2) or shift is not None:
             bias = np.zeros(1)
@@ -83,14 +84,18 @@ def _absorb(ctx: RuleContext, layer: Node, scale: Array | None, shift: Array | N
                 return False
             if dtype == np.float16 and np.abs(scale).min() < 1 / limit:
                 return False
-            weight = ctx.value(layer.inputs[1])
-            changed[1] = _scaled_weight(layer, weight, scale).astype(dtype, copy=False)
+            if (layer.op == "Conv" or layer.attribute("transB")) and (stored := stored_value(layer.inputs[1])):
+                by_rows = layer.scope.index.weights.scale_rows(stored, scale)
+            if by_rows is None:
+                changed[1] = _scaled_weight(layer, ctx.value(layer.inputs[1]), scale).astype(dtype, copy=False)
     if not all(np.isfinite(value).all() for value in changed.values()):
         return False
     if scale is not None and not ctx.may_replace(layer.inputs[1]):
         return False
     inputs = dict(enumerate(layer.inputs))
     inputs |= {i: ctx.constant(value, dtype, like=inputs.get(i)) for i, value in changed.items()}
+    if by_rows is not None:
+        inputs[1] = edits.add_constant(ctx.node.scope, layer.inputs[1].name, by_rows)
     reset = {"beta": None} if layer.op == "Gemm" else {}
     return ctx.replace_with(layer.op, *(inputs[position] for position in sorted(inputs)), like=layer, **reset)  # type: ignore[arg-type]
 
