@@ -26,6 +26,8 @@ from onnxchain.runners.base import Backend
 
 _log = logging.getLogger(__name__)
 Goal: TypeAlias = Literal["speed", "size"]
+_MOST_EXPLAINED = 6
+"""Up to this many raised nodes each get their share of the error in a note."""
 _QUANTIZERS = {kind.__name__: kind for kind in (QuantizeStatic, QuantizeDynamic, QuantizeWeights)}
 _STATIC = "static int8", StepCall("QuantizeStatic", {"hold_out": True})
 _DYNAMIC = "dynamic int8", StepCall("QuantizeDynamic", {"op_types": ["MatMul", "Gather", "LSTM", "Attention"]})
@@ -178,9 +180,12 @@ class Selection:
 def _kept(graph: Graph, keeps: KeptNodes, raised: Mapping[str, str]) -> Iterator[str]:
     names = {node.outputs[0].name: node.name for node in graph.nodes() if node.outputs}
     groups: dict[tuple[str, str], list[str]] = {}
+    is_brief = len(keeps) > _MOST_EXPLAINED
     for key, keep in keeps.items():
         precision = "with 8-bit weights" if raised[key] == "weights" else "in floats"
-        groups.setdefault((precision, keep.reason), []).append(names[key] or key)
+        groups.setdefault((precision, "they cause the most error" if is_brief else keep.reason), []).append(
+            names[key] or key
+        )
     for (precision, reason), kept in groups.items():
         yield f"kept {listed(kept, 8)} {precision}: {reason}"
 
