@@ -23,6 +23,7 @@ _BATCH, _MAX_ROUNDS, _MAX_SECONDS = 12, 120, 5.0
 _TURN_SECONDS, _MAX_PASSES = 0.02, 20
 _TRIALS = 3
 _FAR = 1.1
+"""If every round is beyond the limit by this factor, further rounds will not change the answer."""
 _ALONE_SECONDS, _LEAST_TURNS = 0.5, 3
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from onnx import helper
-
 from onnxchain.loaders.base import Transform, immediate
-from onnxchain.loaders.graph import Graph
+from onnxchain.loaders.graph import Graph, protos
 
 
 @dataclass(frozen=True)
@@ -34,8 +32,7 @@ class SetMetadata(Transform):
             if (value := getattr(self, field)) is not None:
                 setattr(model, field, value)
         if self.metadata:
-            entries = {**{entry.key: entry.value for entry in model.metadata_props}, **self.metadata}
-            helper.set_model_props(model, {key: str(value) for key, value in entries.items() if value is not None})
+            protos.update_metadata(model, self.metadata)
 
 
 set_metadata = immediate(SetMetadata)

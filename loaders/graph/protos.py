@@ -16,6 +16,7 @@ from onnx import (
     TensorProto,
     TypeProto,
     ValueInfoProto,
+    helper,
 )
 from onnx.helper import make_graph, make_opsetid
 
@@ -213,3 +214,9 @@ def stated_length(model: ModelProto) -> int:
     """Return the most tokens that a decoder takes, as `Fuse` has noted it in the metadata."""
     stated = (int(e.value) for e in model.metadata_props if e.key == MAX_LENGTH and e.value.isdecimal())
     return min(stated, default=sys.maxsize)
+
+
+def update_metadata(model: ModelProto, entries: Mapping[str, object]) -> None:
+    """Set some entries of a model's metadata, and keep the others. None removes one."""
+    merged = {**{entry.key: entry.value for entry in model.metadata_props}, **entries}
+    helper.set_model_props(model, {key: str(value) for key, value in merged.items() if value is not None})

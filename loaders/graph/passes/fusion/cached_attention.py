@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnxchain.errors import listed
 from onnxchain.loaders.graph import dtypes, protos
@@ -64,8 +64,7 @@ def fuse_cached_attention(graph: Graph, longest: int) -> bool:
         return False
     writer.write(masks[0], positions)
     eliminate_dead_code(main)
-    stated = {entry.key: entry.value for entry in graph.header.metadata_props}
-    helper.set_model_props(graph.header, stated | {protos.MAX_LENGTH: str(longest)})
+    protos.update_metadata(graph.header, {protos.MAX_LENGTH: longest})
     graph.warn(
         f"the model now takes at most {longest:,} tokens and no left padding, and a batch takes one token at a time "
         "after its prompt. Other feeds fail. To keep them, set left_padding or max_length"

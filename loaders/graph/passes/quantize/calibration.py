@@ -167,16 +167,24 @@ def calibrate(
 def _share_ranges(ranges: dict[str, Range], nodes: Sequence[Node], covered: Covered) -> None:
     """Give the inputs of a Concat its range, where that costs less than a bit. It then only has to copy them."""
     shared: set[str] = set()
-    for node in (node for node in reversed(nodes) if node.op == "Concat"):
-        for tensor in node.inputs if (whole := ranges.get(node.outputs[0].name)) else ():
-            while (step := tensor.made_by(*MOVING)) and (tensor.name in covered.views or step in nodes):
+    for node in (node for node in reversed(nodes) if node.op == "Concat" and node.outputs[0].name in ranges):
+        whole = ranges[node.outputs[0].name]
+        for tensor in node.inputs:
+            while (step := tensor.made_by(*MOVING)) and (
+                tensor.name in covered.views or step.outputs[0].name in covered.keys
+            ):
                 tensor = step.inputs[0]
-            if whole and tensor.name not in shared and not tensor.made_by("Clip") and (own := ranges.get(tensor.name)):
-                width, beyond = whole[1] - whole[0], max(whole[0] - own[0], own[1] - whole[1])
-                keeps_relu = whole[0] == 0 or not tensor.made_by("Relu")
-                if keeps_relu and beyond < _MOST_CLIPPED * width and width < 2 * (own[1] - own[0]):
-                    ranges[tensor.name] = whole
-                    shared.add(tensor.name)
+            if tensor.name in ranges and tensor.name not in shared and _can_take(tensor, ranges[tensor.name], whole):
+                ranges[tensor.name] = whole
+                shared.add(tensor.name)
+
+
+def _can_take(tensor: Tensor, own: Range, other: Range) -> bool:
+    """Return whether another range loses little of a tensor, and still stands for the Relu or Clip that makes it."""
+    if tensor.made_by("Clip") or (tensor.made_by("Relu") and other[0] != 0):
+        return False
+    width, beyond = other[1] - other[0], max(other[0] - own[0], own[1] - other[1])
+    return beyond < _MOST_CLIPPED * width and width < 2 * (own[1] - own[0])
 
 
 def _live_parts(graph: Graph, names: Collection[str]) -> dict[str, str]:

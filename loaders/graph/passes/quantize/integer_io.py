@@ -7,10 +7,10 @@ import math
 from collections.abc import Collection
 
 import numpy as np
-from onnx import TensorProto, helper
+from onnx import TensorProto
 
 from onnxchain.errors import listed
-from onnxchain.loaders.graph import dtypes
+from onnxchain.loaders.graph import dtypes, protos
 from onnxchain.loaders.graph.graph import Graph
 from onnxchain.loaders.graph.ir import Node, Port, Tensor, edits, op_traits, remove_dead_nodes, stored_value
 from onnxchain.loaders.graph.passes.node_builder import NodeBuilder
@@ -40,8 +40,7 @@ def write_integer_io(graph: Graph) -> None:
             _convert_output(port, "QuantizeLinear", node.inputs[1:], zero.dtype)
         _drop_round_trip(tensor, node)
     if found:
-        entries = {entry.key: entry.value for entry in graph.header.metadata_props}
-        helper.set_model_props(graph.header, entries | {_METADATA_KEY: json.dumps(found)})
+        protos.update_metadata(graph.header, {_METADATA_KEY: json.dumps(found)})
         described = (f"{name!r} ({each['scale']:.6g}, {each['zero_point']})" for name, each in found.items())
         graph.notes.append(f"made integers of {', '.join(described)}. The metadata has each scale and zero point")
     if left:
